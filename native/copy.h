@@ -1,0 +1,94 @@
+// Byte movers shared by the kernels. They trust their arguments and never touch Python.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "arrays.h"
+
+namespace feedline {
+
+// The layout of an array, copied so that it stays valid without the GIL.
+struct Block {
+  const char* data;
+  npy_intp item;
+  Shape shape;
+  Shape strides;
+  size_t dense_from;     // axes from this one on are contiguous
+  npy_intp dense_bytes;  // and hold this many bytes
+
+  explicit Block(PyArrayObject* array)
+      : data(PyArray_BYTES(array)),
+        item(PyArray_ITEMSIZE(array)),
+        shape(PyArray_DIMS(array), PyArray_DIMS(array) + PyArray_NDIM(array)),
+        strides(PyArray_STRIDES(array), PyArray_STRIDES(array) + PyArray_NDIM(array)),
+        dense_from(shape.size()),
+        dense_bytes(item) {
+    while (dense_from > 0 && (shape[dense_from - 1] == 1 || strides[dense_from - 1] == dense_bytes))
+      dense_bytes *= shape[--dense_from];
+  }
+
+  npy_intp bytes_from(size_t axis) const {
+    npy_intp bytes = item;
+    for (; axis < shape.size(); ++axis) bytes *= shape[axis];
+    return bytes;
+  }
+};
+
+template <size_t Size>
+char* copy_each(char* out, const char* in, npy_intp count, npy_intp stride) {
+  for (npy_intp i = 0; i < count; ++i) std::memcpy(out + i * Size, in + i * stride, Size);
+  return out + count * Size;
+}
+
+// Writes `count` entries of `axis`, the first at `in`, contiguously. Returns the end of the output.
+inline char* copy_entries(char* out, const char* in, const Block& block, size_t axis,
+                          npy_intp count) {
+  const npy_intp stride = block.strides[axis];
+  if (axis + 1 < block.dense_from) {
+    for (npy_intp i = 0; i < count; ++i)
+      out = copy_entries(out, in + i * stride, block, axis + 1, block.shape[axis + 1]);
+    return out;
+  }
+  const npy_intp entry = block.bytes_from(axis + 1);
+  if (stride == entry || count == 1) {
+    std::memcpy(out, in, count * entry);
+    return out + count * entry;
+  }
+  switch (entry) {
+    case 1: return copy_each<1>(out, in, count, stride);
+    case 2: return copy_each<2>(out, in, count, stride);
+    case 4: return copy_each<4>(out, in, count, stride);
+    case 8: return copy_each<8>(out, in, count, stride);
+  }
+  for (npy_intp i = 0; i < count; ++i) std::memcpy(out + i * entry, in + i * stride, entry);
+  return out + count * entry;
+}
+
+// One element's bytes, repeated to fill padding.
+class Filler {
+ public:
+  explicit Filler(const nb::bytes& element) : element_(element.c_str(), element.size()) {
+    one_byte_ = !element_.empty() && element_.find_first_not_of(element_[0]) == std::string::npos;
+  }
+
+  bool fits(npy_intp item) const { return static_cast<npy_intp>(element_.size()) == item; }
+
+  char* fill(char* out, npy_intp bytes) const {
+    if (bytes == 0) return out;
+    if (one_byte_) {
+      std::memset(out, element_[0], bytes);
+    } else {
+      npy_intp done = element_.size();
+      std::memcpy(out, element_.data(), done);
+      for (; done < bytes; done *= 2) std::memcpy(out + done, out, std::min(done, bytes - done));
+    }
+    return out + bytes;
+  }
+
+ private:
+  std::string element_;
+  bool one_byte_;
+};
+
+}  // namespace feedline

@@ -1,0 +1,177 @@
+// Copies rows, or runs of rows, out of source arrays into several batches at once.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "copy.h"
+
+namespace feedline {
+namespace {
+
+using namespace nb::literals;
+
+constexpr npy_intp kCacheLine = 64;
+
+struct Run {
+  const char* data;
+  npy_intp count;
+  const Block* source;
+};
+
+// Arrays that agree in dtype and in every axis but the first.
+struct Sources {
+  std::vector<Block> blocks;
+  PyArray_Descr* dtype = nullptr;
+  Shape entry_shape;
+  npy_intp entry_bytes = 0;
+  bool contiguous = true;
+
+  explicit Sources(const nb::tuple& arrays) {
+    require(arrays.size() > 0, "there must be at least one source");
+    for (nb::handle value : arrays) {
+      PyArrayObject* array = plain_array(value, "a source");
+      require(PyArray_NDIM(array) > 0, "a source must have at least one axis");
+      const Block& block = blocks.emplace_back(array);
+      const Shape shape(block.shape.begin() + 1, block.shape.end());
+      if (!dtype) {
+        dtype = PyArray_DESCR(array);
+        entry_shape = shape;
+        entry_bytes = block.bytes_from(1);
+      }
+      require(same_dtype(dtype, PyArray_DESCR(array)) && shape == entry_shape,
+              "the sources must agree in dtype and row shape");
+      contiguous = contiguous && block.dense_from == 0;
+    }
+  }
+};
+
+// Every index is read once and checked here, so the copy needs no checks and no GIL.
+std::vector<Run> locate(const Sources& sources, nb::handle which_array, nb::handle starts_array,
+                        nb::handle lengths_array) {
+  const Indices starts(starts_array, "starts");
+  std::optional<Indices> which, lengths;
+  if (!which_array.is_none()) which.emplace(which_array, "which");
+  if (!lengths_array.is_none()) lengths.emplace(lengths_array, "lengths");
+  require((!which || which->size == starts.size) && (!lengths || lengths->size == starts.size),
+          "which, starts and lengths must be equally long");
+
+  std::vector<Run> runs(starts.size);
+  for (npy_intp i = 0; i < starts.size; ++i) {
+    const uint64_t part = which ? (*which)[i] : 0;
+    if (part >= sources.blocks.size()) throw nb::index_error("which names no source");
+    const Block& block = sources.blocks[part];
+    const int64_t start = starts[i], count = lengths ? (*lengths)[i] : 1;
+    if (start < 0 || count < 0 || start > block.shape[0] || count > block.shape[0] - start)
+      throw nb::index_error(("cannot read " + std::to_string(count) + " rows at " +
+                             std::to_string(start) + " from an array of " +
+                             std::to_string(block.shape[0])).c_str());
+    runs[i] = {block.data + start * block.strides[0], static_cast<npy_intp>(count), &block};
+  }
+  return runs;
+}
+
+void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] npy_intp bytes) {
+#if defined(__GNUC__)
+  for (npy_intp at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(data + at);
+#endif
+}
+
+// Shuffled rows miss the cache, so each copy first asks for a row further on.
+class RunCopier {
+ public:
+  RunCopier(const Sources& sources, const std::vector<Run>& runs, npy_intp mean_run_bytes)
+      : sources_(sources),
+        runs_(runs),
+        ahead_(std::clamp<npy_intp>(4096 / (mean_run_bytes + 1), 1, 16)) {}
+
+  char* copy(char* out, size_t i) const {
+    const npy_intp entry = sources_.entry_bytes;
+    if (i + ahead_ < runs_.size()) {
+      const Run& coming = runs_[i + ahead_];
+      if (coming.source->dense_from <= 1)
+        prefetch(coming.data,
+                 std::min<npy_intp>((sources_.contiguous ? coming.count : 1) * entry, 4096));
+    }
+    const Run& run = runs_[i];
+    if (!sources_.contiguous) return copy_entries(out, run.data, *run.source, 0, run.count);
+    const npy_intp bytes = run.count * entry;
+    if (bytes == 8)  // labels: a constant size becomes one move
+      std::memcpy(out, run.data, 8);
+    else
+      std::memcpy(out, run.data, bytes);
+    return out + bytes;
+  }
+
+ private:
+  const Sources& sources_;
+  const std::vector<Run>& runs_;
+  size_t ahead_;
+};
+
+nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handle lengths,
+                const Shape& cuts, nb::handle alloc, const std::optional<Shape>& widths,
+                nb::bytes pad, bool pad_left) {
+  const Sources sources(arrays);
+  const std::vector<Run> runs = locate(sources, which, starts, lengths);
+  require(!cuts.empty() && cuts.front() == 0 && std::is_sorted(cuts.begin(), cuts.end()) &&
+              cuts.back() == static_cast<npy_intp>(runs.size()),
+          "cuts must rise from 0 to the number of rows");
+  const size_t batches = cuts.size() - 1;
+  require(!widths || widths->size() == batches, "there must be one width per batch");
+  const Filler filler(pad);
+  const bool can_pad = filler.fits(sources.blocks[0].item);
+
+  // Batches lie in one buffer, each on its own cache line.
+  Shape offsets(batches + 1, 0), entries(batches, 0);
+  npy_intp bytes_read = 0;
+  for (size_t b = 0; b < batches; ++b) {
+    for (npy_intp i = cuts[b]; i < cuts[b + 1]; ++i) {
+      entries[b] = plus(entries[b], runs[i].count);
+      if (!widths) continue;
+      require(runs[i].count <= (*widths)[b], "a row is longer than its batch's width");
+      require(can_pad || runs[i].count == (*widths)[b], "pad must hold one element's bytes");
+    }
+    npy_intp bytes = times(entries[b], sources.entry_bytes);
+    bytes_read = plus(bytes_read, bytes);
+    if (widths) {
+      require((*widths)[b] >= 0, "a width must not be negative");
+      bytes = times(times((*widths)[b], sources.entry_bytes), cuts[b + 1] - cuts[b]);
+    }
+    offsets[b + 1] = plus(plus(offsets[b], bytes), kCacheLine - 1) / kCacheLine * kCacheLine;
+  }
+
+  const nb::object dtype = nb::borrow(reinterpret_cast<PyObject*>(sources.dtype));
+  const nb::object buffer = allocate(alloc, offsets.back());
+  char* const base = PyArray_BYTES(raw(buffer));
+  nb::list result;
+  Shape shape(widths ? 2 : 1);
+  shape.insert(shape.end(), sources.entry_shape.begin(), sources.entry_shape.end());
+  for (size_t b = 0; b < batches; ++b) {
+    shape[0] = widths ? cuts[b + 1] - cuts[b] : entries[b];
+    if (widths) shape[1] = (*widths)[b];
+    result.append(view(buffer, base + offsets[b], sources.dtype, shape));
+  }
+
+  {
+    WithoutGil unlocked(offsets.back());
+    const RunCopier copier(sources, runs, bytes_read / std::max<npy_intp>(cuts.back(), 1));
+    for (size_t b = 0; b < batches; ++b) {
+      char* out = base + offsets[b];
+      for (npy_intp i = cuts[b]; i < cuts[b + 1]; ++i) {
+        const npy_intp margin = widths ? ((*widths)[b] - runs[i].count) * sources.entry_bytes : 0;
+        out = pad_left ? copier.copy(filler.fill(out, margin), i)
+                       : filler.fill(copier.copy(out, i), margin);
+      }
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+void bind_gather(nb::module_& module) {
+  module.def("gather", gather, "arrays"_a, "which"_a.none(), "starts"_a, "lengths"_a.none(),
+             "cuts"_a, "alloc"_a, "widths"_a = nb::none(), "pad"_a = nb::bytes(""),
+             "pad_left"_a = false);
+}
+
+}  // namespace feedline

@@ -1,0 +1,59 @@
+// Maps part of a file as an array. Python's mmap would hold a descriptor for each mapping.
+#include "arrays.h"
+
+#ifndef _WIN32
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#endif
+
+namespace feedline {
+
+#ifdef _WIN32
+void bind_mapping(nb::module_&) {}
+#else
+namespace {
+
+struct Mapping {
+  void* address;
+  size_t size;
+};
+
+[[noreturn]] void raise_errno() {
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
+nb::object map_file(int descriptor, int64_t offset, int64_t size, bool shared) {
+  struct stat status;
+  if (fstat(descriptor, &status) != 0) raise_errno();
+  // Touching a page past the end of the file would be a bus error.
+  require(offset >= 0 && size > 0 && offset <= status.st_size && size <= status.st_size - offset,
+          "the range to map lies outside the file");
+  const int64_t lead = offset % sysconf(_SC_PAGESIZE);
+  const size_t length = size + lead;
+  void* const address = mmap(nullptr, length, PROT_READ | PROT_WRITE,
+                             shared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE, descriptor,
+                             offset - lead);
+  if (address == MAP_FAILED) raise_errno();
+  const nb::capsule owner(new Mapping{address, length}, [](void* pointer) noexcept {
+    auto* mapping = static_cast<Mapping*>(pointer);
+    munmap(mapping->address, mapping->size);
+    delete mapping;
+  });
+  const nb::object bytes = owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+  return view(owner, static_cast<char*>(address) + lead,
+              reinterpret_cast<PyArray_Descr*>(bytes.ptr()), {static_cast<npy_intp>(size)});
+}
+
+}  // namespace
+
+void bind_mapping(nb::module_& module) {
+  module.def("map_file", map_file);
+  module.def("address", [](nb::handle array) {
+    return reinterpret_cast<uintptr_t>(PyArray_DATA(plain_array(array, "the array")));
+  });
+}
+#endif
+
+}  // namespace feedline

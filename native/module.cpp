@@ -1,0 +1,17 @@
+#define FEEDLINE_IMPORTS_NUMPY
+#include "arrays.h"
+
+namespace feedline {
+void bind_gather(nb::module_&);
+void bind_mapping(nb::module_&);
+void bind_permutation(nb::module_&);
+void bind_stack(nb::module_&);
+}  // namespace feedline
+
+NB_MODULE(_native, module) {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  feedline::bind_gather(module);
+  feedline::bind_mapping(module);
+  feedline::bind_permutation(module);
+  feedline::bind_stack(module);
+}

@@ -1,0 +1,121 @@
+// Keyed permutations and random words, addressed by position.
+// Saved states depend on every constant here: treat this file as a stored format.
+#include <array>
+#include <numeric>
+
+#include "arrays.h"
+
+namespace feedline {
+namespace {
+
+constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+
+// A Feistel network on few values reaches only some orders, so small sizes use a table.
+constexpr int64_t kTableLimit = 1024;
+constexpr int kRoundPairs = 4;
+
+// The SplitMix64 finaliser.
+uint64_t scramble(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+uint64_t word(uint64_t key, uint64_t counter) { return scramble(key + (counter + 1) * kGolden); }
+
+// Fisher-Yates.
+void permute_by_table(uint64_t key, int64_t size, int64_t* values, npy_intp count) {
+  std::array<uint16_t, kTableLimit> table;
+  std::iota(table.begin(), table.begin() + size, uint16_t{0});
+  for (int64_t i = size - 1; i > 0; --i) std::swap(table[i], table[word(key, i) % (i + 1)]);
+  for (npy_intp i = 0; i < count; ++i) values[i] = table[values[i]];
+}
+
+// A Feistel network on the grid high x 2^low_bits, the smallest that covers the size. Each round
+// adds a hash of one coordinate to the other, so it is a bijection whatever the hash.
+class Feistel {
+ public:
+  Feistel(uint64_t key, uint64_t size) : size_(size) {
+    while (((size - 1) >> low_bits_ >> low_bits_) > 1) ++low_bits_;
+    high_size_ = ((size - 1) >> low_bits_) + 1;
+    for (int i = 0; i < 2 * kRoundPairs; ++i) keys_[i] = word(key, i);
+  }
+
+  void permute(int64_t* values, npy_intp count) const {
+    // Round by round over a short run, so that the multiplications overlap.
+    constexpr npy_intp kRun = 64;
+    for (npy_intp first = 0; first < count; first += kRun) {
+      const npy_intp last = std::min(count, first + kRun);
+      for (int pair = 0; pair < kRoundPairs; ++pair)
+        for (npy_intp i = first; i < last; ++i) values[i] = two_rounds(values[i], pair);
+      // Cycle walking: a value in the grid's spare corner goes through again.
+      for (npy_intp i = first; i < last; ++i)
+        while (static_cast<uint64_t>(values[i]) >= size_)
+          for (int pair = 0; pair < kRoundPairs; ++pair) values[i] = two_rounds(values[i], pair);
+    }
+  }
+
+ private:
+  static uint64_t hash32(uint64_t key, uint64_t x) {
+    x = (x + key) * 0xbf58476d1ce4e5b9;
+    return ((x ^ (x >> 32)) * 0x94d049bb133111eb) >> 32;
+  }
+
+  uint64_t two_rounds(uint64_t value, int pair) const {
+    const uint64_t mask = (uint64_t{1} << low_bits_) - 1;
+    uint64_t low = value & mask;
+    uint64_t high = (value >> low_bits_) + ((hash32(keys_[2 * pair], low) * high_size_) >> 32);
+    high = std::min(high, high - high_size_);  // modulo high_size_, by unsigned wrap-around
+    low = (low + hash32(keys_[2 * pair + 1], high)) & mask;
+    return high << low_bits_ | low;
+  }
+
+  uint64_t size_;
+  int low_bits_ = 0;
+  uint64_t high_size_;
+  std::array<uint64_t, 2 * kRoundPairs> keys_;
+};
+
+nb::object permute(uint64_t key, int64_t size, nb::handle positions_array) {
+  const Indices positions(positions_array, "positions");
+  require(size >= 0, "size must not be negative");
+  nb::object result = owned(PyArray_SimpleNew(1, &positions.size, NPY_INT64));
+  auto* values = static_cast<int64_t*>(PyArray_DATA(raw(result)));
+  for (npy_intp i = 0; i < positions.size; ++i) {
+    values[i] = positions[i];
+    if (values[i] < 0 || values[i] >= size)
+      throw nb::index_error(("position " + std::to_string(values[i]) + " is outside an order of " +
+                             std::to_string(size)).c_str());
+  }
+  {
+    WithoutGil unlocked(positions.size);
+    if (size <= kTableLimit)
+      permute_by_table(key, size, values, positions.size);
+    else
+      Feistel(key, size).permute(values, positions.size);
+  }
+  return result;
+}
+
+nb::object random_words(uint64_t key, nb::handle epochs_array, nb::handle positions_array,
+                        npy_intp width) {
+  const Indices epochs(epochs_array, "epochs"), positions(positions_array, "positions");
+  require(epochs.size == positions.size, "epochs and positions must be equally long");
+  const npy_intp shape[] = {positions.size, width};
+  nb::object result = owned(PyArray_SimpleNew(2, shape, NPY_UINT64));
+  auto* out = static_cast<uint64_t*>(PyArray_DATA(raw(result)));
+  for (npy_intp i = 0; i < positions.size; ++i) {
+    const uint64_t row_key = word(word(key, epochs[i]), positions[i]);
+    for (npy_intp j = 0; j < width; ++j) *out++ = word(row_key, j);
+  }
+  return result;
+}
+
+}  // namespace
+
+void bind_permutation(nb::module_& module) {
+  module.def("permute", permute);
+  module.def("random_words", random_words);
+}
+
+}  // namespace feedline

@@ -1,0 +1,161 @@
+// Collates one field of Python samples: numbers, equal arrays, or arrays that need padding.
+#include <nanobind/stl/vector.h>
+
+#include "copy.h"
+
+namespace feedline {
+namespace {
+
+// A tuple of the values: other threads may change a list while the GIL is released.
+nb::tuple frozen(nb::handle values) {
+  return nb::steal<nb::tuple>(owned(PySequence_Tuple(values.ptr())).release());
+}
+
+// Fills a new array while read(value, slot) succeeds; None once it fails.
+template <typename Read>
+nb::object fill_vector(const nb::tuple& values, PyArray_Descr* dtype, Read read) {
+  const npy_intp count = values.size();
+  nb::object result = owned(PyArray_Empty(1, &count, dtype, 0));
+  PyTypeObject* const type = Py_TYPE(values[0].ptr());
+  char* slot = PyArray_BYTES(raw(result));
+  for (nb::handle value : values) {
+    if (Py_TYPE(value.ptr()) != type || !read(value.ptr(), slot)) return nb::none();
+    slot += PyArray_ITEMSIZE(raw(result));
+  }
+  return result;
+}
+
+nb::object stack_numbers(const nb::tuple& values) {
+  PyObject* const first = values[0].ptr();
+  if (PyLong_CheckExact(first))
+    return fill_vector(values, PyArray_DescrFromType(NPY_INT64), [](PyObject* value, char* slot) {
+      int overflow;
+      *reinterpret_cast<int64_t*>(slot) = PyLong_AsLongLongAndOverflow(value, &overflow);
+      return overflow == 0;
+    });
+  if (PyFloat_CheckExact(first))
+    return fill_vector(values, PyArray_DescrFromType(NPY_FLOAT64), [](PyObject* value, char* slot) {
+      *reinterpret_cast<double*>(slot) = PyFloat_AS_DOUBLE(value);
+      return true;
+    });
+  if (PyBool_Check(first))
+    return fill_vector(values, PyArray_DescrFromType(NPY_BOOL), [](PyObject* value, char* slot) {
+      *slot = value == Py_True;
+      return true;
+    });
+  // A timedelta counts as a number, but its type doesn't fix its unit.
+  if (PyArray_CheckAnyScalarExact(first) && !PyArray_IsScalar(first, Timedelta) &&
+      (PyArray_IsScalar(first, Number) || PyArray_IsScalar(first, Bool)))
+    return fill_vector(values, PyArray_DescrFromScalar(first), [](PyObject* value, char* slot) {
+      PyArray_ScalarAsCtype(value, slot);
+      return true;
+    });
+  return nb::none();
+}
+
+nb::object stack_arrays(const nb::tuple& values, nb::handle alloc) {
+  PyArrayObject* const first = raw(values[0]);
+  PyArray_Descr* const dtype = PyArray_DESCR(first);
+  if (!is_plain(dtype) || !PyArray_ISNOTSWAPPED(first)) return nb::none();
+  const nb::object keep_dtype = nb::borrow(reinterpret_cast<PyObject*>(dtype));
+
+  std::vector<const char*> starts;
+  std::vector<std::optional<Block>> strided(values.size());
+  for (nb::handle value : values) {
+    if (!PyArray_CheckExact(value.ptr())) return nb::none();
+    PyArrayObject* const array = raw(value);
+    if (!same_dtype(dtype, PyArray_DESCR(array)) || !PyArray_SAMESHAPE(first, array))
+      return nb::none();
+    if (!PyArray_IS_C_CONTIGUOUS(array)) strided[starts.size()].emplace(array);
+    starts.push_back(PyArray_BYTES(array));
+  }
+
+  Shape shape{static_cast<npy_intp>(starts.size())};
+  shape.insert(shape.end(), PyArray_DIMS(first), PyArray_DIMS(first) + PyArray_NDIM(first));
+  const npy_intp row_bytes = PyArray_NBYTES(first), bytes = times(row_bytes, shape[0]);
+  const nb::object buffer = allocate(alloc, bytes);
+  char* out = PyArray_BYTES(raw(buffer));
+  nb::object result = view(buffer, out, dtype, shape);
+  {
+    WithoutGil unlocked(bytes);
+    for (size_t i = 0; i < starts.size(); ++i, out += row_bytes) {
+      if (strided[i])
+        copy_entries(out, starts[i], *strided[i], 0, shape[1]);
+      else
+        std::memcpy(out, starts[i], row_bytes);
+    }
+  }
+  return result;
+}
+
+nb::object stack(nb::handle sequence, nb::handle alloc) {
+  const nb::tuple values = frozen(sequence);
+  if (values.size() == 0) return nb::none();
+  return PyArray_CheckExact(values[0].ptr()) ? stack_arrays(values, alloc) : stack_numbers(values);
+}
+
+struct Padder {
+  Shape target;
+  Shape entry_bytes;  // of one entry of each axis of the target
+  std::vector<bool> pad_left;
+  Filler filler;
+
+  char* place(char* out, const char* in, const Block& block, size_t axis) const {
+    const npy_intp count = block.shape[axis];
+    const npy_intp margin = (target[axis] - count) * entry_bytes[axis];
+    if (pad_left[axis]) out = filler.fill(out, margin);
+    if (std::equal(target.begin() + axis + 1, target.end(), block.shape.begin() + axis + 1)) {
+      out = copy_entries(out, in, block, axis, count);
+    } else {
+      for (npy_intp i = 0; i < count; ++i)
+        out = place(out, in + i * block.strides[axis], block, axis + 1);
+    }
+    return pad_left[axis] ? out : filler.fill(out, margin);
+  }
+};
+
+nb::object stack_padded(nb::handle sequence, const Shape& target, nb::bytes pad,
+                        const std::vector<bool>& pad_left, nb::handle alloc) {
+  const nb::tuple values = frozen(sequence);
+  require(values.size() > 0 && !target.empty(), "there must be an array and an axis to pad");
+  require(pad_left.size() == target.size(), "there must be one side per axis");
+  PyArray_Descr* const dtype = PyArray_DESCR(plain_array(values[0], "a value"));
+  const nb::object keep_dtype = nb::borrow(reinterpret_cast<PyObject*>(dtype));
+  Padder padder{target, Shape(target.size()), pad_left, Filler(pad)};
+
+  std::vector<Block> blocks;
+  blocks.reserve(values.size());
+  for (nb::handle value : values) {
+    const Block& block = blocks.emplace_back(plain_array(value, "a value"));
+    require(same_dtype(dtype, PyArray_DESCR(raw(value))), "the values must share a dtype");
+    require(std::equal(block.shape.begin(), block.shape.end(), target.begin(), target.end(),
+                       std::less_equal<>()),
+            "a value does not fit the padded shape");
+    require(block.shape == target || padder.filler.fits(block.item),
+            "pad must hold one element's bytes");
+  }
+
+  npy_intp bytes = blocks[0].item;
+  for (size_t axis = target.size(); axis-- > 0; bytes = times(bytes, target[axis]))
+    padder.entry_bytes[axis] = bytes;
+  Shape shape{static_cast<npy_intp>(blocks.size())};
+  shape.insert(shape.end(), target.begin(), target.end());
+  bytes = times(bytes, shape[0]);
+  const nb::object buffer = allocate(alloc, bytes);
+  char* out = PyArray_BYTES(raw(buffer));
+  nb::object result = view(buffer, out, dtype, shape);
+  if (bytes > 0) {
+    WithoutGil unlocked(bytes);
+    for (const Block& block : blocks) out = padder.place(out, block.data, block, 0);
+  }
+  return result;
+}
+
+}  // namespace
+
+void bind_stack(nb::module_& module) {
+  module.def("stack", stack);
+  module.def("stack_padded", stack_padded);
+}
+
+}  // namespace feedline

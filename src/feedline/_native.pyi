@@ -1,0 +1,51 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+_Ids: TypeAlias = NDArray[np.int64]
+_Alloc: TypeAlias = Callable[[int], _Array]
+
+def permute(key: int, size: int, positions: _Ids, /) -> _Ids:
+    """The entries at `positions` of the permutation of range(size) that `key` selects."""
+
+def random_words(key: int, epochs: _Ids, positions: _Ids, width: int, /) -> NDArray[np.uint64]:
+    """`width` random words for each (epoch, position)."""
+
+def gather(
+    arrays: tuple[_Array, ...],
+    which: _Ids | None,
+    starts: _Ids,
+    lengths: _Ids | None,
+    cuts: Sequence[int],
+    alloc: _Alloc,
+    widths: Sequence[int] | None = None,
+    pad: bytes = b"",
+    pad_left: bool = False,
+) -> list[_Array]:
+    """Copy `arrays[which][start:start + length]` for each row, into one array per pair of cuts.
+
+    Without `widths` a batch's runs are joined along the first axis. With it, each run is
+    padded to its batch's width with the element whose bytes are `pad`.
+    """
+
+def stack(values: Sequence[Any], alloc: _Alloc, /) -> _Array | None:
+    """Stack numbers of one type, or arrays of one dtype and shape; None for anything else."""
+
+def stack_padded(
+    arrays: Sequence[_Array],
+    shape: Sequence[int],
+    pad: bytes,
+    pad_left: Sequence[bool],
+    alloc: _Alloc,
+    /,
+) -> _Array:
+    """Stack arrays of one dtype, each padded to `shape`."""
+
+def map_file(descriptor: int, offset: int, size: int, shared: bool, /) -> NDArray[np.uint8]:
+    """Writable bytes of a file; writes stay in this process unless `shared`."""
+
+def address(array: _Array, /) -> int:
+    """Where the array's first element lies; ten times quicker than `array.ctypes.data`."""
