@@ -1,0 +1,1 @@
+"""Structures, collation, padding and splitting."""

@@ -1,0 +1,137 @@
+"""Walks the samples' structure and collates each field by its rule."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from feedline import checks
+from feedline.batch.columns import Columns, Record, Slices, samples_of
+from feedline.batch.eager import WHOLE_SAMPLE, drain
+from feedline.batch.field import Field, Options, Rule, root_rule
+from feedline.batch.leaves import Siblings, collate_values
+from feedline.batch.slices import collate_slices
+from feedline.batch.structure import Layout, with_fields
+from feedline.batch.transpose import transpose
+from feedline.tensors import Alloc, Array, heap
+
+
+class Collate:
+    """A function from a list of samples to a batch.
+
+    Every `Field` option given here is the default for all fields. `fields` overrides them by
+    path: a key, a tuple index, or a tuple of those.
+    """
+
+    def __init__(
+        self, *, fields: Mapping[Any, Field] | None = None, **options: Unpack[Options]
+    ) -> None:
+        self._rule = root_rule(options, fields)
+
+    def __call__(self, samples: Iterable[Any]) -> Any:
+        if isinstance(samples, str | bytes | Mapping) or not isinstance(samples, Iterable):
+            raise TypeError(f"collate takes a list of samples, not {checks.brief(samples)}")
+        listed = list(samples)
+        if not listed:
+            raise ValueError("cannot collate an empty list of samples")
+        return collate_columns(listed, (0, len(listed)), self._rule, heap)[0]
+
+
+def collate(
+    samples: Iterable[Any], *, fields: Mapping[Any, Field] | None = None, **options: Unpack[Options]
+) -> Any:
+    """One batch from a list of samples. The options are those of `Collate`."""
+    return Collate(fields=fields, **options)(samples)
+
+
+def collate_columns(columns: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc) -> list[Any]:
+    """One batch for each pair of cuts. Columns that are not packed make one batch at a time."""
+    batches, siblings = _field(columns, cuts, rule, alloc)
+    if any(siblings):
+        return [(batch, *extra.values()) for batch, extra in zip(batches, siblings)]
+    return batches
+
+
+def _field(
+    column: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc
+) -> tuple[list[Any], list[Siblings]]:
+    if isinstance(column, Slices):
+        _require_leaf(rule)
+        return collate_slices(column, cuts, rule, alloc)
+
+    stays_whole = rule.stack is False and bool(rule.path) and not rule.named_keys
+    if isinstance(column, Record):
+        if not stays_whole:
+            return _record(column, cuts, rule, alloc, {}), []
+        samples = list(samples_of(column))
+        return [collate_values(samples[a:b], rule, alloc)[0] for a, b in zip(cuts, cuts[1:])], []  # noqa: RUF007
+
+    stacked: dict[Any, Array] = {}
+    whole_samples = not rule.path or not isinstance(column, list)
+    if not isinstance(column, list):
+        column, stacked = drain(column, cuts[-1], rule, alloc)
+    if not stays_whole and (record := transpose(column, rule, whole_samples)):
+        return _record(record, cuts, rule, alloc, stacked), []
+    if not (rule.named_keys and rule.may_be_absent() and all(value is None for value in column)):
+        _require_leaf(rule)
+    if WHOLE_SAMPLE in stacked:
+        return [stacked[WHOLE_SAMPLE]], []
+    batch, siblings = collate_values(column, rule, alloc)
+    return [batch], [siblings]
+
+
+def _record(
+    record: Record, cuts: Sequence[int], rule: Rule, alloc: Alloc, stacked: dict[Any, Array]
+) -> list[Any]:
+    layout, count = record.layout, len(cuts) - 1
+    by_index_too = layout.kind is not tuple and issubclass(layout.kind, tuple)
+    if rule.named_keys:
+        _require_named_fields(rule, layout, by_index_too)
+    fields = []
+    added: list[tuple[Rule, list[Siblings]]] = []
+    for index, (key, column) in enumerate(zip(layout.keys, record.fields)):
+        if key in stacked:
+            fields.append([stacked[key]])
+            continue
+        child = rule.child(key, index) if by_index_too else rule.child(key)
+        batches, siblings = _field(column, cuts, child, alloc)
+        fields.append(batches)
+        if any(siblings):
+            added.append((child, siblings))
+    batches = list(layout.build_each(fields, count))
+    if added:
+        return [with_fields(batch, _merged(added, b)) for b, batch in enumerate(batches)]
+    return batches
+
+
+def _merged(added: list[tuple[Rule, list[Siblings]]], index: int) -> Siblings:
+    """Fields may share a mask or lengths, as tokens and their labels do, if the values agree."""
+    merged: Siblings = {}
+    for rule, siblings in added:
+        for name, value in siblings[index].items():
+            if merged.setdefault(name, value) is not value and not np.array_equal(
+                merged[name], value
+            ):
+                first = next(other for other, each in added if name in each[index])
+                raise ValueError(
+                    f"{first} and {rule} both add {name!r}, with different values. "
+                    "Give each its own name in fields={...}"
+                )
+    return merged
+
+
+def _require_leaf(rule: Rule) -> None:
+    if rule.named_keys:
+        raise ValueError(
+            f"fields names {rule.child(rule.named_keys[0])}, but {rule} cannot be split into fields"
+        )
+
+
+def _require_named_fields(rule: Rule, layout: Layout, by_index_too: bool) -> None:
+    for key in rule.named_keys:
+        present = key in layout.keys or (by_index_too and key in range(len(layout.keys)))
+        if not present and not rule.child(key).may_be_absent():
+            raise ValueError(
+                f"fields names {rule.child(key)}, but found {layout}. "
+                "Correct the path, or set optional=True"
+            )

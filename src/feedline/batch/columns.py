@@ -1,0 +1,126 @@
+"""What a source gives for some rows: values located, but not yet copied.
+
+Collation is then the only copy, and it goes straight into the batch's buffer.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from feedline import _native
+from feedline.batch.structure import Layout
+from feedline.tensors import Alloc, Array, Ids, heap, to_tensor
+
+Form: TypeAlias = Literal["array", "tensor", "python", "str", "bytes"]
+"""The type that a stored value has when user code sees it."""
+
+
+@dataclasses.dataclass(slots=True)
+class Slices:
+    """Value i is `arrays[which[i]][starts[i]]`, or `lengths[i]` entries from there on."""
+
+    arrays: tuple[Array, ...]
+    starts: Ids
+    lengths: Ids | None = None
+    form: Form = "array"
+    which: Ids | None = None
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def gather(self, cuts: Sequence[int], alloc: Alloc, *padding: Any) -> list[Array]:
+        return _native.gather(
+            self.arrays, self.which, self.starts, self.lengths, cuts, alloc, *padding
+        )
+
+    def joined(self) -> Array:
+        """A copy of all values, end to end."""
+        return self.gather((0, len(self)), heap)[0]
+
+    def values(self) -> list[Any]:
+        """A copy of each value, so that user code may change it."""
+        flat: Any = self.joined()
+        if self.form == "tensor":
+            flat = to_tensor(flat)
+        elif self.form == "python":
+            flat = flat.tolist()
+        elif self.form != "array":
+            flat = flat.tobytes()
+        if self.lengths is None:
+            return list(flat)
+        values = [flat[a:b] for a, b in itertools.pairwise(offsets_of(self.lengths).tolist())]
+        if self.form == "str":
+            return [value.decode("utf-8", "surrogatepass") for value in values]
+        return values
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    """The same container in every row, held as one column for each field."""
+
+    layout: Layout
+    fields: list["Columns"]
+    count: int
+
+
+Columns: TypeAlias = Record | Slices | list[Any] | Iterator[Any]
+"""A list or an iterator holds one Python value for each row. Iterating may run user code."""
+
+
+def offsets_of(lengths: Ids) -> Ids:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def samples_of(columns: Columns) -> Iterable[Any]:
+    if isinstance(columns, Record):
+        return columns.layout.build_each(list(map(samples_of, columns.fields)), columns.count)
+    return columns.values() if isinstance(columns, Slices) else columns
+
+
+def is_packed(columns: Columns) -> bool:
+    """Whether all values lie in arrays, so that types cannot differ from batch to batch."""
+    if isinstance(columns, Record):
+        return all(map(is_packed, columns.fields))
+    return isinstance(columns, Slices)
+
+
+def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Columns:
+    """One column from several: the rows of `parts[p]` go to the rising places `slots[p]`."""
+    first = parts[0]
+    records = [part for part in parts if isinstance(part, Record)]
+    if isinstance(first, Record) and [r.layout for r in records] == [first.layout] * len(parts):
+        fields = zip(*(record.fields for record in records))
+        return Record(first.layout, [interleave(each, slots, count) for each in fields], count)
+
+    def scatter(pieces: Iterable[Any]) -> Ids:
+        whole = np.empty(count, np.int64)
+        for places, piece in zip(slots, pieces):
+            whole[places] = piece
+        return whole
+
+    slices = [part for part in parts if isinstance(part, Slices)]
+    if len(slices) < len(parts) or len(set(map(_kind, slices))) > 1:
+        return _take_turns(parts, scatter(range(len(parts))))
+    bases = itertools.accumulate((len(part.arrays) for part in slices), initial=0)
+    return Slices(
+        tuple(array for part in slices for array in part.arrays),
+        scatter(part.starts for part in slices),
+        None if slices[0].lengths is None else scatter(part.lengths for part in slices),
+        slices[0].form,
+        scatter(b if part.which is None else part.which + b for part, b in zip(slices, bases)),
+    )
+
+
+def _kind(part: Slices) -> object:
+    return part.form, part.lengths is None, part.arrays[0].dtype, part.arrays[0].shape[1:]
+
+
+def _take_turns(parts: Sequence[Columns], turns: Ids) -> Iterator[Any]:
+    iterators = [iter(samples_of(part)) for part in parts]
+    for turn in turns.tolist():
+        yield next(iterators[turn])

@@ -1,0 +1,31 @@
+"""Tells whether two batches hold the same values."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.structure import layout_of
+from feedline.tensors import from_tensor, is_tensor
+
+
+def same(one: Any, other: Any) -> bool:
+    """Bit for bit on arrays, numbers and text. Other objects only need types of the same name."""
+    if type(one).__name__ != type(other).__name__:
+        return False
+    if is_tensor(one):
+        return same(from_tensor(one), from_tensor(other))
+    if isinstance(one, np.ndarray | np.generic | float):
+        one, other = np.asarray(one), np.asarray(other)
+        if (one.dtype, one.shape) != (other.dtype, other.shape):
+            return False
+        return bool(one.dtype.hasobject or one.tobytes() == other.tobytes())
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(same, one, other))
+    if layout := layout_of(one):
+        theirs = layout_of(other)
+        return (
+            theirs is not None
+            and set(layout.keys) == set(theirs.keys)
+            and all(map(same, layout.values(one), layout.values(other)))
+        )
+    return not isinstance(one, int | str | bytes) or bool(one == other)

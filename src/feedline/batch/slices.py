@@ -1,0 +1,80 @@
+"""Collates one field that lies in arrays, for a whole run of batches in one native call.
+
+The results equal those of `leaves`, which also takes over for the rarer options.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.casting import cast
+from feedline.batch.columns import Slices, offsets_of
+from feedline.batch.field import Rule
+from feedline.batch.leaves import Siblings, collate_values, conform, describe_axes
+from feedline.batch.structure import RaggedBatch
+from feedline.batch.values import unpadded
+from feedline.tensors import Alloc, Ids, heap
+
+
+def collate_slices(
+    column: Slices, cuts: Sequence[int], rule: Rule, alloc: Alloc
+) -> tuple[list[Any], list[Siblings]]:
+    """The field for each batch, and each batch's siblings if there are any."""
+    source = column.arrays[0]
+    is_text = column.form in ("str", "bytes") or source.dtype.kind in "SU"
+    if rule.stack is False or is_text:
+        return _value_by_value(column, cuts, rule, alloc)
+    if column.lengths is None:
+        if rule.uses_axis and (source.ndim > 1 or rule.own_axis_option()):
+            return _value_by_value(column, cuts, rule, alloc)
+        if rule.own or rule.declared or not source.dtype.isnative:
+            batches = column.gather(cuts, alloc if rule.dtype is None else heap)
+            return [conform(batch, rule, alloc) for batch in batches], []
+        return column.gather(cuts, alloc), []
+
+    longest = np.maximum.reduceat(column.lengths, cuts[:-1]).tolist()
+    if rule.shape is not None or rule.axis != (0,) or 0 in longest:
+        return _value_by_value(column, cuts, rule, alloc)
+    lengths = column.lengths
+    dtype = source.dtype.newbyteorder("=") if rule.dtype is None else rule.dtype
+    if dtype != source.dtype:
+        column = Slices((cast(column.joined(), dtype, rule),), offsets_of(lengths)[:-1], lengths)
+    if rule.stack == "ragged":
+        per_batch = [lengths[a:b] for a, b in itertools.pairwise(cuts)]
+        return (
+            list(map(RaggedBatch, column.gather(cuts, alloc), map(offsets_of, per_batch))),
+            [describe_axes(rule, each[:, None], ()) for each in per_batch],
+        )
+    return _padded(column, lengths, longest, cuts, rule, alloc)
+
+
+def _padded(
+    column: Slices, lengths: Ids, longest: list[int], cuts: Sequence[int], rule: Rule, alloc: Alloc
+) -> tuple[list[Any], list[Siblings]]:
+    source = column.arrays[0]
+    widths = list(map(rule.width, longest)) if rule.pad_to or rule.pad_multiple else longest
+    if rule.truncate and rule.pad_to:
+        lengths = np.minimum(lengths, rule.pad_to[-1])
+        column = Slices(column.arrays, column.starts, lengths, which=column.which)
+    shortest = np.minimum.reduceat(lengths, cuts[:-1]).tolist()
+    if rule.pad_value is None and shortest != widths:
+        short, wide = next(pair for pair in zip(shortest, widths) if pair[0] != pair[1])
+        raise unpadded(rule, (short, *source.shape[1:]), (wide, *source.shape[1:]))
+    pad = rule.pad_bytes(source.dtype, shortest != widths)
+    batches = column.gather(cuts, alloc, widths, pad, rule.pad_side == "left")
+    if not (rule.mask or rule.lengths):
+        return batches, []
+    return batches, [
+        describe_axes(rule, lengths[a:b, None], (width,))
+        for (a, b), width in zip(itertools.pairwise(cuts), widths)
+    ]
+
+
+def _value_by_value(
+    column: Slices, cuts: Sequence[int], rule: Rule, alloc: Alloc
+) -> tuple[list[Any], list[Siblings]]:
+    values = column.values()
+    results = [collate_values(values[a:b], rule, alloc) for a, b in itertools.pairwise(cuts)]
+    return [batch for batch, _ in results], [siblings for _, siblings in results]

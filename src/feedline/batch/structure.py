@@ -1,0 +1,149 @@
+"""The containers that samples and batches nest in: tuples, named tuples, mappings, dataclasses."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.tensors import is_tensor
+
+
+class RaggedBatch(NamedTuple):
+    """Rows laid end to end: row i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: Any
+    offsets: Any
+
+
+class Layout(NamedTuple):
+    """A container's type and keys, without its values."""
+
+    kind: Any
+    keys: tuple[Any, ...]
+
+    def values(self, node: Any) -> Sequence[Any]:
+        if isinstance(node, tuple | list):
+            return node
+        if isinstance(node, Mapping):
+            return [node[key] for key in self.keys]
+        return [getattr(node, key) for key in self.keys]
+
+    def build(self, values: Iterable[Any]) -> Any:
+        kind = self.kind
+        if kind is tuple or kind is list:
+            return kind(values)
+        if kind is dict:
+            return dict(zip(self.keys, values))
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, values)
+        if issubclass(kind, Mapping):
+            return _rebuild_mapping(kind, dict(zip(self.keys, values)))
+        # __init__ is skipped: its checks and conversions are written for one sample.
+        node = object.__new__(kind)
+        for key, value in zip(self.keys, values):
+            object.__setattr__(node, key, value)
+        return node
+
+    def build_each(self, columns: Sequence[Iterable[Any]], count: int) -> Iterable[Any]:
+        """One container for each row of the columns."""
+        if not columns:
+            return (self.build(()) for _ in range(count))
+        rows = zip(*columns)
+        return rows if self.kind is tuple else map(self.build, rows)
+
+    def __str__(self) -> str:
+        if self.kind is tuple or self.kind is list:
+            return f"a {self.kind.__name__} of {len(self.keys)}"
+        return f"a {self.kind.__name__} of {list(self.keys)}"
+
+
+def _rebuild_mapping(kind: Any, items: dict[Hashable, Any]) -> Any:
+    if kind is collections.defaultdict:
+        return kind(None, items)
+    try:
+        node = kind(items)
+    except (TypeError, ValueError):
+        return items
+    # A constructor with other parameters may have taken the items for something else.
+    return node if node.keys() == items.keys() else items
+
+
+def layout_of(node: object) -> Layout | None:
+    """None for a leaf. Lists are leaves."""
+    kind = type(node)
+    if kind is np.ndarray:
+        return None
+    if isinstance(node, tuple):
+        if hasattr(kind, "_fields"):
+            return Layout(kind, kind._fields)
+        return Layout(tuple, tuple(range(len(node))))
+    if isinstance(node, Mapping):
+        return Layout(kind, tuple(node))
+    if hasattr(kind, "__dataclass_fields__"):
+        return Layout(kind, tuple(field.name for field in dataclasses.fields(node)))  # type: ignore[arg-type]
+    return None
+
+
+def is_list_of_fields(node: object) -> bool:
+    """Whether a whole sample or batch is a list used as a tuple, as PyTorch code often has it."""
+    if not isinstance(node, list) or not node:
+        return False
+    kinds = set(map(type, node))
+    if str in kinds and (int in kinds or float in kinds):
+        return True
+    return not kinds <= {int, float, str} and any(
+        (isinstance(item, np.ndarray) or is_tensor(item)) and item.ndim > 0 for item in node
+    )
+
+
+def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
+    """A copy of the containers and lists in `node`, with `change` applied to all else."""
+    kind = type(node)
+    if kind is np.ndarray:
+        return change(node)
+    if kind is tuple or kind is list:
+        return kind([map_leaves(change, item) for item in node])
+    if kind is dict:
+        return {key: map_leaves(change, item) for key, item in node.items()}
+    if kind is str or kind is int or kind is float:
+        return change(node)
+    layout = layout_of(node)
+    if layout is None:
+        return change(node)
+    return layout.build([map_leaves(change, item) for item in layout.values(node)])
+
+
+def with_fields(batch: Any, extra: Mapping[str, Any]) -> Any:
+    """`batch` with more fields: by name where it has names, else appended."""
+    layout = layout_of(batch)
+    if layout is None or layout.kind is RaggedBatch:
+        return (batch, *extra.values())
+    if layout.kind is tuple:
+        return (*batch, *extra.values())
+    fields = dict(zip(layout.keys, layout.values(batch)))
+    for name in extra:
+        if name in fields and not _is_placeholder(fields[name]):
+            raise ValueError(f"cannot add the field {name!r}: the samples have one. Rename either")
+    fields.update(extra)
+    kind = layout.kind
+    if len(fields) > len(layout.keys) and not issubclass(kind, Mapping):
+        if not issubclass(kind, tuple):
+            name = list(fields)[-1]
+            raise ValueError(
+                f"cannot add the field {name!r} to the dataclass {kind.__name__}. "
+                f"Declare it there as `{name}: Any = None`"
+            )
+        kind = _named_tuple(kind.__name__, tuple(fields))
+    return Layout(kind, tuple(fields)).build(fields.values())
+
+
+def _is_placeholder(value: object) -> bool:
+    return value is None or (isinstance(value, list) and all(item is None for item in value))
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
+    return collections.namedtuple(name, fields)

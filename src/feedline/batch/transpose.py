@@ -1,0 +1,44 @@
+"""Turns a list of samples into one list for each field, checking that their structures agree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline import checks
+from feedline.batch.columns import Record
+from feedline.batch.structure import Layout, is_list_of_fields, layout_of
+
+
+def transpose(samples: list[Any], where: object, whole_samples: bool) -> Record | None:
+    """One level of the samples' structure, or None if they are leaves."""
+    first = samples[0]
+    if whole_samples and is_list_of_fields(first):
+        # In a batch a list always has one entry for each row, so the fields go into a tuple.
+        first = tuple(first)
+    layout = layout_of(first)
+    if layout is None:
+        return None
+    kind = type(first)
+    try:
+        if set(map(type, samples)) == {kind} and kind in (tuple, dict):
+            if kind is tuple:
+                return Record(layout, list(map(list, zip(*samples, strict=True))), len(samples))
+            if set(map(len, samples)) == {len(first)}:
+                fields: Any = [[sample[key] for sample in samples] for key in layout.keys]
+                return Record(layout, fields, len(samples))
+    except (KeyError, ValueError):
+        pass  # The walk below finds the odd sample.
+    for row, sample in enumerate(samples):
+        other = layout_of(tuple(sample) if isinstance(sample, list) else sample)
+        if other is None or not _agree(layout, other):
+            raise ValueError(
+                f"{where}: row 0 of the batch is {layout}, but row {row} is "
+                f"{other or checks.brief(sample)}. Samples in a batch need the same structure; "
+                "set stack=False on a field to keep it as a list"
+            )
+    return Record(layout, list(map(list, zip(*map(layout.values, samples)))), len(samples))
+
+
+def _agree(one: Layout, other: Layout) -> bool:
+    if issubclass(one.kind, Mapping) and issubclass(other.kind, Mapping):
+        return set(one.keys) == set(other.keys)
+    return one == other

@@ -1,0 +1,85 @@
+"""Argument checks, and the wording that errors share."""
+
+import operator
+import reprlib
+import sys
+import warnings
+from collections.abc import Callable, Collection
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def brief(value: object) -> str:
+    return reprlib.repr(value)
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def whole(name: str, value: Any, minimum: int | None = 0) -> int:
+    """`value` as a Python int of at least `minimum`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {brief(value)}")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def whole_or_auto(name: str, value: Any) -> int | None:
+    """A count, or None for "auto"."""
+    if not isinstance(value, str):
+        return whole(name, value)
+    if value != "auto":
+        raise ValueError(f"{name} must be an integer or 'auto', not {value!r}")
+    return None
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":
+        raise TypeError(f"{name} must be True or False, not {brief(value)}")
+    return bool(value)
+
+
+def one_of(name: str, value: T, choices: Collection[object]) -> T:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, choices))}, not {brief(value)}"
+        )
+    return value
+
+
+def function(name: str, value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {brief(value)}")
+    checked: Callable[..., Any] = value
+    return checked
+
+
+def field_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise TypeError(f"{name} names the field to add, as in {name}={name!r}; got {brief(value)}")
+    return value
+
+
+def blame(error: Exception, where: str) -> Exception:
+    """`error` with a note of where it arose, ready to be raised again."""
+    if isinstance(error, StopIteration):
+        # Left as it is, the caller's loop would take it for the end of the epoch.
+        cause, error = error, RuntimeError(f"StopIteration was raised {where}")
+        error.__cause__ = cause
+    else:
+        error.add_note(f"Raised {where}")
+    return error
+
+
+def warn(message: str) -> None:
+    """Warn from the user's line, however deep in the package the cause is found."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("feedline."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UserWarning, stacklevel=level)
