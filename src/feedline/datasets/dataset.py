@@ -1,0 +1,153 @@
+"""The dataset as users hold it, and the functions that make one."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline import checks
+from feedline.batch.columns import samples_of
+from feedline.batch.structure import Layout
+from feedline.datasets import indexing, maps
+from feedline.datasets.base import Source
+from feedline.datasets.cache import Cached, pack
+from feedline.datasets.ragged import row_index
+from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
+from feedline.datasets.user import UserSource
+from feedline.plan.task import Rows
+
+
+class Dataset:
+    """An immutable description of indexable data. Every method returns a new one."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Any:
+        """One sample, as an unshuffled first epoch with seed 0 would have it."""
+        if isinstance(index, slice | list):
+            raise TypeError(f"a dataset takes one index; for several, use .select({index!r})")
+        rows = Rows.by_hand(np.array([row_index(index, len(self))], np.int64))
+        return next(iter(samples_of(self._source.take(rows))))
+
+    def __iter__(self) -> Iterator[Any]:
+        # Python's fallback would take an IndexError in user code for the end of the data.
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {len(self)} rows: {self._source.describe()}>"
+
+    def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Dataset":
+        """Apply `fn` to each sample as it is loaded, or with `batched` to each batch's columns."""
+        kind = maps.BatchedMap if checks.flag("batched", batched) else maps.Map
+        return Dataset(kind(self._source, checks.function("fn", fn)))
+
+    def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "Dataset":
+        """Apply `fn(sample, rng)`. The generator is keyed by seed, stage, epoch and position."""
+        return Dataset(maps.RandomMap(self._source, checks.function("fn", fn)))
+
+    def filter(self, pred: Callable[[Any], Any]) -> "Dataset":
+        """Keep the samples for which `pred` is true. Reads every sample once, now."""
+        return Dataset(maps.filtered(self._source, checks.function("pred", pred)))
+
+    def flat_map(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """Replace each sample with those that `fn` returns or yields.
+
+        Reads every sample once, now, to count them. `fn` runs again whenever one of its rows is
+        loaded, so follow a costly one with `cache`.
+        """
+        return Dataset(maps.FlatMap(self._source, checks.function("fn", fn)))
+
+    def select(self, ids_or_slice: Any) -> "Dataset":
+        """Keep the rows of a slice, of a sequence of ids, or of a boolean mask."""
+        return Dataset(indexing.select(self._source, ids_or_slice))
+
+    def permute(self, seed: int) -> "Dataset":
+        """The same rows in one fixed random order."""
+        return Dataset(indexing.Permuted(self._source, checks.whole("seed", seed), "permute"))
+
+    def random_split(self, fractions: Sequence[float], seed: int = 0) -> list["Dataset"]:
+        """Disjoint random parts that cover the data, by fractions or by counts."""
+        parts = indexing.random_split(self._source, fractions, checks.whole("seed", seed))
+        return [Dataset(part) for part in parts]
+
+    def cache(self) -> "Dataset":
+        """Compute every sample now and keep it in memory, where all workers share it."""
+        return Dataset(Cached(self._source))
+
+
+def arrays(*columns: Any, **named: Any) -> Dataset:
+    """Rows of arrays, memmaps, CPU tensors or `Ragged`, none of which is copied, or of lists.
+
+    Samples are tuples, or dicts when the columns are named. One unnamed column gives bare samples.
+    """
+    if bool(columns) == bool(named):
+        raise TypeError("give columns either as arrays(x, y) or as arrays(image=x, label=y)")
+    given: Mapping[Any, Any] = named if named else dict(enumerate(columns))
+    sources = {key: _column(value, f"column {key!r}") for key, value in given.items()}
+    lengths = {key: len(column) for key, column in sources.items()}
+    if len(set(lengths.values())) > 1:
+        shown = ", ".join(f"{key!r} has {length}" for key, length in lengths.items())
+        raise ValueError(f"columns must have the same number of rows, but {shown}")
+    first = next(iter(sources.values()))
+    if len(columns) == 1:
+        return Dataset(first)
+    layout = Layout(dict if named else tuple, tuple(sources))
+    return Dataset(Fields(layout, list(sources.values()), len(first)))
+
+
+def _column(value: Any, name: str) -> Source:
+    if isinstance(value, range):
+        value = np.arange(value.start, value.stop, value.step, dtype=np.int64)
+    return pack(value) if isinstance(value, list) else array_column(value, name)
+
+
+def windows(array_or_ragged: Any, length: int, stride: int = 1) -> Dataset:
+    """Sliding windows along the first axis, or within each row of a `Ragged`."""
+    length, stride = checks.whole("length", length, 1), checks.whole("stride", stride, 1)
+    return Dataset(Windows(_column(array_or_ragged, "the data"), length, stride))
+
+
+def source(obj: Any = None, *, factory: Callable[[], Any] | None = None) -> Dataset:
+    """Anything with `__len__` and `__getitem__`, such as a PyTorch dataset.
+
+    For one that holds open files or connections, pass `factory`: it runs once in each process.
+    """
+    if (obj is None) == (factory is None):
+        raise TypeError("give source either a dataset or factory=, a function that makes one")
+    if factory is not None:
+        return Dataset(UserSource(None, checks.function("factory", factory)))
+    return Dataset(as_source(obj))
+
+
+def concat(*datasets: Any) -> Dataset:
+    """The datasets' rows, one dataset after another."""
+    return Dataset(indexing.Concat(_parts("concat", datasets)))
+
+
+def zip(*datasets: Any) -> Dataset:
+    """Tuples of the samples that datasets of one length have at the same index."""
+    return Dataset(indexing.Zip(_parts("zip", datasets)))
+
+
+def _parts(name: str, datasets: Sequence[Any]) -> list[Source]:
+    if not datasets:
+        raise TypeError(f"{name} needs at least one dataset")
+    first = datasets[0]
+    if isinstance(first, list | tuple) and first and isinstance(first[0], Dataset):
+        raise TypeError(f"{name} takes the datasets one by one: write fl.{name}(*datasets)")
+    return list(map(as_source, datasets))
+
+
+def as_source(data: Any) -> Source:
+    if isinstance(data, Dataset):
+        return data._source
+    if isinstance(data, tuple) and data and all(map(is_array_like, data)):
+        raise TypeError(
+            "a tuple of arrays could be columns or samples. "
+            "Write fl.arrays(x, y) for columns, or pass a list of samples"
+        )
+    return array_column(data, "the data") if is_array_like(data) else UserSource(data)

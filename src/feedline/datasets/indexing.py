@@ -1,0 +1,152 @@
+"""Datasets made of others by arithmetic on ids."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline import _native, checks
+from feedline.batch.columns import Columns, Record, interleave, offsets_of
+from feedline.batch.structure import Layout
+from feedline.datasets.base import Source
+from feedline.plan.randomness import derive, digest
+from feedline.plan.task import Rows
+from feedline.tensors import Ids
+
+
+class Sliced(Source):
+    def __init__(self, parent: Source, kept: range) -> None:
+        super().__init__(len(kept), parent)
+        self.kept = kept
+
+    def take(self, rows: Rows) -> Columns:
+        return self.inputs[0].take(rows.at(self.kept.start + rows.ids * self.kept.step))
+
+    def describe(self) -> str:
+        kept = self.kept
+        return f"{self.inputs[0].describe()}.select({kept.start}:{kept.stop}:{kept.step})"
+
+
+class Selected(Source):
+    def __init__(self, parent: Source, ids: Ids) -> None:
+        super().__init__(len(ids), parent)
+        self.ids = ids
+
+    def take(self, rows: Rows) -> Columns:
+        return self.inputs[0].take(rows.at(self.ids[rows.ids]))
+
+    def describe(self) -> str:
+        return f"{self.inputs[0].describe()}.select({digest(self.ids)})"
+
+
+class Permuted(Source):
+    def __init__(self, parent: Source, seed: int, purpose: str) -> None:
+        super().__init__(len(parent), parent)
+        self.key = derive(seed, purpose)
+        self.shown = f"{purpose}({seed}, of {len(parent)})"
+
+    def take(self, rows: Rows) -> Columns:
+        return self.inputs[0].take(rows.at(_native.permute(self.key, self._length, rows.ids)))
+
+    def describe(self) -> str:
+        return f"{self.inputs[0].describe()}.{self.shown}"
+
+
+class Concat(Source):
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self.firsts = offsets_of(np.array([len(part) for part in parts], np.int64))
+        super().__init__(int(self.firsts[-1]), *parts)
+
+    def take(self, rows: Rows) -> Columns:
+        which = np.searchsorted(self.firsts, rows.ids, side="right") - 1
+        return take_from_each(self.inputs, which, rows.at(rows.ids - self.firsts[which]))
+
+    def describe(self) -> str:
+        return f"concat({', '.join(f'{len(part)} x {part.describe()}' for part in self.inputs)})"
+
+
+class Zip(Source):
+    def __init__(self, parts: Sequence[Source]) -> None:
+        lengths = [len(part) for part in parts]
+        if len(set(lengths)) > 1:
+            raise ValueError(
+                f"zip needs datasets of one length, not {lengths}. "
+                f"Cut the longer ones with .select(slice({min(lengths)}))"
+            )
+        super().__init__(lengths[0], *parts)
+        self.layout = Layout(tuple, tuple(range(len(parts))))
+
+    def take(self, rows: Rows) -> Columns:
+        # Each side gets its own seed, so that zip(augmented, augmented) gives two views.
+        fields = [
+            part.take(rows._replace(seed=derive(rows.seed, "zip", side)))
+            for side, part in enumerate(self.inputs)
+        ]
+        return Record(self.layout, fields, len(rows.ids))
+
+    def describe(self) -> str:
+        return f"zip({', '.join(part.describe() for part in self.inputs)})"
+
+
+def take_from_each(parts: Sequence[Source], which: Ids, rows: Rows) -> Columns:
+    """Row i comes from `parts[which[i]]`."""
+    by_part = np.argsort(which, kind="stable")
+    changes = np.flatnonzero(np.diff(which[by_part])) + 1
+    if not changes.size:
+        return parts[int(which[0])].take(rows)
+    slots = [by_part[a:b] for a, b in itertools.pairwise([0, *changes.tolist(), len(which)])]
+    taken = [parts[which[places[0]]].take(rows.pick(places)) for places in slots]
+    return interleave(taken, slots, len(which))
+
+
+def select(parent: Source, wanted: Any) -> Source:
+    length = len(parent)
+    if isinstance(wanted, slice):
+        return Sliced(parent, range(length)[wanted])
+    if isinstance(wanted, range) and wanted and min(wanted[0], wanted[-1]) >= 0:
+        _require_in_range((wanted[0], wanted[-1]), length)
+        return Sliced(parent, wanted)
+    ids = np.asarray(wanted)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iub"):
+        raise TypeError(
+            f"select takes a slice, integer ids or a boolean mask, not {checks.brief(wanted)}"
+        )
+    if ids.dtype.kind == "b":
+        if len(ids) != length:
+            raise ValueError(f"the mask has {len(ids)} entries, but the dataset has {length} rows")
+        ids = np.flatnonzero(ids)
+    if ids.size:
+        _require_in_range((int(ids.min()), int(ids.max())), length)
+    ids = ids.astype(np.int64)
+    ids[ids < 0] += length
+    return Selected(parent, ids)
+
+
+def _require_in_range(ids: Sequence[int], length: int) -> None:
+    for index in ids:
+        if not -length <= index < length:
+            raise IndexError(f"cannot select id {index} from {length} rows")
+
+
+def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
+    length = len(parent)
+    shares = np.asarray(fractions)
+    if shares.ndim != 1 or not shares.size or shares.dtype.kind not in "iuf":
+        raise TypeError(f"fractions must be a list like [0.9, 0.1], not {checks.brief(fractions)}")
+    are_counts = shares.dtype.kind != "f" and shares.sum() == length
+    if (shares < 0).any() or not (are_counts or abs(shares.sum() - 1) < 1e-6):
+        raise ValueError(
+            f"fractions must be from 0 up and sum to 1, or be counts that sum to {length}; "
+            f"got {shares.tolist()}"
+        )
+    if are_counts:
+        counts = shares.astype(np.int64)
+    else:
+        exact = shares.astype(np.float64) / shares.sum(dtype=np.float64) * length
+        counts = np.floor(exact).astype(np.int64)
+        # The rows left over go to the parts that rounding cost the most.
+        counts[np.argsort(counts - exact, kind="stable")[: length - counts.sum()]] += 1
+    shuffled = Permuted(parent, seed, "random_split")
+    cuts = offsets_of(counts).tolist()
+    return [Sliced(shuffled, range(a, b)) for a, b in itertools.pairwise(cuts)]

@@ -1,0 +1,134 @@
+"""Sources over data that lies in memory, or is mapped there."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline import checks
+from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of
+from feedline.batch.structure import Layout
+from feedline.datasets.base import Source
+from feedline.datasets.ragged import Ragged, describe_rows
+from feedline.plan.randomness import digest
+from feedline.plan.task import Rows
+from feedline.tensors import Array, from_tensor, is_plain, is_tensor
+
+
+class Dense(Source):
+    def __init__(self, array: Array, form: Form = "array") -> None:
+        super().__init__(len(array))
+        self.array = array
+        self.form = form
+
+    def take(self, rows: Rows) -> Columns:
+        return Slices((self.array,), rows.ids, None, self.form)
+
+    def describe(self) -> str:
+        return describe_rows(self.array.dtype, self.array.shape[1:])
+
+
+class RaggedRows(Source):
+    def __init__(self, ragged: Ragged) -> None:
+        super().__init__(len(ragged))
+        self.ragged = ragged
+
+    def take(self, rows: Rows) -> Columns:
+        return self.ragged._take(rows.ids)
+
+    def describe(self) -> str:
+        return self.ragged._describe()
+
+
+class Objects(Source):
+    """Values that no flat array can hold. They are copied out, as arrays' rows are."""
+
+    user_code = True
+
+    def __init__(self, values: Sequence[Any] | Array) -> None:
+        super().__init__(len(values))
+        self.values = values
+
+    def take(self, rows: Rows) -> Columns:
+        values = [self.values[index] for index in rows.ids.tolist()]
+        return [v.clone() if is_tensor(v) else copy.deepcopy(v) for v in values]
+
+    def describe(self) -> str:
+        return "object"
+
+
+class Fields(Source):
+    """Columns of equal length side by side, in one container."""
+
+    def __init__(self, layout: Layout, columns: Sequence[Source], length: int) -> None:
+        super().__init__(length, *columns)
+        self.layout = layout
+
+    def take(self, rows: Rows) -> Columns:
+        return Record(self.layout, [each.take(rows) for each in self.inputs], len(rows.ids))
+
+    def describe(self) -> str:
+        fields = [each.describe() for each in self.inputs]
+        if self.layout.kind is tuple:
+            return f"({', '.join(fields)})"
+        named = sorted(f"{key}: {field}" for key, field in zip(self.layout.keys, fields))
+        return f"{{{', '.join(named)}}}"
+
+
+class Windows(Source):
+    def __init__(self, column: Source, length: int, stride: int) -> None:
+        self.size, self.stride = length, stride
+        self.shown = column.describe()
+        if isinstance(column, Dense):
+            self.values, self.form = column.array, column.form
+            offsets = np.array([0, len(column)], np.int64)
+        elif isinstance(column, RaggedRows) and column.ragged._form != "str":
+            self.values, self.form = column.ragged.values, column.ragged._form
+            offsets = column.ragged.offsets
+        else:
+            raise TypeError(
+                f"windows needs an array, or a Ragged of numbers, not {self.shown} rows"
+            )
+        lengths = np.diff(offsets)
+        self.row_starts = offsets[:-1]
+        self.firsts = offsets_of(np.maximum((lengths - length) // stride + 1, 0))
+        super().__init__(int(self.firsts[-1]))
+        if not self._length:
+            raise ValueError(
+                f"no window of length {length} fits: the longest row has {lengths.max(initial=0)}"
+            )
+
+    def take(self, rows: Rows) -> Columns:
+        row = np.searchsorted(self.firsts, rows.ids, side="right") - 1
+        starts = self.row_starts[row] + (rows.ids - self.firsts[row]) * self.stride
+        return Slices((self.values,), starts, np.full(len(starts), self.size, np.int64), self.form)
+
+    def describe(self) -> str:
+        return f"windows({self.shown}, {self.size}, {self.stride}, {digest(self.firsts)})"
+
+
+def is_array_like(value: object) -> bool:
+    return isinstance(value, np.ndarray | Ragged) or is_tensor(value)
+
+
+def array_column(value: Any, name: str) -> Source:
+    """A source over an array, tensor or `Ragged`, without a copy."""
+    if isinstance(value, Ragged):
+        return RaggedRows(value)
+    if not hasattr(value, "__array__") or not np.ndim(value):
+        raise TypeError(
+            f"{name} must be an array, a CPU tensor, a Ragged or a list, with one entry for "
+            f"each row; got {checks.brief(value)}"
+        )
+    if is_tensor(value):
+        if value.device.type != "cpu":
+            raise ValueError(f"{name} is on {value.device}; move it with .cpu()")
+        view = from_tensor(value)
+        return Objects(value.detach()) if view is None else Dense(view, "tensor")
+    if getattr(value, "mask", None) is not None and np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} has masked entries, which batches cannot carry. Use .filled(value)"
+        )
+    array = np.asarray(value)
+    return Dense(array) if is_plain(array.dtype) else Objects(array)

@@ -1,0 +1,1 @@
+"""Which rows each step holds. Pure arithmetic: no I/O and no threads."""

@@ -1,0 +1,156 @@
+"""The order of an epoch: which id stands at each position."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline import _native, checks
+from feedline.plan.randomness import BorrowedGenerators, derive, digest, generators
+from feedline.tensors import Ids
+
+
+class Weighted:
+    """An order that draws rows with replacement, each in proportion to its weight.
+
+    An epoch has `epoch_size` draws; by default, as many as there are rows.
+    """
+
+    def __init__(self, weights: Any, epoch_size: int | None = None) -> None:
+        try:
+            array = np.asarray(weights, np.float64)
+        except (TypeError, ValueError):
+            raise TypeError(f"weights must be numbers, not {checks.brief(weights)}") from None
+        if array.ndim != 1 or not array.size:
+            raise ValueError(f"weights must hold one number for each row, not shape {array.shape}")
+        bad = np.flatnonzero(~(np.isfinite(array) & (array >= 0)))
+        if bad.size:
+            raise ValueError(f"weights[{bad[0]}] is {array[bad[0]]}; use finite weights from 0 up")
+        if not array.any():
+            raise ValueError("all weights are 0; at least one must be positive")
+        self._size = len(array) if epoch_size is None else checks.whole("epoch_size", epoch_size, 1)
+        self._bounds = array / array.max()  # so that the sum cannot overflow
+        np.cumsum(self._bounds, out=self._bounds)
+        self._bounds /= self._bounds[-1]
+
+
+class Order:
+    """The rows as they stand, and the base of the other orders."""
+
+    name = "sequential"
+
+    def __init__(self, rows: int, seed: int) -> None:
+        self.rows = rows
+        self.seed = seed
+
+    def size(self, epoch: int) -> int:
+        return self.rows
+
+    def rows_before(self, epoch: int) -> int:
+        return epoch * self.size(0)
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        return positions
+
+    def checksum(self, epoch: int) -> str | None:
+        """Of the epoch's ids, where the name, seed and length do not fix them."""
+        return None
+
+
+class _Shuffled(Order):
+    name = "shuffled"
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        return _native.permute(derive(self.seed, "shuffle", epoch), self.rows, positions)
+
+
+class _Drawn(Order):
+    def __init__(self, rows: int, seed: int, weighted: Weighted) -> None:
+        super().__init__(rows, seed)
+        self._bounds, self._size = weighted._bounds, weighted._size
+        if len(self._bounds) != rows:
+            raise ValueError(
+                f"there are {len(self._bounds)} weights for {rows} rows; give one each"
+            )
+        self.name = f"weighted {digest(self._bounds)} x {self._size}"
+
+    def size(self, epoch: int) -> int:
+        return self._size
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        epochs = np.full(len(positions), epoch, np.int64)
+        words = _native.random_words(derive(self.seed, "weighted"), epochs, positions, 1)
+        uniform = (words[:, 0] >> np.uint64(11)) * 2.0**-53
+        return np.searchsorted(self._bounds, uniform, side="right").astype(np.int64, copy=False)
+
+
+class _Computed(Order):
+    name = "function"
+
+    def __init__(self, rows: int, seed: int, function: Callable[..., Any]) -> None:
+        super().__init__(rows, seed)
+        self._function = function
+        self._sizes: dict[int, int] = {}
+        self._recent: dict[int, Ids] = {}
+        self._checksum: tuple[int, str] | None = None
+
+    def size(self, epoch: int) -> int:
+        return self._sizes.get(epoch) or len(self._all_ids(epoch))
+
+    def rows_before(self, epoch: int) -> int:
+        return sum(map(self.size, range(epoch)))
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        return self._all_ids(epoch)[positions]
+
+    def checksum(self, epoch: int) -> str:
+        if self._checksum is None or self._checksum[0] != epoch:
+            self._checksum = epoch, digest(self._all_ids(epoch))
+        return self._checksum[1]
+
+    def _all_ids(self, epoch: int) -> Ids:
+        if epoch not in self._recent:
+            ids = self._call(epoch)
+            # Two are kept: the epoch being delivered and the one being prefetched.
+            self._recent = {**dict(list(self._recent.items())[-1:]), epoch: ids}
+            self._sizes[epoch] = len(ids)
+        return self._recent[epoch]
+
+    def _call(self, epoch: int) -> Ids:
+        key = derive(self.seed, "order", epoch)
+        zero = np.zeros(1, np.int64)
+        try:
+            with BorrowedGenerators() as borrowed:
+                borrowed.seed(key)
+                result = self._function(epoch, self.rows, next(generators(key, zero, zero)))
+                ids = np.array(result if hasattr(result, "__len__") else list(result))
+        except Exception as error:
+            error = checks.blame(error, f"by order() for epoch {epoch}")
+            raise error from error.__cause__
+        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
+            raise ValueError(
+                "order(epoch, n, rng) must return a flat, non-empty sequence of integers; "
+                f"for epoch {epoch} it gave shape {ids.shape} and dtype {ids.dtype}"
+            )
+        for extreme in (ids.min(), ids.max()):
+            if not 0 <= extreme < self.rows:
+                raise IndexError(
+                    f"order() gave the id {extreme} for epoch {epoch}, "
+                    f"but ids run from 0 to {self.rows - 1}"
+                )
+        return ids.astype(np.int64, copy=False)
+
+
+def choose_order(rows: int, seed: int, shuffle: bool, order: Any) -> Order:
+    if order is None:
+        return _Shuffled(rows, seed) if shuffle else Order(rows, seed)
+    if shuffle:
+        raise ValueError("give shuffle=True or order=, not both: an order does its own shuffling")
+    if isinstance(order, Weighted):
+        return _Drawn(rows, seed, order)
+    if not callable(order):
+        raise TypeError(
+            "order must be fl.Weighted(...) or a function order(epoch, n, rng) that returns ids, "
+            f"not {checks.brief(order)}. For fixed ids, use data.select(ids)"
+        )
+    return _Computed(rows, seed, order)

@@ -1,0 +1,96 @@
+"""Every random choice, derived from keys. Saved states depend on these derivations."""
+
+import functools
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from feedline import _native
+from feedline.tensors import Array, Ids
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+
+def derive(seed: int, purpose: str, *numbers: int) -> int:
+    """A 64-bit key. It is a hash, so neighbouring seeds and epochs share nothing."""
+    text = " ".join(map(str, (seed, purpose, *numbers)))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def digest(array: Array) -> str:
+    little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+    return hashlib.sha256(little.data).hexdigest()[:16]
+
+
+def generators(key: int, epochs: Ids, positions: Ids) -> Iterator["Generator"]:
+    """An independent generator for each (epoch, position)."""
+    ready, pcg, generator = _ready_words(), np.random.PCG64, np.random.Generator
+    for words in _native.random_words(key, epochs, positions, 4):
+        yield generator(pcg(ready(words)))
+
+
+@functools.cache
+def _ready_words() -> Any:
+    # Defined late, because importing numpy.random would slow `import feedline`.
+    class ReadyWords(np.random.bit_generator.ISpawnableSeedSequence):
+        """Hands PCG64 words that are mixed already, ten times faster than a SeedSequence."""
+
+        def __init__(self, words: Array) -> None:
+            self.words = words
+
+        def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+            if n_words == 4 and dtype is np.uint64:
+                return self.words
+            return self.sequence.generate_state(n_words, dtype)
+
+        def spawn(self, n_children: int) -> Any:
+            return self.sequence.spawn(n_children)
+
+        @functools.cached_property
+        def sequence(self) -> "np.random.SeedSequence":
+            return np.random.SeedSequence(self.words.tolist())
+
+        def __reduce__(self) -> Any:
+            return self.sequence.__reduce__()
+
+    return ReadyWords
+
+
+class BorrowedGenerators:
+    """Lends the global generators of `random`, NumPy and torch, then puts their states back.
+
+    Saving costs far more than seeding, so one block serves a run of batches.
+    """
+
+    def __enter__(self) -> Self:
+        torch = sys.modules.get("torch")
+        # torch.manual_seed would be 100 times slower, and would reseed CUDA as well.
+        self._torch = getattr(torch, "default_generator", None)
+        self._states = (
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            self._torch and self._torch.get_state(),
+        )
+        return self
+
+    def seed(self, key: int) -> None:
+        # The three are the same Mersenne Twister, so each gets other bits.
+        random.seed(key)
+        np.random.seed(key >> 32)
+        if self._torch:
+            self._torch.manual_seed(key & 0xFFFFFFFF)
+
+    def missed_torch(self) -> bool:
+        """Whether user code imported torch within the block, and so may have drawn unseeded."""
+        return self._torch is None and hasattr(sys.modules.get("torch"), "default_generator")
+
+    def __exit__(self, *error: object) -> None:
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+        if self._torch:
+            self._torch.set_state(self._states[2])

@@ -1,0 +1,97 @@
+"""A run of consecutive batches: the unit of planning and of hand-off to workers."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.tensors import Ids
+
+
+class Cursor(NamedTuple):
+    """Where the next batch starts. It is the same on every rank."""
+
+    epoch: int = 0
+    position: int = 0
+    """Rows of the epoch's global order that lie before it."""
+    step: int = 0
+    """Batches that began in this epoch before it."""
+
+
+class Rows(NamedTuple):
+    """The rows asked of a source, with all that their randomness may depend on."""
+
+    ids: Ids
+    epochs: Ids
+    positions: Ids
+    seed: int
+
+    @classmethod
+    def by_hand(cls, ids: Ids) -> "Rows":
+        """The rows as an unshuffled first epoch with seed 0 would ask for them."""
+        return cls(ids, np.zeros(len(ids), np.int64), ids, 0)
+
+    def pick(self, which: slice | Ids) -> "Rows":
+        return Rows(self.ids[which], self.epochs[which], self.positions[which], self.seed)
+
+    def at(self, ids: Ids) -> "Rows":
+        return Rows(ids, self.epochs, self.positions, self.seed)
+
+
+class Info(NamedTuple):
+    """What `with_info=True` yields beside each batch."""
+
+    epoch: int
+    """The epoch of the batch's first row."""
+    step: int
+    """The batch's number within that epoch, from 0."""
+    ids: Ids
+    valid: NDArray[np.bool_]
+    """False on filler rows."""
+    is_new_epoch: bool
+    """Whether this batch finished an epoch."""
+    epoch_detail: float
+    """Epochs done after this batch, with their fraction."""
+
+
+@dataclasses.dataclass(slots=True)
+class Task:
+    """One rank's share of some steps. Only its last batch can end an epoch or hold filler."""
+
+    start: Cursor
+    end: Cursor
+    stride: int
+    """Rows that one step takes from the global order."""
+    rows: Rows
+    cuts: list[int]
+    """Batch i holds the rows from cuts[i] to cuts[i + 1]."""
+    real: int
+    """The rows from here on are filler."""
+
+    def __len__(self) -> int:
+        return len(self.cuts) - 1
+
+    def cursor(self, done: int) -> Cursor:
+        if done == len(self):
+            return self.end
+        epoch, position, step = self.start
+        return Cursor(epoch, position + done * self.stride, step + done)
+
+    def batch_rows(self, index: int) -> Rows:
+        return self.rows.pick(slice(self.cuts[index], self.cuts[index + 1]))
+
+    def valid(self, index: int) -> NDArray[np.bool_]:
+        return np.arange(self.cuts[index], self.cuts[index + 1]) < self.real
+
+    def part(self, first: int, last: int) -> "Task":
+        """The task of the batches from `first` up to `last`."""
+        base, top = self.cuts[first], self.cuts[last]
+        return Task(
+            self.cursor(first),
+            self.cursor(last),
+            self.stride,
+            self.rows.pick(slice(base, top)),
+            [cut - base for cut in self.cuts[first : last + 1]],
+            min(self.real, top) - base,
+        )
