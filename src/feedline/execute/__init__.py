@@ -1,0 +1,1 @@
+"""Where tasks run. Nothing here knows what a task is."""

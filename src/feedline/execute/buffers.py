@@ -1,0 +1,95 @@
+"""Reusable memory for batches, since fresh pages cost more than the copy that fills them."""
+
+import collections
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.tensors import Array, heap
+
+POOLED_FROM = 32 * 1024
+_ALIGNMENT = 64
+
+
+class Slab(NamedTuple):
+    offset: int
+    """In the shared file, if the slab lies in one."""
+    memory: memoryview
+
+
+def over_cap(slabs: int, size: int) -> bool:
+    """Whether so many slabs, of so many bytes together, are more than a pool should hold."""
+    return slabs > 1024 or (slabs > 8 and size > 512 * 2**20)
+
+
+class _Lease(weakref.ref[Array]):
+    __slots__ = ("slab",)
+    slab: Slab
+
+
+class Leases:
+    """Lends slabs as root arrays. Every view and tensor holds its root, so a dead root is safe."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, _Lease] = {}
+        self._ended: collections.deque[_Lease] = collections.deque()
+
+    def lend(self, slab: Slab) -> Array:
+        # Over a memoryview, because NumPy would let views skip a root whose base is an array.
+        root = np.frombuffer(slab.memory, np.uint8)
+        # The callback is C code. Python code there could swallow a Ctrl-C.
+        lease = _Lease(root, self._ended.append)
+        lease.slab = slab
+        self._open[id(lease)] = lease
+        return root
+
+    def returned(self) -> Iterator[Slab]:
+        while self._ended:
+            try:
+                lease = self._ended.popleft()
+            except IndexError:  # another thread was quicker
+                return
+            yield self._open.pop(id(lease)).slab
+
+    def in_use(self) -> list[Slab]:
+        return [lease.slab for lease in list(self._open.values()) if lease() is not None]
+
+
+def slab_under(root: object) -> Slab | None:
+    return next((ref.slab for ref in weakref.getweakrefs(root) if isinstance(ref, _Lease)), None)
+
+
+class Pool:
+    """An `Alloc` that never blocks. Slabs come in powers of two, so few sizes ever pile up."""
+
+    def __init__(self, grow: Callable[[int], Slab | None] | None = None) -> None:
+        self._grow = grow or _PrivateMemory().grow
+        self._leases = Leases()
+        self._free: dict[int, list[Slab]] = collections.defaultdict(list)
+
+    def alloc(self, size: int) -> Array:
+        if size < POOLED_FROM:
+            return np.empty(size, np.uint8)
+        for each in self._leases.returned():
+            self._free[len(each.memory)].append(each)
+        rounded = 1 << (size - 1).bit_length()
+        try:
+            slab: Slab | None = self._free[rounded].pop()
+        except IndexError:
+            slab = self._grow(rounded)
+        return heap(size) if slab is None else self._leases.lend(slab)
+
+
+class _PrivateMemory:
+    def __init__(self) -> None:
+        self._slabs = self._size = 0
+
+    def grow(self, size: int) -> Slab | None:
+        if over_cap(self._slabs + 1, self._size + size):
+            return None
+        self._slabs, self._size = self._slabs + 1, self._size + size
+        memory = heap(size + _ALIGNMENT)
+        start = -memory.ctypes.data % _ALIGNMENT
+        return Slab(0, memory[start : start + size].data)

@@ -1,0 +1,28 @@
+"""Tells user code where it runs."""
+
+import threading
+from typing import Any, NamedTuple
+
+
+class WorkerInfo(NamedTuple):
+    id: int
+    """This worker's number, from 0."""
+    num_workers: int
+    executor: str
+    """ "inline", "thread" or "process". Inline counts as one worker."""
+    rank: int
+    world_size: int
+    dataset: Any
+    """This worker's copy of what the loader was given."""
+
+
+class _Current(threading.local):
+    info: WorkerInfo | None = None
+
+
+current = _Current()
+
+
+def worker_info() -> WorkerInfo | None:
+    """Where the calling code runs, if a loader is running it. Otherwise None."""
+    return current.info

@@ -1,0 +1,198 @@
+"""Chooses the executor, by the user's word or by measuring."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, TypeAlias
+
+from feedline import checks
+from feedline.execute.inline import Inline
+from feedline.execute.machine import spare_memory, usable_cpus
+from feedline.execute.protocol import Executor, Job, Outcome
+
+EXECUTORS = ("auto", "inline", "thread", "process")
+_MOST_WORKERS = {"thread": 4, "process": 16}
+# Loading time, in seconds, that must pass inline before workers are worth their start.
+_PATIENCE = {"thread": 0.01, "process": 0.25}
+_NEGLIGIBLE_SHARE = 0.02
+_CLEAR_GAIN = 0.92
+
+
+class Choice(NamedTuple):
+    executor: str
+    workers: int | None
+
+    @classmethod
+    def checked(cls, executor: str, workers: Any) -> "Choice":
+        checks.one_of("executor", executor, EXECUTORS)
+        count = checks.whole_or_auto("workers", workers)
+        if executor == "inline" and count:
+            raise ValueError(f"executor='inline' has no workers, but workers={count}; drop either")
+        if executor == "process" and count != 0 and os.name != "posix":
+            raise ValueError("worker processes need Linux or macOS; use executor='thread'")
+        return cls("inline" if count == 0 else executor, count)
+
+
+class Timing(NamedTuple):
+    """One task, as the consumer experienced it."""
+
+    batches: int
+    waited: float
+    first_batch: Callable[[], Any]
+    """Gives a task of the first batch alone."""
+    batches_per_epoch: Callable[[], int]
+
+
+@dataclasses.dataclass
+class _Window:
+    began: float = dataclasses.field(default_factory=time.perf_counter)
+    tasks: int = 0
+    batches: int = 0
+    waited: float = 0.0
+
+    def add(self, timing: Timing) -> None:
+        self.tasks += 1
+        self.batches += timing.batches
+        self.waited += timing.waited
+
+    @property
+    def cost(self) -> float:
+        return self.waited / self.batches
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.began
+
+
+_Measuring: TypeAlias = Generator[None, Timing, Any]
+
+
+class Tuner:
+    """Owns the executors. `executor` may be another one after each call of `observe`."""
+
+    def __init__(
+        self, job: Job, choice: Choice, user_code: bool, same: Callable[[Any, Any], bool]
+    ) -> None:
+        self._job, self._same = job, same
+        self.executor: Executor = Inline(job)
+        self._inline = self.executor
+        self._workers: Executor | None = None
+        self._measuring: _Measuring | None = None
+        # User code may not be thread-safe, so only the user may put it on threads.
+        natural = "process" if user_code else "thread"
+        self._kind = natural if choice.executor == "auto" else choice.executor
+        if self._kind == "inline" or (self._kind == "process" and os.name != "posix"):
+            return
+        self._count = choice.workers or min(usable_cpus(), _MOST_WORKERS[self._kind])
+        if choice == ("auto", None):
+            self._measuring = self._measure()
+            next(self._measuring)
+            return
+        try:
+            workers = self._start(float("inf"))
+            workers.ready(wait=True)
+            self.executor = workers
+        except BaseException as error:
+            self.close()
+            if choice.executor != "auto" or not isinstance(error, Exception):
+                raise
+            _warn_inline(error)
+
+    @property
+    def settled(self) -> bool:
+        return self._measuring is None
+
+    def observe(self, timing: Timing) -> None:
+        if self._measuring is None:
+            return
+        try:
+            self._measuring.send(timing)
+        except StopIteration:
+            self._measuring = None
+        except Exception as error:
+            self.close()
+            _warn_inline(error)
+
+    def close(self) -> None:
+        self._measuring = None
+        self._stop_workers()
+
+    def _stop_workers(self) -> None:
+        workers, self._workers, self.executor = self._workers, None, self._inline
+        if workers:
+            workers.close()
+
+    def _start(self, memory_limit: float) -> Executor:
+        # Imported late: most loaders need neither, and every import would pay for them.
+        if self._kind == "thread":
+            from feedline.execute.threads import Threads
+
+            self._workers = Threads(self._job, self._count)
+        else:
+            from feedline.execute.processes import Processes
+
+            self._workers = Processes(self._job, self._count, memory_limit)
+        return self._workers
+
+    def _measure(self) -> _Measuring:
+        """Times inline, tries workers once they seem worth it, and keeps the faster."""
+        patience = _PATIENCE[self._kind]
+        yield  # The first task also pays for imports and cold caches.
+        while True:
+            inline = yield from self._time_inline(patience)
+            if inline.waited < _NEGLIGIBLE_SHARE * inline.elapsed:
+                continue
+            workers = self._start(spare_memory() / 2)
+            while not workers.ready(wait=False):
+                yield
+            if self._kind == "process":
+                yield from self._verify(workers)
+            self.executor = workers
+            if (yield from self._time_workers(workers)).cost < _CLEAR_GAIN * inline.cost:
+                return
+            self._stop_workers()
+            patience *= 20  # The loss may have been noise, so there is another try, much later.
+
+    def _time_inline(self, patience: float) -> _Measuring:
+        window = _Window()
+        while window.waited < patience:
+            timing = yield
+            window.add(timing)
+            # A long epoch ahead is reason enough, without waiting for all of the patience.
+            if window.waited > patience / 5 and (
+                window.cost * timing.batches_per_epoch() > 8 * patience
+            ):
+                break
+        return window
+
+    def _time_workers(self, workers: Executor) -> _Measuring:
+        in_flight = 2 * workers.workers + 1
+        for _ in range(3 * in_flight):  # until the ring is full and its buffers are warm
+            yield
+        window = _Window()
+        while window.tasks < 4 * in_flight or window.elapsed < _PATIENCE[self._kind]:
+            window.add((yield))
+        return window
+
+    def _verify(self, workers: Executor) -> _Measuring:
+        """A fresh process lacks what the program set up at run time, which may change the data."""
+        task = (yield).first_batch()
+        pending = workers.submit(task)
+        while not pending.done():
+            yield
+        theirs, ours = pending.result(), self._inline.submit(task).result()
+        if theirs.error and not ours.error:
+            raise RuntimeError(f"a batch failed in a worker process only: {theirs.error!r}")
+        if not self._agree(ours, theirs) and self._agree(ours, self._inline.submit(task).result()):
+            raise RuntimeError(
+                "a worker process made another batch from the same rows. The dataset depends on "
+                "something set at run time, such as a module's variable; set it in worker_init"
+            )
+
+    def _agree(self, one: Outcome, other: Outcome) -> bool:
+        return self._same(one.batches, other.batches)
+
+
+def _warn_inline(reason: Exception) -> None:
+    checks.warn(f"Loading stays in this process, which may be slower: {reason}")

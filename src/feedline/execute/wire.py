@@ -1,0 +1,110 @@
+"""Messages between a loader and its worker processes."""
+
+import io
+import os
+import pickle
+import select
+import socket
+import struct
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+_HEADER = struct.Struct("<Q")
+_PATIENCE_SECONDS = 0.5
+
+
+def anonymous_file() -> io.FileIO:
+    """Shared memory with no name to outlive the job, and no limit from the size of /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return io.FileIO(os.memfd_create("feedline"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
+
+
+class Channel:
+    """Whole messages over a socket. Every wait ends in EOFError once the peer is dead.
+
+    The end of the stream alone would not tell: a forked child may hold the peer's socket open.
+    """
+
+    def __init__(self, connection: socket.socket, peer_lives: Callable[[], bool]) -> None:
+        self._socket = connection
+        self._peer_lives = peer_lives
+        connection.settimeout(_PATIENCE_SECONDS)
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._move(self._socket.send, memoryview(_HEADER.pack(len(data)) + data))
+
+    def receive(self) -> Any:
+        (size,) = _HEADER.unpack(self._read(_HEADER.size))
+        return pickle.loads(self._read(size))
+
+    def has_news(self) -> bool:
+        """Whether `receive` would return or raise without waiting for the peer."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0)) or not self._peer_lives()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._move(self._socket.recv_into, memoryview(data))
+        return data
+
+    def _move(self, move: Callable[[memoryview], int], rest: memoryview) -> None:
+        while rest:
+            try:
+                moved = move(rest)
+            except TimeoutError:
+                if self._peer_lives():
+                    continue
+                moved = 0
+            except ConnectionError:
+                moved = 0
+            if not moved:
+                raise EOFError
+            rest = rest[moved:]
+
+
+def outside(kind: str, *arguments: Any) -> Any:
+    """Stands in a pickle for something that travels beside it. `Reader` supplies the real one."""
+    raise pickle.UnpicklingError(f"this {kind} can only be read by the process it was sent to")
+
+
+class Reader(pickle.Unpickler):
+    def __init__(self, data: Any, **suppliers: Callable[..., Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._suppliers = suppliers
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, outside.__name__):
+            suppliers = self._suppliers  # not self: the memo would make a cycle that delays leases
+            return lambda kind, *arguments: suppliers[kind](*arguments)
+        return super().find_class(module, name)
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    """A plain CPU tensor as an array, which can be shared; pickle would copy its whole storage."""
+    import torch
+
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor):
+        return NotImplemented
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
+        return NotImplemented
+    if tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        return NotImplemented
+    bits = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), tensor.dtype)
+    try:
+        return _rebuild_tensor, (tensor.view(bits).numpy(), tensor.dtype)
+    except TypeError:
+        return NotImplemented
+
+
+def _rebuild_tensor(array: Any, dtype: Any) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)

@@ -1,0 +1,90 @@
+"""The main program of a worker process."""
+
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from feedline.execute import snapshot, wire
+from feedline.execute.errors import pack_error
+from feedline.execute.protocol import Outcome, Place
+from feedline.execute.replies import Sender
+
+
+class Start(NamedTuple):
+    """The loader's first message. The answer is None, or the error that stopped the start."""
+
+    id: int
+    workers: int
+    index_offset: int
+    argv: list[str]
+
+
+class Request(NamedTuple):
+    serial: int
+    task: Any
+    returned: list[int]
+    """Slabs that the loader has finished with."""
+    cancelled: list[int]
+    """Serials of earlier requests whose results nobody wants."""
+
+
+def main(parent: int, connection: int, snapshot_file: int, batch_file: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for descriptor in (connection, snapshot_file, batch_file):
+        os.set_inheritable(descriptor, False)
+    channel = wire.Channel(socket.socket(fileno=connection), lambda: os.getppid() == parent)
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    cancelled: set[int] = set()
+    threading.Thread(target=_listen, args=(channel, inbox, cancelled), daemon=True).start()
+    try:
+        _serve(channel, inbox, cancelled, snapshot_file, batch_file)
+    except EOFError:
+        os._exit(0)
+
+
+def _listen(channel: wire.Channel, inbox: "queue.SimpleQueue[Any]", cancelled: set[int]) -> None:
+    """Reads on while user code runs, so the loader never blocks, and its death is seen at once."""
+    try:
+        while True:
+            message = channel.receive()
+            if isinstance(message, Request):
+                cancelled.update(message.cancelled)
+            inbox.put(message)
+    except BaseException as error:
+        os._exit(0 if isinstance(error, EOFError) else 1)
+
+
+def _serve(
+    channel: wire.Channel,
+    inbox: "queue.SimpleQueue[Any]",
+    cancelled: set[int],
+    snapshot_file: int,
+    batch_file: int,
+) -> None:
+    start: Start = inbox.get()
+    sys.argv = start.argv
+    try:
+        job, classes = snapshot.restore(snapshot_file, start.index_offset)
+    except BaseException as error:
+        error.add_note("Raised while a worker process was loading the dataset")
+        channel.send(pack_error(error, cloudpickle.dumps))
+        return
+    sender = Sender(batch_file, classes)
+    run = job(Place("process", start.id, start.workers, sender.pool.alloc))
+    channel.send(None)
+    while True:
+        request: Request = inbox.get()
+        sender.take_back(request.returned)
+        try:
+            outcome = Outcome([]) if request.serial in cancelled else run(request.task)
+        except BaseException as error:  # such as SystemExit
+            outcome = Outcome([], error)
+        channel.send(sender.pack(request.serial, outcome))
+        cancelled.difference_update(request.cancelled)
+        del outcome
