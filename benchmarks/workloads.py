@@ -1,0 +1,111 @@
+"""What is measured, who takes part, and the ratio that Feedline aims for."""
+
+import functools
+import timeit
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import contenders
+import corpora
+from contenders import Epoch
+from user_datasets import LargeImages, PurePython, Rows
+
+import feedline as fl
+
+FEEDLINE = "Feedline"
+GRAIN_MODES = ("no threads", "2 threads", "2 processes")
+MLX_MODES = ("no prefetch", "prefetch", "ordered prefetch")
+
+Setups = dict[tuple[str, str], Callable[[Any], Epoch]]
+"""(loader, setting) to a function of the workload's data. A peer counts with its best setting."""
+
+
+class Workload(NamedTuple):
+    title: str
+    load: Callable[[], Any]
+    setups: Setups
+    targets: dict[str, float]
+
+
+def _feedline(prepare: Callable[[Any], Any], size: int, **options: Any) -> Setups:
+    def setup(data: Any, **more: Any) -> Epoch:
+        return contenders.feedline(prepare(data), size, **options, **more)
+
+    return {
+        (FEEDLINE, "defaults"): setup,
+        ("Feedline, as tensors", "framework='torch'"): functools.partial(setup, framework="torch"),
+    }
+
+
+def _each(loader: str, settings: Any, setup: Callable[[Any, Any], Epoch]) -> Setups:
+    return {
+        (loader, f"{setting} workers" if isinstance(setting, int) else setting): (
+            lambda data, setting=setting: setup(data, setting)
+        )
+        for setting in settings
+    }
+
+
+def _map_style_peers(size: int) -> Setups:
+    return {
+        **_each("PyTorch", (0, 2), lambda data, n: contenders.pytorch(data, size, n)),
+        **_each("Grain", GRAIN_MODES, lambda data, mode: contenders.grain(data, size, mode)),
+    }
+
+
+def _fashion() -> Rows:
+    return Rows(*corpora.fashion_mnist())
+
+
+def _arrays(size: int) -> Workload:
+    def mlx(data: Rows, mode: str) -> Epoch:
+        return contenders.mlx([{"x": x, "y": int(y)} for x, y in zip(data.x, data.y)], size, mode)
+
+    setups = {
+        **_feedline(lambda data: fl.arrays(data.x, data.y), size),
+        ("plain loop", "x[ids], y[ids]"): lambda data: contenders.plain_loop(data.x, data.y, size),
+        **_map_style_peers(size),
+        **_each("mlx-data", MLX_MODES, mlx),
+    }
+    return Workload(f"Fashion-MNIST arrays, batch {size}", _fashion, setups, {"plain loop": 1.2})
+
+
+def _ragged(size: int) -> Workload:
+    pad = contenders.pad_with_numpy
+    setups = {
+        **_feedline(fl.Ragged.from_list, size, collate=fl.Collate(pad_value=0)),
+        **_each("PyTorch", (0, 2), lambda rows, n: contenders.pytorch_padded(rows, size, n)),
+        **_each("Grain", GRAIN_MODES, lambda rows, mode: contenders.grain(rows, size, mode, pad)),
+        **_each(
+            "mlx-data",
+            MLX_MODES,
+            lambda rows, mode: contenders.mlx([{"x": row} for row in rows], size, mode),
+        ),
+    }
+    title = f"200k ragged token rows, padded, batch {size}"
+    return Workload(title, lambda: corpora.token_rows(200_000), setups, {"mlx-data": 2})
+
+
+def _user(title: str, load: Callable[[], Any], size: int, target: float) -> Workload:
+    setups = {
+        **_feedline(lambda data: data, size),
+        **_map_style_peers(size),
+        **_each("mlx-data", MLX_MODES, lambda data, m: contenders.mlx_from_getitem(data, size, m)),
+    }
+    return Workload(f"{title}, batch {size}", load, setups, {"PyTorch": target})
+
+
+def _100_microseconds() -> PurePython:
+    trial = PurePython(2000)
+    seconds = min(timeit.repeat(lambda: trial[4000], number=50, repeat=9)) / 50
+    return PurePython(round(trial.iterations * 100e-6 / seconds))
+
+
+WORKLOADS = {
+    "arrays32": _arrays(32),
+    "arrays256": _arrays(256),
+    "ragged": _ragged(64),
+    "light": _user("__getitem__ of (x[i], y[i])", _fashion, 32, 3),
+    "large": _user("__getitem__ computing 3x224x224 float32", LargeImages, 64, 3.5),
+    "python": _user("__getitem__ of 100 us of pure Python", _100_microseconds, 32, 1.5),
+}
