@@ -8,6 +8,16 @@
 
 namespace feedline {
 
+constexpr npy_intp kCacheLine = 64;
+
+// Asks for the start of a row ahead of its copy. Past a page, the processor does that itself.
+inline void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] npy_intp bytes) {
+#if defined(__GNUC__)
+  for (npy_intp at = 0; at < std::min<npy_intp>(bytes, 4096); at += kCacheLine)
+    __builtin_prefetch(data + at);
+#endif
+}
+
 // The layout of an array, copied so that it stays valid without the GIL.
 struct Block {
   const char* data;

@@ -9,8 +9,6 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr npy_intp kCacheLine = 64;
-
 struct Run {
   const char* data;
   npy_intp count;
@@ -69,12 +67,6 @@ std::vector<Run> locate(const Sources& sources, nb::handle which_array, nb::hand
   return runs;
 }
 
-void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] npy_intp bytes) {
-#if defined(__GNUC__)
-  for (npy_intp at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(data + at);
-#endif
-}
-
 // Shuffled rows miss the cache, so each copy first asks for a row further on.
 class RunCopier {
  public:
@@ -88,8 +80,7 @@ class RunCopier {
     if (i + ahead_ < runs_.size()) {
       const Run& coming = runs_[i + ahead_];
       if (coming.source->dense_from <= 1)
-        prefetch(coming.data,
-                 std::min<npy_intp>((sources_.contiguous ? coming.count : 1) * entry, 4096));
+        prefetch(coming.data, (sources_.contiguous ? coming.count : 1) * entry);
     }
     const Run& run = runs_[i];
     if (!sources_.contiguous) return copy_entries(out, run.data, *run.source, 0, run.count);

@@ -79,6 +79,7 @@ nb::object stack_arrays(const nb::tuple& values, nb::handle alloc) {
   {
     WithoutGil unlocked(bytes);
     for (size_t i = 0; i < starts.size(); ++i, out += row_bytes) {
+      if (i + 1 < starts.size() && !strided[i + 1]) prefetch(starts[i + 1], row_bytes);
       if (strided[i])
         copy_entries(out, starts[i], *strided[i], 0, shape[1]);
       else
@@ -92,6 +93,73 @@ nb::object stack(nb::handle sequence, nb::handle alloc) {
   const nb::tuple values = frozen(sequence);
   if (values.size() == 0) return nb::none();
   return PyArray_CheckExact(values[0].ptr()) ? stack_arrays(values, alloc) : stack_numbers(values);
+}
+
+// Whether a sample is tuples and dicts of things that stack_nested may take.
+bool is_simple(PyObject* sample, int depth) {
+  if (depth > 32) return false;
+  if (PyTuple_CheckExact(sample)) {
+    for (nb::handle field : nb::borrow<nb::tuple>(sample))
+      if (!is_simple(field.ptr(), depth + 1)) return false;
+    return true;
+  }
+  if (PyDict_CheckExact(sample)) {
+    for (auto [key, field] : nb::borrow<nb::dict>(sample))
+      if (!PyUnicode_CheckExact(key.ptr()) || !is_simple(field.ptr(), depth + 1)) return false;
+    return true;
+  }
+  return PyArray_CheckExact(sample) || PyArray_IsAnyScalar(sample);
+}
+
+// The field that get(sample) finds in each sample, stacked.
+template <typename Get>
+nb::object stack_field(const nb::tuple& samples, nb::handle alloc, Get get);
+
+nb::object stack_level(const nb::tuple& samples, nb::handle alloc) {
+  PyObject* const first = samples[0].ptr();
+  const bool is_tuple = PyTuple_CheckExact(first), is_text = PyUnicode_CheckExact(first);
+  if (!is_tuple && !is_text && !PyDict_CheckExact(first)) return stack(samples, alloc);
+  for (nb::handle sample : samples)
+    if (Py_TYPE(sample.ptr()) != Py_TYPE(first) || (!is_text && nb::len(sample) != nb::len(first)))
+      return nb::none();
+  if (is_text) return owned(PySequence_List(samples.ptr()));
+
+  if (is_tuple) {
+    nb::list fields;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(first); ++i) {
+      nb::object field =
+          stack_field(samples, alloc, [i](PyObject* sample) { return PyTuple_GET_ITEM(sample, i); });
+      if (field.is_none()) return field;
+      fields.append(field);
+    }
+    return frozen(fields);
+  }
+  nb::dict fields;
+  for (nb::handle key : nb::borrow<nb::dict>(first).keys()) {
+    nb::object field = stack_field(
+        samples, alloc, [key](PyObject* sample) { return PyDict_GetItem(sample, key.ptr()); });
+    if (field.is_none()) return field;
+    fields[key] = field;
+  }
+  return fields;
+}
+
+template <typename Get>
+nb::object stack_field(const nb::tuple& samples, nb::handle alloc, Get get) {
+  const nb::object values = owned(PyTuple_New(samples.size()));
+  Py_ssize_t row = 0;
+  for (nb::handle sample : samples) {
+    PyObject* const value = get(sample.ptr());
+    if (!value) return nb::none();
+    PyTuple_SET_ITEM(values.ptr(), row++, Py_NewRef(value));
+  }
+  return stack_level(nb::borrow<nb::tuple>(values), alloc);
+}
+
+nb::object stack_nested(nb::handle sequence, nb::handle alloc) {
+  const nb::tuple samples = frozen(sequence);
+  if (samples.size() == 0 || !is_simple(samples[0].ptr(), 0)) return nb::none();
+  return stack_level(samples, alloc);
 }
 
 struct Padder {
@@ -155,6 +223,7 @@ nb::object stack_padded(nb::handle sequence, const Shape& target, nb::bytes pad,
 
 void bind_stack(nb::module_& module) {
   module.def("stack", stack);
+  module.def("stack_nested", stack_nested);
   module.def("stack_padded", stack_padded);
 }
 

@@ -1,11 +1,12 @@
 """Walks the samples' structure and collates each field by its rule."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Unpack
 
 import numpy as np
 
-from feedline import checks
+from feedline import _native, checks
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.eager import WHOLE_SAMPLE, drain
 from feedline.batch.field import Field, Options, Rule, root_rule
@@ -64,12 +65,16 @@ def _field(
         if not stays_whole:
             return _record(column, cuts, rule, alloc, {}), []
         samples = list(samples_of(column))
-        return [collate_values(samples[a:b], rule, alloc)[0] for a, b in zip(cuts, cuts[1:])], []  # noqa: RUF007
+        return [collate_values(samples[a:b], rule, alloc)[0] for a, b in pairwise(cuts)], []
 
     stacked: dict[Any, Array] = {}
     whole_samples = not rule.path or not isinstance(column, list)
     if not isinstance(column, list):
         column, stacked = drain(column, cuts[-1], rule, alloc)
+    if rule.only_stacks and rule.pad_value is None and not stacked:
+        batch = _native.stack_nested(column, alloc)
+        if batch is not None:
+            return [batch], []
     if not stays_whole and (record := transpose(column, rule, whole_samples)):
         return _record(record, cuts, rule, alloc, stacked), []
     if not (rule.named_keys and rule.may_be_absent() and all(value is None for value in column)):

@@ -23,13 +23,16 @@ def drain(
     """All samples, and the fields that are stacked already, by key."""
     first = next(samples)
     kind = type(first)
-    stacked = {}
+    stacked: dict[Any, Array] = {}
+    for value in first if kind is tuple else first.values() if kind is dict else (first,):
+        if value.nbytes >= _LARGE if type(value) is np.ndarray else is_tensor(value):
+            break
+    else:  # The common case, found with the least work.
+        return [first, *samples], stacked
     for key, value in _top_fields(first).items():
         array = _large_array(value)
-        if array is not None and _only_stacks(rule if key is WHOLE_SAMPLE else rule.child(key)):
+        if array is not None and (rule if key is WHOLE_SAMPLE else rule.child(key)).only_stacks:
             stacked[key] = empty(alloc, (count, *array.shape), array.dtype)
-    if not stacked:
-        return [first, *samples], stacked
     drained = []
     for row, sample in enumerate(itertools.chain([first], samples)):
         if stacked:
@@ -49,10 +52,6 @@ def _large_array(value: Any) -> Array | None:
     if type(array) is np.ndarray and array.nbytes >= _LARGE and is_plain(array.dtype):
         return array if array.dtype.isnative else None
     return None
-
-
-def _only_stacks(rule: Rule) -> bool:
-    return not (rule.uses_axis or rule.declared or rule.own or (rule.path and rule.named_keys))
 
 
 def _write(sample: Any, row: int, kind: type, stacked: dict[Any, Array]) -> Any:

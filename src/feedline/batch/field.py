@@ -157,6 +157,7 @@ class Rule:
         self.named_keys = list(dict.fromkeys(below_path[0] for below_path in below))
         self.uses_axis = self.stack is not True or any(map(self._options.get, _AXIS_OPTIONS))
         self.declared = self.dtype is not None or self.shape is not None
+        self.only_stacks = not (self.uses_axis or self.declared or own or below)
         self._children: dict[tuple[Any, ...], Rule] = {}
 
     def __str__(self) -> str:

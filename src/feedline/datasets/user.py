@@ -119,7 +119,8 @@ def _reads_batches(kind: type) -> bool:
 
 
 def _read(data: Any, ids: list[int]) -> Iterator[Any]:
-    return _read_together(data, ids) if _reads_batches(type(data)) else _read_each(data, ids)
+    together = hasattr(data, "__getitems__") and _reads_batches(type(data))
+    return _read_together(data, ids) if together else _read_each(data, ids)
 
 
 def _read_each(data: Any, ids: list[int]) -> Iterator[Any]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def derive(seed: int, purpose: str, *numbers: int) -> int:
     """A 64-bit key. It is a hash, so neighbouring seeds and epochs share nothing."""
-    text = " ".join(map(str, (seed, purpose, *numbers)))
+    text = f"{seed} {purpose}" + " %d" * len(numbers) % numbers
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
@@ -71,11 +71,10 @@ class BorrowedGenerators:
         torch = sys.modules.get("torch")
         # torch.manual_seed would be 100 times slower, and would reseed CUDA as well.
         self._torch = getattr(torch, "default_generator", None)
-        self._states = (
-            random.getstate(),
-            np.random.get_state(legacy=False),
-            self._torch and self._torch.get_state(),
-        )
+        numpy_state: Any = np.random.get_state(legacy=False)
+        if "key" in numpy_state["state"]:  # NumPy restores from a list 15 times faster.
+            numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+        self._states = random.getstate(), numpy_state, self._torch and self._torch.get_state()
         return self
 
     def seed(self, key: int) -> None:
