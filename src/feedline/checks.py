@@ -76,6 +76,20 @@ def blame(error: Exception, where: str) -> Exception:
     return error
 
 
+class blaming:
+    """`blame` for a block. A generator-based manager could not replace a StopIteration."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and (blamed := blame(error, self._where)) is not error:
+            raise blamed
+
+
 def warn(message: str) -> None:
     """Warn from the user's line, however deep in the package the cause is found."""
     level = 1

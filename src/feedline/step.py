@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from feedline import checks
 from feedline.batch.collate import Collate, collate_columns
 from feedline.batch.columns import is_packed, samples_of
@@ -16,7 +14,7 @@ from feedline.datasets.base import Source
 from feedline.execute.context import WorkerInfo, current
 from feedline.execute.machine import one_math_thread
 from feedline.execute.protocol import Outcome, Place
-from feedline.plan.randomness import BorrowedGenerators, derive, generators
+from feedline.plan.randomness import BorrowedGenerators, derive, generator
 from feedline.plan.task import Task
 from feedline.tensors import Array
 
@@ -132,8 +130,7 @@ class _Runner:
         if step.valid:
             batch = self._marked(batch, task, index)
         if step.batch_map is not None:
-            zero = np.zeros(1, np.int64)
-            batch = step.batch_map(batch, next(generators(key, zero, zero)))
+            batch = step.batch_map(batch, generator(key))
             if batch is None:
                 raise TypeError("batch_map returned None; it must return the batch")
         return batch

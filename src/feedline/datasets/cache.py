@@ -144,7 +144,9 @@ def _flatten(values: list[Any]) -> _Piece | None:
         kinds = {(value.dtype, value.shape[1:]) for value in values}
         if len(kinds) > 1 or not is_plain(values[0].dtype):
             return None
-        return _Piece(form, np.concatenate(values), _lengths(values))
+        return _Piece(form, np.concatenate(values, dtype=values[0].dtype), _lengths(values))
+    if kind is np.ndarray:  # Those without axes would come back as scalars.
+        return None
     numbers = _native.stack(values, heap)
     return None if numbers is None else _Piece(form, numbers, None)
 

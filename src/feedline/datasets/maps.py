@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline import _native, checks
+from feedline.batch.collate import collate
 from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
 from feedline.batch.structure import layout_of
 from feedline.batch.transpose import transpose
@@ -92,6 +93,8 @@ def _for_user(columns: Columns, whole_samples: bool) -> Any:
         stacked = _native.stack(list(map(from_tensor, values)), heap)
         return values if stacked is None else to_tensor(stacked)
     stacked = _native.stack(values, heap)
+    if stacked is None and all(isinstance(value, int | float | np.number) for value in values):
+        return collate(values)
     return values if stacked is None else stacked
 
 

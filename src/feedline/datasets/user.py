@@ -81,7 +81,8 @@ class _EpochGate:
             self.lock.wait_for(lambda: self._epoch == epoch or not self._readers)
             if self._epoch != epoch:
                 self._epoch = None
-                data.set_epoch(epoch)
+                with checks.blaming(f"by {type(data).__name__}.set_epoch({epoch})"):
+                    data.set_epoch(epoch)
                 self._epoch = epoch
             self._readers += 1
         try:

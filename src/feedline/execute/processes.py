@@ -29,7 +29,11 @@ _BOOT = (
     "from feedline.execute.worker import main; main(*map(int, sys.argv[1:5]))"
 )
 # glibc would otherwise hand each large sample's pages back, and fault them in again for the next.
-_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)}
+_DEFAULTS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "PYTHONHASHSEED": "0",  # so that all workers agree on hash() and on the order of sets
+}
 
 
 class _Worker:
@@ -48,7 +52,7 @@ class _Worker:
                 [sys.executable, "-u", "-c", _BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**_MALLOC, **os.environ, **dict.fromkeys(THREAD_VARIABLES, "1")},
+                env={**_DEFAULTS, **os.environ, **dict.fromkeys(THREAD_VARIABLES, "1")},
                 process_group=0,  # Ctrl-C goes to the training process alone
             )
         self.channel = wire.Channel(ours, lambda: process.poll() is None)

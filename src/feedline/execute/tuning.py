@@ -178,13 +178,17 @@ class Tuner:
     def _verify(self, workers: Executor) -> _Measuring:
         """A fresh process lacks what the program set up at run time, which may change the data."""
         task = (yield).first_batch()
-        pending = workers.submit(task)
-        while not pending.done():
+        pending = [workers.submit(task), workers.submit(task)]
+        while not all(each.done() for each in pending):
             yield
-        theirs, ours = pending.result(), self._inline.submit(task).result()
+        theirs, others = (each.result() for each in pending)
+        ours = self._inline.submit(task).result()
         if theirs.error and not ours.error:
             raise RuntimeError(f"a batch failed in a worker process only: {theirs.error!r}")
-        if not self._agree(ours, theirs) and self._agree(ours, self._inline.submit(task).result()):
+        if self._agree(ours, theirs) or not self._agree(theirs, others):
+            return
+        # Code that disagrees even with itself is not pure, and nothing is promised of it.
+        if self._agree(ours, self._inline.submit(task).result()):
             raise RuntimeError(
                 "a worker process made another batch from the same rows. The dataset depends on "
                 "something set at run time, such as a module's variable; set it in worker_init"

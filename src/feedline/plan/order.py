@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline import _native, checks
-from feedline.plan.randomness import BorrowedGenerators, derive, digest, generators
+from feedline.plan.randomness import BorrowedGenerators, derive, digest, generator
 from feedline.tensors import Ids
 
 
@@ -118,15 +118,10 @@ class _Computed(Order):
 
     def _call(self, epoch: int) -> Ids:
         key = derive(self.seed, "order", epoch)
-        zero = np.zeros(1, np.int64)
-        try:
-            with BorrowedGenerators() as borrowed:
-                borrowed.seed(key)
-                result = self._function(epoch, self.rows, next(generators(key, zero, zero)))
-                ids = np.array(result if hasattr(result, "__len__") else list(result))
-        except Exception as error:
-            error = checks.blame(error, f"by order() for epoch {epoch}")
-            raise error from error.__cause__
+        with checks.blaming(f"by order() for epoch {epoch}"), BorrowedGenerators() as borrowed:
+            borrowed.seed(key)
+            result = self._function(epoch, self.rows, generator(key))
+            ids = np.array(result if hasattr(result, "__len__") else list(result))
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
             raise ValueError(
                 "order(epoch, n, rng) must return a flat, non-empty sequence of integers; "

@@ -29,9 +29,14 @@ def digest(array: Array) -> str:
 
 def generators(key: int, epochs: Ids, positions: Ids) -> Iterator["Generator"]:
     """An independent generator for each (epoch, position)."""
-    ready, pcg, generator = _ready_words(), np.random.PCG64, np.random.Generator
+    ready, pcg, wrap = _ready_words(), np.random.PCG64, np.random.Generator
     for words in _native.random_words(key, epochs, positions, 4):
-        yield generator(pcg(ready(words)))
+        yield wrap(pcg(ready(words)))
+
+
+def generator(key: int) -> "Generator":
+    zero = np.zeros(1, np.int64)
+    return next(generators(key, zero, zero))
 
 
 @functools.cache

@@ -1,0 +1,238 @@
+"""Workers change where batches are made, and nothing else."""
+
+import gc
+import os
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import (
+    Function,
+    assert_same,
+    descriptors,
+    eventually,
+    flat,
+    is_running,
+    numbers,
+    on_each_executor,
+    run_script,
+)
+
+import feedline as fl
+
+SETTING = 0
+
+
+def slow(value):
+    time.sleep(0.002)
+    return value
+
+
+def places(batch, rng):
+    return batch, os.getpid(), threading.get_ident()
+
+
+def until_workers_take_over(loader):
+    """The batches up to and some way past the first that another process made."""
+    batches, from_workers = [], 0
+    for batch, pid, _ in loader.steps(20_000):
+        batches.append(batch)
+        from_workers += pid != os.getpid()
+        if from_workers == 20:
+            return batches
+    raise AssertionError("no worker process was ever used")
+
+
+def test_batches_are_bit_identical_for_any_workers_and_prefetch():
+    def sample(index):
+        # BLAS splits so long a dot product over threads, and then rounds differently.
+        long = np.random.random(50_000)
+        return {"id": index, "drawn": [random.random(), long @ long], "rows": long[: index + 1]}
+
+    def run(**how):
+        collate = fl.Collate(pad_value=0)
+        with fl.Loader(Function(30, sample), 4, shuffle=True, collate=collate, **how) as loader:
+            return list(loader.steps(20))
+
+    inline = run(workers=0)
+    assert len({draw for batch in inline for draw in batch["drawn"].flat}) == 2 * 76
+    for how in ({}, {"prefetch": 0}, {"workers": 1, "prefetch": 50}, {"workers": 3, "prefetch": 1}):
+        assert_same(run(**how), inline)
+
+
+@on_each_executor
+def test_the_callers_generators_are_left_as_they_were(how):
+    def own_draws(batches):
+        random.seed(1)
+        np.random.seed(1)
+        return [(random.gauss(), np.random.normal()) for _ in batches]
+
+    on_threads = how.get("executor") == "thread"
+    data = numbers(9).map(int if on_threads else lambda x: random.gauss() + np.random.normal())
+    with fl.Loader(data, 1, **how) as loader:
+        assert own_draws(loader) == own_draws(range(9))
+
+
+@on_each_executor
+def test_worker_init_runs_once_in_each_worker_and_worker_info_says_where(how):
+    def init(worker_id):
+        fl.worker_info().dataset.started.append(worker_id)
+
+    def sample(index):
+        info = fl.worker_info()
+        inits = info.dataset.started.count(info.id)
+        return inits, info.id, (info.executor, info.num_workers, info.rank, info.world_size)
+
+    data = Function(60, sample)
+    data.started = []
+    with fl.Loader(data, 1, shard=(1, 3), worker_init=init, collate=list, **how) as loader:
+        inits, ids, rest = map(set, zip(*(batch[0] for batch in loader.steps(50))))
+    workers = how["workers"] or 1
+    assert inits == {1} and ids <= set(range(workers))
+    assert rest == {(how.get("executor", "inline"), workers, 1, 3)}
+    assert fl.worker_info() is None
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 7])
+@pytest.mark.parametrize("executor", ["inline", "thread"])
+def test_prefetch_bounds_what_is_made_ahead(executor, prefetch):
+    made = []
+    with fl.Loader(Function(300, made.append), 1, executor=executor, prefetch=prefetch) as loader:
+        for delivered, _ in enumerate(loader, 1):
+            if executor == "thread" and delivered == 1:
+                eventually(lambda: len(made) == 1 + prefetch)
+            assert len(made) <= delivered + prefetch
+
+
+def test_workers_live_across_epochs_limit_their_threads_and_end_with_the_loader():
+    def sample(index):
+        import threadpoolctl
+
+        return os.getpid(), max(lib["num_threads"] for lib in threadpoolctl.threadpool_info())
+
+    gc.collect()
+    before = descriptors()
+    for end in (fl.Loader.close, id):
+        loader = fl.Loader(Function(8, sample), 1, workers=2)
+        pids, threads = map(set, zip(*((int(p[0]), int(t[0])) for p, t in loader.steps(40))))
+        assert len(pids) == 2 and threads == {1} and all(map(is_running, pids))
+        end(loader)
+        del loader
+        assert not any(map(is_running, pids)) and descriptors() == before
+
+
+def test_auto_starts_inline_then_moves_slow_user_code_to_processes():
+    data = numbers(500).random_map(lambda x, rng: slow(x + rng.random() + np.random.random()))
+    with fl.Loader(data, 2, shuffle=True, batch_map=places) as loader:
+        assert loader.peek()[1] == os.getpid()
+        batches = until_workers_take_over(loader)
+    assert_same(batches, list(fl.Loader(data, 2, shuffle=True, workers=0).steps(len(batches))))
+
+
+def test_auto_never_puts_user_code_on_threads():
+    with fl.Loader(np.ones((50, 9000)), 8, batch_map=places) as loader:
+        threads = {thread for _, pid, thread in loader.steps(5000) if pid == os.getpid()}
+    assert threads == {threading.get_ident()}
+
+
+def test_auto_gives_the_same_batches_while_it_tries_threads_on_arrays():
+    x = np.random.default_rng(0).random((2000, 500))
+    with fl.Loader(x, 16, shuffle=True, with_info=True) as loader:
+        for batch, info in loader.steps(8000):
+            assert np.array_equal(batch, x[info.ids])
+
+
+def test_auto_stays_inline_if_a_fresh_process_would_give_other_data(monkeypatch):
+    monkeypatch.setitem(globals(), "SETTING", 5)
+    with (
+        fl.Loader(Function(500, read_setting), 2) as loader,
+        pytest.raises(UserWarning, match="set it in worker_init"),
+    ):
+        for batch in loader.steps(20_000):
+            assert batch.tolist() == [5, 5]
+
+
+def read_setting(index):
+    return slow(SETTING)
+
+
+def test_auto_still_uses_workers_for_code_with_randomness_of_its_own():
+    data = numbers(500).map(lambda x: slow(np.random.default_rng().random()))
+    with fl.Loader(data, 2, batch_map=places) as loader:
+        assert len(until_workers_take_over(loader)) > 20
+
+
+class Locked(Function):
+    def __init__(self):
+        super().__init__(200, slow)
+        self.handles = {"main": threading.Lock()}
+
+
+@pytest.mark.parametrize("workers", ["auto", 2])
+def test_unpicklable_data_stays_inline_with_one_warning(workers):
+    with pytest.warns(UserWarning, match=r"Locked.handles\['main'\] \(a lock\)") as caught:
+        assert flat(fl.Loader(Locked(), 2, workers=workers)) == list(range(200))
+    assert len(caught) == 1
+
+
+def test_under_process_the_error_names_the_attribute():
+    with pytest.raises(TypeError, match=r"Locked.handles\['main'\].*factory="):
+        fl.Loader(fl.source(Locked()).map(int), 2, executor="process").peek()
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"<lambda> -> lock \(a lock\)"):
+        fl.Loader(numbers(2).map(lambda x: lock and x), 2, executor="process").peek()
+
+
+def test_a_script_needs_no_guard_and_gets_its_own_classes_back(tmp_path):
+    script = """
+        import dataclasses, os, sys
+        import feedline as fl
+        print("started")
+
+        @dataclasses.dataclass
+        class Sample:
+            x: int
+            def scaled(self):
+                return self.x * scale
+
+        class Data:
+            def __len__(self): return 4
+            def __getitem__(self, index): return Sample(index + (os.getpid() == parent))
+
+        parent, scale = os.getpid(), 1
+        batches = list(fl.Loader(Data(), 4, executor="process", workers=2))
+        scale = 10
+        assert type(batches[0]) is Sample
+        print(batches[0].scaled(), {"torch", "tqdm", "jax"} & set(sys.modules))
+    """
+    done = run_script(tmp_path, script)
+    assert (done.stdout, done.stderr) == ("started\n[ 0 10 20 30] set()\n", "")
+
+
+def test_a_forked_child_neither_uses_nor_stops_the_parents_workers(tmp_path):
+    script = """
+        import os, sys
+        import feedline as fl
+        loader = fl.Loader(range(40), 4, workers=2)
+        batches = iter(loader)
+        next(batches)
+        child = os.fork()
+        assert [x for batch in batches for x in batch] == list(range(4, 40))
+        if child == 0:
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        assert [x for batch in loader for x in batch] == list(range(40))
+    """
+    run_script(tmp_path, script)
+
+
+def test_rows_that_turn_costly_mid_run_arrive_whole_and_in_order():
+    def sample(index):
+        time.sleep(0.03 * (2000 <= index < 2030))
+        return index
+
+    for how in ({"workers": 0}, {"workers": 2}):
+        with fl.Loader(Function(2100, sample), 1, **how) as loader:
+            assert flat(loader) == list(range(2100))

@@ -1,0 +1,63 @@
+"""Orders, draws and states that users' checkpoints depend on. The fixtures are never rewritten."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import numbers
+
+import feedline as fl
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def fixture(name):
+    return json.loads((FIXTURES / name).read_text())
+
+
+def raw(rng):
+    return int(rng.bit_generator.random_raw() >> 32)
+
+
+def everything():
+    tokens = fl.Ragged.from_list([[i] * (1 + i % 3) for i in range(40)])
+    table = fl.arrays(id=np.arange(40), tokens=tokens, image=np.zeros((40, 2, 3), np.uint8))
+    odd = table.filter(lambda row: row["id"] % 2).map(lambda row: row["id"]).cache()
+    starts = fl.windows(np.arange(100, 160), 4, 3).map(lambda window: window[0])
+    doubled = fl.source(range(200, 210)).flat_map(lambda x: [x, -x]).select(slice(1, None, 2))
+    train, _ = fl.concat(odd, starts, doubled).permute(5).random_split([0.8, 0.2], seed=2)
+    noisy = train.random_map(lambda x, rng: x * 2**32 + raw(rng))
+    return fl.zip(noisy, noisy.random_map(lambda x, rng: raw(rng)))
+
+
+LOADERS = {
+    "shuffled": lambda: fl.Loader(numbers(50), 4, shuffle=True, seed=3),
+    "huge": lambda: fl.Loader(range(10**10), 2, shuffle=True, shard=(5, 8)),
+    "wrap": lambda: fl.Loader(numbers(1500), 3, shuffle=True, last="wrap", shard=(100, 128)),
+    "weighted": lambda: fl.Loader(numbers(9), 4, order=fl.Weighted(range(9), epoch_size=30)),
+    "function": lambda: fl.Loader(numbers(30), 4, order=lambda e, n, rng: [raw(rng) % n] * 30),
+    "globals": lambda: fl.Loader(
+        numbers(9).map(lambda x: [random.getrandbits(32), np.random.randint(2**31)]),
+        2,
+        batch_map=lambda batch, rng: batch + raw(rng),
+    ),
+    "datasets": lambda: fl.Loader(
+        everything(), 3, shuffle=True, batch_map=lambda b, _: np.stack(b)
+    ),
+}
+
+
+@pytest.mark.parametrize("case", fixture("orders.json"), ids=lambda case: str(case["length"]))
+def test_orders_are_frozen(case):
+    loader = fl.Loader(range(case["length"]), 8, shuffle=True, seed=case["seed"])
+    loader.set_epoch(case["epoch"])
+    assert loader.peek().tolist() == case["ids"]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_state_of_format_1_goes_on_with_the_same_batches(name):
+    case, loader = fixture("state-format-1.json")[name], LOADERS[name]()
+    loader.load_state_dict(case["state"])
+    assert [batch.tolist() for batch in loader.steps(5)] == case["batches"]
