@@ -1,0 +1,97 @@
+"""Prints how time and memory behave as data and epochs grow, as Markdown. Needs Linux."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from user_datasets import LargeImages, Rows
+
+import feedline as fl
+
+
+def megabytes(key: str, file: str = "/proc/self/status") -> float:
+    lines = Path(file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key)) * 1024 / 1e6
+
+
+def workers() -> list[str]:
+    return Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+
+
+def shared_megabytes() -> float:
+    links = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+    files = [link for link in links if "memfd:feedline" in os.path.realpath(link)]
+    return sum(os.stat(link).st_blocks for link in files) * 512 / 1e6
+
+
+def huge_orders() -> str:
+    def first_batch(rows: int, position: int) -> float:
+        began = time.perf_counter()
+        loader = fl.Loader(np.broadcast_to(np.arange(8), (rows, 8)), 32, shuffle=True)
+        if position:
+            loader.load_state_dict(loader.state_dict() | {"position": position})
+        next(iter(loader))
+        return time.perf_counter() - began
+
+    lines = []
+    for title, depth in (("First batch", 0), ("Resume 90% into an epoch", 0.9)):
+        times = [[first_batch(n, int(n * depth)) for n in (10**5, 10**10)] for _ in range(200)]
+        small, large = (statistics.median(each) * 1e6 for each in zip(*times))
+        lines.append(
+            f"| {title}, 10^10 shuffled rows against 10^5 | {large:.0f} us against {small:.0f} us "
+            f"({large / small:.2f}x); the process peaks at {megabytes('VmHWM'):.0f} MB "
+            "| at most 2x, under 100 MB |"
+        )
+    return "\n".join(lines)
+
+
+def many_epochs() -> str:
+    def after(epochs: int) -> str:
+        while loader.epoch < epochs:
+            for _ in loader:
+                pass
+        private = sum(megabytes("RssAnon", f"/proc/{pid}/status") for pid in ["self", *workers()])
+        descriptors = len(os.listdir("/proc/self/fd"))
+        return f"{private + shared_megabytes():.0f} MB and {descriptors} descriptors"
+
+    with fl.Loader(LargeImages(), 64, shuffle=True) as loader:
+        return f"| Large samples after 8 epochs, then 80 | {after(8)}, then {after(80)} | level |"
+
+
+def shared_array(mapped: bool) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        shape = (250_000, 1000)
+        x: Any = np.ones(shape, np.float32)
+        if mapped:
+            np.save(f"{folder}/x.npy", x)
+            x = np.load(f"{folder}/x.npy", mmap_mode="r")
+        with fl.Loader(Rows(x, np.arange(len(x))), 32, shuffle=True, workers=2) as loader:
+            for _ in loader:
+                pass
+            private = max(megabytes("RssAnon", f"/proc/{pid}/status") for pid in workers())
+            return (
+                f"| 2 worker processes over a 1 GB {'memmap' if mapped else 'array'} "
+                f"| {shared_megabytes():.0f} MB shared, batch buffers included; "
+                f"{private:.0f} MB in each worker | {'no copy' if mapped else 'one copy'} |"
+            )
+
+
+def in_fresh_process(function: Callable[..., str], *arguments: Any) -> None:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        print(pool.submit(function, *arguments).result(), flush=True)
+
+
+if __name__ == "__main__":
+    print("\n### Scale\n\n| Case | Measured | Target |\n| --- | --- | --- |")
+    in_fresh_process(huge_orders)
+    in_fresh_process(many_epochs)
+    in_fresh_process(shared_array, False)
+    in_fresh_process(shared_array, True)
