@@ -1,0 +1,49 @@
+"""The manual's examples and the demo run as a reader would run them."""
+
+import gzip
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT, run_script
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    run_script(tmp_path, examples(page), env={"PYTHONWARNINGS": "error::UserWarning"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def demo(*arguments):
+    command = [sys.executable, ROOT / "examples/demo.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=150)
+
+
+def test_the_demo_learns_and_resumes_exactly():
+    done = demo()
+    assert done.returncode == 0 and "weights equal" in done.stdout, done.stderr
+    assert float(re.search(r"images: ([\d.]+)%", done.stdout)[1]) > 90
+
+
+def test_the_demo_trains_on_a_folder_of_idx_files(tmp_path):
+    assert "Give the Fashion-MNIST folder" in demo(tmp_path).stderr
+    labels = np.arange(400, dtype=np.uint8) % 10
+    images = (np.arange(784) % 10 == labels[:, None]).astype(np.uint8)
+    packed = gzip.compress(bytes(16) + images.tobytes())
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(packed)
+    (tmp_path / "train-labels-idx1-ubyte").write_bytes(bytes(8) + labels.tobytes())
+    done = demo(tmp_path)
+    assert "images: 100.0%" in done.stdout and "weights equal" in done.stdout, done.stderr
