@@ -95,73 +95,6 @@ nb::object stack(nb::handle sequence, nb::handle alloc) {
   return PyArray_CheckExact(values[0].ptr()) ? stack_arrays(values, alloc) : stack_numbers(values);
 }
 
-// Whether a sample is tuples and dicts of things that stack_nested may take.
-bool is_simple(PyObject* sample, int depth) {
-  if (depth > 32) return false;
-  if (PyTuple_CheckExact(sample)) {
-    for (nb::handle field : nb::borrow<nb::tuple>(sample))
-      if (!is_simple(field.ptr(), depth + 1)) return false;
-    return true;
-  }
-  if (PyDict_CheckExact(sample)) {
-    for (auto [key, field] : nb::borrow<nb::dict>(sample))
-      if (!PyUnicode_CheckExact(key.ptr()) || !is_simple(field.ptr(), depth + 1)) return false;
-    return true;
-  }
-  return PyArray_CheckExact(sample) || PyArray_IsAnyScalar(sample);
-}
-
-// The field that get(sample) finds in each sample, stacked.
-template <typename Get>
-nb::object stack_field(const nb::tuple& samples, nb::handle alloc, Get get);
-
-nb::object stack_level(const nb::tuple& samples, nb::handle alloc) {
-  PyObject* const first = samples[0].ptr();
-  const bool is_tuple = PyTuple_CheckExact(first), is_text = PyUnicode_CheckExact(first);
-  if (!is_tuple && !is_text && !PyDict_CheckExact(first)) return stack(samples, alloc);
-  for (nb::handle sample : samples)
-    if (Py_TYPE(sample.ptr()) != Py_TYPE(first) || (!is_text && nb::len(sample) != nb::len(first)))
-      return nb::none();
-  if (is_text) return owned(PySequence_List(samples.ptr()));
-
-  if (is_tuple) {
-    nb::list fields;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(first); ++i) {
-      nb::object field =
-          stack_field(samples, alloc, [i](PyObject* sample) { return PyTuple_GET_ITEM(sample, i); });
-      if (field.is_none()) return field;
-      fields.append(field);
-    }
-    return frozen(fields);
-  }
-  nb::dict fields;
-  for (nb::handle key : nb::borrow<nb::dict>(first).keys()) {
-    nb::object field = stack_field(
-        samples, alloc, [key](PyObject* sample) { return PyDict_GetItem(sample, key.ptr()); });
-    if (field.is_none()) return field;
-    fields[key] = field;
-  }
-  return fields;
-}
-
-template <typename Get>
-nb::object stack_field(const nb::tuple& samples, nb::handle alloc, Get get) {
-  const nb::object values = owned(PyTuple_New(samples.size()));
-  Py_ssize_t row = 0;
-  for (nb::handle sample : samples) {
-    PyObject* const value = get(sample.ptr());
-    if (!value) return nb::none();
-    PyTuple_SET_ITEM(values.ptr(), row++, Py_NewRef(value));
-  }
-  return stack_level(nb::borrow<nb::tuple>(values), alloc);
-}
-
-nb::object stack_nested(nb::handle sequence, nb::handle alloc) {
-  const nb::tuple samples = frozen(sequence);
-  if (samples.size() == 0 || !is_simple(samples[0].ptr(), 0)) return nb::none();
-  return stack_level(samples, alloc);
-}
-
 struct Padder {
   Shape target;
   Shape entry_bytes;  // of one entry of each axis of the target
@@ -217,6 +150,99 @@ nb::object stack_padded(nb::handle sequence, const Shape& target, nb::bytes pad,
     for (const Block& block : blocks) out = padder.place(out, block.data, block, 0);
   }
   return result;
+}
+
+// Pads arrays of one dtype and rank to their largest shape; None if they are anything else.
+nb::object pad_to_largest(const nb::tuple& values, nb::handle alloc, nb::handle padding) {
+  if (!PyArray_CheckExact(values[0].ptr())) return nb::none();
+  PyArrayObject* const first = raw(values[0]);
+  if (!is_plain(PyArray_DESCR(first)) || !PyArray_ISNOTSWAPPED(first)) return nb::none();
+  Shape target(PyArray_NDIM(first), 0);
+  for (nb::handle value : values) {
+    if (!PyArray_CheckExact(value.ptr()) || PyArray_NDIM(raw(value)) != PyArray_NDIM(first) ||
+        !same_dtype(PyArray_DESCR(first), PyArray_DESCR(raw(value))))
+      return nb::none();
+    for (size_t axis = 0; axis < target.size(); ++axis)
+      target[axis] = std::max(target[axis], PyArray_DIM(raw(value), axis));
+  }
+  const auto pad =
+      nb::cast<nb::bytes>(padding(nb::handle(reinterpret_cast<PyObject*>(PyArray_DESCR(first)))));
+  if (pad.size() == 0) return nb::none();
+  return stack_padded(values, target, pad, std::vector<bool>(target.size(), false), alloc);
+}
+
+// Whether a sample is tuples and dicts of things that stack_nested may take.
+bool is_simple(PyObject* sample, int depth) {
+  if (depth > 32) return false;
+  if (PyTuple_CheckExact(sample)) {
+    for (nb::handle field : nb::borrow<nb::tuple>(sample))
+      if (!is_simple(field.ptr(), depth + 1)) return false;
+    return true;
+  }
+  if (PyDict_CheckExact(sample)) {
+    for (auto [key, field] : nb::borrow<nb::dict>(sample))
+      if (!PyUnicode_CheckExact(key.ptr()) || !is_simple(field.ptr(), depth + 1)) return false;
+    return true;
+  }
+  return PyArray_CheckExact(sample) || PyArray_IsAnyScalar(sample);
+}
+
+struct Output {
+  nb::handle alloc, padding;
+};
+
+// The field that get(sample) finds in each sample, stacked.
+template <typename Get>
+nb::object stack_field(const nb::tuple& samples, const Output& output, Get get);
+
+nb::object stack_level(const nb::tuple& samples, const Output& output) {
+  PyObject* const first = samples[0].ptr();
+  const bool is_tuple = PyTuple_CheckExact(first), is_text = PyUnicode_CheckExact(first);
+  if (!is_tuple && !is_text && !PyDict_CheckExact(first)) {
+    nb::object stacked = stack(samples, output.alloc);
+    return stacked.is_none() ? pad_to_largest(samples, output.alloc, output.padding) : stacked;
+  }
+  for (nb::handle sample : samples)
+    if (Py_TYPE(sample.ptr()) != Py_TYPE(first) || (!is_text && nb::len(sample) != nb::len(first)))
+      return nb::none();
+  if (is_text) return owned(PySequence_List(samples.ptr()));
+
+  if (is_tuple) {
+    nb::list fields;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(first); ++i) {
+      nb::object field = stack_field(
+          samples, output, [i](PyObject* sample) { return PyTuple_GET_ITEM(sample, i); });
+      if (field.is_none()) return field;
+      fields.append(field);
+    }
+    return frozen(fields);
+  }
+  nb::dict fields;
+  for (nb::handle key : nb::borrow<nb::dict>(first).keys()) {
+    nb::object field = stack_field(
+        samples, output, [key](PyObject* sample) { return PyDict_GetItem(sample, key.ptr()); });
+    if (field.is_none()) return field;
+    fields[key] = field;
+  }
+  return fields;
+}
+
+template <typename Get>
+nb::object stack_field(const nb::tuple& samples, const Output& output, Get get) {
+  const nb::object values = owned(PyTuple_New(samples.size()));
+  Py_ssize_t row = 0;
+  for (nb::handle sample : samples) {
+    PyObject* const value = get(sample.ptr());
+    if (!value) return nb::none();
+    PyTuple_SET_ITEM(values.ptr(), row++, Py_NewRef(value));
+  }
+  return stack_level(nb::borrow<nb::tuple>(values), output);
+}
+
+nb::object stack_nested(nb::handle sequence, nb::handle alloc, nb::handle padding) {
+  const nb::tuple samples = frozen(sequence);
+  if (samples.size() == 0 || !is_simple(samples[0].ptr(), 0)) return nb::none();
+  return stack_level(samples, {alloc, padding});
 }
 
 }  // namespace

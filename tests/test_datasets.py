@@ -79,6 +79,7 @@ def test_text_and_object_columns_become_lists_or_padded_arrays():
         (lambda: fl.Ragged.from_list([np.ones((1, 2)), np.ones((1, 3))]), ValueError, "row 1"),
         (lambda: fl.windows(np.ones(3), 4), ValueError, "longest row has 3"),
         (lambda: fl.windows(np.ones(3), 2, 0), ValueError, "stride must be at least 1"),
+        (lambda: fl.windows([[1, 2], [3, 4]], 2), TypeError, "one series or several"),
         (lambda: fl.source(), TypeError, "factory="),
         (lambda: fl.zip(numbers(2), numbers(3)), ValueError, r"not \[2, 3\]"),
         (lambda: fl.concat([numbers(2), numbers(3)]), TypeError, r"concat\(\*datasets\)"),
@@ -275,6 +276,14 @@ def test_getitems_is_used_unless_a_subclass_overrides_getitem():
     assert flat(fl.Loader(Batched(3, None), 2)) == [100, 101, 102]
     assert flat(fl.Loader(Overriding(3, None), 2)) == [0, -1, -2]
     assert fl.Loader(Function(1, type), 1).peek() == [int]
+
+
+def test_a_finished_batch_from_getitems_goes_to_a_collate_function_as_it_is():
+    class Whole(Function):
+        def __getitems__(self, ids):
+            return np.array(ids) * 2
+
+    assert flat(fl.Loader(Whole(3, None), 2, collate=lambda batch: batch)) == [0, 2, 4]
 
 
 @on_each_executor

@@ -252,3 +252,65 @@ def test_a_sources_set_epoch_is_called_on_every_copy(how):
 def test_wrong_arguments_are_refused_at_once(options, error, message):
     with pytest.raises(error, match=message):
         fl.Loader(**{"data": numbers(5), "batch_size": 2, **options})
+
+
+@pytest.mark.parametrize("interrupt", [fl.Loader.refresh, fl.Loader.close, fl.Loader.peek])
+def test_steps_gives_its_full_count_whatever_happens_on_the_way(interrupt):
+    loader, seen = fl.Loader(numbers(10_000), 4), []
+    for batch in loader.steps(100):
+        seen += batch.tolist()
+        if len(seen) % 100 == 0:
+            interrupt(loader)
+    assert seen == list(range(400))
+
+
+class Reshuffling(Function):
+    def set_epoch(self, epoch):
+        self.function = np.random.permutation(self.length).__getitem__
+
+
+def test_set_epoch_and_factories_draw_the_same_in_every_copy_and_disturb_nothing():
+    def open_dataset():
+        np.random.seed(5)
+        return Reshuffling(64, None)
+
+    def run(workers):
+        data = fl.source(factory=open_dataset).map(lambda x: (x, np.random.random()))
+        with fl.Loader(data, 4, workers=workers) as loader:
+            return [row for batch in loader.steps(32) for row in zip(*batch)]
+
+    np.random.seed(1)
+    inline = run(0)
+    assert np.random.random() == np.random.RandomState(1).random()
+    assert inline == run(2)
+    first, second = ([x for x, _ in epoch] for epoch in (inline[:64], inline[64:]))
+    assert first != second and sorted(first) == sorted(second) == list(range(64))
+
+
+def test_two_loaders_over_one_source_each_read_their_own_epoch():
+    data = Curriculum(4, None)
+    training = fl.Loader(data, 1, prefetch=0)
+    training.set_epoch(5)
+    pairs = [(int(batch[0]), int(fl.Loader(data, 1).peek()[0])) for batch in training]
+    assert pairs == [(500 + index, 0) for index in range(4)]
+
+
+def test_a_set_epoch_that_changes_the_length_is_noticed_in_that_epoch():
+    class Growing(Function):
+        def set_epoch(self, epoch):
+            self.length = 2 + epoch
+
+    loader = fl.Loader(Growing(2, int), 2)
+    assert flat(loader) == [0, 1]
+    with pytest.raises(RuntimeError, match="from 2 to 3 rows"):
+        list(loader)
+    loader.refresh()
+    assert flat(loader) == [0, 1, 2]
+
+
+def test_refresh_runs_a_factory_again():
+    values = [1]
+    loader = fl.Loader(fl.source(factory=values.copy), 1)
+    values[0] = 2
+    loader.refresh()
+    assert flat(loader) == [2]

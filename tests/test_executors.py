@@ -236,3 +236,78 @@ def test_rows_that_turn_costly_mid_run_arrive_whole_and_in_order():
     for how in ({"workers": 0}, {"workers": 2}):
         with fl.Loader(Function(2100, sample), 1, **how) as loader:
             assert flat(loader) == list(range(2100))
+
+
+def test_auto_stays_inline_rather_than_let_workers_repeat_a_generator():
+    rng = np.random.default_rng(0)
+    with (
+        fl.Loader(Function(500, lambda i: slow(rng.random())), 2) as loader,
+        pytest.raises(UserWarning, match="every worker would repeat"),
+    ):
+        list(loader.steps(20_000))
+
+
+class Lines:
+    def __init__(self, path):
+        self.path, self.file = path, None
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file = self.path.open(encoding="utf-8")
+        self.file.seek(6 * index)
+        return slow(self.file.readline())
+
+
+def test_a_handle_opened_on_first_use_is_opened_again_in_workers_and_an_open_one_refused(tmp_path):
+    lines = [f"é{index:03}\n" for index in range(500)]
+    (tmp_path / "text").write_text("".join(lines), encoding="utf-8")
+    data = Lines(tmp_path / "text")
+    with fl.Loader(fl.concat(data), 1, batch_map=places) as loader:
+        batches = until_workers_take_over(loader)
+    assert batches == [[lines[step % 500]] for step in range(len(batches))]
+    with data.file, pytest.raises(TypeError, match=r"Lines.file \(a TextIOWrapper\)"):
+        fl.Loader(data, 2, executor="process").peek()
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_a_loader_in_a_cycle_with_its_owner_runs_and_is_collected(executor):
+    class Owner:
+        def __init__(self):
+            self.loader = fl.Loader(range(4), 4, collate=self.collate, executor=executor)
+
+        def collate(self, samples):
+            return os.getpid()
+
+    threads = threading.active_count()
+    (pid,) = Owner().loader
+    eventually(lambda: gc.collect() is None or threading.active_count() == threads)
+    assert pid == os.getpid() or not is_running(pid)
+
+
+def test_a_scripts_cached_functions_properties_and_wrappers_reach_workers(tmp_path):
+    script = """
+        import functools
+        import feedline as fl
+
+        @functools.lru_cache(8)
+        def triangle(n):
+            return n and n + triangle(n - 1)
+
+        class Data:
+            @functools.cached_property
+            def offset(self): return 100
+            def __len__(self): return 4
+            def __getitem__(self, index): return self.offset + triangle(index)
+
+        class Wrapper:
+            def __init__(self, data): self.data = data
+            def __getattr__(self, name): return getattr(self.data, name)
+            def __len__(self): return len(self.data)
+            def __getitem__(self, index): return self.data[index]
+
+        print(fl.Loader(Wrapper(Data()), 4, executor="process", workers=1).peek())
+    """
+    assert run_script(tmp_path, script).stdout == "[100 101 103 106]\n"

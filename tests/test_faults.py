@@ -190,3 +190,16 @@ def test_ctrl_c_gives_one_traceback_and_a_right_state(tmp_path):
         output, errors = parent.communicate(timeout=30)
     assert (output, errors.count("KeyboardInterrupt")) == ("3\n", 1)
     assert not is_running(worker)
+
+
+@on_each_executor
+def test_the_error_that_led_to_an_error_stays_in_its_traceback(how):
+    def sample(index):
+        try:
+            return {}["missing.jpg"]
+        except KeyError:
+            raise ValueError("bad sample")
+
+    with fl.Loader(Function(2, sample), 2, **how) as loader, pytest.raises(ValueError) as caught:
+        list(loader)
+    assert "KeyError: 'missing.jpg'" in "".join(traceback.format_exception(caught.value))

@@ -32,7 +32,22 @@ def everything():
     return fl.zip(noisy, noisy.random_map(lambda x, rng: raw(rng)))
 
 
+def sifted():
+    records = fl.stream(lambda part: ({"x": part + i} for i in range(9)), [0, 100, 200], window=4)
+    return records.flat_map(lambda r: [r["x"]] * 2).random_map(lambda x, rng: [x, raw(rng)])
+
+
+def own_parts():
+    records = fl.stream(lambda part: np.arange(7) + 10 * part, 5, epoch_size=17, window=3)
+    return records.random_map(lambda x, rng: [x, raw(rng)])
+
+
 LOADERS = {
+    "stream": lambda: fl.Loader(sifted(), 3, shuffle=True),
+    "stream of own parts": lambda: fl.Loader(
+        own_parts(), 2, shuffle=True, shard=(1, 2), last="wrap"
+    ),
+    "joined streams": lambda: fl.Loader(fl.concat(sifted(), sifted()), 2),
     "shuffled": lambda: fl.Loader(numbers(50), 4, shuffle=True, seed=3),
     "huge": lambda: fl.Loader(range(10**10), 2, shuffle=True, shard=(5, 8)),
     "wrap": lambda: fl.Loader(numbers(1500), 3, shuffle=True, last="wrap", shard=(100, 128)),

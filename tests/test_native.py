@@ -110,4 +110,4 @@ def test_mapping_past_the_end_of_a_file_raises(tmp_path):
 def test_samples_nested_without_end_are_declined():
     sample = {}
     sample["self"] = sample
-    assert _native.stack_nested([sample], alloc) is None
+    assert _native.stack_nested([sample], alloc, bytes) is None

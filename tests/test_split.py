@@ -21,9 +21,11 @@ def test_a_nested_batch_splits_into_the_batches_of_its_samples():
     assert_same(fl.split(collate(samples), 3), [collate(samples[i : i + 2]) for i in (0, 2, 4)])
 
 
-def test_a_list_of_fields_as_pytorch_collates_them_is_split_by_rows():
-    x, y = np.arange(4), np.ones(4)
-    assert_same(fl.split([x, y], 2), [[x[:2], y[:2]], [x[2:], y[2:]]])
+def test_a_bare_list_of_arrays_is_split_only_where_it_must_be_rows():
+    x, y = np.arange(4), np.ones(3)
+    assert_same(fl.split([x, y], 2), [[x], [y]])
+    with pytest.raises(TypeError, match="fields or rows"):
+        fl.split([x, x], 2)
 
 
 @pytest.mark.parametrize(

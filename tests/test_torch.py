@@ -1,3 +1,6 @@
+import collections
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -53,11 +56,12 @@ def test_delivery_makes_no_copy_and_leaves_other_values_alone():
         made.append(batch)
         return {"x": batch, "reversed": batch[::-1], "day": np.zeros(2, "M8[D]"), "s": ["a"]}
 
-    batch = next(iter(fl.Loader(X.numpy(), 2, framework="torch", batch_map=note, workers=0)))
+    x = torch.arange(40_000.0).reshape(4, -1)
+    batch = next(iter(fl.Loader(x.numpy(), 2, framework="torch", batch_map=note, workers=0)))
     assert batch["x"].data_ptr() == made[0].ctypes.data
-    assert_same(batch["reversed"], X[:2].flip(0))
+    assert_same(batch["reversed"], x[:2].flip(0))
     assert_same((batch["day"], batch["s"]), (np.zeros(2, "M8[D]"), ["a"]))
-    assert_same(fl.split(batch["x"], 2), [X[:1], X[1:2]])
+    assert_same(fl.split(batch["x"], 2), [x[:1], x[1:2]])
 
 
 @on_each_executor
@@ -95,3 +99,42 @@ def test_torch_imported_first_by_a_sample_is_seeded_too(tmp_path):
         assert (first == list(loader)[0]).all()
     """
     run_script(tmp_path, script)
+
+
+def test_a_list_of_views_within_a_sample_stays_a_sequence_of_views():
+    dataset = Function(4, lambda i: ([X[i], X[i, :2]], [Y[i].float(), i]))
+    expected = tuple(map(tuple, next(iter(tud.DataLoader(dataset, 4)))))
+    assert_same(fl.Loader(dataset, 4, framework="torch").peek(), expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collate_function_may_reuse_its_output_buffer(workers):
+    out = torch.empty(4, dtype=torch.long)
+    data = list(torch.arange(400))
+    with fl.Loader(data, 4, collate=lambda s: torch.stack(s, out=out), workers=workers) as loader:
+        assert torch.cat(list(loader)).tolist() == list(range(400))
+
+
+def test_what_a_collate_function_returns_keeps_its_other_attributes():
+    @dataclasses.dataclass
+    class Batch:
+        x: object
+
+    def collate(samples):
+        made = Batch(np.array(samples)), collections.UserDict(x=np.array(samples))
+        made[0].note = made[1].note = "kept"
+        return made
+
+    one, other = next(iter(fl.Loader([1, 2], 2, collate=collate, framework="torch")))
+    assert (one.note, other.note) == ("kept", "kept")
+    assert_same([one.x, other["x"]], [torch.tensor([1, 2])] * 2)
+
+
+def test_workers_take_over_the_default_dtype(tmp_path):
+    script = """
+        import torch
+        import feedline as fl
+        torch.set_default_dtype(torch.float64)
+        print(fl.Loader(fl.source([1]).map(torch.ones), 1, workers=1).peek().dtype)
+    """
+    assert run_script(tmp_path, script).stdout == "float64\n"

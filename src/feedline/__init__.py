@@ -3,11 +3,14 @@
 The names below are the public API. Every submodule is private.
 """
 
-from feedline.batch.collate import Collate, collate
+from feedline.batch.collate import Collate
 from feedline.batch.field import Field
 from feedline.batch.split import split
-from feedline.datasets.dataset import arrays, concat, source, windows, zip
+from feedline.datasets.combine import concat, zip
+from feedline.datasets.dataset import arrays, source, windows
 from feedline.datasets.ragged import Ragged
+from feedline.datasets.stream import stream
+from feedline.deliver.transfer import collate, to_device
 from feedline.execute.context import worker_info
 from feedline.loader import Loader
 from feedline.plan.order import Weighted
@@ -23,6 +26,8 @@ __all__ = [
     "concat",
     "source",
     "split",
+    "stream",
+    "to_device",
     "windows",
     "worker_info",
     "zip",

@@ -34,8 +34,13 @@ def gather(
 def stack(values: Sequence[Any], alloc: _Alloc, /) -> _Array | None:
     """Stack numbers of one type, or arrays of one dtype and shape; None for anything else."""
 
-def stack_nested(samples: Sequence[Any], alloc: _Alloc, /) -> Any:
-    """`stack` through plain tuples and dicts, with strings as lists; None if any field fails."""
+def stack_nested(
+    samples: Sequence[Any], alloc: _Alloc, padding: Callable[[np.dtype[Any]], bytes], /
+) -> Any:
+    """`stack` through plain tuples and dicts, with strings as lists; None if any field fails.
+
+    Arrays of differing shapes are padded on the right with `padding(dtype)`, unless that is empty.
+    """
 
 def stack_padded(
     arrays: Sequence[_Array],

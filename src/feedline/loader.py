@@ -1,28 +1,34 @@
 """The front door: checks the arguments and wires the parts."""
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from feedline import checks
-from feedline.batch.collate import Collate
 from feedline.batch.compare import same
-from feedline.datasets.dataset import as_source
-from feedline.deliver import choose_delivery
+from feedline.datasets.base import Source
+from feedline.datasets.combine import as_source
+from feedline.datasets.reading import Reading
+from feedline.datasets.streamed import origin_of
+from feedline.deliver.transfer import Delivery
 from feedline.execute.tuning import Choice, Tuner
 from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
 from feedline.plan import state
-from feedline.plan.indexed import LAST_POLICIES, IndexedPlan, check_shard
+from feedline.plan.batching import Batching
+from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import Weighted, choose_order
+from feedline.plan.protocol import Plan
 from feedline.step import Step
+from feedline.streams.plan import StreamPlan
+from feedline.streams.tape import TapeOptions
 
 
 class Loader:
     """Runs a dataset. Each `for` loop over it is the next epoch.
 
-    data: a Feedline dataset, an array, or anything with `__len__` and `__getitem__`.
-    batch_size: rows in each of this rank's batches.
+    data: a Feedline dataset, an array, anything with `__len__` and `__getitem__`, or an iterable.
+    batch_size: rows in each of this rank's batches. With None, each sample is a batch already,
+        or a list of samples for `collate`.
     shuffle: a new exact permutation every epoch, in constant memory.
     seed: decides the order and all randomness in user code. Use the same on every rank.
     order: `Weighted(...)`, or a pure function `order(epoch, n, rng)` that returns ids.
@@ -34,15 +40,18 @@ class Loader:
     workers, executor: where batches are made. The default measures, and picks the fastest.
     prefetch: the most batches to make ahead of the one delivered.
     worker_init: `fn(worker_id)`, run once in each place that makes batches, inline included.
-    framework: "numpy", or "torch" for tensors over the same memory.
+    framework, device: the array type to deliver, and a device or a JAX sharding to put it on.
     progress: show a progress bar.
     with_info: yield `(batch, info)`.
     """
 
+    # For a dataset or a method whose owner also holds the loader.
+    _left_out_of_workers = True
+
     def __init__(
         self,
         data: Any,
-        batch_size: int,
+        batch_size: int | None,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -56,48 +65,51 @@ class Loader:
         executor: Literal["auto", "inline", "thread", "process"] = "auto",
         prefetch: int | Literal["auto"] = "auto",
         worker_init: Callable[[int], object] | None = None,
-        framework: Literal["numpy", "torch"] = "numpy",
+        framework: Literal["numpy", "torch", "jax", "paddle", "cupy"] = "numpy",
+        device: Any = None,
         progress: bool = False,
         with_info: bool = False,
     ) -> None:
         source = as_source(data)
-        batch_size = checks.whole("batch_size", batch_size, 1)
+        batching = Batching.checked(batch_size, last, shard)
         shuffle, seed = checks.flag("shuffle", shuffle), checks.whole("seed", seed)
-        checks.one_of("last", last, LAST_POLICIES)
-        ranks, choice = check_shard(shard), Choice.checked(executor, workers)
+        choice, ahead = (
+            Choice.checked(executor, workers),
+            checks.whole_or_auto("prefetch", prefetch),
+        )
         step = Step(
-            data,
+            None if origin_of(source) else data,
             source,
-            ranks,
-            Collate() if collate is None else checks.function("collate", collate),
+            (batching.rank, batching.world_size),
+            None if collate is None else checks.function("collate", collate),
+            batch_size is None,
             None if valid is None else checks.field_name("valid", valid),
             None if batch_map is None else checks.function("batch_map", batch_map),
             None if worker_init is None else checks.function("worker_init", worker_init),
         )
-        pipeline = Pipeline(
-            lambda: Tuner(step, choice, step.user_code, same),
-            checks.whole_or_auto("prefetch", prefetch),
-        )
-        self._structure = state.abridge(source.describe())
+        reading = TapeOptions(0, choice.executor, ahead, step.ready_batches)
+        plan = _plan(source, batching, seed, shuffle, order, reading)
+        pipeline = Pipeline(lambda: Tuner(step, choice, step.user_code, same), ahead)
         self._feed = Feed(
             source,
-            lambda: IndexedPlan(
-                choose_order(len(source), seed, shuffle, order), batch_size, last, ranks
-            ),
+            seed,
+            plan,
             pipeline,
-            choose_delivery(framework),
+            Delivery(framework, device, step.rule),
             with_info=checks.flag("with_info", with_info),
             marks_filler=with_info or valid is not None,
             progress=checks.flag("progress", progress),
         )
-        weakref.finalize(self._feed, pipeline.close)
 
     def __iter__(self) -> Iterator[Any]:
         return Pass(self._feed, None)
 
     def __len__(self) -> int:
         """The number of batches in the whole of the current epoch."""
-        return self._feed.plan.length(self._feed.cursor)
+        return self._feed.length()
+
+    def __bool__(self) -> bool:
+        return True  # Otherwise Python would ask for a length, which a stream lacks.
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """`n` more batches from where the loader stands, across epochs. Endless without `n`."""
@@ -112,9 +124,13 @@ class Loader:
         """The epoch that the loader stands in."""
         return self._feed.cursor.epoch
 
-    def set_epoch(self, n: int) -> None:
-        """Go to the start of epoch `n`, unless a state just loaded stands within it."""
-        self._feed.set_epoch(checks.whole("the epoch", n))
+    def set_epoch(self, n: int, size: int | None = None) -> None:
+        """Go to the start of epoch `n`, unless a state just loaded stands within it.
+
+        `size` is a stream's `epoch_size` from then on.
+        """
+        size = None if size is None else checks.whole("size", size, 1)
+        self._feed.set_epoch(checks.whole("the epoch", n), size)
 
     @property
     def sampler(self) -> "_Sampler":
@@ -122,12 +138,12 @@ class Loader:
         return _Sampler(self.set_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered: small, JSON-safe, the same on every rank."""
-        return state.save(self._feed.cursor, self._feed.plan.order, self._structure)
+        """The position after the last batch delivered: small and JSON-safe."""
+        return self._feed.plan.save(self._feed.cursor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state. Batch size, ranks and workers may have changed."""
-        self._feed.restore(state.load(state_dict, self._feed.plan.order, self._structure))
+        self._feed.restore(state_dict)
 
     def refresh(self) -> None:
         """Take up changes made to the dataset or its functions, dropping what was prefetched."""
@@ -142,6 +158,21 @@ class Loader:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _plan(
+    source: Source, batching: Batching, seed: int, shuffle: bool, order: Any, options: TapeOptions
+) -> Plan:
+    origin = origin_of(source)
+    if origin is None:
+        structure = state.abridge(source.describe())
+        return IndexedPlan(
+            lambda: choose_order(len(source), seed, shuffle, order), batching, structure
+        )
+    if order is not None:
+        raise ValueError("order= needs indexable data. Use shuffle=True, or cache() the stream")
+    reading = Reading(origin, seed, shuffle, (batching.rank, batching.world_size))
+    return StreamPlan(source, reading, batching, options)
 
 
 class _Sampler:

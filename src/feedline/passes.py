@@ -1,17 +1,24 @@
 """Where a loader stands, and the iterators that move it."""
 
+import atexit
 import collections
 import math
-from collections.abc import Callable
+import weakref
 from typing import Any, Self
 
 from feedline import checks
-from feedline.batch.structure import map_leaves
+from feedline.batch.structure import copy_arrays
 from feedline.datasets.base import Source
+from feedline.deliver.transfer import Delivery
 from feedline.pipeline import Pipeline
-from feedline.plan.indexed import IndexedPlan
+from feedline.plan.protocol import Plan
 from feedline.plan.task import Cursor, Task
-from feedline.tensors import is_tensor
+
+
+class _Ready(collections.deque[Any]):
+    """The batches handed to a pass, and how many more it may have."""
+
+    steps_left = math.inf
 
 
 class Pass:
@@ -19,9 +26,9 @@ class Pass:
 
     def __init__(self, feed: "Feed", steps: float | None) -> None:
         self._feed = feed
-        self.ready: collections.deque[Any] = collections.deque()
+        self.ready = _Ready()
         self.is_epoch = steps is None
-        self.steps_left = math.inf if steps is None else steps
+        self.ready.steps_left = math.inf if steps is None else steps
         self.epoch: int | None = None
         self.finished = False
 
@@ -39,29 +46,35 @@ class Feed:
     def __init__(
         self,
         source: Source,
-        make_plan: Callable[[], IndexedPlan],
+        seed: int,
+        plan: Plan,
         pipeline: Pipeline,
-        deliver: Callable[[list[Any]], list[Any]],
+        delivery: Delivery,
         *,
         with_info: bool,
         marks_filler: bool,
         progress: bool,
     ) -> None:
-        self._source, self._make_plan, self._pipeline = source, make_plan, pipeline
-        self._deliver, self._with_info = deliver, with_info
+        self._source, self.plan, self._pipeline = source, plan, pipeline
+        self._seed = seed
+        self._delivery, self._with_info = delivery, with_info
         self._marks_filler, self._progress = marks_filler, progress
-        self.plan = make_plan()
-        self._start = Cursor()
+        self._start = plan.first
         """The position, while no task is at hand."""
         self._task: Task | None = None
         self._batches: list[Any] = []
         self._handed = 0
         """How many of the task's batches have gone to a pass."""
         # The pass itself is not held, so that dropping a loader frees its workers at once.
-        self._ready: collections.deque[Any] = collections.deque()
+        self._ready = _Ready()
         self._unfinished_epoch: int | None = None
         self._resumed_at: Cursor | None = None
         self._bar: Any = None
+        _LIVE.add(self)
+
+    def __del__(self) -> None:
+        # A net for loaders dropped unclosed. weakref.finalize would keep alive one in a cycle.
+        self.close()
 
     @property
     def cursor(self) -> Cursor:
@@ -69,72 +82,85 @@ class Feed:
             return self._start
         return self._task.cursor(self._handed - len(self._ready))
 
-    def restore(self, cursor: Cursor) -> None:
-        self._move_to(self.plan.settle(cursor))
+    def length(self) -> int:
+        length = self.plan.length(self.cursor)
+        if length is None:
+            raise TypeError("a stream's length is unknown, unless it is given an epoch_size")
+        return length
+
+    def restore(self, saved: Any) -> None:
+        self._move_to(self.plan.load(saved))
         self._resumed_at = self.cursor
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, size: int | None) -> None:
         cursor = self.cursor
         stays = cursor.epoch == epoch and (cursor.step == 0 or cursor == self._resumed_at)
-        self._move_to(cursor if stays else self.plan.start_of(epoch))
+        cursor = cursor if stays else self.plan.start_of(epoch, cursor)
+        self._move_to(cursor if size is None else self.plan.resized(cursor, size))
 
     def refresh(self) -> None:
-        plan, cursor = self._make_plan(), self.cursor
-        if plan.order.rows != self.plan.order.rows:
+        self._pipeline.close()
+        for node in self._source.walk():
+            node.reopen()
+        plan, cursor = self.plan.renewed(), self.cursor
+        if plan.rows != self.plan.rows:
             if cursor.step:
                 raise RuntimeError(
-                    f"the dataset went from {self.plan.order.rows} to {plan.order.rows} rows in "
+                    f"the dataset went from {self.plan.rows} to {plan.rows} rows in "
                     "the middle of an epoch. Call set_epoch first, to start one"
                 )
             self._move_to(Cursor(cursor.epoch))
-        self.close()
+        self._drop_task(self.cursor)
         self.plan = plan
 
     def peek(self) -> Any:
         if not self._ready and self._handed == len(self._batches):
             self._fetch()
         index = self._handed - len(self._ready)
-        return self._present(index, [map_leaves(_copied, self._batches[index])])[0]
+        return self._with_infos(index, self._delivery([copy_arrays(self._batches[index])]))[0]
 
     def close(self) -> None:
         self._drop_task(self.cursor)
         self._pipeline.close()
+        self._delivery.drop_staged()
+        self.plan.close()
         self._close_bar()
 
     def refill(self, current: Pass) -> None:
         """Gives the pass more batches, or ends it."""
-        if current.epoch is None and not current.finished and current.steps_left:
+        if current.epoch is None and not current.finished and current.ready.steps_left:
             self._begin(current)
-        if current.finished or not current.steps_left:
-            self._end(current)
+        if current.finished or not current.ready.steps_left:
+            current.finished = True
+            raise StopIteration
         if current.ready is not self._ready:
             raise RuntimeError(
                 "this iterator was superseded by a newer one, by set_epoch or by load_state_dict"
             )
-        if self._handed == len(self._batches):
-            try:
+        try:
+            if self._handed == len(self._batches):
                 self._fetch()
-            except BaseException:
-                self._unfinished_epoch = None  # A failed pass is not abandoned: the next retries.
-                raise
-        self._hand_over(current)
+            self._hand_over(current)
+        except BaseException:
+            self._unfinished_epoch = None  # A failed pass is not abandoned: the next retries.
+            raise
 
     def _begin(self, current: Pass) -> None:
-        if len(self._source) != self.plan.order.rows:
-            raise RuntimeError(
-                f"the dataset went from {self.plan.order.rows} to {len(self._source)} rows. "
-                "Call loader.refresh() after changing it"
-            )
         cursor = self.cursor
         if current.is_epoch and self._unfinished_epoch == cursor.epoch:
-            if self.plan.world_size > 1 and self.plan.order.name != "sequential":
+            if self.plan.can_drift:
                 checks.warn(
                     f"Epoch {cursor.epoch} was left unfinished, so this rank goes on to the next. "
                     "Unless every rank did the same, they now disagree: call set_epoch on each"
                 )
-            cursor = self.plan.start_of(cursor.epoch + 1)
+            cursor = self.plan.start_of(cursor.epoch + 1, cursor)
         self._move_to(cursor)
-        self._source.begin_epoch(cursor.epoch)
+        self._source.begin_epoch(cursor.epoch, self._seed)
+        if self.plan.rows is not None and len(self._source) != self.plan.rows:
+            raise RuntimeError(
+                f"the dataset went from {self.plan.rows} to {len(self._source)} rows. "
+                "Call loader.refresh() after changing it"
+            )
         self._ready, current.epoch = current.ready, cursor.epoch
         if self._progress:
             from tqdm.auto import tqdm
@@ -144,33 +170,34 @@ class Feed:
                 self._bar = tqdm(desc=title, total=total, initial=done, unit="batch")
             else:
                 self._bar = tqdm(
-                    total=None if math.isinf(current.steps_left) else current.steps_left,
+                    total=None
+                    if math.isinf(current.ready.steps_left)
+                    else current.ready.steps_left,
                     unit="batch",
                 )
-
-    def _end(self, current: Pass) -> None:
-        current.finished = True
-        raise StopIteration
 
     def _hand_over(self, current: Pass) -> None:
         task, first = self._task, self._handed
         assert task is not None
-        count = int(min(len(self._batches) - first, current.steps_left))
+        count = int(min(len(self._batches) - first, current.ready.steps_left))
         ends_epoch = first + count == len(task) and task.end.epoch != task.start.epoch
         # A pass's last batch goes alone, so that delivering it is what finishes the pass.
-        is_last = count == current.steps_left or (current.is_epoch and ends_epoch)
-        if count > 1 and (is_last or self._bar is not None):
-            count, is_last = (count - 1 if self._bar is None else 1), False
+        is_last = count == current.ready.steps_left or (current.is_epoch and ends_epoch)
+        singly = self._bar is not None or self._delivery.transfers
+        if count > 1 and (is_last or singly):
+            count, is_last = (1 if singly else count - 1), False
         if task.real < task.cuts[first + count] and not self._marks_filler:
             self._marks_filler = True
             checks.warn(
                 "This batch has filler rows that repeat real samples. To count each sample once, "
                 "pass valid='valid' or with_info=True and ignore the rows marked False"
             )
-        batches = self._present(first, self._batches[first : first + count])
-        self._ready.extend(batches)
+        batches = self._delivery(self._batches[first : first + count])
+        if self._delivery.transfers:
+            self._delivery.stage(self._batches[first + 1 : first + 2] or self._pipeline.upcoming())
+        self._ready.extend(self._with_infos(first, batches))
         self._handed += count
-        current.steps_left -= count
+        current.ready.steps_left -= count
         current.finished = is_last
         self._unfinished_epoch = current.epoch if current.is_epoch else None
         if self._bar is not None:
@@ -178,12 +205,14 @@ class Feed:
             if is_last:
                 self._close_bar()
 
-    def _present(self, first: int, batches: list[Any]) -> list[Any]:
-        batches = self._deliver(batches)
-        if not self._with_info:
+    def _with_infos(self, first: int, batches: list[Any]) -> list[Any]:
+        task = self._task
+        if not self._with_info or task is None:
             return batches
-        assert self._task is not None
-        return [(b, self.plan.info(self._task, index)) for index, b in enumerate(batches, first)]
+        return [
+            (batch, task.info(index, self.plan.fraction(task.cursor(index + 1))))
+            for index, batch in enumerate(batches, first)
+        ]
 
     def _fetch(self) -> None:
         self._drop_task(self.cursor)
@@ -191,17 +220,21 @@ class Feed:
 
     def _drop_task(self, cursor: Cursor) -> None:
         self._start, self._task, self._batches, self._handed = cursor, None, [], 0
+        self._take_back()
+
+    def _take_back(self) -> None:
+        self._ready.steps_left += len(self._ready)
         self._ready.clear()
 
     def _move_to(self, cursor: Cursor) -> None:
         """Supersedes the current pass."""
         if cursor == self.cursor:
             self._handed -= len(self._ready)
-            self._ready.clear()
+            self._take_back()
         else:
             self._drop_task(cursor)
             self._resumed_at = None
-        self._ready = collections.deque()
+        self._ready = _Ready()
         self._unfinished_epoch = None
         self._close_bar()
 
@@ -211,7 +244,11 @@ class Feed:
             self._bar = None
 
 
-def _copied(value: Any) -> Any:
-    if is_tensor(value):
-        return value.clone()
-    return value.copy() if hasattr(value, "ndim") and hasattr(value, "copy") else value
+_LIVE: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Before the interpreter goes, since a thread still in a kernel would then abort it."""
+    for feed in list(_LIVE):
+        feed.close()

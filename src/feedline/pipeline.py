@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from feedline.execute.protocol import Executor, Future, Outcome
+from feedline.execute.protocol import Executor, Finished, Future, Outcome, next_run
 from feedline.execute.tuning import Timing, Tuner
-from feedline.plan.indexed import IndexedPlan
+from feedline.plan.protocol import Plan
 from feedline.plan.task import Cursor, Task
-
-_LONGEST_RUN = 256
 
 
 class Pipeline:
@@ -26,7 +24,7 @@ class Pipeline:
         self._run = 1
         self._process = os.getpid()
 
-    def take(self, plan: IndexedPlan, cursor: Cursor) -> tuple[Task, list[Any]]:
+    def take(self, plan: Plan, cursor: Cursor) -> tuple[Task, list[Any]]:
         """At least one batch from the cursor on, with the task that they are the start of."""
         if self._process != os.getpid():
             self.close()
@@ -37,12 +35,13 @@ class Pipeline:
             self._cancel()
         if self._tuner is None:
             self._tuner = self._start_tuner()
-        tuner, began = self._tuner, time.perf_counter()
-        first = None if self._ring else plan.next(cursor, self._run_length(tuner.executor))
+        tuner, began = self._tuner, time.perf_counter() - plan.read_seconds
+        plan.delivered(cursor)
         try:
-            task, outcome = self._advance(plan, first, tuner.executor)
+            task, outcome = self._advance(plan, cursor, tuner.executor)
             if not tuner.settled and outcome.batches:
-                self._observe(tuner, plan, task, len(outcome.batches), time.perf_counter() - began)
+                waited = time.perf_counter() - plan.read_seconds - began
+                self._observe(tuner, plan, task, len(outcome.batches), waited)
         except BaseException:
             self.close()  # A dead worker or a Ctrl-C may have left a message half sent.
             raise
@@ -51,6 +50,23 @@ class Pipeline:
                 raise outcome.error
             self._failure = task.cursor(len(outcome.batches)), outcome.error
         return task, outcome.batches
+
+    def upcoming(self) -> list[Any]:
+        """The batches that `take` would give next, if they are made already."""
+        if not self._ring or self._process != os.getpid():
+            return []
+        task, future = self._ring[0]
+        try:
+            if not future.done():
+                return []
+            outcome = future.result()
+        except Exception:  # A dead worker is reported at the step that it failed to make.
+            return []
+        except BaseException:
+            self.close()
+            raise
+        self._ring[0] = task, Finished(outcome)
+        return outcome.batches
 
     def close(self) -> None:
         tuner, self._tuner, self._failure = self._tuner, None, None
@@ -62,10 +78,10 @@ class Pipeline:
             self._ring.clear()
             self._process = os.getpid()
 
-    def _advance(
-        self, plan: IndexedPlan, first: Task | None, executor: Executor
-    ) -> tuple[Task, Outcome]:
-        if first is not None:
+    def _advance(self, plan: Plan, cursor: Cursor, executor: Executor) -> tuple[Task, Outcome]:
+        if not self._ring:
+            first = plan.next(cursor, self._run_length(executor), executor, True)
+            assert first is not None
             self._ring.append((first, executor.submit(first)))
         if executor.workers:
             self._fill(plan, executor)
@@ -73,8 +89,7 @@ class Pipeline:
         outcome = future.result()
         done = len(outcome.batches)
         if outcome.error is None:
-            ideal = int(done / max(outcome.load, 1e-9))
-            self._run = max(1, min(ideal, 4 * self._run, _LONGEST_RUN))
+            self._run = next_run(self._run, outcome)
             if done < len(task):
                 rest = task.part(done, len(task))
                 self._ring.appendleft((rest, executor.submit(rest)))
@@ -85,7 +100,7 @@ class Pipeline:
             return self._run
         return max(1, min(self._run, (self._prefetch + 1) // (2 * executor.workers + 1)))
 
-    def _fill(self, plan: IndexedPlan, executor: Executor) -> None:
+    def _fill(self, plan: Plan, executor: Executor) -> None:
         """Tops the ring up: the task to deliver now and, by default, two for each worker."""
         run = self._run_length(executor)
         if self._prefetch is None:
@@ -94,14 +109,18 @@ class Pipeline:
             wanted = (self._prefetch + 1 - sum(len(task) for task, _ in self._ring)) // run
         for _ in range(wanted):
             try:
-                task = plan.next(self._ring[-1][0].end, run)
+                task = plan.next(self._ring[-1][0].end, run, executor, False)
             except Exception:  # It is raised again when its step has come.
+                return
+            if task is None:
                 return
             self._ring.append((task, executor.submit(task)))
 
-    def _observe(self, tuner: Tuner, plan: IndexedPlan, task: Task, done: int, wait: float) -> None:
+    def _observe(self, tuner: Tuner, plan: Plan, task: Task, done: int, wait: float) -> None:
         executor = tuner.executor
-        tuner.observe(Timing(done, wait, lambda: task.part(0, 1), lambda: plan.length(task.start)))
+        tuner.observe(
+            Timing(done, wait, lambda: plan.probes(task), lambda: plan.length(task.start))
+        )
         if tuner.executor is not executor:
             self._ring.clear()
 

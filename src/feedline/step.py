@@ -6,17 +6,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from feedline import checks
 from feedline.batch.collate import Collate, collate_columns
 from feedline.batch.columns import is_packed, samples_of
-from feedline.batch.structure import with_fields
+from feedline.batch.field import Rule
+from feedline.batch.leaves import own_copy
+from feedline.batch.split import row_count
+from feedline.batch.structure import map_leaves, with_fields
 from feedline.datasets.base import Source
+from feedline.datasets.streamed import Sifted, for_user_code, last_sift
+from feedline.datasets.user import UserSource
+from feedline.execute.buffers import slab_under
 from feedline.execute.context import WorkerInfo, current
 from feedline.execute.machine import one_math_thread
 from feedline.execute.protocol import Outcome, Place
 from feedline.plan.randomness import BorrowedGenerators, derive, generator
-from feedline.plan.task import Task
-from feedline.tensors import Array
+from feedline.plan.task import RawBlocks, Rows, Task
+from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_tensor
 
 # A task should outweigh its planning and hand-off, yet keep latency and cache use low.
 _IDEAL_SECONDS = {"inline": 0.002, "thread": 0.002, "process": 0.008}
@@ -31,7 +39,9 @@ class Step:
     data: Any
     source: Source
     shard: tuple[int, int]
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[list[Any]], Any] | None
+    ready_batches: bool
+    """Whether each sample is a batch already, or with `collate` a list of samples."""
     valid: str | None
     batch_map: Callable[..., Any] | None
     worker_init: Callable[..., Any] | None
@@ -39,13 +49,19 @@ class Step:
     @property
     def user_code(self) -> bool:
         return (
-            type(self.collate) is not Collate
+            not (self.collate is None or type(self.collate) is Collate)
             or self.batch_map is not None
             or self.worker_init is not None
             or any(node.user_code for node in self.source.walk())
         )
 
-    def __call__(self, place: Place) -> Callable[[Task], Outcome]:
+    @property
+    def rule(self) -> Rule | None:
+        """The collation options, unless the user collates with a function of their own."""
+        collate = Collate() if self.collate is None else self.collate
+        return collate._rule if type(collate) is Collate else None
+
+    def __call__(self, place: Place) -> Callable[[Task | RawBlocks], Outcome]:
         return _Runner(self, place).run
 
 
@@ -55,15 +71,20 @@ class _Runner:
     def __init__(self, step: Step, place: Place) -> None:
         self._step, self._place = step, place
         self._user_code = step.user_code
-        self._rule = step.collate._rule if type(step.collate) is Collate else None
+        self._rule = None if step.ready_batches else step.rule
+        self._sift = last_sift(step.source)
+        # Collation copies a stream's records. A function of the user's might change them instead.
+        copies = self._rule is None and step.collate is not None
+        self._source = for_user_code(step.source) if copies else step.source
+        self._from_user = step.batch_map is not None or step.rule is None
         self._info = WorkerInfo(place.id, place.workers, place.executor, *step.shard, step.data)
         self._needs_init = step.worker_init is not None
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Task | RawBlocks) -> Outcome:
         if not self._user_code:
             # After any failure, going batch by batch finds the step that it belongs to.
             with contextlib.suppress(Exception):
-                if outcome := self._all_at_once(task):
+                if isinstance(task, Task) and (outcome := self._all_at_once(task)):
                     return outcome
             return self._one_by_one(task, None)
         outer, current.info = current.info, self._info
@@ -77,7 +98,7 @@ class _Runner:
             current.info = outer
 
     def _all_at_once(self, task: Task) -> Outcome | None:
-        columns = self._step.source.take(task.rows)
+        columns = self._source.take(task.rows)
         if self._rule is None or not is_packed(columns):
             return None
         size = len(task.rows.ids) * _ROW_OVERHEAD_BYTES
@@ -90,28 +111,28 @@ class _Runner:
             return self._place.alloc(wanted)
 
         batches = collate_columns(columns, task.cuts, self._rule, metered)
-        if self._step.valid:
-            batches = [self._marked(batch, task, index) for index, batch in enumerate(batches)]
+        if name := self._step.valid:
+            batches = [with_fields(b, {name: task.valid(index)}) for index, b in enumerate(batches)]
         return Outcome(batches, None, size / _IDEAL_BYTES)
 
-    def _one_by_one(self, task: Task, borrowed: BorrowedGenerators | None) -> Outcome:
+    def _one_by_one(self, task: Task | RawBlocks, borrowed: BorrowedGenerators | None) -> Outcome:
         outcome, began = Outcome([], None, 0.0), time.perf_counter()
         ideal = _IDEAL_SECONDS[self._place.executor]
-        for index in range(len(task)):
-            epoch, position, step = task.cursor(index)
-            key = derive(task.rows.seed, "batch", epoch, position, self._info.rank)
+        seed = borrowed.seed if borrowed else None
+        for index in range(len(task.blocks) if isinstance(task, RawBlocks) else len(task)):
             try:
                 if self._needs_init:
                     self._initialise()
-                if borrowed:
-                    borrowed.seed(key)
-                outcome.batches.append(self._batch(task, index, key))
+                if isinstance(task, Task):
+                    outcome.batches.append(self._batch(task, index, seed))
+                else:
+                    rows, outcome.error = self._sifted(task.blocks[index], seed)
+                    outcome.batches.append(rows)
+                    outcome.cut_short = outcome.error is not None
             except Exception as error:
-                ids = checks.brief(task.batch_rows(index).ids.tolist())
-                outcome.error = checks.blame(error, f"in epoch {epoch}, step {step}, of ids {ids}")
-                break
+                outcome.error = checks.blame(error, _whereabouts(task, index))
             outcome.load = (time.perf_counter() - began) / ideal
-            if outcome.load > _OVERLOAD:
+            if outcome.error is not None or outcome.load > _OVERLOAD:
                 break
         return outcome
 
@@ -120,21 +141,63 @@ class _Runner:
         self._step.worker_init(self._place.id)
         self._needs_init = False
 
-    def _batch(self, task: Task, index: int, key: int) -> Any:
+    def _sifted(self, rows: Rows, seed: Callable[[int], None] | None) -> Sifted:
+        assert self._sift is not None
+        if seed and rows.records:  # Not by rank: all ranks must keep the same records.
+            seed(derive(rows.seed, "sift", int(rows.epochs[0]), int(rows.positions[0])))
+        return self._sift.sift(rows)
+
+    def _batch(self, task: Task, index: int, seed: Callable[[int], None] | None) -> Any:
         step, rows = self._step, task.batch_rows(index)
-        columns = step.source.take(rows)
-        if self._rule is None:
-            batch = step.collate(list(samples_of(columns)))
-        else:
-            (batch,) = collate_columns(columns, (0, len(rows.ids)), self._rule, self._place.alloc)
+        key = 0
+        if self._user_code:
+            epoch, position, _, _ = task.cursor(index)
+            key = derive(rows.seed, "batch", epoch, position, self._info.rank)
+            if seed:
+                seed(key)
+        batch = self._collated(rows)
         if step.valid:
-            batch = self._marked(batch, task, index)
+            valid = task.valid(index)
+            if step.ready_batches:
+                valid = valid.repeat(row_count(batch))
+            batch = with_fields(batch, {step.valid: valid})
         if step.batch_map is not None:
             batch = step.batch_map(batch, generator(key))
             if batch is None:
                 raise TypeError("batch_map returned None; it must return the batch")
-        return batch
+        # User code may return views of the dataset, or write its next batch into the same buffer.
+        return map_leaves(self._owned, batch) if self._from_user else batch
 
-    def _marked(self, batch: Any, task: Task, index: int) -> Any:
-        assert self._step.valid is not None
-        return with_fields(batch, {self._step.valid: task.valid(index)})
+    def _collated(self, rows: Rows) -> Any:
+        source, collate = self._source, self._step.collate
+        if self._rule is not None:
+            cuts = 0, len(rows.ids)
+            return collate_columns(source.take(rows), cuts, self._rule, self._place.alloc)[0]
+        if self._step.ready_batches:
+            (ready,) = samples_of(source.take(rows))
+            return own_copy(ready) if collate is None else collate(ready)
+        assert collate is not None
+        if isinstance(source, UserSource):
+            return collate(source.for_collate_function(rows))
+        return collate(list(samples_of(source.take(rows))))
+
+    def _owned(self, value: Any) -> Any:
+        if is_tensor(value):
+            array = from_tensor(value) if value.is_cpu and not value.requires_grad else None
+            if array is None or type(value).__name__ != "Tensor":
+                return value.clone()
+            return to_tensor(self._owned(array))
+        if type(value) is not np.ndarray or slab_under(value.base):
+            return value
+        if not (value.flags.c_contiguous and is_plain(value.dtype)):
+            return value.copy(order="K")
+        copy = empty(self._place.alloc, value.shape, value.dtype)
+        copy[...] = value
+        return copy
+
+
+def _whereabouts(task: Task | RawBlocks, index: int) -> str:
+    if isinstance(task, RawBlocks):
+        return "before filtering a stream"
+    cursor, ids = task.cursor(index), checks.brief(task.batch_rows(index).ids.tolist())
+    return f"in epoch {cursor.epoch}, step {cursor.step}, of ids {ids}"

@@ -11,7 +11,13 @@ from feedline.tensors import Alloc, Array, empty, heap
 _NUMERIC = "biufc"
 
 
-def cast(array: Array, dtype: np.dtype[Any], where: object, alloc: Alloc = heap) -> Array:
+def cast(
+    array: Array,
+    dtype: np.dtype[Any],
+    where: object,
+    alloc: Alloc = heap,
+    advice: str = "Declare a wider dtype",
+) -> Array:
     """`array` as `dtype`. A float dtype may round; any other change of value is an error."""
     source = array.dtype
     if source == dtype:
@@ -29,9 +35,7 @@ def cast(array: Array, dtype: np.dtype[Any], where: object, alloc: Alloc = heap)
     if drops_imaginary:
         lost |= array.imag != 0
     if lost.any():
-        raise ValueError(
-            f"{where}: the value {array[lost][0]} does not fit {dtype}. Declare a wider dtype"
-        )
+        raise ValueError(f"{where}: the value {array[lost][0]} does not fit {dtype}. {advice}")
     return result
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any, Unpack
 
 import numpy as np
@@ -12,7 +13,7 @@ from feedline.batch.eager import WHOLE_SAMPLE, drain
 from feedline.batch.field import Field, Options, Rule, root_rule
 from feedline.batch.leaves import Siblings, collate_values
 from feedline.batch.slices import collate_slices
-from feedline.batch.structure import Layout, with_fields
+from feedline.batch.structure import Layout, layout_of, with_fields
 from feedline.batch.transpose import transpose
 from feedline.tensors import Alloc, Array, heap
 
@@ -38,13 +39,6 @@ class Collate:
         return collate_columns(listed, (0, len(listed)), self._rule, heap)[0]
 
 
-def collate(
-    samples: Iterable[Any], *, fields: Mapping[Any, Field] | None = None, **options: Unpack[Options]
-) -> Any:
-    """One batch from a list of samples. The options are those of `Collate`."""
-    return Collate(fields=fields, **options)(samples)
-
-
 def collate_columns(columns: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc) -> list[Any]:
     """One batch for each pair of cuts. Columns that are not packed make one batch at a time."""
     batches, siblings = _field(columns, cuts, rule, alloc)
@@ -68,14 +62,22 @@ def _field(
         return [collate_values(samples[a:b], rule, alloc)[0] for a, b in pairwise(cuts)], []
 
     stacked: dict[Any, Array] = {}
-    whole_samples = not rule.path or not isinstance(column, list)
+    # Within a sample, options that ask for an array make a list of arrays one.
+    plain = rule.only_stacks and rule.pad_value is None
+    lists_are_fields = (
+        plain or bool(rule.named_keys) or not (rule.path and isinstance(column, list))
+    )
     if not isinstance(column, list):
         column, stacked = drain(column, cuts[-1], rule, alloc)
-    if rule.only_stacks and rule.pad_value is None and not stacked:
-        batch = _native.stack_nested(column, alloc)
+    if rule.only_stacks and not stacked:
+        batch = _native.stack_nested(column, alloc, rule.padding)
         if batch is not None:
             return [batch], []
-    if not stays_whole and (record := transpose(column, rule, whole_samples)):
+    if rule.named_keys and _has_attributes(column[0], rule):
+        column = [
+            SimpleNamespace(**vars(each)) if hasattr(each, "__dict__") else each for each in column
+        ]
+    if not stays_whole and (record := transpose(column, rule, lists_are_fields)):
         return _record(record, cuts, rule, alloc, stacked), []
     if not (rule.named_keys and rule.may_be_absent() and all(value is None for value in column)):
         _require_leaf(rule)
@@ -123,6 +125,12 @@ def _merged(added: list[tuple[Rule, list[Siblings]]], index: int) -> Siblings:
                     "Give each its own name in fields={...}"
                 )
     return merged
+
+
+def _has_attributes(value: Any, rule: Rule) -> bool:
+    """Whether paths reach into an object that would otherwise be left whole."""
+    attributes = getattr(value, "__dict__", ())
+    return layout_of(value) is None and any(key in attributes for key in rule.named_keys)
 
 
 def _require_leaf(rule: Rule) -> None:

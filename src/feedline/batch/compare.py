@@ -1,10 +1,11 @@
-"""Tells whether two batches hold the same values."""
+"""Tells whether two batches or records hold the same values."""
 
+import zlib
 from typing import Any
 
 import numpy as np
 
-from feedline.batch.structure import layout_of
+from feedline.batch.structure import layout_of, leaves
 from feedline.tensors import from_tensor, is_tensor
 
 
@@ -29,3 +30,15 @@ def same(one: Any, other: Any) -> bool:
             and all(map(same, layout.values(one), layout.values(other)))
         )
     return not isinstance(one, int | str | bytes) or bool(one == other)
+
+
+def checksum(record: Any) -> str:
+    """Of the arrays, numbers and text in it. Saved states hold these, so it must not change."""
+    total = 0
+    for value in leaves(record):
+        value = from_tensor(value) if is_tensor(value) else value
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            total = zlib.crc32(value.tobytes(), total)
+        elif type(value) in (int, float, bool, str, bytes):
+            total = zlib.crc32(ascii(value).encode(), total)
+    return f"{total:08x}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline import checks
 from feedline.batch.casting import cast
+from feedline.batch.structure import Layout
 
 
 class Options(TypedDict, total=False):
@@ -37,7 +38,7 @@ class Field:
     truncate: cut the end off a sample longer than `pad_to`, which is otherwise an error.
     mask, lengths: names of sibling fields to add, describing `axis`. The mask is True where real.
     stack: False leaves a list; "ragged" gives the named tuple (values, offsets).
-    to_device: False keeps the field a host array whatever the framework.
+    to_device: False leaves the field on the host when the batch goes to a device.
     dtype, shape: each sample is cast and reshaped to these. In a shape, -1 or None is any length.
     optional: the field may be absent, or None, in a whole batch.
     """
@@ -158,6 +159,10 @@ class Rule:
         self.uses_axis = self.stack is not True or any(map(self._options.get, _AXIS_OPTIONS))
         self.declared = self.dtype is not None or self.shape is not None
         self.only_stacks = not (self.uses_axis or self.declared or own or below)
+        self.keeps_lists = any(
+            each.get("stack") is False for each in (self._options, *below.values())
+        )
+        self._pads: dict[np.dtype[Any], bytes] = {}
         self._children: dict[tuple[Any, ...], Rule] = {}
 
     def __str__(self) -> str:
@@ -172,6 +177,20 @@ class Rule:
             own = below.pop((), {})
             self._children[names] = Rule((*self.path, names[0]), self._options, own, below)
         return self._children[names]
+
+    def children(self, layout: Layout) -> list["Rule"]:
+        """The rule of each field of a batch. A mask or lengths goes by its field's."""
+        owners = {}
+        for key in self.named_keys:
+            child = self.child(key)
+            owners.update({name: child for name in (child.mask, child.lengths) if name})
+        is_named_tuple = layout.kind is not tuple and issubclass(layout.kind, tuple)
+        return [
+            owners[key]
+            if key in owners and key not in self.named_keys
+            else self.child(*((key, index) if is_named_tuple else (key,)))
+            for index, key in enumerate(layout.keys)
+        ]
 
     def may_be_absent(self) -> bool:
         return self.optional or (
@@ -205,6 +224,16 @@ class Rule:
                 "Raise pad_to, or set truncate=True"
             )
         return next((width for width in self.pad_to if width >= longest), self.pad_to[-1])
+
+    def padding(self, dtype: np.dtype[Any]) -> bytes:
+        """One element of padding for the native path, which leaves all doubts to `pad_bytes`."""
+        if dtype not in self._pads:
+            try:
+                usual = self.pad_side == "right" and self.axis == (0,)
+                self._pads[dtype] = self.pad_bytes(dtype, True) if usual else b""
+            except ValueError:
+                self._pads[dtype] = b""
+        return self._pads[dtype]
 
     def pad_bytes(self, dtype: np.dtype[Any], needed: bool) -> bytes:
         """One element of padding. An inherited value need only suit the fields that it pads."""

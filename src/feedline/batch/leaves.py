@@ -140,10 +140,14 @@ def _unstacked_copy(values: list[Any]) -> list[Any]:
     """The values as they are, except that arrays are copied: they may be views of the dataset."""
     if isinstance(values[0], str) and _all_text(values):
         return list(values)
-    return [map_leaves(_own_copy, value) for value in values]
+    return list(map(own_copy, values))
 
 
-def _own_copy(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
+    return map_leaves(_own_array, value)
+
+
+def _own_array(value: Any) -> Any:
     if is_tensor(value):
         array = from_tensor(value)
         return value.clone() if array is None else array.copy()

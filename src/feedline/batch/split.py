@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from feedline import checks
 from feedline.batch.structure import RaggedBatch, is_list_of_fields, layout_of
 
@@ -16,8 +18,11 @@ def split(batch: Any, parts: int, axis: int = 0, even: bool = True) -> list[Any]
     """
     parts = checks.whole("parts", parts, 1)
     axis = checks.whole("axis", axis, None)
-    if is_list_of_fields(batch):
-        return [list(part) for part in split(tuple(batch), parts, axis, even)]
+    if is_list_of_fields(batch) and len({getattr(item, "shape", ())[:1] for item in batch}) == 1:
+        raise TypeError(
+            "a list of equally long arrays could be fields or rows. "
+            "Split tuple(batch) for fields, or (batch,) for rows"
+        )
     lengths = dict(_lengths(batch, axis, "batch"))
     if not lengths:
         raise ValueError(f"there is no array or list to split in {checks.brief(batch)}")
@@ -37,6 +42,12 @@ def split(batch: Any, parts: int, axis: int = 0, even: bool = True) -> list[Any]
     return [_cut(batch, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
+def row_count(batch: Any) -> int:
+    """The rows of a batch that came ready-made, going by its first field."""
+    fields = tuple(batch) if is_list_of_fields(batch) else batch
+    return next(_lengths(fields, 0, "batch"), ("", 1))[1]
+
+
 def _lengths(node: Any, axis: int, path: str) -> Iterator[tuple[str, int]]:
     if isinstance(node, RaggedBatch | list):
         if axis != 0:
@@ -47,7 +58,7 @@ def _lengths(node: Any, axis: int, path: str) -> Iterator[tuple[str, int]]:
             yield from _lengths(value, axis, f"{path}[{key!r}]")
     elif shape := tuple(getattr(node, "shape", ())):
         if not -len(shape) <= axis < len(shape):
-            raise ValueError(f"{path} has shape {shape}, which has no axis {axis}")
+            raise np.exceptions.AxisError(f"{path} has shape {shape}, which has no axis {axis}")
         yield path, shape[axis]
 
 
@@ -58,7 +69,9 @@ def _cut(node: Any, axis: int, start: int, stop: int) -> Any:
     if isinstance(node, list):
         return node[start:stop]
     if layout := layout_of(node):
-        return layout.build([_cut(value, axis, start, stop) for value in layout.values(node)])
+        return layout.rebuild(
+            node, [_cut(value, axis, start, stop) for value in layout.values(node)]
+        )
     if ndim := len(getattr(node, "shape", ())):
         return node[(slice(None),) * (axis % ndim) + (slice(start, stop),)]
     return node

@@ -1,8 +1,10 @@
 """The containers that samples and batches nest in: tuples, named tuples, mappings, dataclasses."""
 
 import collections
+import copy
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,6 +49,18 @@ class Layout(NamedTuple):
             object.__setattr__(node, key, value)
         return node
 
+    def rebuild(self, node: Any, values: Iterable[Any]) -> Any:
+        """`node` with other values, and with whatever it holds beside its fields."""
+        if self.kind is not dict and isinstance(node, dict | collections.UserDict):
+            node = copy.copy(node)
+            for key, value in zip(self.keys, values):
+                node[key] = value
+            return node
+        fresh = self.build(values)
+        if not isinstance(node, Mapping) and hasattr(node, "__dict__"):
+            vars(fresh).update({**vars(node), **vars(fresh)})
+        return fresh
+
     def build_each(self, columns: Sequence[Iterable[Any]], count: int) -> Iterable[Any]:
         """One container for each row of the columns."""
         if not columns:
@@ -84,19 +98,22 @@ def layout_of(node: object) -> Layout | None:
         return Layout(kind, tuple(node))
     if hasattr(kind, "__dataclass_fields__"):
         return Layout(kind, tuple(field.name for field in dataclasses.fields(node)))  # type: ignore[arg-type]
+    if kind is types.SimpleNamespace:
+        return Layout(kind, tuple(vars(node)))
     return None
 
 
 def is_list_of_fields(node: object) -> bool:
-    """Whether a whole sample or batch is a list used as a tuple, as PyTorch code often has it."""
+    """Whether this is a list used as a tuple, as PyTorch code often has it."""
     if not isinstance(node, list) or not node:
         return False
     kinds = set(map(type, node))
     if str in kinds and (int in kinds or float in kinds):
         return True
-    return not kinds <= {int, float, str} and any(
-        (isinstance(item, np.ndarray) or is_tensor(item)) and item.ndim > 0 for item in node
-    )
+    if kinds <= {int, float, str}:
+        return False
+    arrays = [item for item in node if isinstance(item, np.ndarray) or is_tensor(item)]
+    return bool(arrays) and (len(arrays) < len(node) or any(array.ndim for array in arrays))
 
 
 def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
@@ -113,7 +130,24 @@ def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
     layout = layout_of(node)
     if layout is None:
         return change(node)
-    return layout.build([map_leaves(change, item) for item in layout.values(node)])
+    return layout.rebuild(node, [map_leaves(change, item) for item in layout.values(node)])
+
+
+def leaves(node: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, node)
+    return found
+
+
+def copy_arrays(node: Any) -> Any:
+    """A copy that in-place work on containers, arrays and tensors cannot reach through."""
+    return map_leaves(_copy_array, node)
+
+
+def _copy_array(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value.clone() if is_tensor(value) else value
 
 
 def with_fields(batch: Any, extra: Mapping[str, Any]) -> Any:
@@ -129,7 +163,7 @@ def with_fields(batch: Any, extra: Mapping[str, Any]) -> Any:
             raise ValueError(f"cannot add the field {name!r}: the samples have one. Rename either")
     fields.update(extra)
     kind = layout.kind
-    if len(fields) > len(layout.keys) and not issubclass(kind, Mapping):
+    if len(fields) > len(layout.keys) and not issubclass(kind, Mapping | types.SimpleNamespace):
         if not issubclass(kind, tuple):
             name = list(fields)[-1]
             raise ValueError(

@@ -8,10 +8,10 @@ from feedline.batch.columns import Record
 from feedline.batch.structure import Layout, is_list_of_fields, layout_of
 
 
-def transpose(samples: list[Any], where: object, whole_samples: bool) -> Record | None:
+def transpose(samples: list[Any], where: object, lists_are_fields: bool) -> Record | None:
     """One level of the samples' structure, or None if they are leaves."""
     first = samples[0]
-    if whole_samples and is_list_of_fields(first):
+    if lists_are_fields and is_list_of_fields(first):
         # In a batch a list always has one entry for each row, so the fields go into a tuple.
         first = tuple(first)
     layout = layout_of(first)
@@ -33,7 +33,7 @@ def transpose(samples: list[Any], where: object, whole_samples: bool) -> Record 
             raise ValueError(
                 f"{where}: row 0 of the batch is {layout}, but row {row} is "
                 f"{other or checks.brief(sample)}. Samples in a batch need the same structure; "
-                "set stack=False on a field to keep it as a list"
+                "set stack=False on a field to keep it as a list, or a pad_value to pad one"
             )
     return Record(layout, list(map(list, zip(*map(layout.values, samples)))), len(samples))
 

@@ -37,9 +37,15 @@ class Source(abc.ABC):
                 )
         return self._length
 
-    def begin_epoch(self, epoch: int) -> None:
+    def __bool__(self) -> bool:
+        return True  # whatever its length
+
+    def begin_epoch(self, epoch: int, seed: int) -> None:
         for each in self.inputs:
-            each.begin_epoch(epoch)
+            each.begin_epoch(epoch, seed)
+
+    def reopen(self) -> None:  # noqa: B027
+        """Forget what this node itself has opened."""
 
     def walk(self) -> Iterator["Source"]:
         yield self

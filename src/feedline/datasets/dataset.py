@@ -35,7 +35,12 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         # Python's fallback would take an IndexError in user code for the end of the data.
-        return (self[index] for index in range(len(self)))
+        return self._samples(0, 0)
+
+    def _samples(self, seed: int, epoch: int) -> Iterator[Any]:
+        for index in range(len(self)):
+            ids = np.array([index], np.int64)
+            yield from samples_of(self._source.take(Rows(ids, np.full_like(ids, epoch), ids, seed)))
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self)} rows: {self._source.describe()}>"
@@ -108,6 +113,11 @@ def _column(value: Any, name: str) -> Source:
 def windows(array_or_ragged: Any, length: int, stride: int = 1) -> Dataset:
     """Sliding windows along the first axis, or within each row of a `Ragged`."""
     length, stride = checks.whole("length", length, 1), checks.whole("stride", stride, 1)
+    if isinstance(array_or_ragged, list) and not all(map(np.isscalar, array_or_ragged)):
+        raise TypeError(
+            "a nested list could be one series or several. Pass np.array(data) to slide over its "
+            "rows, or fl.Ragged.from_list(data) to slide within each"
+        )
     return Dataset(Windows(_column(array_or_ragged, "the data"), length, stride))
 
 
@@ -120,29 +130,10 @@ def source(obj: Any = None, *, factory: Callable[[], Any] | None = None) -> Data
         raise TypeError("give source either a dataset or factory=, a function that makes one")
     if factory is not None:
         return Dataset(UserSource(None, checks.function("factory", factory)))
-    return Dataset(as_source(obj))
+    return Dataset(indexable_source(obj))
 
 
-def concat(*datasets: Any) -> Dataset:
-    """The datasets' rows, one dataset after another."""
-    return Dataset(indexing.Concat(_parts("concat", datasets)))
-
-
-def zip(*datasets: Any) -> Dataset:
-    """Tuples of the samples that datasets of one length have at the same index."""
-    return Dataset(indexing.Zip(_parts("zip", datasets)))
-
-
-def _parts(name: str, datasets: Sequence[Any]) -> list[Source]:
-    if not datasets:
-        raise TypeError(f"{name} needs at least one dataset")
-    first = datasets[0]
-    if isinstance(first, list | tuple) and first and isinstance(first[0], Dataset):
-        raise TypeError(f"{name} takes the datasets one by one: write fl.{name}(*datasets)")
-    return list(map(as_source, datasets))
-
-
-def as_source(data: Any) -> Source:
+def indexable_source(data: Any) -> Source:
     if isinstance(data, Dataset):
         return data._source
     if isinstance(data, tuple) and data and all(map(is_array_like, data)):

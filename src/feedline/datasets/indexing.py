@@ -85,6 +85,10 @@ class Zip(Source):
         ]
         return Record(self.layout, fields, len(rows.ids))
 
+    def begin_epoch(self, epoch: int, seed: int) -> None:
+        for side, part in enumerate(self.inputs):
+            part.begin_epoch(epoch, derive(seed, "zip", side))
+
     def describe(self) -> str:
         return f"zip({', '.join(part.describe() for part in self.inputs)})"
 

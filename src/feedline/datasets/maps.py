@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline import _native, checks
-from feedline.batch.collate import collate
+from feedline.batch.collate import Collate
 from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
 from feedline.batch.structure import layout_of
 from feedline.batch.transpose import transpose
@@ -20,15 +20,20 @@ from feedline.tensors import Ids, from_tensor, heap, is_tensor, to_tensor
 
 
 def apply(
-    label: str, function: Callable[..., Any], ids: Ids, *arguments: Iterable[Any]
+    label: str,
+    function: Callable[..., Any],
+    ids: Ids,
+    samples: Iterable[Any],
+    *more: Iterable[Any],
+    shown: object = None,
 ) -> Iterator[Any]:
     """Calls the function for each row, lazily, so that a large sample is freed before the next."""
-    for index, row in zip(ids.tolist(), zip(*arguments)):
+    for index, row in zip(ids.tolist(), zip(samples, *more)):
         try:
             result = function(*row)
         except Exception as error:
-            error = checks.blame(error, f"by {label}({checks.name_of(function)}) on sample {index}")
-            raise error from error.__cause__
+            name = checks.name_of(shown or function)
+            raise checks.blame(error, f"by {label}({name}) on sample {index}")
         yield result
 
 
@@ -72,8 +77,7 @@ class BatchedMap(Map):
         try:
             result = self.function(columns)
         except Exception as error:
-            error = checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")
-            raise error from error.__cause__
+            raise checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")
         return _from_user(result, len(rows.ids), f"the result of {label}")
 
 
@@ -94,7 +98,7 @@ def _for_user(columns: Columns, whole_samples: bool) -> Any:
         return values if stacked is None else to_tensor(stacked)
     stacked = _native.stack(values, heap)
     if stacked is None and all(isinstance(value, int | float | np.number) for value in values):
-        return collate(values)
+        return Collate()(values)
     return values if stacked is None else stacked
 
 
@@ -133,8 +137,7 @@ class FlatMap(Source):
         parents = np.searchsorted(self.firsts, rows.ids, side="right") - 1
         ids, first_rows, slots = np.unique(parents, return_index=True, return_inverse=True)
         samples = samples_of(self.inputs[0].take(rows.pick(first_rows).at(ids)))
-        made = list(apply("flat_map", self.function, ids, samples))
-        made = list(apply("flat_map", expanded, ids, made))
+        made = list(apply("flat_map", self._expand, ids, samples, shown=self.function))
         for index, items in zip(ids.tolist(), made):
             counted = self.firsts[index + 1] - self.firsts[index]
             if len(items) != counted:

@@ -14,10 +14,7 @@ from feedline.plan.task import Rows
 _CHUNK = 256
 
 
-def scan(
-    source: Source, operation: str, visit: Callable[[Any], Any], shown: object = None
-) -> Iterator[Any]:
-    """`visit(sample)` for every row. The global generators are seeded, so all ranks agree."""
+def require_steady(source: Source, operation: str) -> None:
     for node in source.walk():
         if node.varies:
             raise ValueError(
@@ -25,6 +22,13 @@ def scan(
                 f"change every epoch. Call {operation} before the part that changes"
                 + (", or use select(ids)" if operation == "filter" else "")
             )
+
+
+def scan(
+    source: Source, operation: str, visit: Callable[[Any], Any], shown: object = None
+) -> Iterator[Any]:
+    """`visit(sample)` for every row. The global generators are seeded, so all ranks agree."""
+    require_steady(source, operation)
     label = f"{operation}({checks.name_of(shown or visit)})"
     length = len(source)
     for start in range(0, length, _CHUNK):
@@ -36,6 +40,5 @@ def scan(
                 try:
                     results.append(visit(sample))
                 except Exception as error:
-                    error = checks.blame(error, f"by {label} on sample {index}")
-                    raise error from error.__cause__
+                    raise checks.blame(error, f"by {label} on sample {index}")
         yield from results

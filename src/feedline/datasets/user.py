@@ -3,14 +3,17 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from feedline import checks
-from feedline.batch.columns import Columns
+from feedline.batch.columns import Columns, samples_of
 from feedline.datasets.base import Source
+from feedline.execute.context import current
+from feedline.plan.randomness import BorrowedGenerators, derive
 from feedline.plan.task import Rows
 
 
@@ -22,7 +25,7 @@ class UserSource(Source):
         self._data = data if factory else _checked(data)
         self._factory = factory
         self._opened_in: int | None = None
-        self._gate = _EpochGate()
+        self._gate = _EpochGate() if factory else _gate_of(data)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": None if self._factory else self._data, "factory": self._factory}
@@ -31,13 +34,16 @@ class UserSource(Source):
         # In a cycle the data may not be whole yet, so it is not checked again.
         UserSource.__init__(self, [], state["factory"])
         self._data = state["data"]
+        if not self._factory:
+            self._gate = _gate_of(self._data)
 
     @property
     def data(self) -> Any:
         if self._factory and self._opened_in != os.getpid():
             with self._gate.lock:
                 if self._opened_in != os.getpid():
-                    self._data, self._opened_in = _checked(self._factory()), os.getpid()
+                    with _seeded(derive(0, "factory")):
+                        self._data, self._opened_in = _checked(self._factory()), os.getpid()
         return self._data
 
     @property
@@ -50,9 +56,13 @@ class UserSource(Source):
     def describe(self) -> str:
         return "source"
 
-    def begin_epoch(self, epoch: int) -> None:
+    def reopen(self) -> None:
+        if self._factory:
+            self._opened_in, self._gate = None, _EpochGate()
+
+    def begin_epoch(self, epoch: int, seed: int) -> None:
         if hasattr(self.data, "set_epoch"):
-            with self._gate.at(epoch, self.data):
+            with self._gate.at(epoch, seed, self.data):
                 pass
 
     def take(self, rows: Rows) -> Columns:
@@ -62,9 +72,27 @@ class UserSource(Source):
             return _read(data, rows.ids.tolist())
         samples: list[Any] = []
         for epoch in np.unique(rows.epochs).tolist():
-            with self._gate.at(epoch, data):
+            with self._gate.at(epoch, rows.seed, data):
                 samples += _read(data, rows.ids[rows.epochs == epoch].tolist())
         return iter(samples)
+
+    def for_collate_function(self, rows: Rows) -> Any:
+        """As in PyTorch, whatever `__getitems__` returns, which may be a finished batch."""
+        data = self.data
+        if _reads_batches(data) and not hasattr(data, "set_epoch"):
+            return _get_items(data, rows.ids.tolist())
+        return list(samples_of(self.take(rows)))
+
+
+@contextlib.contextmanager
+def _seeded(key: int) -> Iterator[None]:
+    """For code that runs once in each copy: all copies draw the same, and no batch is affected."""
+    if current.info and current.info.executor == "thread":
+        yield
+        return
+    with BorrowedGenerators() as borrowed:
+        borrowed.seed(key)
+        yield
 
 
 class _EpochGate:
@@ -72,18 +100,19 @@ class _EpochGate:
 
     def __init__(self) -> None:
         self.lock = threading.Condition()
-        self._epoch: int | None = None
+        self._key: int | None = None
         self._readers = 0
 
     @contextlib.contextmanager
-    def at(self, epoch: int, data: Any) -> Iterator[None]:
+    def at(self, epoch: int, seed: int, data: Any) -> Iterator[None]:
+        key = derive(seed, "set_epoch", epoch)
         with self.lock:
-            self.lock.wait_for(lambda: self._epoch == epoch or not self._readers)
-            if self._epoch != epoch:
-                self._epoch = None
-                with checks.blaming(f"by {type(data).__name__}.set_epoch({epoch})"):
+            self.lock.wait_for(lambda: self._key == key or not self._readers)
+            if self._key != key:
+                self._key = None
+                with _seeded(key), checks.blaming(f"by {type(data).__name__}.set_epoch({epoch})"):
                     data.set_epoch(epoch)
-                self._epoch = epoch
+                self._key = key
             self._readers += 1
         try:
             yield
@@ -93,13 +122,22 @@ class _EpochGate:
                 self.lock.notify_all()
 
 
+_GATES: "weakref.WeakValueDictionary[int, _EpochGate]" = weakref.WeakValueDictionary()
+
+
+def _gate_of(data: object) -> _EpochGate:
+    """One for each object, as two loaders over it may be in different epochs."""
+    return _GATES.setdefault(id(data), _EpochGate())
+
+
 def _checked(data: Any) -> Any:
     kind = type(data)
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(f"{checks.brief(data)} is not a dataset. Load the data, then pass that")
     if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
         raise TypeError(
-            f"a dataset needs __len__ and __getitem__, which {kind.__name__} does not have"
+            f"a dataset needs __len__ and __getitem__, which {kind.__name__} does not have. "
+            "For a function that returns an iterator, use fl.stream"
         )
     if (isinstance(data, Mapping) and data and 0 not in data) or hasattr(kind, "iloc"):
         raise TypeError(
@@ -109,9 +147,9 @@ def _checked(data: Any) -> Any:
     return data
 
 
-def _reads_batches(kind: type) -> bool:
+def _reads_batches(data: object) -> bool:
     """An inherited `__getitems__` must not bypass a subclass's own `__getitem__`."""
-    for owner in kind.__mro__:
+    for owner in type(data).__mro__ if hasattr(data, "__getitems__") else ():
         if "__getitems__" in vars(owner):
             return vars(owner)["__getitems__"] is not None
         if "__getitem__" in vars(owner):
@@ -120,8 +158,7 @@ def _reads_batches(kind: type) -> bool:
 
 
 def _read(data: Any, ids: list[int]) -> Iterator[Any]:
-    together = hasattr(data, "__getitems__") and _reads_batches(type(data))
-    return _read_together(data, ids) if together else _read_each(data, ids)
+    return _read_together(data, ids) if _reads_batches(data) else _read_each(data, ids)
 
 
 def _read_each(data: Any, ids: list[int]) -> Iterator[Any]:
@@ -129,21 +166,22 @@ def _read_each(data: Any, ids: list[int]) -> Iterator[Any]:
         for index in ids:
             yield data[index]
     except Exception as error:
-        error = checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
-        raise error from error.__cause__
+        raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
 
 
-def _read_together(data: Any, ids: list[int]) -> Iterator[Any]:
+def _get_items(data: Any, ids: list[int]) -> Any:
     name = type(data).__name__
     try:
-        samples = data.__getitems__(ids)
+        return data.__getitems__(ids)
     except Exception as error:
         culprit = next((index for index in ids if _fails(data, index)), None)
         which = f"samples {checks.brief(ids)}" if culprit is None else f"sample {culprit}"
-        error = checks.blame(error, f"by {name} while reading {which}")
-        raise error from error.__cause__
-    if not isinstance(samples, list):
-        # Some datasets return a collated batch here, for use with an identity collate_fn.
+        raise checks.blame(error, f"by {name} while reading {which}")
+
+
+def _read_together(data: Any, ids: list[int]) -> Iterator[Any]:
+    samples, name = _get_items(data, ids), type(data).__name__
+    if not isinstance(samples, list):  # A finished batch, which cannot be taken apart for sure.
         samples = _read_each(data, ids)
     elif len(samples) != len(ids):
         raise ValueError(f"{name}.__getitems__ gave {len(samples)} samples for {len(ids)} indices")

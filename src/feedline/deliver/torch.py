@@ -1,17 +1,74 @@
-"""Arrays as PyTorch tensors over the same memory."""
+"""PyTorch: tensors over the same memory, or on a device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from feedline.deliver.backend import Backend, framework_of, numbers_in
 
-def convert(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    try:
-        return torch.from_numpy(value if value.flags.writeable else value.copy())
-    except TypeError:  # PyTorch has no dtype for dates or text.
-        return value
-    except ValueError:  # Nor does it take the reversed or byte-swapped arrays of user code.
-        return convert(value.astype(value.dtype.newbyteorder("="), order="C"))
+
+class Torch(Backend):
+    def __init__(self, device: Any) -> None:
+        try:
+            self._device = None if device is None else torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"device={device!r} is not a PyTorch device: {error}") from None
+        self.transfers = self._device is not None and self._device.type != "cpu"
+        self._side: Any = None
+        self._copies: list[Any] = []
+        if self._device is not None and self._device.type == "cuda":
+            if (self._device.index or 0) >= torch.cuda.device_count():
+                raise ValueError(
+                    f"device={device!r}, but PyTorch sees {torch.cuda.device_count()} CUDA devices"
+                )
+            self._side = torch.cuda.Stream(self._device)
+            self._device = self._side.device
+
+    def on_host(self, value: Any) -> Any:
+        array: Any = value
+        if type(value) is not np.ndarray and (
+            isinstance(value, str | torch.Tensor) or (array := numbers_in(value)) is None
+        ):
+            return value
+        try:
+            return torch.from_numpy(array if array.flags.writeable else array.copy())
+        except TypeError:  # PyTorch has no dtype for dates or text.
+            return value
+        except ValueError:  # Nor does it take the reversed or byte-swapped arrays of user code.
+            return self.on_host(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+    def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
+        value = self.on_host(value)
+        if self._device is None:
+            return value
+        if not isinstance(value, torch.Tensor):
+            # Such as the graph batches of libraries built on PyTorch.
+            moves = callable(getattr(value, "to", None)) and framework_of(value) is None
+            return value.to(self._device) if moves and self.transfers else value
+        if self._side is None or not value.is_cpu or value.layout != torch.strided:
+            return value.to(self._device)
+        # PyTorch reuses pinned buffers, and keeps each until the copy from it has finished.
+        with torch.cuda.stream(self._side):
+            self._copies.append(value.pin_memory().to(self._device, non_blocking=True))
+        return self._copies[-1]
+
+    def begin(self, convert: Callable[[], Any]) -> Callable[[], Any]:
+        if self._side is None:
+            return super().begin(convert)
+        try:
+            batch, copies = convert(), self._copies
+        finally:
+            self._copies = []
+        copied = self._side.record_event()
+
+        def finish() -> Any:
+            consumer = torch.cuda.current_stream(self._device)
+            consumer.wait_event(copied)
+            for tensor in copies:
+                # Or the allocator would give the memory to the next copy while a kernel reads it.
+                tensor.record_stream(consumer)
+            return batch
+
+        return finish

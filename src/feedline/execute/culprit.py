@@ -9,12 +9,12 @@ from typing import Any
 from feedline import checks
 
 
-def find_culprit(root: object, dump: Callable[[Any], object]) -> str:
+def find_culprit(root: object, fails: Callable[[Any], bool]) -> str:
     """A path such as `MyData.files['a']`, from the first object on the way that is the user's."""
     path, node, seen = "", root, {id(root)}
     while True:
         for step, part in _parts(node):
-            if id(part) not in seen and _fails(dump, part):
+            if id(part) not in seen and fails(part):
                 is_ours = type(node).__module__.startswith("feedline.")
                 if path or not (is_ours or isinstance(node, dict | list | tuple)):
                     path = (path or checks.name_of(node)) + step
@@ -23,16 +23,6 @@ def find_culprit(root: object, dump: Callable[[Any], object]) -> str:
                 break
         else:
             return f"{path} (a {type(node).__name__})" if path else f"a {type(node).__name__}"
-
-
-def _fails(dump: Callable[[Any], object], part: object) -> bool:
-    if isinstance(part, str | bytes | int | float):
-        return False
-    try:
-        dump(part)
-    except Exception:
-        return True
-    return False
 
 
 def _parts(node: object) -> Iterator[tuple[str, Any]]:

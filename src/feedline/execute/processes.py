@@ -15,11 +15,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import cloudpickle
+
 from feedline.execute import wire
 from feedline.execute.buffers import over_cap
 from feedline.execute.errors import unpack_error
 from feedline.execute.machine import THREAD_VARIABLES
-from feedline.execute.protocol import Future, Job, Outcome
+from feedline.execute.pristine import Pristine
+from feedline.execute.protocol import Finished, Future, Job, Outcome
 from feedline.execute.replies import Receiver, Reply
 from feedline.execute.snapshot import Snapshot
 from feedline.execute.worker import Request, Start
@@ -40,6 +43,7 @@ class _Worker:
     def __init__(self, index: int, snapshot_file: int, classes: list[type]) -> None:
         self.index = index
         self.started = False
+        self.classes_known = len(classes)
         self.receiver = Receiver(classes)
         self.replies: dict[int, Reply] = {}
         self.unwanted: set[int] = set()
@@ -119,14 +123,17 @@ class _Pending:
 class Processes:
     name = "process"
 
-    def __init__(self, job: Job, workers: int, memory_limit: float = float("inf")) -> None:
-        snapshot = Snapshot(job)
+    def __init__(
+        self, job: Job, workers: int, memory_limit: float, pristine: Pristine | None
+    ) -> None:
+        snapshot = Snapshot(job, pristine)
         if snapshot.size > memory_limit:
             raise MemoryError(
                 f"sharing the data with worker processes would take {snapshot.size / 1e9:.1f} GB "
                 "more memory. Keep large arrays in a memmap, which workers share at no cost"
             )
         self.workers = workers
+        self._classes = snapshot.classes
         self._serials = itertools.count()
         self._workers: list[_Worker] = []
         self._file = wire.anonymous_file()
@@ -145,9 +152,13 @@ class Processes:
         """Copies the data while the workers boot, then tells them to load it."""
         try:
             snapshot.write(self._file.fileno(), self._stop)
+            torch = sys.modules.get("torch")
+            settings = sys.argv, torch and str(torch.get_default_dtype()).removeprefix("torch.")
             for worker in self._workers:
                 with worker.watched() as channel:
-                    channel.send(Start(worker.index, self.workers, snapshot.index_offset, sys.argv))
+                    channel.send(
+                        Start(worker.index, self.workers, snapshot.index_offset, *settings)
+                    )
         except Exception as error:
             self._failure = error
 
@@ -167,12 +178,23 @@ class Processes:
         return all(worker.started for worker in self._workers)
 
     def submit(self, task: Any) -> Future:
+        pickler = wire.TaskPickler(self._classes)
+        try:
+            pickler.dump(task)
+        except Exception as error:
+            error.add_note("Raised while sending a stream's records to a worker process")
+            return Finished(Outcome([], error))
         serial = next(self._serials)
         worker = self._workers[serial % self.workers]
+        unknown, worker.classes_known = self._classes[worker.classes_known :], len(self._classes)
+        classes = cloudpickle.dumps(unknown) if unknown else None
         cancelled, worker.newly_cancelled = worker.newly_cancelled, []
         # A dead worker is reported by result(), at the step that it failed to make.
         with contextlib.suppress(EOFError):
-            worker.channel.send(Request(serial, task, worker.receiver.returns(), cancelled))
+            returns = worker.receiver.returns()
+            worker.channel.send(
+                Request(serial, pickler.file.getvalue(), classes, returns, cancelled)
+            )
         return _Pending(self._workers, worker, serial)
 
     def close(self) -> None:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from feedline.tensors import Alloc
 
+_LONGEST_RUN = 256
+
 
 @dataclasses.dataclass(slots=True)
 class Outcome:
@@ -16,6 +18,14 @@ class Outcome:
     """Raised by the batch after the last one here."""
     load: float = 1.0
     """The work done, as a multiple of what one task should ideally hold."""
+    cut_short: bool = False
+    """Whether the error arose within the last batch here, which holds the rows before it."""
+
+
+def next_run(run: int, outcome: Outcome) -> int:
+    """How many batches the next task should hold, after one of `run`."""
+    ideal = int(len(outcome.batches) / max(outcome.load, 1e-9))
+    return max(1, min(ideal, 4 * run, _LONGEST_RUN))
 
 
 class Place(NamedTuple):
@@ -35,6 +45,21 @@ class Future(Protocol):
     def result(self) -> Outcome: ...
 
     def cancel(self) -> object: ...
+
+
+class Finished(NamedTuple):
+    """The future of an outcome that is at hand."""
+
+    outcome: Outcome
+
+    def done(self) -> bool:
+        return True
+
+    def result(self) -> Outcome:
+        return self.outcome
+
+    def cancel(self) -> None:
+        pass
 
 
 class Executor(Protocol):

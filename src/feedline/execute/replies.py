@@ -27,6 +27,7 @@ class Reply(NamedTuple):
     """A pickle, or the offset of its slab and its length."""
     error: PackedError | None
     load: float
+    cut_short: bool
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -42,14 +43,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Memory lent for an earlier batch may be the user's by now.
             if slab is None or slab.offset in self._sender.lent:
                 if obj.nbytes < POOLED_FROM:
-                    return _small_array, (obj.shape, _brief(obj.dtype), bytearray(obj.tobytes()))
+                    return wire.reduce_array(obj)
                 original, obj = obj, empty(self._sender.pool.alloc, obj.shape, obj.dtype)
                 obj[...] = original
                 slab = slab_under(obj.base)
                 assert slab is not None
             self._roots[slab.offset] = obj.base
             start = _native.address(obj) - _native.address(obj.base)
-            layout = obj.shape, _brief(obj.dtype), start, obj.strides
+            layout = obj.shape, wire.brief_dtype(obj.dtype), start, obj.strides
             return wire.outside, ("array", slab.offset, *layout)
         if isinstance(obj, type) and id(obj) in self._sender.class_numbers:
             return wire.outside, ("type", self._sender.class_numbers[id(obj)])
@@ -58,24 +59,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _brief(dtype: np.dtype[Any]) -> Any:
-    return dtype.char if dtype.isbuiltin == 1 else dtype
-
-
-def _small_array(shape: tuple[int, ...], dtype: Any, data: bytearray) -> Array:
-    return np.ndarray(shape, dtype, data)
-
-
 class Sender:
     """The worker's end. Its pool lies in one growing file, which the loader has open too."""
 
     def __init__(self, descriptor: int, classes: list[type]) -> None:
         self._descriptor = descriptor
         self._size = 0
-        self._classes = classes  # keeps the ids below valid
-        self.class_numbers = {id(kind): number for number, kind in enumerate(classes)}
+        self.classes: list[type] = []
+        self.class_numbers: dict[int, int] = {}
+        self.learn(classes)
         self.pool = Pool(self._grow)
         self.lent: dict[int, Array] = {}
+
+    def learn(self, classes: list[type]) -> None:
+        for kind in classes:
+            self.class_numbers[id(kind)] = len(self.classes)
+            self.classes.append(kind)
 
     def take_back(self, offsets: list[int]) -> None:
         for offset in offsets:
@@ -102,7 +101,7 @@ class Sender:
         self.lent.update(roots)
         packed = None if outcome.error is None else pack_error(outcome.error, self._dumps)
         slabs = [(offset, len(root)) for offset, root in roots.items()]
-        return Reply(serial, slabs, batches, packed, outcome.load)
+        return Reply(serial, slabs, batches, packed, outcome.load, outcome.cut_short)
 
     def _dumps(self, value: object, roots: dict[int, Array] | None = None) -> bytes:
         pickler = _Pickler(self, roots)
@@ -139,7 +138,8 @@ class Receiver:
 
         data = reply.batches
         batches = loads(data if isinstance(data, bytes) else roots[data[0]][: data[1]])
-        return Outcome(batches, reply.error and unpack_error(reply.error, loads), reply.load)
+        error = reply.error and unpack_error(reply.error, loads)
+        return Outcome(batches, error, reply.load, reply.cut_short)
 
     def discard(self, reply: Reply) -> None:
         self._returned += [offset for offset, _ in reply.slabs]

@@ -1,22 +1,21 @@
 """A job as worker processes receive it: a pickle, with its large arrays laid out to be mapped."""
 
-import io
 import mmap
 import os
 import pickle
 import threading
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from feedline import _native
 from feedline.execute import wire
 from feedline.execute.culprit import find_culprit
-from feedline.tensors import Array, is_plain, is_tensor
+from feedline.execute.pickling import JobPickler
+from feedline.execute.pristine import Pristine
+from feedline.tensors import Array
 
-_SHARED_FROM = 4096
 _ALIGNMENT = 64
 _WRITE_BYTES = 32 * 2**20
 
@@ -31,37 +30,15 @@ class _View(NamedTuple):
     writable: bool
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.arrays: list[Array] = []
-        self.classes: list[type] = []
-
-    def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is np.ndarray or kind is np.memmap:
-            if obj.nbytes >= _SHARED_FROM and is_plain(obj.dtype):
-                self.arrays.append(obj)
-                return wire.outside, ("array", len(self.arrays) - 1)
-            return NotImplemented
-        if is_tensor(obj):
-            return wire.reduce_tensor(obj)
-        reduced = super().reducer_override(obj)
-        if reduced is not NotImplemented and isinstance(obj, type):
-            self.classes.append(obj)
-        return reduced
-
-
 class Snapshot:
     """Taking one is quick. `write` does the copying, and may run on another thread."""
 
-    def __init__(self, job: object) -> None:
-        pickled = io.BytesIO()
-        pickler = _Pickler(pickled)
+    def __init__(self, job: object, pristine: Pristine | None) -> None:
+        pickler = JobPickler(pristine)
         try:
             pickler.dump(job)
         except Exception as error:
-            culprit = find_culprit(job, lambda part: _Pickler(io.BytesIO()).dump(part))
+            culprit = find_culprit(job, pickler.fails)
             raise TypeError(
                 f"{culprit} cannot be sent to worker processes ({error}). Open handles inside "
                 "fl.source(factory=...), or use workers=0 or executor='thread'"
@@ -72,7 +49,7 @@ class Snapshot:
         self._pieces: list[tuple[int, Array]] = []
         self.size = 0
         views = self._lay_out(pickler.arrays)
-        index = pickle.dumps((views, pickled.getvalue()), pickle.HIGHEST_PROTOCOL)
+        index = pickle.dumps((views, pickler.file.getvalue()), pickle.HIGHEST_PROTOCOL)
         self.index_offset = self._append(np.frombuffer(index, np.uint8))
 
     def write(self, descriptor: int, stop: threading.Event) -> None:

@@ -15,16 +15,16 @@ _CLOSE_SECONDS = 2.0
 class _Pending:
     """A future of one lock: concurrent.futures costs as much as a whole small task."""
 
-    def __init__(self, task: Any) -> None:
-        self._task = task
+    def __init__(self, task: Any, runners: list[Callable[[Any], Outcome]]) -> None:
+        self._task, self._runners = task, runners
         self._outcome: Outcome | None = None
         self._finished = threading.Lock()
         self._finished.acquire()
 
-    def run(self, run: Callable[[Any], Outcome]) -> None:
+    def run(self, index: int) -> None:
         if (task := self._task) is not None:
             try:
-                self._outcome = run(task)
+                self._outcome = self._runners[index](task)
             except BaseException as error:  # such as SystemExit, which would end only this thread
                 self._outcome = Outcome([], error)
         self._finished.release()
@@ -41,10 +41,10 @@ class _Pending:
         self._task = None
 
 
-def _serve(tasks: "queue.SimpleQueue[_Pending | None]", run: Callable[[Any], Outcome]) -> None:
+def _serve(tasks: "queue.SimpleQueue[_Pending | None]", index: int) -> None:
     while pending := tasks.get():
-        pending.run(run)
-        del pending  # or its batches would stay leased while this thread waits
+        pending.run(index)
+        del pending  # A waiting thread must keep neither batches nor the loader alive.
 
 
 class Threads:
@@ -54,10 +54,11 @@ class Threads:
         self.workers = workers
         self._tasks: queue.SimpleQueue[_Pending | None] = queue.SimpleQueue()
         alloc = Pool().alloc
+        self._runners = [job(Place(self.name, index, workers, alloc)) for index in range(workers)]
         self._threads = [
             threading.Thread(
                 target=_serve,
-                args=(self._tasks, job(Place(self.name, index, workers, alloc))),
+                args=(self._tasks, index),
                 name=f"feedline-{index}",
                 daemon=True,
             )
@@ -70,7 +71,7 @@ class Threads:
         return True
 
     def submit(self, task: Any) -> Future:
-        pending = _Pending(task)
+        pending = _Pending(task, self._runners)
         self._tasks.put(pending)
         return pending
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from feedline import checks
 from feedline.execute.inline import Inline
 from feedline.execute.machine import spare_memory, usable_cpus
+from feedline.execute.pristine import Pristine
 from feedline.execute.protocol import Executor, Job, Outcome
 
 EXECUTORS = ("auto", "inline", "thread", "process")
@@ -39,9 +40,9 @@ class Timing(NamedTuple):
 
     batches: int
     waited: float
-    first_batch: Callable[[], Any]
-    """Gives a task of the first batch alone."""
-    batches_per_epoch: Callable[[], int]
+    probes: Callable[[], list[Any]]
+    """Gives small tasks that between them run all of the user's code."""
+    batches_per_epoch: Callable[[], int | None]
 
 
 @dataclasses.dataclass
@@ -79,6 +80,7 @@ class Tuner:
         self._inline = self.executor
         self._workers: Executor | None = None
         self._measuring: _Measuring | None = None
+        self._pristine: Pristine | None = None
         # User code may not be thread-safe, so only the user may put it on threads.
         natural = "process" if user_code else "thread"
         self._kind = natural if choice.executor == "auto" else choice.executor
@@ -86,6 +88,7 @@ class Tuner:
             return
         self._count = choice.workers or min(usable_cpus(), _MOST_WORKERS[self._kind])
         if choice == ("auto", None):
+            self._pristine = Pristine(job) if user_code else None
             self._measuring = self._measure()
             next(self._measuring)
             return
@@ -132,7 +135,7 @@ class Tuner:
         else:
             from feedline.execute.processes import Processes
 
-            self._workers = Processes(self._job, self._count, memory_limit)
+            self._workers = Processes(self._job, self._count, memory_limit, self._pristine)
         return self._workers
 
     def _measure(self) -> _Measuring:
@@ -147,7 +150,8 @@ class Tuner:
             while not workers.ready(wait=False):
                 yield
             if self._kind == "process":
-                yield from self._verify(workers)
+                for task in (yield).probes():
+                    yield from self._verify(workers, task)
             self.executor = workers
             if (yield from self._time_workers(workers)).cost < _CLEAR_GAIN * inline.cost:
                 return
@@ -161,7 +165,7 @@ class Tuner:
             window.add(timing)
             # A long epoch ahead is reason enough, without waiting for all of the patience.
             if window.waited > patience / 5 and (
-                window.cost * timing.batches_per_epoch() > 8 * patience
+                window.cost * (timing.batches_per_epoch() or 0) > 8 * patience
             ):
                 break
         return window
@@ -175,9 +179,8 @@ class Tuner:
             window.add((yield))
         return window
 
-    def _verify(self, workers: Executor) -> _Measuring:
+    def _verify(self, workers: Executor, task: Any) -> _Measuring:
         """A fresh process lacks what the program set up at run time, which may change the data."""
-        task = (yield).first_batch()
         pending = [workers.submit(task), workers.submit(task)]
         while not all(each.done() for each in pending):
             yield
@@ -185,14 +188,18 @@ class Tuner:
         ours = self._inline.submit(task).result()
         if theirs.error and not ours.error:
             raise RuntimeError(f"a batch failed in a worker process only: {theirs.error!r}")
+        # Workers that differ from each other draw fresh randomness, of which nothing is promised.
         if self._agree(ours, theirs) or not self._agree(theirs, others):
             return
-        # Code that disagrees even with itself is not pure, and nothing is promised of it.
         if self._agree(ours, self._inline.submit(task).result()):
             raise RuntimeError(
                 "a worker process made another batch from the same rows. The dataset depends on "
                 "something set at run time, such as a module's variable; set it in worker_init"
             )
+        raise RuntimeError(
+            "the dataset keeps state, such as a random generator, that every worker would repeat. "
+            "Draw from random_map's rng or the global generators, or reseed it in worker_init"
+        )
 
     def _agree(self, one: Outcome, other: Outcome) -> bool:
         return self._same(one.batches, other.batches)

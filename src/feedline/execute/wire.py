@@ -10,6 +10,11 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
+import numpy as np
+
+from feedline.tensors import Array, is_plain, is_tensor
+
 _HEADER = struct.Struct("<Q")
 _PATIENCE_SECONDS = 0.5
 
@@ -84,6 +89,41 @@ class Reader(pickle.Unpickler):
             suppliers = self._suppliers  # not self: the memo would make a cycle that delays leases
             return lambda kind, *arguments: suppliers[kind](*arguments)
         return super().find_class(module, name)
+
+
+def brief_dtype(dtype: np.dtype[Any]) -> Any:
+    return dtype.char if dtype.isbuiltin == 1 else dtype
+
+
+def reduce_array(array: Array) -> Any:
+    """Several times quicker than NumPy's own, and always writable afterwards."""
+    return _rebuild_array, (array.shape, brief_dtype(array.dtype), bytearray(array.tobytes()))
+
+
+def _rebuild_array(shape: tuple[int, ...], dtype: Any, data: bytearray) -> Array:
+    return np.ndarray(shape, dtype, data)
+
+
+class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A stream's records may be of classes that the snapshot lacks. Those join `classes`."""
+
+    def __init__(self, classes: list[type]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        self._classes = classes
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and is_plain(obj.dtype):
+            return reduce_array(obj)
+        if is_tensor(obj):
+            return reduce_tensor(obj)
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented or not isinstance(obj, type):
+            return reduced
+        if obj not in self._classes:
+            cloudpickle.dumps(obj)  # If it cannot be sent, this is the task to fail.
+            self._classes.append(obj)
+        return outside, ("type", self._classes.index(obj))
 
 
 def reduce_tensor(tensor: Any) -> Any:

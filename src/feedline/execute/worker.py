@@ -23,11 +23,14 @@ class Start(NamedTuple):
     workers: int
     index_offset: int
     argv: list[str]
+    torch_dtype: Any
 
 
 class Request(NamedTuple):
     serial: int
-    task: Any
+    task: bytes
+    classes: bytes | None
+    """A pickle of the classes that this worker has yet to learn."""
     returned: list[int]
     """Slabs that the loader has finished with."""
     cancelled: list[int]
@@ -70,6 +73,10 @@ def _serve(
     start: Start = inbox.get()
     sys.argv = start.argv
     try:
+        if start.torch_dtype not in (None, "float32"):
+            import torch
+
+            torch.set_default_dtype(getattr(torch, start.torch_dtype))
         job, classes = snapshot.restore(snapshot_file, start.index_offset)
     except BaseException as error:
         error.add_note("Raised while a worker process was loading the dataset")
@@ -82,8 +89,12 @@ def _serve(
         request: Request = inbox.get()
         sender.take_back(request.returned)
         try:
-            outcome = Outcome([]) if request.serial in cancelled else run(request.task)
-        except BaseException as error:  # such as SystemExit
+            if request.classes:
+                sender.learn(cloudpickle.loads(request.classes))
+            outcome = Outcome([])
+            if request.serial not in cancelled:
+                outcome = run(wire.Reader(request.task, type=sender.classes.__getitem__).load())
+        except BaseException as error:  # such as SystemExit, or a record that cannot be loaded
             outcome = Outcome([], error)
         channel.send(sender.pack(request.serial, outcome))
         cancelled.difference_update(request.cancelled)

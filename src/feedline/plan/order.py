@@ -90,12 +90,11 @@ class _Computed(Order):
     def __init__(self, rows: int, seed: int, function: Callable[..., Any]) -> None:
         super().__init__(rows, seed)
         self._function = function
-        self._sizes: dict[int, int] = {}
         self._recent: dict[int, Ids] = {}
         self._checksum: tuple[int, str] | None = None
 
     def size(self, epoch: int) -> int:
-        return self._sizes.get(epoch) or len(self._all_ids(epoch))
+        return len(self._all_ids(epoch))
 
     def rows_before(self, epoch: int) -> int:
         return sum(map(self.size, range(epoch)))
@@ -113,7 +112,6 @@ class _Computed(Order):
             ids = self._call(epoch)
             # Two are kept: the epoch being delivered and the one being prefetched.
             self._recent = {**dict(list(self._recent.items())[-1:]), epoch: ids}
-            self._sizes[epoch] = len(ids)
         return self._recent[epoch]
 
     def _call(self, epoch: int) -> Ids:

@@ -1,17 +1,26 @@
 """The saved state. A stored format: every later release must go on reading it."""
 
+import copy
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline import checks
-from feedline.plan.order import Order
+from feedline.plan.marks import Mark, Place, Spot
 from feedline.plan.task import Cursor
 
 FORMAT = 1
 _LONGEST_STRUCTURE = 300
-_COUNTS = ("epoch", "position", "step", "length", "seed")
-_TEXTS = ("order", "structure")
+_POSITION = ("epoch", "position", "step")
+
+
+class Identity(NamedTuple):
+    """What must be the same for the same batches to follow a position."""
+
+    length: int | None
+    seed: int
+    order: str
+    structure: str
 
 
 def abridge(structure: str) -> str:
@@ -22,48 +31,11 @@ def abridge(structure: str) -> str:
     return f"{text[: _LONGEST_STRUCTURE - 20]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
-def _identity(order: Order, structure: str) -> dict[str, Any]:
-    return {"length": order.rows, "seed": order.seed, "order": order.name, "structure": structure}
+def save(cursor: Cursor, identity: Identity) -> dict[str, Any]:
+    return {"feedline": FORMAT, **dict(zip(_POSITION, cursor)), **identity._asdict()}
 
 
-def save(cursor: Cursor, order: Order, structure: str) -> dict[str, Any]:
-    state = {"feedline": FORMAT, **cursor._asdict(), **_identity(order, structure)}
-    if cursor.position and (checksum := order.checksum(cursor.epoch)):
-        state["ids"] = checksum
-    return state
-
-
-def load(state: Any, order: Order, structure: str) -> Cursor:
-    """The state's cursor, once it is certain that the same batches follow it here."""
-    require_format(state)
-    for key in (*_COUNTS, *_TEXTS):
-        require_entry(state, key, str if key in _TEXTS else int)
-    differences = [
-        f"{key} {state[key]!r} in the state, but {value!r} here"
-        for key, value in _identity(order, structure).items()
-        if state[key] != value
-    ]
-    if differences:
-        raise ValueError(
-            f"the state is from another loader: {'; '.join(differences)}. Build the loader as it "
-            f"was, or start the epoch afresh with set_epoch({state['epoch']})"
-        )
-    cursor = Cursor(*(state[key] for key in Cursor._fields))
-    if cursor.position and state.get("ids") != order.checksum(cursor.epoch):
-        raise ValueError(
-            f"the state is from another order: order() now gives other ids for epoch {cursor.epoch}"
-        )
-    if cursor.step > cursor.position or (
-        cursor.position and cursor.position >= order.size(cursor.epoch)
-    ):
-        raise ValueError(
-            f"the state is damaged: step {cursor.step} at position {cursor.position} is impossible "
-            f"in an epoch of {order.size(cursor.epoch)} rows"
-        )
-    return cursor
-
-
-def require_format(state: Any) -> None:
+def load(state: Any, identity: Identity) -> Cursor:
     if not isinstance(state, Mapping) or "feedline" not in state:
         raise ValueError(
             f"this is not a Feedline state: {checks.brief(state)}. "
@@ -74,12 +46,60 @@ def require_format(state: Any) -> None:
             f"the state has format {state['feedline']!r}, and this Feedline reads format {FORMAT}. "
             "If a newer release saved it, upgrade"
         )
+    epoch, position, step = (count(state, key) for key in _POSITION)
+    differences = [
+        f"{key} {state[key]!r} in the state, but {value!r} here"
+        for key, value in identity._asdict().items()
+        if entry(state, key) != value
+    ]
+    if differences:
+        raise ValueError(
+            f"the state is from another loader: {'; '.join(differences)}. Build the loader as it "
+            f"was, or start the epoch afresh with set_epoch({epoch})"
+        )
+    cursor = Cursor(epoch, position, step)
+    if step > position:
+        raise ValueError(f"the state is damaged: step {step} at position {position} is impossible")
+    return cursor
 
 
-def require_entry(state: Mapping[str, Any], key: str, kind: type) -> None:
-    if key not in state:
+def save_place(place: Place) -> dict[str, Any]:
+    return {
+        "cycle": place.mark.cycle,
+        "index": place.mark.index,
+        "skip": place.skip,
+        "epoch_size": place.epoch_size,
+        **copy.deepcopy(place.mark.spot._asdict()),
+    }
+
+
+def load_place(saved: Any) -> Place:
+    cycle, index, skip, records, part, offset = (
+        count(saved, key) for key in ("cycle", "index", "skip", "records", "part", "offset")
+    )
+    if not offset <= records <= index:
+        raise ValueError(f"the state is damaged: {offset=}, {records=} and {index=} disagree")
+    spot = Spot(records, part, offset, entry(saved, "first"), copy.deepcopy(entry(saved, "own")))
+    size = None if entry(saved, "epoch_size") is None else count(saved, "epoch_size")
+    return Place(Mark(cycle, index, spot), skip, size)
+
+
+def require_within(cursor: Cursor, size: int) -> None:
+    if cursor.position >= size:
+        raise ValueError(
+            f"the state is damaged: step {cursor.step} at position {cursor.position} is impossible "
+            f"in an epoch of {size} rows"
+        )
+
+
+def entry(state: Any, key: str) -> Any:
+    if not isinstance(state, Mapping) or key not in state:
         raise ValueError(f"the state is damaged: it has no {key!r}")
-    value = state[key]
-    limit = float("inf") if key == "seed" else 2**63 - 1
-    if type(value) is not kind or (isinstance(value, int) and not 0 <= value <= limit):
+    return state[key]
+
+
+def count(state: Any, key: str) -> int:
+    value = entry(state, key)
+    if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError(f"the state is damaged: its {key!r} is {checks.brief(value)}")
+    return value

@@ -1,22 +1,25 @@
 """A run of consecutive batches: the unit of planning and of hand-off to workers."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.plan.marks import Place
 from feedline.tensors import Ids
 
 
 class Cursor(NamedTuple):
-    """Where the next batch starts. It is the same on every rank."""
+    """Where the next batch starts."""
 
     epoch: int = 0
     position: int = 0
     """Rows of the epoch's global order that lie before it."""
     step: int = 0
     """Batches that began in this epoch before it."""
+    place: Place | None = None
+    """Where a stream stands."""
 
 
 class Rows(NamedTuple):
@@ -26,6 +29,8 @@ class Rows(NamedTuple):
     epochs: Ids
     positions: Ids
     seed: int
+    records: list[Any] | None = None
+    """A stream's rows travel with the task, since they cannot be read by id."""
 
     @classmethod
     def by_hand(cls, ids: Ids) -> "Rows":
@@ -33,10 +38,20 @@ class Rows(NamedTuple):
         return cls(ids, np.zeros(len(ids), np.int64), ids, 0)
 
     def pick(self, which: slice | Ids) -> "Rows":
-        return Rows(self.ids[which], self.epochs[which], self.positions[which], self.seed)
+        ids, epochs, positions, seed, records = self
+        if records is not None:
+            assert isinstance(which, slice)
+            records = records[which]
+        return Rows(ids[which], epochs[which], positions[which], seed, records)
 
     def at(self, ids: Ids) -> "Rows":
         return Rows(ids, self.epochs, self.positions, self.seed)
+
+
+class RawBlocks(NamedTuple):
+    """The other kind of task: a stream's records, to pass through `filter` and `flat_map`."""
+
+    blocks: list[Rows]
 
 
 class Info(NamedTuple):
@@ -68,6 +83,8 @@ class Task:
     """Batch i holds the rows from cuts[i] to cuts[i + 1]."""
     real: int
     """The rows from here on are filler."""
+    cursors: list[Cursor] | None = None
+    """The cursor before each batch, where arithmetic cannot give it."""
 
     def __len__(self) -> int:
         return len(self.cuts) - 1
@@ -75,7 +92,9 @@ class Task:
     def cursor(self, done: int) -> Cursor:
         if done == len(self):
             return self.end
-        epoch, position, step = self.start
+        if self.cursors:
+            return self.cursors[done]
+        epoch, position, step, _ = self.start
         return Cursor(epoch, position + done * self.stride, step + done)
 
     def batch_rows(self, index: int) -> Rows:
@@ -94,4 +113,17 @@ class Task:
             self.rows.pick(slice(base, top)),
             [cut - base for cut in self.cuts[first : last + 1]],
             min(self.real, top) - base,
+            self.cursors and self.cursors[first:last],
+        )
+
+    def info(self, index: int, fraction: float) -> Info:
+        """`fraction` is how much of its epoch lies before the cursor after this batch."""
+        before, after = self.cursor(index), self.cursor(index + 1)
+        return Info(
+            before.epoch,
+            before.step,
+            self.rows.ids[self.cuts[index] : self.cuts[index + 1]].copy(),
+            self.valid(index),
+            after.epoch > before.epoch,
+            float(after.epoch + fraction),
         )

@@ -1,0 +1,226 @@
+"""Reads a stream's records in their order, from any mark, and says where it stands."""
+
+import collections
+import copy
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline import _native, checks
+from feedline.batch.compare import checksum
+from feedline.datasets.streamed import Opening, Origin
+from feedline.plan.marks import Mark, Spot
+from feedline.plan.randomness import derive
+from feedline.plan.task import Rows
+
+
+class Block(NamedTuple):
+    """Consecutive records of one cycle."""
+
+    mark: Mark
+    end: Mark
+    ids: Sequence[int]
+    records: list[Any]
+    error: BaseException | None = None
+    """What stopped the stream after these records."""
+
+    @property
+    def ends_cycle(self) -> bool:
+        return self.end.cycle != self.mark.cycle
+
+    def rows(self, seed: int) -> Rows:
+        ids = np.array(self.ids, np.int64)
+        return Rows(ids, np.full(len(ids), self.mark.cycle, np.int64), ids, seed, self.records)
+
+
+class Reading:
+    """One loader's view of a stream: which parts it reads, and in what order."""
+
+    def __init__(self, origin: Origin, seed: int, shuffle: bool, shard: tuple[int, int]) -> None:
+        self.origin, self.seed = origin, seed
+        self.shuffle = shuffle
+        self.rank, self.world_size = shard if origin.parts is not None else (0, 1)
+        self._last_iterator: Callable[[], object] = lambda: None
+
+    def blocks(
+        self, mark: Mark, size: int, seed_globals: Callable[[int], None]
+    ) -> Generator[Block, None, None]:
+        """Blocks of `size` records, cycle after cycle, until one holds an error."""
+        while True:
+            records = _Records(self, mark, seed_globals)
+            order = _Window(self, records, mark) if self.shuffle else records
+            try:
+                while True:
+                    ids: list[int] = []
+                    taken: list[Any] = []
+                    try:
+                        order.read(size, ids, taken)
+                        end = Mark(mark.cycle + 1)
+                        if len(taken) == size:
+                            end = Mark(mark.cycle, mark.index + size, order.spot())
+                    except Exception as error:
+                        where = f"by {self.origin.name} after {records.count} records"
+                        yield Block(mark, mark, ids, taken, checks.blame(error, where))
+                        return
+                    block, mark = Block(mark, end, ids, taken), end
+                    yield block
+                    if block.ends_cycle:
+                        break
+            finally:
+                records.close()
+
+    def part_numbers(self, cycle: int) -> list[int]:
+        if self.origin.parts is None:
+            return [0]
+        own = np.arange(self.rank, len(self.origin.parts), self.world_size)
+        if self.shuffle:
+            key = derive(self.seed, "parts", cycle, self.rank)
+            own = own[_native.permute(key, len(own), np.arange(len(own), dtype=np.int64))]
+        numbers: list[int] = own.tolist()
+        return numbers
+
+    def require_fresh(self, iterator: Iterator[Any]) -> None:
+        """A class may reset itself in `__iter__`. A generator or built-in iterator cannot."""
+        if iterator is self._last_iterator() and not inspect.isfunction(type(iterator).__iter__):
+            raise RuntimeError(
+                f"the stream must start again, but its {type(iterator).__name__} can be read only "
+                "once. Pass fl.stream a function that makes a fresh one"
+            )
+        # Weakly where possible, so that a generator ends on the thread that reads it.
+        is_generator = inspect.isgenerator(iterator)
+        self._last_iterator = weakref.ref(iterator) if is_generator else lambda: iterator
+
+
+class _Records:
+    """One cycle's records as they come, part after part."""
+
+    def __init__(self, reading: Reading, mark: Mark, seed_globals: Callable[[int], None]) -> None:
+        self._reading, self._cycle, self._seed_globals = reading, mark.cycle, seed_globals
+        self._numbers = reading.part_numbers(mark.cycle)
+        self.count, self._part, self._offset, self._first, self._own = mark.spot
+        self._iterator: Iterator[Any] | None = None
+        self._keeper: Any = None
+        """The iterator, or else the iterable, if it has a state of its own."""
+
+    def read(self, size: int, ids: list[int], into: list[Any]) -> None:
+        """Appends up to `size` records. Those before an error are appended too."""
+        full = len(into) + size
+        while len(into) < full and self._part < len(self._numbers):
+            iterator = self._iterator = self._open() if self._iterator is None else self._iterator
+            before = len(into)
+            try:
+                into.extend(itertools.islice(iterator, full - before))
+            finally:
+                got = len(into) - before
+                if got and not self._offset:
+                    self._first = checksum(into[before])
+                ids += range(self.count, self.count + got)
+                self.count, self._offset = self.count + got, self._offset + got
+            if len(into) < full:
+                self.close()
+                self._part, self._offset, self._first, self._own = self._part + 1, 0, None, None
+
+    def spot(self) -> Spot:
+        own = self._own if self._keeper is None else copy.deepcopy(self._keeper.state_dict())
+        return Spot(self.count, self._part, self._offset, self._first, own)
+
+    def close(self) -> None:
+        # Dropped, not closed: a generator that only we hold runs its cleanup now, on this thread.
+        self._iterator = self._keeper = None
+
+    def _open(self) -> Iterator[Any]:
+        reading, number = self._reading, self._numbers[self._part]
+        parts = reading.origin.parts
+        self._seed_globals(derive(reading.seed, "stream", self._cycle, number))
+        part = None if parts is None else parts[number]
+        iterable = reading.origin.open(Opening(part, reading.seed, self._cycle))
+        if hasattr(iterable, "set_epoch"):
+            iterable.set_epoch(self._cycle)
+        iterator = iter(iterable)
+        self._keeper = next(filter(_has_state, (iterator, iterable)), None)
+        if self._keeper is not None and self._own is not None:
+            self._keeper.load_state_dict(copy.deepcopy(self._own))
+            # An iterable takes up a loaded state when it is next iterated.
+            return onward(iterator if self._keeper is iterator else iter(iterable))
+        reading.require_fresh(iterator)
+        iterator = onward(iterator)
+        if self._offset:
+            self._skip(iterator)
+        return iterator
+
+    def _skip(self, iterator: Iterator[Any]) -> None:
+        skipped = enumerate(itertools.islice(iterator, self._offset), 1)
+        ends = [*itertools.islice(skipped, 1), *collections.deque(skipped, maxlen=1)]
+        found = ends[-1][0] if ends else 0
+        if found < self._offset:
+            raise RuntimeError(
+                f"cannot go on after record {self._offset}: the stream now ends after {found}"
+            )
+        if checksum(ends[0][1]) != self._first:
+            checks.warn(
+                "The stream began with another record this time, so going on from the saved "
+                "position may repeat or miss records. Make its order the same for the same epoch"
+            )
+
+
+def onward(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Safe to slice again and again, which calls `__iter__`: some classes start over in that."""
+    return iterator if inspect.isgenerator(iterator) else map(next, itertools.repeat(iterator))
+
+
+def _has_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+class _Window:
+    """Permutes each run of `window` records, and reads the next run as this one goes out.
+
+    So one window's worth is held, and going on from a mark reads only its window again.
+    """
+
+    def __init__(self, reading: Reading, records: _Records, mark: Mark) -> None:
+        self._reading, self._records, self._cycle = reading, records, mark.cycle
+        self._size = reading.origin.window
+        self._skip = mark.index - mark.spot.records
+        self._spot = self._next_spot = mark.spot
+        self._left: list[tuple[int, Any]] = []
+        """What is still to go out of this window, last first."""
+        self._next: list[Any] = []
+        self._error: Exception | None = None
+
+    def read(self, size: int, ids: list[int], into: list[Any]) -> None:
+        while size and (self._left or self._turn()):
+            going = self._left[: -size - 1 : -1]
+            del self._left[-size:]
+            new_ids, records = zip(*going)
+            ids += new_ids
+            into += records
+            size -= len(going)
+            self._read_next(len(going))
+
+    def spot(self) -> Spot:
+        return self._spot if self._left else self._next_spot
+
+    def _read_next(self, size: int) -> None:
+        try:
+            if self._error is None:
+                self._records.read(min(size, self._size - len(self._next)), [], self._next)
+        except Exception as error:  # It is raised when its window is due.
+            self._error = error
+
+    def _turn(self) -> bool:
+        self._read_next(self._size)
+        if self._error is not None:
+            raise self._error
+        records, self._next = self._next, []
+        self._spot, self._next_spot = self._next_spot, self._records.spot()
+        first = self._spot.records
+        key = derive(self._reading.seed, "window", self._cycle, first, self._reading.rank)
+        places = np.arange(len(records) - 1, self._skip - 1, -1, dtype=np.int64)
+        order = _native.permute(key, len(records), places).tolist()
+        self._left, self._skip = [(first + at, records[at]) for at in order], 0
+        return bool(self._left)

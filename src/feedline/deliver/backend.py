@@ -1,0 +1,66 @@
+"""What delivery needs of a framework."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline.tensors import Array, from_tensor, is_tensor
+
+_FRAMEWORK_OF_PACKAGE = {
+    "torch": "torch",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "paddle": "paddle",
+    "cupy": "cupy",
+}
+
+
+def framework_of(value: object) -> str | None:
+    """The framework that an array or a device belongs to, if not NumPy."""
+    packages = (base.__module__.partition(".")[0] for base in type(value).__mro__)
+    return next(filter(None, map(_FRAMEWORK_OF_PACKAGE.get, packages)), None)
+
+
+def numbers_in(value: Any) -> Array | None:
+    """Any framework's array as a NumPy one. None for dates, text and other objects."""
+    if type(value) is np.ndarray:
+        array: Array | None = value
+    elif isinstance(value, str | bytes):
+        return None
+    elif isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif is_tensor(value):
+        array = from_tensor(value)
+    elif hasattr(value, "dtype") and (framework := framework_of(value)):
+        array = value.get() if framework == "cupy" else np.asarray(value)
+    else:
+        return None
+    if array is None or array.dtype.kind not in "biufc":
+        return None
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class Backend:
+    """NumPy, and the base of the others."""
+
+    transfers = False
+    """Whether delivery copies, so that it can fail, and is worth starting a batch early."""
+
+    def __init__(self, device: Any) -> None:
+        if device is not None and not (isinstance(device, str) and device == "cpu"):
+            framework = framework_of(device) or "torch"
+            raise ValueError(f"device={device!r} needs a framework, as in framework={framework!r}")
+
+    def on_host(self, value: Any) -> Any:
+        array = numbers_in(value) if framework_of(value) else None
+        return value if array is None else array
+
+    def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
+        """`has_rows` says whether the value's first axis is the batch's."""
+        return self.on_host(value)
+
+    def begin(self, convert: Callable[[], Any]) -> Callable[[], Any]:
+        """Starts a batch's transfer. The function returned gives the batch, safe to use."""
+        batch = convert()
+        return lambda: batch

@@ -1,0 +1,58 @@
+"""JAX: arrays on one device, or global arrays over a sharding."""
+
+from typing import Any
+
+import jax
+
+from feedline.batch.casting import cast
+from feedline.deliver.backend import Backend, numbers_in
+from feedline.tensors import Array
+
+
+class Jax(Backend):
+    transfers = True
+
+    def __init__(self, device: Any) -> None:
+        if isinstance(device, str):
+            platform, _, index = device.partition(":")
+            try:
+                device = jax.local_devices(backend=platform)[int(index or 0)]
+            except (RuntimeError, IndexError, ValueError) as error:
+                raise ValueError(f"JAX has no device {device!r}: {error}") from None
+        if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
+            raise ValueError(f"device={device!r} is neither a JAX device nor a sharding")
+        self._device: Any = device
+
+    def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
+        array = value if isinstance(value, jax.Array) else numbers_in(value)
+        if array is None:
+            return value
+        if array is not value or not isinstance(array, jax.Array):
+            array = _narrowed(array, where)
+        if not isinstance(self._device, jax.sharding.NamedSharding):
+            return jax.device_put(array, self._device)
+        sharding = self._sharding(array.ndim if has_rows else 0, where)
+        try:
+            if sharding.is_fully_addressable:
+                return jax.device_put(array, sharding)
+            return jax.make_array_from_process_local_data(sharding, array)
+        except ValueError as error:
+            raise ValueError(
+                f"{where}: shape {array.shape} does not split over {sharding.spec} of the mesh "
+                f"{dict(sharding.mesh.shape)}. Choose one that does, with last='fill' or 'drop'"
+            ) from error
+
+    def _sharding(self, axes: int, where: object) -> Any:
+        """One sharding serves all fields, so each takes as much of it as it has axes for."""
+        if not axes and not self._device.is_fully_addressable:
+            raise ValueError(f"{where} has no batch axis to spread over hosts. Set to_device=False")
+        spec = jax.sharding.PartitionSpec(*self._device.spec[:axes])
+        return jax.sharding.NamedSharding(
+            self._device.mesh, spec, memory_kind=self._device.memory_kind
+        )
+
+
+def _narrowed(array: Array, where: object) -> Array:
+    """Without x64, JAX would cut 64-bit values to 32 bits unchecked."""
+    advice = "Turn on jax_enable_x64, or set to_device=False on the field"
+    return cast(array, jax.dtypes.canonicalize_dtype(array.dtype), where, advice=advice)

@@ -1,0 +1,84 @@
+"""Pickles a job for worker processes, where cloudpickle alone would fail or go wrong."""
+
+import functools
+import io
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from feedline.execute import wire
+from feedline.execute.pristine import Pristine
+from feedline.tensors import Array, is_plain, is_tensor
+
+_SHARED_FROM = 4096
+_CACHED_FUNCTION = type(functools.cache(id))
+
+
+class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves large arrays out, and notes the classes that it sends by value."""
+
+    def __init__(self, pristine: Pristine | None) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[Array] = []
+        self.classes: list[type] = []
+        self._pristine = pristine
+
+    def fails(self, part: object) -> bool:
+        if isinstance(part, str | bytes | int | float | None):
+            return False
+        try:
+            JobPickler(None).dump(part)
+        except Exception:
+            return True
+        return False
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is np.ndarray or kind is np.memmap:
+            if obj.nbytes >= _SHARED_FROM and is_plain(obj.dtype):
+                self.arrays.append(obj)
+                return wire.outside, ("array", len(self.arrays) - 1)
+            return NotImplemented
+        if is_tensor(obj):
+            return wire.reduce_tensor(obj)
+        if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
+            # cloudpickle would send its text, in which the file's byte offsets are wrong.
+            raise TypeError("cannot pickle an open text file")
+        if kind is _CACHED_FUNCTION and obj.__module__ == "__main__":
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is functools.cached_property:
+            return kind, (obj.func,), {"attrname": obj.attrname}
+        if getattr(kind, "_left_out_of_workers", False) is True:
+            return type(None), ()
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type):
+            if reduced is not NotImplemented:
+                self.classes.append(obj)
+            return reduced
+        return self._instance(obj) if reduced is NotImplemented else reduced
+
+    def _instance(self, obj: Any) -> Any:
+        state = self._pristine and self._pristine.without_handles(obj, self.fails)
+        kind: Any = type(obj)
+        # A wrapper's __getattr__ would recurse for ever when pickle looks for __setstate__.
+        if state is None and not hasattr(kind, "__getattr__"):
+            return NotImplemented
+        methods = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+        if any(getattr(kind, name, None) is not getattr(object, name, None) for name in methods):
+            return NotImplemented
+        make, arguments, own, *items = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if not isinstance(own, dict):
+            return NotImplemented
+        return make, arguments, own if state is None else state, *items, _set_attributes
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    vars(obj).update(attributes)

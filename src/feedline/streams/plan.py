@@ -1,0 +1,250 @@
+"""Cuts a stream's rows into steps, and gives one rank its share."""
+
+import math
+import os
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.datasets.base import Source
+from feedline.datasets.reading import Reading
+from feedline.datasets.streamed import Origin, last_sift
+from feedline.execute.protocol import Executor
+from feedline.plan import state
+from feedline.plan.batching import Batching
+from feedline.plan.marks import Mark, Place
+from feedline.plan.task import Cursor, Rows, Task
+from feedline.streams.backlog import Backlog
+from feedline.streams.sifting import Sifter
+from feedline.streams.tape import Tape, TapeOptions
+
+_SIFTED_BLOCK = 32
+_PLANNING_SECONDS = 0.004
+
+
+class _Step(NamedTuple):
+    rows: slice
+    """This rank's, of the backlog."""
+    filler: list[int]
+    used: int
+    """Rows that leave the backlog."""
+    after: Cursor
+    """Still without its place."""
+
+
+class StreamPlan:
+    """Unlike an indexed plan it has state, which a cursor other than the expected one rewinds."""
+
+    def __init__(
+        self, source: Source, reading: Reading, batching: Batching, options: TapeOptions
+    ) -> None:
+        origin = reading.origin
+        _require_shardable(origin, batching)
+        self._batching, self._reading = batching, reading
+        self._own_parts = reading.world_size > 1
+        self._sifts = last_sift(source) is not None
+        block = batching.batch_size if self._own_parts else batching.stride
+        self._options = options._replace(
+            block_size=min(block, _SIFTED_BLOCK) if self._sifts else block
+        )
+        order = f"shuffled in windows of {origin.window}" if reading.shuffle else "sequential"
+        structure = state.abridge(source.describe())
+        self._identity = state.Identity(origin.epoch_size, reading.seed, order, structure)
+        self.first = Cursor(place=Place(Mark(0), 0, None))
+        if origin.epoch_size is not None:
+            self.first = self.resized(self.first, origin.epoch_size)
+        self.rows: int | None = None
+        self.can_drift = batching.world_size > 1 and reading.shuffle
+        self._reset()
+
+    def _reset(self) -> None:
+        self._tape = Tape(self._reading, self._options)
+        self._sifter = Sifter(self._tape, self._reading.seed, self._sifts, self._reading.rank << 44)
+        self._backlog = Backlog(self._sifter)
+        self._expected: tuple[Cursor, Executor] | None = None
+        self._process = os.getpid()
+
+    @property
+    def read_seconds(self) -> float:
+        return self._tape.read_seconds
+
+    def next(self, cursor: Cursor, batches: int, executor: Executor, wait: bool) -> Task | None:
+        if self._process != os.getpid():  # A fork has no reader thread.
+            self._reset()
+        expected, self._expected = self._expected, None  # An exception leaves it to be rewound.
+        if expected != (cursor, executor):
+            self._backlog.seek(_place(cursor))
+        task = self._cut(cursor, batches, executor, wait)
+        self._expected = task.end if task else cursor, executor
+        if task is None and wait:
+            error = self._backlog.error
+            assert error is not None
+            self._expected = None
+            if self._tape.has_failed():
+                self._tape.close()
+            raise error
+        return task
+
+    def _cut(self, cursor: Cursor, batches: int, executor: Executor, wait: bool) -> Task | None:
+        columns: tuple[list[Any], ...] = [], [], [], []
+        cursors, cuts, real = [cursor], [0], 0
+        deadline = math.inf
+        while len(cursors) <= batches and time.perf_counter() < deadline:
+            step = self._step(cursors[-1], executor, wait and len(cursors) == 1)
+            if step is None:
+                break
+            for column, rows in zip(columns, self._backlog.columns()):
+                column += rows[step.rows]
+                real = len(column)
+                column += map(rows.__getitem__, step.filler)
+            cuts.append(len(columns[0]))
+            place = self._backlog.drop(step.used, _place(cursor).epoch_size)
+            cursors.append(Cursor(*step.after[:3], place))
+            if step.after.epoch != cursor.epoch:
+                break
+            deadline = min(deadline, time.perf_counter() + _PLANNING_SECONDS)
+        if len(cursors) == 1:
+            return None
+        ids, cycles, positions = (np.array(column, np.int64) for column in columns[1:])
+        taken = Rows(ids, cycles, positions, self._reading.seed, columns[0])
+        return Task(cursor, cursors.pop(), self._batching.stride, taken, cuts, real, cursors)
+
+    def _step(self, cursor: Cursor, executor: Executor, wait: bool) -> _Step | None:
+        size = _place(cursor).epoch_size
+        if size is None:
+            return self._step_of_pass(cursor, executor, wait)
+        batching = self._batching
+        left, stride = size - cursor.position, batching.stride
+        taken = stride if batching.last == "wrap" else min(stride, left)
+        after = Cursor(cursor.epoch, cursor.position + stride, cursor.step + 1)
+        if batching.steps(left) == 1:
+            epochs, position = divmod(cursor.position + taken, size)
+            after = Cursor(cursor.epoch + epochs, position) if epochs else Cursor(cursor.epoch + 1)
+        step = self._share(taken, after)
+        while len(self._backlog.records) < max(step.used, 1):
+            if not self._backlog.pull(executor, wait, True):
+                return None
+        return step
+
+    def _step_of_pass(self, cursor: Cursor, executor: Executor, wait: bool) -> _Step | None:
+        """Without an epoch size, only reading on tells whether a step is the epoch's last."""
+        backlog, batching, stride = self._backlog, self._batching, self._batching.stride
+        enough = 2 * stride if batching.last == "drop" else stride + 1
+        while (left := backlog.rows_in_cycle()) is None and len(backlog.records) < enough:
+            # A new pass is begun only on demand, so that it sees what was changed between epochs.
+            if not backlog.pull(executor, wait, wait):
+                if backlog.error is None or len(backlog.records) < stride:
+                    return None
+                break
+        if left is None or left >= enough:
+            return self._share(
+                stride, Cursor(cursor.epoch, cursor.position + stride, cursor.step + 1)
+            )
+        if batching.last == "wrap":
+            return self._wrapped_step(executor, wait)
+        if batching.last != "drop":
+            return self._share(left, Cursor(cursor.epoch + 1))
+        if left < stride and cursor.position:
+            raise ValueError(
+                f"the loaded state leaves {left} rows of its epoch, too few for a step of {stride} "
+                f"under last='drop'. Call set_epoch({cursor.epoch + 1}) to go on"
+            )
+        if left < stride:
+            raise batching.nothing_left_by_drop(left)
+        return self._share(stride, Cursor(cursor.epoch + 1))._replace(used=left)
+
+    def _wrapped_step(self, executor: Executor, wait: bool) -> _Step | None:
+        backlog, stride = self._backlog, self._batching.stride
+        # The row after the step tells which epoch comes next, unless the step ends one exactly.
+        while len(backlog.records) <= stride and not backlog.ends_at(stride):
+            if not backlog.pull(executor, wait, wait):
+                return None
+        cycles = backlog.cycles[:stride]
+        if backlog.ends_at(stride):
+            return self._share(stride, Cursor(cycles[-1] + 1))
+        return self._share(stride, Cursor(cycles[-1], cycles.count(cycles[-1])))
+
+    def _share(self, taken: int, after: Cursor) -> _Step:
+        """Of a step that takes `taken` rows over all ranks."""
+        batching = self._batching
+        have = len(range(batching.rank, taken, batching.world_size))
+        filler = batching.filler(have, taken) if taken < batching.stride else []
+        if self._own_parts:
+            return _Step(slice(have), [slot % max(have, 1) for slot in filler], have, after)
+        return _Step(slice(batching.rank, taken, batching.world_size), filler, taken, after)
+
+    def delivered(self, cursor: Cursor) -> None:
+        self._tape.release(_place(cursor).mark)
+
+    def length(self, cursor: Cursor) -> int | None:
+        size = _place(cursor).epoch_size
+        return None if size is None else cursor.step + self._batching.steps(size - cursor.position)
+
+    def fraction(self, cursor: Cursor) -> float:
+        size = _place(cursor).epoch_size
+        return cursor.position / size if size else 0.0
+
+    def start_of(self, epoch: int, now: Cursor) -> Cursor:
+        place = _place(now)
+        return Cursor(epoch, place=place if place.epoch_size else Place(Mark(epoch), 0, None))
+
+    def resized(self, cursor: Cursor, size: int) -> Cursor:
+        if self._batching.steps(size) == 0:
+            raise self._batching.nothing_left_by_drop(size)
+        place = _place(cursor)._replace(epoch_size=size)
+        if self._batching.steps(size - cursor.position) <= 0:
+            return Cursor(cursor.epoch + 1, place=place)
+        return cursor._replace(place=place)
+
+    def save(self, cursor: Cursor) -> dict[str, Any]:
+        saved = {**state.save(cursor, self._identity), "stream": state.save_place(_place(cursor))}
+        if self._reading.origin.parts is not None:
+            saved["shard"] = [self._reading.rank, self._reading.world_size]
+        return saved
+
+    def load(self, saved: Any) -> Cursor:
+        cursor = state.load(saved, self._identity)
+        place = state.load_place(state.entry(saved, "stream"))
+        shard = [self._reading.rank, self._reading.world_size]
+        if self._reading.origin.parts is not None and state.entry(saved, "shard") != shard:
+            raise ValueError(
+                f"the state is of (rank, world_size) {saved['shard']}, and this is {shard}. A "
+                "stream with parts has a state for each rank, and needs the same number of ranks"
+            )
+        cursor = cursor._replace(place=place)
+        if place.epoch_size is None:
+            return cursor
+        state.require_within(cursor, place.epoch_size)
+        return self.resized(cursor, place.epoch_size)
+
+    def probes(self, task: Task) -> list[Any]:
+        return [task.part(0, 1), *([self._sifter.last_task] if self._sifter.last_task else [])]
+
+    def renewed(self) -> "StreamPlan":
+        return self
+
+    def close(self) -> None:
+        if self._process == os.getpid():
+            self._tape.close()
+        self._expected = None
+
+
+def _place(cursor: Cursor) -> Place:
+    assert cursor.place is not None
+    return cursor.place
+
+
+def _require_shardable(origin: Origin, batching: Batching) -> None:
+    if origin.parts is None or batching.world_size == 1:
+        return
+    if origin.epoch_size is None:
+        raise ValueError(
+            "ranks that read their own parts would finish at different steps. Give the stream an "
+            "epoch_size, or read all parts in one factory, which every rank then reads and slices"
+        )
+    if len(origin.parts) < batching.world_size:
+        raise ValueError(
+            f"{len(origin.parts)} parts are too few for {batching.world_size} ranks. Make more, "
+            "or read them all in one factory, which every rank then reads and slices"
+        )
