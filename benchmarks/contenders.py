@@ -1,7 +1,8 @@
 """Each loader, set up as its documentation advises. All give a function that runs one epoch."""
 
 import itertools
-from collections.abc import Callable, Iterable
+import multiprocessing
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,52 @@ def pytorch_padded(rows: list[Any], batch_size: int, workers: int) -> Epoch:
     return pytorch(list(map(torch.from_numpy, rows)), batch_size, workers, pad)
 
 
-def pad_with_numpy(samples: list[Any]) -> Any:
+def pytorch_iterable(data: Any, batch_size: int, workers: int) -> Epoch:
+    from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+    class Sharded(IterableDataset[Any]):
+        def __iter__(self) -> Any:
+            worker = get_worker_info()
+            return data.read(worker.id, worker.num_workers) if worker else data.read()
+
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    return DataLoader(Sharded(), batch_size, **options).__iter__
+
+
+def paddle(data: Any, batch_size: int, mode: str, through_feedline: bool = False) -> Epoch:
+    import paddle
+
+    from feedline.compat.paddle import PyReader
+
+    paddle.enable_static()
+    x, y = paddle.static.data("x", [-1, 16], "float32"), paddle.static.data("y", [-1], "int64")
+    reader = (PyReader if through_feedline else paddle.base.io.PyReader)([x, y], capacity=64)
+    if mode == "samples":
+        reader.decorate_sample_generator(data.read, batch_size, places=paddle.CPUPlace())
+    else:
+        lists = paddle.batch(data.read, batch_size)
+        reader.decorate_sample_list_generator(lists, places=paddle.CPUPlace())
+    return lambda: (feeds[0] for feeds in reader())
+
+
+def bare(data: Any, batch_size: int) -> Epoch:
+    """No loader: two processes each read half an epoch, and send it back in one message."""
+    pool, rng = multiprocessing.Pool(2), np.random.default_rng(0)
+
+    def epoch() -> Iterable[Any]:
+        halves = np.split(rng.permutation(len(data)), 2)
+        for x, y in pool.starmap(_read_all, [(data, half.tolist()) for half in halves]):
+            for start in range(0, len(y), batch_size):
+                yield x[start : start + batch_size], y[start : start + batch_size]
+
+    return epoch
+
+
+def _read_all(data: Any, ids: list[int]) -> tuple[Any, ...]:
+    return tuple(map(np.array, zip(*map(data.__getitem__, ids))))
+
+
+def pad_with_numpy(samples: Sequence[Any]) -> Any:
     batch = np.zeros((len(samples), max(map(len, samples))), samples[0].dtype)
     for row, sample in zip(batch, samples):
         row[: len(sample)] = sample

@@ -64,7 +64,9 @@ def _serve(workload: str, setup: tuple[str, str], data: Any, pipe: Connection) -
     if seconds is None:
         return
     (work, order), (again, next_order) = _inspect(epoch), _inspect(epoch)
-    pipe.send(work if work == again and order != next_order else None)
+    pipe.send(
+        work if work == again and (order != next_order) == WORKLOADS[workload].shuffled else None
+    )
 
 
 @contextlib.contextmanager
@@ -113,7 +115,7 @@ def measure(
     expected = works[setups[0]]
     for setup, work in works.items():
         if work is None or work != expected:
-            raise SystemExit(f"{setup} did not deliver the same rows, reshuffled, as {setups[0]}")
+            raise SystemExit(f"{setup} did not deliver the same work as {setups[0]}")
     rows = sum(expected.batch_sizes)
     return {
         setup: Result(*(rows * f(each) for f in (statistics.median, min, max)))

@@ -1,12 +1,13 @@
 """Prints how time and memory behave as data and epochs grow, as Markdown. Needs Linux."""
 
 import concurrent.futures
+import itertools
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,59 @@ def shared_array(mapped: bool) -> str:
             )
 
 
+def endless_stream() -> str:
+    def after(steps: int) -> str:
+        for _ in loader.steps(steps):
+            pass
+        return f"{megabytes('RssAnon'):.0f} MB"
+
+    rows = fl.stream(lambda: ((np.full(256, index), index) for index in itertools.count()))
+    with fl.Loader(rows, 32, shuffle=True) as loader:
+        first, later = after(10_000), after(90_000)
+        return f"| An endless stream after 10^4 steps, then 10^5 | {first}, then {later} | level |"
+
+
+def overlap() -> str:
+    """Steps of 10 ms that wait, as for a GPU, on batches of 8 that take 10 ms to load."""
+
+    def wait() -> None:
+        time.sleep(0.01)
+
+    def waits_for_storage() -> Iterator[int]:
+        for index in itertools.count():
+            if index % 8 == 0:
+                wait()
+            yield index
+
+    def computes(index: int) -> int:
+        end = time.thread_time() + 0.01 / 8
+        while time.thread_time() < end:
+            pass
+        return index
+
+    def seconds(batches: Iterable[Any]) -> float:
+        began = time.perf_counter()
+        for _ in batches:
+            wait()
+        return time.perf_counter() - began
+
+    cases = {
+        "a generator that waits": fl.stream(waits_for_storage),
+        "a stream's map in pure Python": fl.stream(itertools.count).map(computes),
+    }
+    lines = []
+    for title, data in cases.items():
+        ratios = []
+        for _ in range(3):
+            with fl.Loader(data, 8) as loader:
+                ratios.append(seconds(loader.steps(500)) / seconds(range(500)))
+        lines.append(
+            f"| 500 steps with an equal time in {title}, start-up included "
+            f"| {statistics.median(ratios):.2f}x the steps alone | at most 1.15x |"
+        )
+    return "\n".join(lines)
+
+
 def in_fresh_process(function: Callable[..., str], *arguments: Any) -> None:
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
@@ -95,3 +149,5 @@ if __name__ == "__main__":
     in_fresh_process(many_epochs)
     in_fresh_process(shared_array, False)
     in_fresh_process(shared_array, True)
+    in_fresh_process(endless_stream)
+    in_fresh_process(overlap)

@@ -8,7 +8,7 @@ import platform
 from harness import Result, measure
 from workloads import FEEDLINE, WORKLOADS
 
-PACKAGES = ("feedline", "numpy", "torch", "grain", "mlx-data")
+PACKAGES = ("feedline", "numpy", "torch", "grain", "mlx-data", "paddlepaddle")
 
 
 def report(name: str, results: dict[tuple[str, str], Result]) -> None:

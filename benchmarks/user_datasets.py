@@ -1,5 +1,6 @@
-"""Map-style datasets as people write them. Every loader is given the same ones."""
+"""Datasets as people write them. Every loader is given the same ones."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,3 +40,12 @@ class PurePython:
         for step in range(self.iterations):
             total = (total + step * index) % 65521
         return np.full(16, total, np.float32), index
+
+
+class SmallSamples:
+    def __init__(self) -> None:
+        self.x = np.random.default_rng(0).random((64_000, 16), np.float32)
+
+    def read(self, first: int = 0, step: int = 1) -> Iterator[tuple[Any, int]]:
+        for index in range(first, len(self.x), step):
+            yield self.x[index], index

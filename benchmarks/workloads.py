@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import contenders
 import corpora
+import numpy as np
 from contenders import Epoch
-from user_datasets import LargeImages, PurePython, Rows
+from user_datasets import LargeImages, PurePython, Rows, SmallSamples
 
 import feedline as fl
+from feedline.compat.chainer import concat_examples
 
 FEEDLINE = "Feedline"
 GRAIN_MODES = ("no threads", "2 threads", "2 processes")
@@ -25,6 +27,7 @@ class Workload(NamedTuple):
     load: Callable[[], Any]
     setups: Setups
     targets: dict[str, float]
+    shuffled: bool = True
 
 
 def _feedline(prepare: Callable[[Any], Any], size: int, **options: Any) -> Setups:
@@ -95,6 +98,43 @@ def _user(title: str, load: Callable[[], Any], size: int, target: float) -> Work
     return Workload(f"{title}, batch {size}", load, setups, {"PyTorch": target})
 
 
+def _pure_python(size: int) -> Workload:
+    workload = _user("__getitem__ of 100 us of pure Python", _100_microseconds, size, 1.5)
+    workload.setups["the limit", "2 bare processes"] = lambda data: contenders.bare(data, size)
+    return workload
+
+
+def _generator(size: int) -> Workload:
+    setups = {
+        (FEEDLINE, "defaults"): lambda data: fl.Loader(fl.stream(data.read), size).__iter__,
+        **_each("PyTorch", (0, 2), lambda data, n: contenders.pytorch_iterable(data, size, n)),
+        **_each("Paddle", ("samples", "sample lists"), lambda d, m: contenders.paddle(d, size, m)),
+        ("Feedline's PyReader", "samples"): lambda d: contenders.paddle(d, size, "samples", True),
+    }
+    title = f"A generator of small samples, batch {size}"
+    return Workload(title, SmallSamples, setups, {"PyTorch": 3, "Paddle": 3}, shuffled=False)
+
+
+def _concat_examples(size: int) -> Workload:
+    def load() -> list[Any]:
+        examples = [(row, len(row)) for row in corpora.token_rows(20_000)]
+        return [examples[start : start + size] for start in range(0, len(examples), size)]
+
+    def with_numpy(examples: list[Any]) -> Any:
+        rows, labels = zip(*examples)
+        return contenders.pad_with_numpy(rows), np.array(labels)
+
+    def over(convert: Callable[[Any], Any]) -> Callable[[Any], Epoch]:
+        return lambda batches: lambda: map(convert, batches)
+
+    setups = {
+        (FEEDLINE, "concat_examples"): over(lambda batch: concat_examples(batch, padding=0)),
+        ("NumPy", "stack-and-pad loop"): over(with_numpy),
+    }
+    title = f"concat_examples of ragged tokens and a label, batch {size}"
+    return Workload(title, load, setups, {"NumPy": 2}, shuffled=False)
+
+
 def _100_microseconds() -> PurePython:
     trial = PurePython(2000)
     seconds = min(timeit.repeat(lambda: trial[4000], number=50, repeat=9)) / 50
@@ -107,5 +147,7 @@ WORKLOADS = {
     "ragged": _ragged(64),
     "light": _user("__getitem__ of (x[i], y[i])", _fashion, 32, 3),
     "large": _user("__getitem__ computing 3x224x224 float32", LargeImages, 64, 3.5),
-    "python": _user("__getitem__ of 100 us of pure Python", _100_microseconds, 32, 1.5),
+    "python": _pure_python(32),
+    "generator": _generator(32),
+    "concat": _concat_examples(32),
 }

@@ -1,5 +1,6 @@
 """The manual's examples and the demo run as a reader would run them."""
 
+import collections
 import gzip
 import re
 import subprocess
@@ -8,6 +9,8 @@ import sys
 import numpy as np
 import pytest
 from support import ROOT, run_script
+
+import feedline as fl
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -47,3 +50,40 @@ def test_the_demo_trains_on_a_folder_of_idx_files(tmp_path):
     (tmp_path / "train-labels-idx1-ubyte").write_bytes(bytes(8) + labels.tobytes())
     done = demo(tmp_path)
     assert "images: 100.0%" in done.stdout and "weights equal" in done.stdout, done.stderr
+
+
+TREEBANK = ROOT.parent / "shared/data/ud-ewt/en_ewt-ud-dev.conllu"
+
+
+@pytest.mark.skipif(not TREEBANK.exists(), reason="needs the English Web Treebank")
+def test_the_parser_recipe_on_a_real_treebank():
+    recipes = {}
+    exec(examples(ROOT / "docs/recipes.md"), recipes)
+    ids = collections.defaultdict(lambda: len(ids))
+
+    def sample(sentence):
+        rows = [line.split("\t") for line in sentence.splitlines() if re.match(r"\d+\t", line)]
+        words = [row[1] for row in rows]
+        return (
+            [ids[word] for word in words],
+            [[ids[word[-n:]] for n in range(1, 5)] for word in words],
+            [[ids[word[:n]] for n in range(1, 5)] for word in words],
+            len(words),
+            [ids[row[3]] for row in rows],
+            [int(row[6]) for row in rows],
+            1 / len(words),
+        )
+
+    samples = list(map(sample, TREEBANK.read_text("utf-8").strip().split("\n\n")))
+    options = {"collate": recipes["parser_batch"], "framework": "torch", "with_info": True}
+    seen = []
+    for batch, info in fl.Loader(samples, 32, shuffle=True, **options):
+        seen += info.ids.tolist()
+        for row, index in enumerate(info.ids):
+            expected, length = samples[index], batch[3][row]
+            for field in range(3):
+                assert batch[field][row, :length].tolist() == expected[field]
+                assert (batch[field][row, length:] == -1).all()
+            assert (length, batch[4][row].tolist(), batch[5][row].tolist()) == expected[3:6]
+            assert batch[6][row] == np.float32(expected[6])
+    assert sorted(seen) == list(range(2001))

@@ -43,6 +43,8 @@ class Layout(NamedTuple):
             return tuple.__new__(kind, values)
         if issubclass(kind, Mapping):
             return _rebuild_mapping(kind, dict(zip(self.keys, values)))
+        if kind is types.SimpleNamespace:
+            return kind(**dict(zip(self.keys, values)))
         # __init__ is skipped: its checks and conversions are written for one sample.
         node = object.__new__(kind)
         for key, value in zip(self.keys, values):

@@ -1,0 +1,1 @@
+"""Other libraries' loaders under their own names, as thin adapters over Feedline."""

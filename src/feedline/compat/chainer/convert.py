@@ -1,0 +1,73 @@
+"""Examples to arrays, and arrays to devices."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.collate import Collate
+from feedline.batch.field import Field
+from feedline.deliver import transfer
+
+
+def to_device(device: Any, x: Any) -> Any:
+    """None leaves `x` alone, a negative id means NumPy, and any other id that GPU under CuPy.
+
+    A PyTorch, JAX or Paddle device gives that framework's array.
+    """
+    if device is None:
+        return x
+    if not isinstance(device, int | np.integer):
+        return transfer.to_device(x, device)
+    if device < 0:
+        return transfer.to_device(x, None, "numpy")
+    return transfer.to_device(x, f"cuda:{device}", "cupy")
+
+
+def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = None) -> Any:
+    """Stack arrays, or tuples or dicts of them. `padding` is one value, or one for each field."""
+    if len(batch) == 0:
+        raise ValueError("the batch is empty")
+    first = batch[0]
+    if isinstance(first, list):
+        return concat_examples([(example,) for example in batch], device, (padding,))[0]
+    if not isinstance(first, tuple | dict):
+        return to_device(device, _collate(padding)(batch))
+    keys = range(len(first)) if isinstance(first, tuple) else first.keys()
+    if any(type(first[key]) in (tuple, list) for key in keys):
+        batch = [_inner_tuples_as_lists(example) for example in batch]
+        # Options of its own make a field's list of arrays one array.
+        padding = padding if isinstance(padding, tuple | Mapping) else dict.fromkeys(keys, padding)
+    if isinstance(padding, tuple | Mapping):
+        pads = padding if isinstance(padding, Mapping) else dict(enumerate(padding))
+        if pads.keys() != set(keys):
+            raise ValueError(f"padding is for {list(pads)}, but the examples have {list(keys)}")
+        result = _collate_fields(tuple(pads.items()))(batch)
+    else:
+        result = _collate(padding)(batch)
+    return to_device(device, result)
+
+
+def _inner_tuples_as_lists(example: Any) -> Any:
+    """Chainer does not look inside fields, so there a tuple of numbers is an array."""
+    if isinstance(example, dict):
+        return dict(zip(example, _inner_tuples_as_lists(tuple(example.values()))))
+    return tuple(list(field) if type(field) is tuple else field for field in example)
+
+
+def _collate(padding: Any) -> Collate:
+    return (
+        _cached_collate(padding)
+        if np.isscalar(padding) or padding is None
+        else Collate(pad_value=padding)
+    )
+
+
+@functools.lru_cache(32, typed=True)
+def _cached_collate(padding: Any) -> Collate:
+    return Collate(pad_value=padding)
+
+
+def _collate_fields(pads: tuple[tuple[Any, Any], ...]) -> Collate:
+    return Collate(fields={(key,): Field(pad_value=value) for key, value in pads})

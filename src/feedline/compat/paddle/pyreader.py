@@ -1,0 +1,135 @@
+"""Paddle's `PyReader`, over a stream."""
+
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, Literal
+
+from feedline import checks
+from feedline.compat.paddle.feeds import Variable, from_batch, from_samples
+from feedline.compat.paddle.readers import Reader, one_epoch
+from feedline.datasets.stream import stream
+from feedline.deliver.transfer import to_device
+from feedline.loader import Loader
+
+
+class EOFException(Exception):
+    """`read()` has reached the end of the epoch."""
+
+
+class PyReader:
+    """Turns a reader into feeds, reading up to `capacity` batches ahead on a thread.
+
+    Each step is a list with one feed for each place: a dict of arrays by name, or with
+    `return_list` a list of them. With `use_double_buffer`, feeds for a GPU place are put on it.
+    """
+
+    def __init__(
+        self,
+        feed_list: Sequence[Any] | None = None,
+        capacity: int | None = None,
+        use_double_buffer: bool = True,
+        iterable: bool = True,
+        return_list: bool = False,
+    ) -> None:
+        if not feed_list and not return_list:
+            raise ValueError("feed_list is needed to name the fields, unless return_list=True")
+        self._variables = list(map(Variable.of, feed_list or ()))
+        self._capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
+        self._use_double_buffer, self._return_list = use_double_buffer, return_list
+        self.iterable = iterable
+        self._make_loader: Callable[[], Loader] | None = None
+        self._places: list[Any] = [None]
+        self._drop_last: bool | None = None
+        self._started: Generator[list[Any], None, None] | None = None
+
+    def decorate_sample_generator(
+        self, sample_generator: Reader, batch_size: int, drop_last: bool = True, places: Any = None
+    ) -> None:
+        """Read single samples."""
+        size = checks.whole("batch_size", batch_size, 1)
+        self._decorate(sample_generator, size, from_samples, drop_last, places)
+
+    def decorate_sample_list_generator(self, reader: Reader, places: Any = None) -> None:
+        """Read lists of samples, such as `batch` makes."""
+        self._decorate(reader, None, from_samples, getattr(reader, "drop_last", None), places)
+
+    def decorate_batch_generator(self, reader: Reader, places: Any = None) -> None:
+        """Read whole batches."""
+        self._decorate(reader, None, from_batch, getattr(reader, "drop_last", None), places)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        if not self.iterable:
+            raise RuntimeError("with iterable=False, use start(), read() and reset()")
+        return self._epoch()
+
+    __call__ = __iter__
+
+    def start(self) -> None:
+        if self.iterable:
+            raise RuntimeError("start() needs iterable=False; otherwise loop over the reader")
+        self.reset()
+        self._started = self._epoch()
+
+    def read(self) -> list[Any]:
+        """The next step, to pass as an executor's `feed`. Raises EOFException after the last."""
+        if self._started is None:
+            raise RuntimeError("call start() before read()")
+        step = next(self._started, None)
+        if step is None:
+            raise EOFException("the epoch is over; call reset(), then start()")
+        return step
+
+    def reset(self) -> None:
+        if self._started is not None:
+            self._started.close()
+            self._started = None
+
+    def _decorate(
+        self,
+        reader: Reader,
+        batch_size: int | None,
+        convert: Callable[..., Any],
+        drop_last: bool | None,
+        places: Any,
+    ) -> None:
+        records = stream(reader)
+        last: Literal["drop", "keep"] = "drop" if drop_last and batch_size else "keep"
+        self._places = list(places) if isinstance(places, list | tuple) else [places]
+        if not self._places:
+            raise ValueError("places is empty; give at least one place, or None")
+        self._drop_last = drop_last
+        # Only the reader needs a thread, and Paddle's programs expect it to have one.
+        self._make_loader = functools.partial(
+            Loader,
+            records,
+            batch_size,
+            last=last,
+            collate=functools.partial(convert, self._variables),
+            executor="thread",
+            workers=1,
+            prefetch=self._capacity or "auto",
+        )
+
+    def _epoch(self) -> Generator[list[Any], None, None]:
+        if self._make_loader is None:
+            raise RuntimeError("call one of the decorate_ methods first, to give it a reader")
+        return self._steps(one_epoch(self._make_loader))
+
+    def _steps(self, batches: Generator[Any, None, None]) -> Generator[list[Any], None, None]:
+        try:
+            while group := list(itertools.islice(batches, len(self._places))):
+                if len(group) == len(self._places) or self._drop_last is False:
+                    yield list(map(self._feed, group, self._places))
+                elif self._drop_last is None:
+                    checks.warn(
+                        f"The last {len(group)} batches are dropped, as there are not enough for "
+                        f"{len(self._places)} places. Batch with drop_last=False to get them"
+                    )
+        finally:
+            batches.close()
+
+    def _feed(self, arrays: list[Any], place: Any) -> Any:
+        if self._use_double_buffer and "gpu" in str(place):
+            arrays = to_device(arrays, place, "paddle")
+        return arrays if self._return_list else {v.name: a for v, a in zip(self._variables, arrays)}
