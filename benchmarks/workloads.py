@@ -107,6 +107,9 @@ def _pure_python(size: int) -> Workload:
 def _generator(size: int) -> Workload:
     setups = {
         (FEEDLINE, "defaults"): lambda data: fl.Loader(fl.stream(data.read), size).__iter__,
+        ("Feedline, not read ahead", "workers=0"): lambda data: (
+            fl.Loader(fl.stream(data.read), size, workers=0).__iter__
+        ),
         **_each("PyTorch", (0, 2), lambda data, n: contenders.pytorch_iterable(data, size, n)),
         **_each("Paddle", ("samples", "sample lists"), lambda d, m: contenders.paddle(d, size, m)),
         ("Feedline's PyReader", "samples"): lambda d: contenders.paddle(d, size, "samples", True),

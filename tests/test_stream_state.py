@@ -84,6 +84,25 @@ def test_resume_at_every_step_on_every_executor_equals_the_unbroken_run(name, sh
                 assert_same(list(loader.steps(len(expected))), expected)
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_long_quick_streams_state_is_the_same_however_it_was_read(shuffle):
+    def make(**options):
+        return fl.Loader(fl.stream(lambda: range(3003), window=50), 2, shuffle=shuffle, **options)
+
+    def run(loader):
+        return [(batch.tolist(), loader.state_dict()) for batch in loader]
+
+    steps = run(make(shard=(0, 2)))
+    assert steps == run(make(shard=(0, 2), prefetch=0))
+    assert [state for _, state in steps] == [
+        state for _, state in run(make(shard=(1, 2), workers=0))
+    ]
+    for step in range(0, len(steps) - 1, 97):
+        loader = make(shard=(0, 2))
+        loader.load_state_dict(steps[step][1])
+        assert run(loader) == steps[step + 1 :]
+
+
 def test_a_filter_that_draws_from_global_generators_resumes_exactly():
     def make():
         return fl.Loader(fl.stream(lambda: range(200)).filter(lambda x: random.random() < 0.5), 3)

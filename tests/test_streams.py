@@ -25,7 +25,14 @@ def counting(n, **options):
     return fl.stream(lambda: range(n), **options)
 
 
-@given(st.integers(1, 30), st.integers(1, 6), st.integers(1, 4), LAST, st.booleans(), st.data())
+@given(
+    st.integers(1, 30) | st.integers(100, 400),
+    st.integers(1, 6),
+    st.integers(1, 4),
+    LAST,
+    st.booleans(),
+    st.data(),
+)
 def test_a_finite_stream_is_batched_like_the_same_indexable_data(
     n, size, world, last, sifted, data
 ):
@@ -78,6 +85,20 @@ def test_epoch_size_counts_steps_like_indexable_data_of_that_length(n, size, wor
 def test_with_epoch_size_the_stream_goes_on_across_epochs_and_restarts(last, expected):
     loader = fl.Loader(counting(5, epoch_size=3), 2, last=last)
     assert [lists(loader) for _ in range(3)] == expected
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 3), st.booleans())
+def test_counted_epochs_are_consecutive_pieces_of_the_cycled_stream(n, size, world, parts):
+    data = fl.stream(lambda *_: range(n), world if parts else None, size)
+    for rank in range(world):
+        with fl.Loader(data, 2, shard=(rank, world), valid="ok") as loader:
+            for epoch in range(3):
+                mine = range(rank, size, world)
+                start = epoch * len(mine)
+                rows = (
+                    range(start, start + len(mine)) if parts else [epoch * size + p for p in mine]
+                )
+                assert [x for batch, ok in loader for x in batch[ok]] == [row % n for row in rows]
 
 
 @on_each_executor

@@ -1,11 +1,11 @@
 """The front door: checks the arguments and wires the parts."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from feedline import checks
 from feedline.batch.compare import same
-from feedline.datasets.base import Source
 from feedline.datasets.combine import as_source
 from feedline.datasets.reading import Reading
 from feedline.datasets.streamed import origin_of
@@ -13,14 +13,12 @@ from feedline.deliver.transfer import Delivery
 from feedline.execute.tuning import Choice, Tuner
 from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
-from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import Weighted, choose_order
 from feedline.plan.protocol import Plan
 from feedline.step import Step
 from feedline.streams.plan import StreamPlan
-from feedline.streams.tape import TapeOptions
 
 
 class Loader:
@@ -87,8 +85,15 @@ class Loader:
             None if batch_map is None else checks.function("batch_map", batch_map),
             None if worker_init is None else checks.function("worker_init", worker_init),
         )
-        reading = TapeOptions(0, choice.executor, ahead, step.ready_batches)
-        plan = _plan(source, batching, seed, shuffle, order, reading)
+        plan: Plan
+        if origin := origin_of(source):
+            if order is not None:
+                raise ValueError("order= needs indexable data. Use shuffle=True, or cache() it")
+            reading = Reading(origin, seed, shuffle, step.shard, copies=batch_size is None)
+            plan = StreamPlan(source, reading, batching, choice.executor, ahead)
+        else:
+            make_order = functools.partial(choose_order, source, seed, shuffle, order)
+            plan = IndexedPlan(make_order, batching, source.describe())
         pipeline = Pipeline(lambda: Tuner(step, choice, step.user_code, same), ahead)
         self._feed = Feed(
             source,
@@ -158,21 +163,6 @@ class Loader:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _plan(
-    source: Source, batching: Batching, seed: int, shuffle: bool, order: Any, options: TapeOptions
-) -> Plan:
-    origin = origin_of(source)
-    if origin is None:
-        structure = state.abridge(source.describe())
-        return IndexedPlan(
-            lambda: choose_order(len(source), seed, shuffle, order), batching, structure
-        )
-    if order is not None:
-        raise ValueError("order= needs indexable data. Use shuffle=True, or cache() the stream")
-    reading = Reading(origin, seed, shuffle, (batching.rank, batching.world_size))
-    return StreamPlan(source, reading, batching, options)
 
 
 class _Sampler:

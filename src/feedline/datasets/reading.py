@@ -12,10 +12,13 @@ import numpy as np
 
 from feedline import _native, checks
 from feedline.batch.compare import checksum
+from feedline.batch.structure import copy_arrays
 from feedline.datasets.streamed import Opening, Origin
 from feedline.plan.marks import Mark, Spot
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
+
+_CYCLES_IN_FLIGHT = 2**14
 
 
 class Block(NamedTuple):
@@ -40,21 +43,34 @@ class Block(NamedTuple):
 class Reading:
     """One loader's view of a stream: which parts it reads, and in what order."""
 
-    def __init__(self, origin: Origin, seed: int, shuffle: bool, shard: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        origin: Origin,
+        seed: int,
+        shuffle: bool = False,
+        shard: tuple[int, int] = (0, 1),
+        copies: bool = False,
+    ) -> None:
         self.origin, self.seed = origin, seed
         self.shuffle = shuffle
+        self.copies = copies
+        """For whole batches, which generators often write into one reused buffer."""
+        self.has_own_state = False
+        self.firsts: dict[int, str] = {}
+        """The checksum of the first record of recent cycles."""
         self.rank, self.world_size = shard if origin.parts is not None else (0, 1)
         self._last_iterator: Callable[[], object] = lambda: None
 
     def blocks(
-        self, mark: Mark, size: int, seed_globals: Callable[[int], None]
+        self, mark: Mark, next_size: Callable[[], int], seed_globals: Callable[[int], None]
     ) -> Generator[Block, None, None]:
-        """Blocks of `size` records, cycle after cycle, until one holds an error."""
+        """Blocks of `next_size()` records, cycle after cycle, until one holds an error."""
         while True:
             records = _Records(self, mark, seed_globals)
             order = _Window(self, records, mark) if self.shuffle else records
             try:
                 while True:
+                    size = next_size()
                     ids: list[int] = []
                     taken: list[Any] = []
                     try:
@@ -72,6 +88,13 @@ class Reading:
                         break
             finally:
                 records.close()
+
+    def mark_after(self, mark: Mark, records: int) -> Mark:
+        """For a stream without parts or a state of its own, where a count says everything."""
+        index = mark.index + records
+        start = index - index % self.origin.window if self.shuffle else index
+        first = (mark.spot.first or self.firsts.get(mark.cycle)) if start else None
+        return Mark(mark.cycle, index, Spot(start, 0, start, first))
 
     def part_numbers(self, cycle: int) -> list[int]:
         if self.origin.parts is None:
@@ -110,14 +133,17 @@ class _Records:
         """Appends up to `size` records. Those before an error are appended too."""
         full = len(into) + size
         while len(into) < full and self._part < len(self._numbers):
-            iterator = self._iterator = self._open() if self._iterator is None else self._iterator
+            if self._iterator is None:
+                opened = self._open()
+                self._iterator = map(copy_arrays, opened) if self._reading.copies else opened
             before = len(into)
             try:
-                into.extend(itertools.islice(iterator, full - before))
+                into.extend(itertools.islice(self._iterator, full - before))
             finally:
                 got = len(into) - before
                 if got and not self._offset:
-                    self._first = checksum(into[before])
+                    self._first = self._reading.firsts[self._cycle] = checksum(into[before])
+                    self._reading.firsts.pop(self._cycle - _CYCLES_IN_FLIGHT, None)
                 ids += range(self.count, self.count + got)
                 self.count, self._offset = self.count + got, self._offset + got
             if len(into) < full:
@@ -142,6 +168,7 @@ class _Records:
             iterable.set_epoch(self._cycle)
         iterator = iter(iterable)
         self._keeper = next(filter(_has_state, (iterator, iterable)), None)
+        reading.has_own_state = self._keeper is not None
         if self._keeper is not None and self._own is not None:
             self._keeper.load_state_dict(copy.deepcopy(self._own))
             # An iterable takes up a loaded state when it is next iterated.
@@ -160,7 +187,7 @@ class _Records:
             raise RuntimeError(
                 f"cannot go on after record {self._offset}: the stream now ends after {found}"
             )
-        if checksum(ends[0][1]) != self._first:
+        if self._first not in (None, checksum(ends[0][1])):
             checks.warn(
                 "The stream began with another record this time, so going on from the saved "
                 "position may repeat or miss records. Make its order the same for the same epoch"

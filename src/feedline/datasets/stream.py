@@ -131,8 +131,8 @@ def one_pass(source: Source, opening: Opening) -> Iterator[Any]:
         yield from Dataset(source)._samples(opening.seed, opening.cycle)
         return
     sift = last_sift(source)
-    reading = Reading(origin, opening.seed, False, (0, 1))
-    for block in reading.blocks(Mark(opening.cycle), _BLOCK, lambda key: None):
+    reading = Reading(origin, opening.seed)
+    for block in reading.blocks(Mark(opening.cycle), lambda: _BLOCK, lambda key: None):
         rows, error = (
             sift.sift(block.rows(opening.seed)) if sift else (block.rows(opening.seed), None)
         )

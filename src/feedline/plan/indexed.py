@@ -16,7 +16,11 @@ class IndexedPlan:
     """A step takes `batch_size * world_size` positions, and rank r every world_size-th from r."""
 
     def __init__(self, make_order: Callable[[], Order], batching: Batching, structure: str) -> None:
-        self._make_order, self._batching, self._structure = make_order, batching, structure
+        self._make_order, self._batching, self._structure = (
+            make_order,
+            batching,
+            state.abridge(structure),
+        )
         self.order = order = make_order()
         self.batch_size, self.last, self.rank, self.world_size = batching
         self.stride = self.batch_size * self.world_size

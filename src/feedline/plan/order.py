@@ -1,6 +1,6 @@
 """The order of an epoch: which id stands at each position."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
@@ -134,7 +134,8 @@ class _Computed(Order):
         return ids.astype(np.int64, copy=False)
 
 
-def choose_order(rows: int, seed: int, shuffle: bool, order: Any) -> Order:
+def choose_order(data: Sized, seed: int, shuffle: bool, order: Any) -> Order:
+    rows = len(data)
     if order is None:
         return _Shuffled(rows, seed) if shuffle else Order(rows, seed)
     if shuffle:

@@ -4,21 +4,25 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from feedline.execute.protocol import Executor
 from feedline.plan.batching import EmptyEpoch
 from feedline.plan.marks import Mark, Place
 from feedline.streams.sifting import Run, Sifter
+from feedline.tensors import Ids
+
+_NO_KEYS: Ids = np.empty((3, 0), np.int64)
 
 
 class Backlog:
-    """Rows as four lists. It also knows the place of its first row, and where cycles end."""
+    """Also knows the place of its first row, and where cycles end."""
 
     def __init__(self, sifter: Sifter) -> None:
         self._sifter = sifter
         self.records: list[Any] = []
-        self.ids: list[int] = []
-        self.cycles: list[int] = []
-        self.positions: list[int] = []
+        self.keys = _NO_KEYS
+        """Three lines: each row's id, cycle and position."""
         self._runs: collections.deque[Run] = collections.deque()
         self._mark = Mark(0)
         self._skip = 0
@@ -30,14 +34,10 @@ class Backlog:
 
     def seek(self, place: Place) -> None:
         self._sifter.seek(place.mark)
-        for column in self.columns():
-            column.clear()
+        self.records, self.keys = [], _NO_KEYS
         self._runs.clear()
         self._mark, self._skip, self._unskipped = place.mark, place.skip, place.skip
         self._cycle_had_rows, self.error = place.mark.index > 0, None
-
-    def columns(self) -> tuple[list[Any], list[int], list[int], list[int]]:
-        return self.records, self.ids, self.cycles, self.positions
 
     def rows_in_cycle(self) -> int | None:
         """How many rows are left of the first row's cycle, if its end has been seen."""
@@ -50,7 +50,7 @@ class Backlog:
     def _cycle_ends(self) -> Iterator[int]:
         rows = -self._skip
         for run in self._runs:
-            rows += len(run.records)
+            rows += len(run.rows.ids)
             if run.block.ends_cycle and run.error is None:
                 yield rows
 
@@ -60,13 +60,11 @@ class Backlog:
         if run is None:
             return False
         self._runs.append(run)
-        first = min(self._unskipped, len(run.records))
+        rows, first = run.rows, min(self._unskipped, len(run.rows.ids))
         self._unskipped -= first
-        self.records += run.records[first:]
-        self.ids += run.ids[first:]
-        self.positions += run.positions[first:]
-        self.cycles += [run.block.mark.cycle] * (len(run.records) - first)
-        self._cycle_had_rows = self._cycle_had_rows or bool(run.records)
+        self.records += (rows.records or [])[first:]
+        self.keys = np.concatenate([self.keys, np.array(rows[:3])[:, first:]], axis=1)
+        self._cycle_had_rows = self._cycle_had_rows or bool(rows.records)
         self.error = run.error
         if run.block.ends_cycle and self.error is None:
             if not self._cycle_had_rows:
@@ -81,13 +79,15 @@ class Backlog:
             self._cycle_had_rows = False
         return True
 
-    def drop(self, count: int, epoch_size: int | None) -> Place:
-        """Removes the first rows, and gives the place of the next."""
-        for column in self.columns():
-            del column[:count]
-        self._skip += count
-        runs = self._runs
-        while runs and runs[0].error is None and self._skip >= len(runs[0].records):
-            run = runs.popleft()
-            self._mark, self._skip = run.block.end, self._skip - len(run.records)
-        return Place(self._mark, self._skip, epoch_size)
+    def drop(self, count: int, times: int, epoch_size: int | None) -> list[Place]:
+        """Removes the first `count` rows several times, and gives the place after each."""
+        del self.records[: count * times]
+        self.keys = self.keys[:, count * times :]
+        places, runs = [], self._runs
+        for _ in range(times):
+            self._skip += count
+            while runs and runs[0].error is None and self._skip >= len(runs[0].rows.ids):
+                run = runs.popleft()
+                self._mark, self._skip = run.block.end, self._skip - len(run.rows.ids)
+            places.append(Place(self._mark, self._skip, epoch_size))
+        return places

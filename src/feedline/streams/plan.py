@@ -20,7 +20,9 @@ from feedline.streams.sifting import Sifter
 from feedline.streams.tape import Tape, TapeOptions
 
 _SIFTED_BLOCK = 32
-_PLANNING_SECONDS = 0.004
+_MOST_UNITS = 16
+_MOST_RECORDS = 1024
+_PLANNING_SECONDS = 0.001
 
 
 class _Step(NamedTuple):
@@ -37,17 +39,28 @@ class StreamPlan:
     """Unlike an indexed plan it has state, which a cursor other than the expected one rewinds."""
 
     def __init__(
-        self, source: Source, reading: Reading, batching: Batching, options: TapeOptions
+        self,
+        source: Source,
+        reading: Reading,
+        batching: Batching,
+        executor: str,
+        prefetch: int | None,
     ) -> None:
         origin = reading.origin
         _require_shardable(origin, batching)
         self._batching, self._reading = batching, reading
         self._own_parts = reading.world_size > 1
         self._sifts = last_sift(source) is not None
-        block = batching.batch_size if self._own_parts else batching.stride
-        self._options = options._replace(
-            block_size=min(block, _SIFTED_BLOCK) if self._sifts else block
-        )
+        unit = batching.batch_size if self._own_parts else batching.stride
+        if self._sifts:  # Global generators are seeded for each block, so its size must be fixed.
+            self._options = TapeOptions(min(unit, _SIFTED_BLOCK), 1, executor, prefetch)
+        else:
+            most = min(
+                _MOST_UNITS,
+                _MOST_RECORDS // unit,
+                _MOST_UNITS if prefetch is None else prefetch // 4,
+            )
+            self._options = TapeOptions(unit, max(1, most), executor, prefetch)
         order = f"shuffled in windows of {origin.window}" if reading.shuffle else "sequential"
         structure = state.abridge(source.describe())
         self._identity = state.Identity(origin.epoch_size, reading.seed, order, structure)
@@ -87,28 +100,48 @@ class StreamPlan:
         return task
 
     def _cut(self, cursor: Cursor, batches: int, executor: Executor, wait: bool) -> Task | None:
-        columns: tuple[list[Any], ...] = [], [], [], []
-        cursors, cuts, real = [cursor], [0], 0
+        backlog, stride = self._backlog, self._batching.stride
+        records: list[Any] = []
+        keys, cursors, cuts, real = [], [cursor], [0], 0
         deadline = math.inf
         while len(cursors) <= batches and time.perf_counter() < deadline:
             step = self._step(cursors[-1], executor, wait and len(cursors) == 1)
             if step is None:
                 break
-            for column, rows in zip(columns, self._backlog.columns()):
-                column += rows[step.rows]
-                real = len(column)
-                column += map(rows.__getitem__, step.filler)
-            cuts.append(len(columns[0]))
-            place = self._backlog.drop(step.used, _place(cursor).epoch_size)
-            cursors.append(Cursor(*step.after[:3], place))
-            if step.after.epoch != cursor.epoch:
+            times = min(self._repeats(step, cursors[-1]), batches + 1 - len(cursors))
+            mine = slice(step.rows.start, step.rows.stop * times, step.rows.step)
+            records += backlog.records[mine]
+            keys.append(backlog.keys[:, mine])
+            real = len(records)
+            if step.filler:
+                records += map(backlog.records.__getitem__, step.filler)
+                keys.append(backlog.keys[:, step.filler])
+            size = (len(records) - cuts[-1]) // times
+            cuts += range(cuts[-1] + size, len(records) + 1, size)
+            epoch, position, number, _ = step.after
+            for index, place in enumerate(
+                backlog.drop(step.used, times, _place(cursor).epoch_size)
+            ):
+                cursors.append(Cursor(epoch, position + index * stride, number + index, place))
+            if epoch != cursor.epoch:
                 break
             deadline = min(deadline, time.perf_counter() + _PLANNING_SECONDS)
         if len(cursors) == 1:
             return None
-        ids, cycles, positions = (np.array(column, np.int64) for column in columns[1:])
-        taken = Rows(ids, cycles, positions, self._reading.seed, columns[0])
-        return Task(cursor, cursors.pop(), self._batching.stride, taken, cuts, real, cursors)
+        ids, cycles, positions = np.concatenate(keys, axis=1)
+        rows = Rows(ids, cycles, positions, self._reading.seed, records)
+        return Task(cursor, cursors.pop(), stride, rows, cuts, real, cursors)
+
+    def _repeats(self, step: _Step, before: Cursor) -> int:
+        """How many steps just like this one the backlog holds, well short of the epoch's end."""
+        if step.after.epoch != before.epoch:
+            return 1
+        stride, size = self._batching.stride, _place(before).epoch_size
+        if size:
+            steps_left = (size - before.position) // stride
+        else:
+            steps_left = (self._backlog.rows_in_cycle() or len(self._backlog.records)) // stride
+        return max(1, min(steps_left - 1, len(self._backlog.records) // step.used))
 
     def _step(self, cursor: Cursor, executor: Executor, wait: bool) -> _Step | None:
         size = _place(cursor).epoch_size
@@ -160,7 +193,7 @@ class StreamPlan:
         while len(backlog.records) <= stride and not backlog.ends_at(stride):
             if not backlog.pull(executor, wait, wait):
                 return None
-        cycles = backlog.cycles[:stride]
+        cycles = backlog.keys[1, :stride].tolist()
         if backlog.ends_at(stride):
             return self._share(stride, Cursor(cycles[-1] + 1))
         return self._share(stride, Cursor(cycles[-1], cycles.count(cycles[-1])))
@@ -198,7 +231,12 @@ class StreamPlan:
         return cursor._replace(place=place)
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
-        saved = {**state.save(cursor, self._identity), "stream": state.save_place(_place(cursor))}
+        place, reading = _place(cursor), self._reading
+        counts_alone = not (self._sifts or reading.origin.parts or reading.has_own_state)
+        if place.skip and counts_alone and place.mark.spot.own is None:
+            # Blocks are cut by the clock, but ranks at the same step should save the same.
+            place = Place(reading.mark_after(place.mark, place.skip), 0, place.epoch_size)
+        saved = {**state.save(cursor, self._identity), "stream": state.save_place(place)}
         if self._reading.origin.parts is not None:
             saved["shard"] = [self._reading.rank, self._reading.world_size]
         return saved

@@ -2,8 +2,7 @@
 
 import collections
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from feedline.datasets.reading import Block
 from feedline.execute.protocol import Executor, Future, next_run
@@ -18,9 +17,7 @@ class Run(NamedTuple):
     """The rows that one block gave."""
 
     block: Block
-    records: Sequence[Any]
-    ids: Sequence[int]
-    positions: Sequence[int]
+    rows: Rows
     error: BaseException | None
 
 
@@ -45,7 +42,7 @@ class Sifter:
     def next(self, executor: Executor, wait: bool, may_begin_cycle: bool) -> Run | None:
         if not self._sifts:
             block = self._tape.next(wait, may_begin_cycle)
-            return block and Run(block, block.records, block.ids, self._keys(block), block.error)
+            return block and Run(block, self._rows(block), block.error)
         if not self._ready:
             self._fill(executor, wait, may_begin_cycle)
             if not self._ring or not (wait or not executor.workers or self._ring[0][1].done()):
@@ -53,12 +50,9 @@ class Sifter:
             self._collect(executor)
         return self._ready.popleft()
 
-    def _keys(self, block: Block) -> Sequence[int]:
-        return [self._offset + index for index in block.ids] if self._offset else block.ids
-
     def _rows(self, block: Block) -> Rows:
         rows = block.rows(self._seed)
-        return rows._replace(positions=rows.positions + self._offset)
+        return rows._replace(positions=rows.positions + self._offset) if self._offset else rows
 
     def _fill(self, executor: Executor, wait: bool, may_begin_cycle: bool) -> None:
         while len(self._ring) <= 2 * executor.workers and not self._failed:
@@ -87,14 +81,14 @@ class Sifter:
         outcome = self._ring[0][1].result()
         blocks, _ = self._ring.popleft()
         for block, rows in zip(blocks, outcome.batches):
-            ids, positions = rows.ids.tolist(), rows.positions.tolist()
-            self._ready.append(Run(block, rows.records, ids, positions, block.error))
+            self._ready.append(Run(block, rows, block.error))
         done = len(outcome.batches)
         if outcome.error is not None:
             if done and outcome.cut_short:
                 self._ready[-1] = self._ready[-1]._replace(error=outcome.error)
             else:
-                self._ready.append(Run(blocks[done], (), (), (), outcome.error))
+                nothing = self._rows(blocks[done]).pick(slice(0))
+                self._ready.append(Run(blocks[done], nothing, outcome.error))
             return
         self._run = next_run(self._run, outcome)
         if done < len(blocks):

@@ -6,32 +6,34 @@ without reading a record twice.
 
 import collections
 import contextlib
+import functools
 import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from feedline import checks
-from feedline.batch.structure import copy_arrays, leaves
+from feedline.batch.structure import leaves
 from feedline.datasets.reading import Block, Reading
 from feedline.plan.marks import Mark
 from feedline.plan.randomness import OwnGenerators
 
-_AHEAD_BLOCKS = (4, 64)
+_AHEAD_UNITS = (4, 64)
 _AHEAD_RECORDS = 8192
 _AHEAD_BYTES = 64 * 2**20
 _BURST_SECONDS = 0.002
+_QUICK_SECONDS = 0.0005
 _CLOSE_SECONDS = 1.0
 
 
 class TapeOptions(NamedTuple):
-    block_size: int
+    unit: int
+    """Records that one step takes. A block holds one unit, or several if they come quickly."""
+    most_units: int
     executor: str
     prefetch: int | None
-    copies: bool
-    """Whether records are whole batches, which generators often write into one reused buffer."""
 
 
 class _Head:
@@ -39,36 +41,40 @@ class _Head:
 
     def __init__(self, reading: Reading, mark: Mark, options: TapeOptions) -> None:
         self.generators = OwnGenerators()
-        self._borrowing = False
-        self._copies = options.copies
-        self._blocks: Generator[Block, None, None] = reading.blocks(
-            mark, options.block_size, self._seed
-        )
-        self._at_rest = False
+        self.units = 1
+        """How many the next block should hold."""
+        self._reading, self._options = reading, options
+        self._borrowing = self._at_rest = False
+        self._size = options.unit
+        self._blocks = reading.blocks(mark, lambda: self._size, self._seed)
 
     def _seed(self, key: int) -> None:
         if self._borrowing:
             self.generators.seed(key)
 
-    def one(self) -> list[Block]:
+    def one(self, units: int = 1) -> list[Block]:
         """The next block, unless it would begin a cycle: that waits for `go_on`."""
         if self._at_rest:
             return []
+        self._size, began = units * self._options.unit, time.perf_counter()
         block = next(self._blocks)
         self._at_rest = block.ends_cycle or block.error is not None
-        if self._copies:
-            block.records[:] = map(copy_arrays, block.records)
+        # An iterator's own state is taken between blocks, and is wanted at every step.
+        is_quick = time.perf_counter() - began < _QUICK_SECONDS and not self._reading.has_own_state
+        self.units = min(2 * units, self._options.most_units) if is_quick else max(1, units // 2)
         return [block]
 
     def burst(self, most: int) -> list[Block]:
-        """Some blocks, with the global generators lent to the stream. The caller must wait."""
+        """About `most` units, with the global generators lent to the stream. The caller waits."""
         blocks: list[Block] = []
         deadline = time.perf_counter() + _BURST_SECONDS
         with self.generators:
             self._borrowing = True
-            blocks += self.one()
-            while len(blocks) < most and not self._at_rest and time.perf_counter() < deadline:
-                blocks += self.one()
+            while not blocks or (most > 0 and time.perf_counter() < deadline):
+                most -= self.units
+                blocks += self.one(self.units)
+                if self._at_rest:
+                    break
             self._borrowing = False
         return blocks
 
@@ -90,18 +96,19 @@ class _Thread:
     def __init__(self) -> None:
         self.jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self.results: queue.SimpleQueue[list[Block] | BaseException] = queue.SimpleQueue()
-        self.pending = 0
+        self.pending: collections.deque[int] = collections.deque()
+        """The units that each unanswered job may read."""
         self._last_job: _Job | None = None
         self._thread = threading.Thread(target=self._serve, name="feedline-reader", daemon=True)
         self._thread.start()
 
-    def submit(self, job: _Job) -> None:
-        self.pending += 1
+    def submit(self, job: _Job, units: int = 0) -> None:
+        self.pending.append(units)
         self.jobs.put(job)
 
     def result(self) -> list[Block]:
         result = self.results.get()
-        self.pending -= 1
+        self.pending.popleft()
         if isinstance(result, BaseException):
             raise result
         return result
@@ -136,7 +143,7 @@ class Tape:
         self._head: _Head | None = None
         self._thread: _Thread | None = None
         self._ahead = 0
-        """How many blocks the thread may read unasked."""
+        """How many units the thread may read unasked."""
         self._opened_cycle = 0
         self._seconds_in_step = 0.0
         self.read_seconds = 0.0
@@ -232,7 +239,7 @@ class Tape:
     def _read_in_step(self) -> list[Block]:
         head, began = self._head, time.perf_counter()
         assert head is not None
-        most = _AHEAD_BLOCKS[1] if self._options.prefetch is None else self._options.prefetch
+        most = _AHEAD_UNITS[1] if self._options.prefetch is None else self._options.prefetch
         blocks = self._run(lambda: head.burst(most))
         if self._thread:
             before = self._seconds_in_step
@@ -252,8 +259,9 @@ class Tape:
 
     def _top_up(self) -> None:
         assert self._thread is not None and self._head is not None
-        for _ in range(self._ahead - self._thread.pending):
-            self._thread.submit(self._head.one)
+        units = min(self._head.units, max(1, self._ahead // 4))
+        for _ in range((self._ahead - sum(self._thread.pending)) // units):
+            self._thread.submit(functools.partial(self._head.one, units), units)
 
     def _drain(self) -> None:
         """Collects the empty results of a head at rest."""
@@ -264,7 +272,7 @@ class Tape:
         sample = itertools.chain.from_iterable(map(leaves, block.records[:1]))
         size = sum(len(v) if isinstance(v, str | bytes) else _nbytes(v) for v in sample)
         records = min(_AHEAD_RECORDS, _AHEAD_BYTES // max(size, 1))
-        return min(max(records // self._options.block_size, _AHEAD_BLOCKS[0]), _AHEAD_BLOCKS[1])
+        return min(max(records // self._options.unit, _AHEAD_UNITS[0]), _AHEAD_UNITS[1])
 
 
 def _nbytes(value: object) -> int:

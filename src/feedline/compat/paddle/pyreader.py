@@ -3,11 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from feedline import checks
 from feedline.compat.paddle.feeds import Variable, from_batch, from_samples
-from feedline.compat.paddle.readers import Reader, one_epoch
+from feedline.compat.paddle.readers import Reader, batch, one_epoch
 from feedline.datasets.stream import stream
 from feedline.deliver.transfer import to_device
 from feedline.loader import Loader
@@ -47,16 +47,15 @@ class PyReader:
         self, sample_generator: Reader, batch_size: int, drop_last: bool = True, places: Any = None
     ) -> None:
         """Read single samples."""
-        size = checks.whole("batch_size", batch_size, 1)
-        self._decorate(sample_generator, size, from_samples, drop_last, places)
+        self.decorate_sample_list_generator(batch(sample_generator, batch_size, drop_last), places)
 
     def decorate_sample_list_generator(self, reader: Reader, places: Any = None) -> None:
         """Read lists of samples, such as `batch` makes."""
-        self._decorate(reader, None, from_samples, getattr(reader, "drop_last", None), places)
+        self._decorate(reader, from_samples, places)
 
     def decorate_batch_generator(self, reader: Reader, places: Any = None) -> None:
         """Read whole batches."""
-        self._decorate(reader, None, from_batch, getattr(reader, "drop_last", None), places)
+        self._decorate(reader, from_batch, places)
 
     def __iter__(self) -> Iterator[list[Any]]:
         if not self.iterable:
@@ -85,27 +84,22 @@ class PyReader:
             self._started.close()
             self._started = None
 
-    def _decorate(
-        self,
-        reader: Reader,
-        batch_size: int | None,
-        convert: Callable[..., Any],
-        drop_last: bool | None,
-        places: Any,
-    ) -> None:
-        records = stream(reader)
-        last: Literal["drop", "keep"] = "drop" if drop_last and batch_size else "keep"
+    def _decorate(self, reader: Reader, convert: Callable[..., Any], places: Any) -> None:
+        checks.function("the reader", reader)
         self._places = list(places) if isinstance(places, list | tuple) else [places]
         if not self._places:
             raise ValueError("places is empty; give at least one place, or None")
-        self._drop_last = drop_last
-        # Only the reader needs a thread, and Paddle's programs expect it to have one.
+        self._drop_last = getattr(reader, "drop_last", None)
+        variables = self._variables
+
+        def read() -> Iterator[Any]:
+            return (convert(variables, item) for item in reader())
+
+        # On threads whatever the reader draws from, as Paddle's programs expect.
         self._make_loader = functools.partial(
             Loader,
-            records,
-            batch_size,
-            last=last,
-            collate=functools.partial(convert, self._variables),
+            stream(read),
+            None,
             executor="thread",
             workers=1,
             prefetch=self._capacity or "auto",

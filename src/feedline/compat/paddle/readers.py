@@ -41,7 +41,7 @@ def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
     def batches() -> Iterator[list[Any]]:
         return (chunk for chunk in _chunks(reader, size) if len(chunk) == size or not drop_last)
 
-    batches.drop_last = drop_last  # type: ignore[attr-defined]  # PyReader follows it over places.
+    batches.drop_last = bool(drop_last)  # type: ignore[attr-defined]  # PyReader follows it over places.
     return batches
 
 
