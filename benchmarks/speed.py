@@ -33,8 +33,8 @@ def report(name: str, results: dict[tuple[str, str], Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; all by default")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="the least length of one repeat")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=1.5, help="the least length of one repeat")
     parser.add_argument("--without", nargs="*", default=[], help="peers to leave out")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):

@@ -38,8 +38,7 @@ inline void require(bool holds, const char* message) {
 
 // Whether copying an element's bytes copies its value.
 inline bool is_plain(PyArray_Descr* dtype) {
-  return dtype->type_num < NPY_NTYPES_LEGACY && !PyDataType_REFCHK(dtype) &&
-         PyDataType_ELSIZE(dtype) > 0;
+  return PyDataType_ISLEGACY(dtype) && !PyDataType_REFCHK(dtype) && PyDataType_ELSIZE(dtype) > 0;
 }
 
 inline bool same_dtype(PyArray_Descr* a, PyArray_Descr* b) {

@@ -1,3 +1,4 @@
+import copy
 import os
 
 import numpy as np
@@ -222,6 +223,18 @@ def test_concat_examples(case):
 
 def test_to_device():
     x = np.ones(2)
-    assert chainer.to_device(None, x) is x and chainer.to_device(-1, x) is x
+    assert chainer.to_device(None, x) is x and chainer.to_device("@numpy", x) is x
     assert_same(chainer.to_device(-1, torch.from_numpy(x)), x)
     assert chainer.concat_examples([(x, 1)], torch.device("meta"))[1].is_meta
+
+
+@each_iterator
+def test_attributes_may_be_changed_on_the_way_and_a_copy_is_independent(kind):
+    with kind(range(20), 2, False, False) as iterator:
+        next(iterator)
+        iterator.batch_size = 6
+        with copy.copy(iterator) as twin:
+            assert list(twin) == list(iterator) == [list(range(i, i + 6)) for i in (2, 8, 14)]
+        iterator.dataset = "abc"
+        iterator.reset()
+        assert list(iterator) == [["a", "b", "c"]]

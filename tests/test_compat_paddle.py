@@ -1,8 +1,10 @@
 import contextlib
 import itertools
 import os
+import queue
 import random
 import threading
+import time
 import traceback
 
 import numpy as np
@@ -79,7 +81,7 @@ def test_pyreader(case):
 
 
 def test_without_drop_last_a_short_group_of_places_is_kept():
-    reader = compat.PyReader(return_list=True)
+    reader = compat.PyReader([compat.data("x", [-1], "int64")], return_list=True)
     reader.decorate_sample_generator(reader_of([(1,), (2,), (3,)]), 1, False, ["cpu", "cpu"])
     assert_same(list(reader), [[[np.array([1])], [np.array([2])]], [[np.array([3])]]])
 
@@ -145,7 +147,6 @@ def test_a_generators_error_reaches_the_consumer_and_leaving_early_ends_the_thre
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda: compat.PyReader(), "feed_list is needed"),
         (lambda: compat.PyReader(["x"]), "name, shape and dtype"),
         (lambda: iter(compat.PyReader(return_list=True)), "decorate_"),
         (lambda: compat.PyReader(return_list=True).start(), "iterable=False"),
@@ -221,14 +222,17 @@ def test_buffered_reads_ahead_and_hands_over_the_very_items():
 
 
 def test_xmap_readers_maps_in_parallel():
-    barrier = threading.Barrier(3, timeout=20)
+    running, together = set(), []
 
-    def meet(x):
-        if 3 <= x < 6:
-            barrier.wait()
+    def slow(x):
+        running.add(x)
+        time.sleep(0.02)
+        together.append(len(running))
+        running.remove(x)
         return x
 
-    assert list(compat.xmap_readers(meet, reader_of(range(9)), 3, 4)()) == list(range(9))
+    assert list(compat.xmap_readers(slow, reader_of(range(30)), 3, 4)()) == list(range(30))
+    assert max(together) == 3
 
 
 def test_multiprocess_reader_reads_each_reader_whole_in_its_own_process():
@@ -244,3 +248,28 @@ def test_multiprocess_reader_reads_each_reader_whole_in_its_own_process():
     with pytest.raises(RuntimeError, match="the source failed"):
         seen.extend(compat.multiprocess_reader([reader_of([None, 2], raises=True)])())
     assert seen == [None, 2]
+
+
+def test_without_a_feed_list_a_step_is_a_list_of_tensors():
+    reader = compat.PyReader(capacity=2)
+    samples = reader_of([(np.ones(2, "f4"), 7)] * 2)
+    reader.decorate_sample_list_generator(paddle.batch(samples, 2), paddle.CPUPlace())
+    ((image, label),) = reader()
+    assert isinstance(image, paddle.Tensor) and label.tolist() == [7, 7]
+
+
+def test_buffered_holds_nothing_back_from_a_reader_that_waits_for_its_consumer():
+    mail = queue.Queue()
+    mail.put(0)
+    for item in compat.buffered(lambda: (mail.get(timeout=10) for _ in range(200)), 50)():
+        mail.put(item + 1)
+    assert item == 199
+
+
+def test_multiprocess_reader_loses_nothing_when_a_reader_imports_torch():
+    def read():
+        import torch
+
+        yield from torch.arange(50).tolist()
+
+    assert list(compat.multiprocess_reader([read])()) == list(range(50))

@@ -111,6 +111,7 @@ def test_a_pytorch_iterable_dataset_yields_each_record_once():
 
     expected = list(map(tuple, torch.utils.data.DataLoader(Records(), 5)))
     with fl.Loader(Records(), 5, framework="torch", workers=2) as loader:
+        assert len(loader) == 4
         assert_same([list(loader), list(loader)], [expected, expected])
 
 
@@ -135,3 +136,14 @@ def test_a_missing_framework_names_its_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(ImportError, match="pip install cupy"):
         fl.Loader(numbers(2), 1, framework="cupy")
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
+def test_bfloat16_is_delivered(framework):
+    small = X.astype(jax.numpy.bfloat16)
+    for data in (small, list(small), *[torch.from_numpy(X).bfloat16()] * (framework != "paddle")):
+        batch = fl.Loader(data, 16, framework=framework).peek()
+        assert isinstance(batch, TYPES[framework]) and str(batch.dtype).endswith("bfloat16")
+        assert (
+            batch.float() if framework == "torch" else batch.astype("float32")
+        ).tolist() == X.tolist()

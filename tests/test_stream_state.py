@@ -104,10 +104,8 @@ def test_a_long_quick_streams_state_is_the_same_however_it_was_read(shuffle):
 
 
 def test_a_filter_that_draws_from_global_generators_resumes_exactly():
-    def make():
-        return fl.Loader(fl.stream(lambda: range(200)).filter(lambda x: random.random() < 0.5), 3)
-
-    saver, loader = make(), make()
+    data = fl.stream(lambda: range(200)).filter(lambda x: random.random() < 0.5)
+    saver, loader = fl.Loader(data, 3), fl.Loader(data, 40)
     list(saver.steps(11))
     loader.load_state_dict(saver.state_dict())
     assert flat(loader) == flat(saver)
@@ -187,7 +185,8 @@ def test_skipping_forward_runs_no_maps_and_opens_no_earlier_part():
     list(saver.steps(27))
     loader = make(opened, mapped)
     loader.load_state_dict(saver.state_dict())
-    assert flat(loader) == mapped == list(range(70, 100)) and opened == [2]
+    assert flat(loader) == list(range(70, 100)) and opened == [2]
+    assert mapped == list(range(56, 100))  # from record 256, where its block of 16 begins
 
 
 def saved(data, steps=2, **options):
@@ -248,3 +247,28 @@ PLAIN = fl.stream(lambda: range(9))
 def test_foreign_and_damaged_states_are_refused(state, data, options, message):
     with pytest.raises(ValueError, match=message):
         fl.Loader(data, 2, **options).load_state_dict(state())
+
+
+class KeepsItsPlace(StatefulIterable):
+    def __iter__(self):
+        while self.position < 3000:
+            self.position += 1
+            yield self.position
+        self.position = 0
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_iterable_that_keeps_its_place_is_rewound_when_a_pass_starts_again(shuffle):
+    loader, whole = fl.Loader(KeepsItsPlace(), 10, shuffle=shuffle), list(range(1, 3001))
+    first, state = flat(loader.steps(3)), loader.state_dict()
+    list(loader.steps(200))
+    loader.load_state_dict(state)
+    assert sorted(first + flat(loader)) == whole
+    loader.peek()
+    loader.close()
+    assert sorted(flat(loader)) == whole
+    next(iter(loader))
+    assert sorted(flat(loader)) == whole

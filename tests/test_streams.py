@@ -445,11 +445,6 @@ def stop(*arguments):
         (lambda: list(fl.Loader(counting(3).filter(stop), 1)), RuntimeError, "StopIteration"),
         (lambda: list(fl.Loader(counting(3).map(stop), 1)), RuntimeError, "StopIteration"),
         (lambda: list(fl.Loader(counting(1, epoch_size=5).filter(bool), 1)), ValueError, "no rows"),
-        (
-            lambda: list(fl.Loader(fl.stream(lambda: [threading.Lock()]).map(id), 1, workers=1)),
-            TypeError,
-            "sending a stream's records",
-        ),
     ],
 )
 def test_bad_streams_are_refused(make, error, message):
@@ -474,3 +469,62 @@ def test_an_endless_stream_holds_level_memory(tmp_path):
     """
     early, late = map(int, run_script(tmp_path, script).stdout.split())
     assert late - early < 40_000  # kB; the later steps deliver 640 MB
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_generator_may_reuse_its_dict_or_buffer(shuffle):
+    def read():
+        record = {"x": np.zeros(1)}
+        for index in range(200):
+            record["x"][0] = index
+            yield record if shuffle else dict(record)
+
+    loader = fl.Loader(fl.stream(read), 8, shuffle=shuffle)
+    assert sorted(x for batch in loader for x in batch["x"].flat) == list(range(200))
+
+
+def test_a_map_that_changes_an_object_is_not_applied_twice():
+    class Graph:
+        def __init__(self, index):
+            self.index, self.nodes = index, np.full(1, index)
+
+    def change(graph):
+        graph.index += 1
+        graph.nodes += 1
+        return graph.index + graph.nodes[0]
+
+    data = fl.stream(lambda: map(Graph, itertools.count()), epoch_size=400).map(change)
+    loader = fl.Loader(data, 4, workers=0)
+    seen = [x for _ in range(5) for x in flat(itertools.islice(loader, 6))]
+    assert seen == list(range(2, 242, 2))
+
+
+def test_a_spent_iterator_is_noticed_inside_a_joined_stream_but_a_rewound_file_is_fine(tmp_path):
+    loader = fl.Loader(fl.concat((x for x in range(2)), numbers(2)), 4)
+    assert flat(loader) == [0, 1, 0, 1]
+    with pytest.raises(RuntimeError, match="can be read only once"):
+        list(loader)
+    (tmp_path / "lines").write_text("a\nb\n")
+    with (tmp_path / "lines").open() as file:
+        lines = fl.stream(lambda: (file.seek(0), file)[1])
+        assert list(fl.Loader(lines, 2).steps(2)) == [["a\n", "b\n"]] * 2
+
+
+@pytest.mark.parametrize("sifted", [False, True])
+def test_a_record_that_cannot_be_pickled_sends_auto_inline(sifted):
+    records = fl.stream(lambda: ((x, x == 700 and threading.Lock()) for x in range(999)))
+    data = (records.filter(len) if sifted else records).map(lambda record: record[0])
+    with pytest.warns(UserWarning, match="cannot be sent"):
+        assert flat(fl.Loader(data, 4, workers=2)) == list(range(999))
+    with fl.Loader(data, 4, executor="process", workers=1) as loader:
+        with pytest.raises(TypeError, match="cannot be sent" if sifted else r"records \[700,"):
+            list(loader)
+        assert sifted or loader.state_dict()["position"] == 700
+
+
+def test_a_handle_tied_to_the_callers_thread_names_the_fix():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        data = fl.stream(lambda: database.execute("select 1"))
+        with pytest.raises(sqlite3.ProgrammingError, match="unless workers=0"):
+            list(fl.Loader(data, 1))
+        assert_same(list(fl.Loader(data, 1, workers=0)), [(np.array([1]),)])

@@ -1,6 +1,6 @@
 """Fast, exactly resumable training batches for any array framework.
 
-The names below are the public API. Every submodule is private.
+The names below and those of `feedline.compat` are the public API. All else is private.
 """
 
 from feedline.batch.collate import Collate

@@ -151,7 +151,10 @@ class Loader:
         self._feed.restore(state_dict)
 
     def refresh(self) -> None:
-        """Take up changes made to the dataset or its functions, dropping what was prefetched."""
+        """Take up changes made to the dataset or its functions, by making later batches anew.
+
+        Records already read from a stream are kept.
+        """
         self._feed.refresh()
 
     def close(self) -> None:

@@ -165,16 +165,11 @@ class Feed:
         if self._progress:
             from tqdm.auto import tqdm
 
+            shown: dict[str, Any] = {"total": current.ready.steps_left}
             if current.is_epoch:
-                total, done, title = self.plan.length(cursor), cursor.step, f"epoch {cursor.epoch}"
-                self._bar = tqdm(desc=title, total=total, initial=done, unit="batch")
-            else:
-                self._bar = tqdm(
-                    total=None
-                    if math.isinf(current.ready.steps_left)
-                    else current.ready.steps_left,
-                    unit="batch",
-                )
+                total = self.plan.length(cursor)
+                shown = {"desc": f"epoch {cursor.epoch}", "total": total, "initial": cursor.step}
+            self._bar = tqdm(unit="batch", **shown)
 
     def _hand_over(self, current: Pass) -> None:
         task, first = self._task, self._handed

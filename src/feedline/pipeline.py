@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from feedline.execute.protocol import Executor, Finished, Future, Outcome, next_run
+from feedline.execute.protocol import Executor, Finished, Future, Outcome, Unsendable, next_run
 from feedline.execute.tuning import Timing, Tuner
 from feedline.plan.protocol import Plan
 from feedline.plan.task import Cursor, Task
@@ -38,7 +38,7 @@ class Pipeline:
         tuner, began = self._tuner, time.perf_counter() - plan.read_seconds
         plan.delivered(cursor)
         try:
-            task, outcome = self._advance(plan, cursor, tuner.executor)
+            task, outcome = self._sendable(plan, cursor, tuner)
             if not tuner.settled and outcome.batches:
                 waited = time.perf_counter() - plan.read_seconds - began
                 self._observe(tuner, plan, task, len(outcome.batches), waited)
@@ -77,6 +77,23 @@ class Pipeline:
         else:  # This is a fork, and the workers are the parent's.
             self._ring.clear()
             self._process = os.getpid()
+
+    def _sendable(self, plan: Plan, cursor: Cursor, tuner: Tuner) -> tuple[Task, Outcome]:
+        """Past a record that cannot be pickled if that is allowed, and otherwise right up to it."""
+        try:
+            task, outcome = self._advance(plan, cursor, tuner.executor)
+        except Unsendable as error:
+            if not tuner.give_up_workers(error):
+                raise
+        else:
+            if not isinstance(outcome.error, Unsendable):
+                return task, outcome
+            if not tuner.give_up_workers(outcome.error) and len(task) == 1:
+                outcome.error.add_note(f"Raised for one of the records {task.rows.ids.tolist()}")
+                return task, outcome
+        self._cancel()
+        self._run = 1
+        return self._sendable(plan, cursor, tuner)
 
     def _advance(self, plan: Plan, cursor: Cursor, executor: Executor) -> tuple[Task, Outcome]:
         if not self._ring:

@@ -146,6 +146,25 @@ def copy_arrays(node: Any) -> Any:
     return map_leaves(_copy_array, node)
 
 
+def copy_record(node: Any) -> Any:
+    """The same, and of any other object a shallow copy with its own arrays."""
+    return map_leaves(_copy_object, node)
+
+
+def _copy_object(value: Any) -> Any:
+    kind = type(value)
+    # An object that closes something when it dies must not have a twin.
+    if not kind.__dictoffset__ or is_tensor(value) or callable(value) or hasattr(kind, "__del__"):
+        return _copy_array(value)
+    try:
+        twin = copy.copy(value)
+    except Exception:
+        return value
+    if twin is not value and not isinstance(value, np.ndarray):
+        vars(twin).update({name: _copy_array(each) for name, each in vars(twin).items()})
+    return twin
+
+
 def _copy_array(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()

@@ -1,6 +1,5 @@
 """Takes any kind of data that users bring, and joins datasets."""
 
-import builtins
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -35,7 +34,14 @@ def zip(*datasets: Any) -> Any:
 
 
 def _side_by_side(passes: list[Iterator[Any]]) -> Iterator[Any]:
-    return builtins.zip(*passes, strict=True)
+    ended = object()
+    for count, samples in enumerate(itertools.zip_longest(*passes, fillvalue=ended)):
+        if any(sample is ended for sample in samples):
+            raise ValueError(
+                f"zip needs datasets of one length, but one is shorter, ending after {count} rows. "
+                f"Cut the others with .select(slice({count}))"
+            )
+        yield samples
 
 
 def _describe(name: str, parts: Sequence[Source]) -> str:

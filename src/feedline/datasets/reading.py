@@ -2,9 +2,7 @@
 
 import collections
 import copy
-import inspect
 import itertools
-import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ import numpy as np
 
 from feedline import _native, checks
 from feedline.batch.compare import checksum
-from feedline.batch.structure import copy_arrays
+from feedline.datasets.iterables import has_state, onward, unshared
 from feedline.datasets.streamed import Opening, Origin
 from feedline.plan.marks import Mark, Spot
 from feedline.plan.randomness import derive
@@ -59,7 +57,6 @@ class Reading:
         self.firsts: dict[int, str] = {}
         """The checksum of the first record of recent cycles."""
         self.rank, self.world_size = shard if origin.parts is not None else (0, 1)
-        self._last_iterator: Callable[[], object] = lambda: None
 
     def blocks(
         self, mark: Mark, next_size: Callable[[], int], seed_globals: Callable[[int], None]
@@ -80,6 +77,8 @@ class Reading:
                             end = Mark(mark.cycle, mark.index + size, order.spot())
                     except Exception as error:
                         where = f"by {self.origin.name} after {records.count} records"
+                        if "thread" in str(error):
+                            where += ". It is read on a thread of its own, unless workers=0"
                         yield Block(mark, mark, ids, taken, checks.blame(error, where))
                         return
                     block, mark = Block(mark, end, ids, taken), end
@@ -106,17 +105,6 @@ class Reading:
         numbers: list[int] = own.tolist()
         return numbers
 
-    def require_fresh(self, iterator: Iterator[Any]) -> None:
-        """A class may reset itself in `__iter__`. A generator or built-in iterator cannot."""
-        if iterator is self._last_iterator() and not inspect.isfunction(type(iterator).__iter__):
-            raise RuntimeError(
-                f"the stream must start again, but its {type(iterator).__name__} can be read only "
-                "once. Pass fl.stream a function that makes a fresh one"
-            )
-        # Weakly where possible, so that a generator ends on the thread that reads it.
-        is_generator = inspect.isgenerator(iterator)
-        self._last_iterator = weakref.ref(iterator) if is_generator else lambda: iterator
-
 
 class _Records:
     """One cycle's records as they come, part after part."""
@@ -134,8 +122,7 @@ class _Records:
         full = len(into) + size
         while len(into) < full and self._part < len(self._numbers):
             if self._iterator is None:
-                opened = self._open()
-                self._iterator = map(copy_arrays, opened) if self._reading.copies else opened
+                self._iterator = unshared(self._open(), self._reading.copies)
             before = len(into)
             try:
                 into.extend(itertools.islice(self._iterator, full - before))
@@ -147,6 +134,7 @@ class _Records:
                 ids += range(self.count, self.count + got)
                 self.count, self._offset = self.count + got, self._offset + got
             if len(into) < full:
+                self._reading.origin.history.finished(self._numbers[self._part])
                 self.close()
                 self._part, self._offset, self._first, self._own = self._part + 1, 0, None, None
 
@@ -164,16 +152,17 @@ class _Records:
         self._seed_globals(derive(reading.seed, "stream", self._cycle, number))
         part = None if parts is None else parts[number]
         iterable = reading.origin.open(Opening(part, reading.seed, self._cycle))
+        reading.origin.history.rewind(number, iterable)
         if hasattr(iterable, "set_epoch"):
             iterable.set_epoch(self._cycle)
         iterator = iter(iterable)
-        self._keeper = next(filter(_has_state, (iterator, iterable)), None)
+        self._keeper = next(filter(has_state, (iterator, iterable)), None)
         reading.has_own_state = self._keeper is not None
         if self._keeper is not None and self._own is not None:
             self._keeper.load_state_dict(copy.deepcopy(self._own))
             # An iterable takes up a loaded state when it is next iterated.
             return onward(iterator if self._keeper is iterator else iter(iterable))
-        reading.require_fresh(iterator)
+        reading.origin.history.require_fresh(iterator)
         iterator = onward(iterator)
         if self._offset:
             self._skip(iterator)
@@ -192,15 +181,6 @@ class _Records:
                 "The stream began with another record this time, so going on from the saved "
                 "position may repeat or miss records. Make its order the same for the same epoch"
             )
-
-
-def onward(iterator: Iterator[Any]) -> Iterator[Any]:
-    """Safe to slice again and again, which calls `__iter__`: some classes start over in that."""
-    return iterator if inspect.isgenerator(iterator) else map(next, itertools.repeat(iterator))
-
-
-def _has_state(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 class _Window:

@@ -8,8 +8,9 @@ import numpy as np
 
 from feedline import _native, checks
 from feedline.batch.columns import Columns, samples_of
-from feedline.batch.structure import copy_arrays
+from feedline.batch.structure import copy_record
 from feedline.datasets.base import Source
+from feedline.datasets.iterables import History
 from feedline.datasets.maps import apply, expanded
 from feedline.plan.task import Rows
 
@@ -36,9 +37,12 @@ class Origin(Source):
     made_from: str | None = None
     """The structure of the datasets that this one joins or cuts, if any."""
     varies: str | None = None
+    claimed_length: Callable[[], int] | None = None
+    """An iterable's `__len__`. It serves `len(loader)`, but never ends a pass."""
 
     def __post_init__(self) -> None:
         super().__init__(0)
+        self.history = History()
 
     def __reduce__(self) -> Any:
         # Workers get records, never the means of reading them, which often cannot be pickled.
@@ -60,7 +64,7 @@ class Copied(Source):
         super().__init__(0, parent)
 
     def take(self, rows: Rows) -> Columns:
-        return map(copy_arrays, samples_of(self.inputs[0].take(rows)))
+        return map(copy_record, samples_of(self.inputs[0].take(rows)))
 
     def describe(self) -> str:
         return self.inputs[0].describe()
@@ -143,4 +147,6 @@ def is_streamable(data: object) -> bool:
 def origin_of_iterable(data: Iterable[Any]) -> Origin:
     if isinstance(data, set | frozenset):
         raise TypeError("a set has no fixed order, so a run could not resume. Pass sorted(data)")
-    return Origin(lambda opening: data, checks.name_of(data))
+    return Origin(
+        lambda opening: data, checks.name_of(data), claimed_length=getattr(data, "__len__", None)
+    )

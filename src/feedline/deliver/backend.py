@@ -22,6 +22,10 @@ def framework_of(value: object) -> str | None:
     return next(filter(None, map(_FRAMEWORK_OF_PACKAGE.get, packages)), None)
 
 
+def is_small_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ == "ml_dtypes"
+
+
 def numbers_in(value: Any) -> Array | None:
     """Any framework's array as a NumPy one. None for dates, text and other objects."""
     if type(value) is np.ndarray:
@@ -36,7 +40,7 @@ def numbers_in(value: Any) -> Array | None:
         array = value.get() if framework == "cupy" else np.asarray(value)
     else:
         return None
-    if array is None or array.dtype.kind not in "biufc":
+    if array is None or not (array.dtype.kind in "biufc" or is_small_float(array.dtype)):
         return None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
@@ -50,7 +54,10 @@ class Backend:
     def __init__(self, device: Any) -> None:
         if device is not None and not (isinstance(device, str) and device == "cpu"):
             framework = framework_of(device) or "torch"
-            raise ValueError(f"device={device!r} needs a framework, as in framework={framework!r}")
+            raise ValueError(
+                f"device={device!r} needs a framework, as in framework={framework!r}, or must be "
+                "that framework's own device object"
+            )
 
     def on_host(self, value: Any) -> Any:
         array = numbers_in(value) if framework_of(value) else None

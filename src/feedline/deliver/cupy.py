@@ -1,6 +1,7 @@
 """CuPy: arrays on a CUDA device, copied from pinned memory on a side stream."""
 
 import collections
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,10 @@ import cupy
 import cupyx
 
 from feedline.deliver.backend import Backend, numbers_in
+
+# Both ends of a copy are held until it has finished, even if its batch or loader is dropped.
+_IN_FLIGHT: collections.deque[tuple[Any, Any, Any]] = collections.deque()
+_LOCK = threading.Lock()
 
 
 class Cupy(Backend):
@@ -25,8 +30,6 @@ class Cupy(Backend):
                 self._side = cupy.cuda.Stream(non_blocking=True)
         except (RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"device={device!r} is not a CuPy device: {error}") from None
-        # Both ends of a copy are held until it has finished, even if its batch is dropped.
-        self._in_flight: collections.deque[tuple[Any, Any, Any]] = collections.deque()
 
     def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
         if isinstance(value, cupy.ndarray):
@@ -41,13 +44,13 @@ class Cupy(Backend):
             # The target is from the consumer's pool, so its kernels so far may still be using it.
             self._side.wait_event(cupy.cuda.get_current_stream().record())
             target.set(pinned, self._side)
-            self._in_flight.append((self._side.record(), pinned, target))
+            _IN_FLIGHT.append((self._side.record(), pinned, target))
         return target
 
     def begin(self, convert: Callable[[], Any]) -> Callable[[], Any]:
-        with self._device:
-            while self._in_flight and self._in_flight[0][0].done:
-                self._in_flight.popleft()
+        with self._device, _LOCK:
+            while _IN_FLIGHT and _IN_FLIGHT[0][0].done:
+                _IN_FLIGHT.popleft()
             batch, copied = convert(), self._side.record()
 
         def finish() -> Any:

@@ -6,7 +6,7 @@ import jax
 
 from feedline.batch.casting import cast
 from feedline.deliver.backend import Backend, numbers_in
-from feedline.tensors import Array
+from feedline.tensors import Array, is_tensor
 
 
 class Jax(Backend):
@@ -25,9 +25,11 @@ class Jax(Backend):
 
     def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
         array = value if isinstance(value, jax.Array) else numbers_in(value)
+        if array is None and is_tensor(value):  # bfloat16 and its kin pass through float32, exactly
+            array = value.float().numpy(force=True).astype(str(value.dtype).removeprefix("torch."))
         if array is None:
             return value
-        if array is not value or not isinstance(array, jax.Array):
+        if not isinstance(array, jax.Array):
             array = _narrowed(array, where)
         if not isinstance(self._device, jax.sharding.NamedSharding):
             return jax.device_put(array, self._device)

@@ -41,6 +41,8 @@ class Paddle(Backend):
             array = cast(
                 array, np.dtype(_WIDER[array.dtype.name]), where, advice="Paddle has no wider type"
             )
+        elif array.dtype.name == "bfloat16":
+            array = array.view(np.uint16)
         # Unlike to_tensor, this makes a real tensor in static mode too.
         return paddle.Tensor(np.require(array, requirements="C"), place=place or _current_place())
 

@@ -1,12 +1,26 @@
 """PyTorch: tensors over the same memory, or on a device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.deliver.backend import Backend, framework_of, numbers_in
+from feedline.deliver.backend import Backend, framework_of, is_small_float, numbers_in
+
+
+@functools.cache
+def _side_stream(index: int) -> Any:
+    """One for each device, because every stream has a memory pool of its own."""
+    return torch.cuda.Stream(index)
+
+
+def _from_small_floats(array: Any) -> Any:
+    """ml_dtypes and PyTorch have the same names for bfloat16 and its kin."""
+    dtype = getattr(torch, array.dtype.name, None) if is_small_float(array.dtype) else None
+    bits = dtype and np.array(array).view(f"i{array.itemsize}")
+    return array if dtype is None else torch.from_numpy(bits).view(dtype)
 
 
 class Torch(Backend):
@@ -23,7 +37,8 @@ class Torch(Backend):
                 raise ValueError(
                     f"device={device!r}, but PyTorch sees {torch.cuda.device_count()} CUDA devices"
                 )
-            self._side = torch.cuda.Stream(self._device)
+            index = self._device.index
+            self._side = _side_stream(torch.cuda.current_device() if index is None else index)
             self._device = self._side.device
 
     def on_host(self, value: Any) -> Any:
@@ -35,7 +50,7 @@ class Torch(Backend):
         try:
             return torch.from_numpy(array if array.flags.writeable else array.copy())
         except TypeError:  # PyTorch has no dtype for dates or text.
-            return value
+            return _from_small_floats(array)
         except ValueError:  # Nor does it take the reversed or byte-swapped arrays of user code.
             return self.on_host(array.astype(array.dtype.newbyteorder("="), order="C"))
 
@@ -50,8 +65,10 @@ class Torch(Backend):
         if self._side is None or not value.is_cpu or value.layout != torch.strided:
             return value.to(self._device)
         # PyTorch reuses pinned buffers, and keeps each until the copy from it has finished.
+        # One of the user's own will not do, as they may refill it before then.
+        pinned = torch.empty_like(value, pin_memory=True).copy_(value)
         with torch.cuda.stream(self._side):
-            self._copies.append(value.pin_memory().to(self._device, non_blocking=True))
+            self._copies.append(pinned.to(self._device, non_blocking=True))
         return self._copies[-1]
 
     def begin(self, convert: Callable[[], Any]) -> Callable[[], Any]:

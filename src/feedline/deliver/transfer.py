@@ -1,7 +1,6 @@
 """Walks a batch and hands each field to the framework, on the device or on the host."""
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
@@ -92,19 +91,11 @@ def _numbers_as_array(row: Any) -> Any:
     return Collate()([(row,)])[0][0] if numbers else row
 
 
-@functools.lru_cache(32)
-def _shared_backend(framework: str, device: Any) -> Backend:
-    return _backend(framework, device)
-
-
 def _move(batch: Any, device: Any, framework: str | None, rule: Rule) -> Any:
     if framework is None:
         found = map(framework_of, [device, *leaves(batch)])
         framework = next(filter(None, found), "numpy")
-    # A side stream has a memory pool of its own, so it is kept from call to call.
-    is_named = isinstance(device, str) and ":" in device
-    backend = _shared_backend(framework, device) if is_named else _backend(framework, device)
-    return _begin(backend, batch, rule)()
+    return _begin(_backend(framework, device), batch, rule)()
 
 
 def to_device(batch: Any, device: Any, framework: str | None = None) -> Any:

@@ -22,7 +22,7 @@ from feedline.execute.buffers import over_cap
 from feedline.execute.errors import unpack_error
 from feedline.execute.machine import THREAD_VARIABLES
 from feedline.execute.pristine import Pristine
-from feedline.execute.protocol import Finished, Future, Job, Outcome
+from feedline.execute.protocol import Finished, Future, Job, Outcome, Unsendable
 from feedline.execute.replies import Receiver, Reply
 from feedline.execute.snapshot import Snapshot
 from feedline.execute.worker import Request, Start
@@ -182,8 +182,11 @@ class Processes:
         try:
             pickler.dump(task)
         except Exception as error:
-            error.add_note("Raised while sending a stream's records to a worker process")
-            return Finished(Outcome([], error))
+            failure = Unsendable(
+                f"a record of the stream cannot be sent to worker processes ({error}). "
+                "Yield plain data, or use workers=0 or executor='thread'"
+            )
+            return Finished(Outcome([], failure))
         serial = next(self._serials)
         worker = self._workers[serial % self.workers]
         unknown, worker.classes_known = self._classes[worker.classes_known :], len(self._classes)

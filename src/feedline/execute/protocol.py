@@ -28,6 +28,10 @@ def next_run(run: int, outcome: Outcome) -> int:
     return max(1, min(ideal, 4 * run, _LONGEST_RUN))
 
 
+class Unsendable(TypeError):
+    """A task could not be pickled for a worker process."""
+
+
 class Place(NamedTuple):
     executor: str
     id: int

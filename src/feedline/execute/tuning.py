@@ -76,6 +76,7 @@ class Tuner:
         self, job: Job, choice: Choice, user_code: bool, same: Callable[[Any, Any], bool]
     ) -> None:
         self._job, self._same = job, same
+        self._is_auto = choice.executor == "auto"
         self.executor: Executor = Inline(job)
         self._inline = self.executor
         self._workers: Executor | None = None
@@ -114,8 +115,14 @@ class Tuner:
         except StopIteration:
             self._measuring = None
         except Exception as error:
+            self.give_up_workers(error)
+
+    def give_up_workers(self, reason: Exception) -> bool:
+        """Goes inline for good, unless the user named the executor."""
+        if self._is_auto:
             self.close()
-            _warn_inline(error)
+            _warn_inline(reason)
+        return self._is_auto
 
     def close(self) -> None:
         self._measuring = None

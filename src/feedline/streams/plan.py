@@ -19,7 +19,7 @@ from feedline.streams.backlog import Backlog
 from feedline.streams.sifting import Sifter
 from feedline.streams.tape import Tape, TapeOptions
 
-_SIFTED_BLOCK = 32
+_SIFTED_BLOCK = 16
 _MOST_UNITS = 16
 _MOST_RECORDS = 1024
 _PLANNING_SECONDS = 0.001
@@ -53,7 +53,9 @@ class StreamPlan:
         self._sifts = last_sift(source) is not None
         unit = batching.batch_size if self._own_parts else batching.stride
         if self._sifts:  # Global generators are seeded for each block, so its size must be fixed.
-            self._options = TapeOptions(min(unit, _SIFTED_BLOCK), 1, executor, prefetch)
+            self._options = TapeOptions(_SIFTED_BLOCK, 1, executor, prefetch)
+        elif unit == 1 and not reading.copies:  # Single samples are wanted as they come.
+            self._options = TapeOptions(1, 1, executor, prefetch)
         else:
             most = min(
                 _MOST_UNITS,
@@ -211,7 +213,9 @@ class StreamPlan:
         self._tape.release(_place(cursor).mark)
 
     def length(self, cursor: Cursor) -> int | None:
-        size = _place(cursor).epoch_size
+        size, claimed = _place(cursor).epoch_size, self._reading.origin.claimed_length
+        if size is None and claimed and not self._sifts:
+            size = claimed()
         return None if size is None else cursor.step + self._batching.steps(size - cursor.position)
 
     def fraction(self, cursor: Cursor) -> float:

@@ -18,6 +18,8 @@ def to_device(device: Any, x: Any) -> Any:
     """
     if device is None:
         return x
+    if isinstance(device, str) and device.startswith(("@numpy", "@cupy:")):
+        device = -1 if device == "@numpy" else int(device.removeprefix("@cupy:"))
     if not isinstance(device, int | np.integer):
         return transfer.to_device(x, device)
     if device < 0:

@@ -115,7 +115,9 @@ class SerialIterator:
         epoch = int(serializer("epoch", before.epoch))
         is_new_epoch = bool(serializer("is_new_epoch", before.is_new_epoch))
         order = None if before.order is None else _exchange(serializer, "order", before.order)
-        previous = float(serializer("previous_epoch_detail", self._previous_epoch_detail))
+        previous = -1.0
+        with contextlib.suppress(KeyError):  # Chainer's older snapshots lack it.
+            previous = float(serializer("previous_epoch_detail", self._previous_epoch_detail))
         generator = self._generator
         if generator is not None:
             with contextlib.suppress(KeyError):  # Chainer's own snapshots lack it.
@@ -132,6 +134,11 @@ class SerialIterator:
 
     def finalize(self) -> None:
         pass
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _planned=self._planned.copy(), _spare=self._spare.copy())
+        return twin
 
     def __enter__(self) -> Self:
         return self
@@ -180,42 +187,59 @@ def _exchange(serializer: Any, key: str, value: Array) -> Array:
 class _ParallelIterator(SerialIterator):
     """Each planned batch is one epoch of a loader, whose order looks up that batch's indices."""
 
+    _loader: Loader | None = None
+    _loader_for: object = None
+
     def _parallelise(
         self, executor: Literal["thread", "process"], workers: int, prefetch: int
     ) -> None:
         self._ahead = max(prefetch, workers)
+        self._how: dict[str, Any] = {"executor": executor, "workers": workers}
+
+    def __next__(self) -> list[Any]:
+        # Chainer's programs assign to these attributes as they go. A copy has another id.
+        wanted = id(self), id(self.dataset), len(self.dataset), self.batch_size
+        if wanted != self._loader_for:
+            self._loader, self._loader_for = None, wanted
+            self._forget_plans()
+        return super().__next__()
+
+    next = __next__
+
+    def _read(self, indices: Array) -> list[Any]:
+        loader = self._loader = self._loader or self._start()
+        # A failure in planning ahead comes again when its batch is due.
+        with contextlib.suppress(Exception):
+            while len(self._planned) <= self._ahead and self._planned[-1].indices is not None:
+                self._plan()
+        self._orders.clear()
+        for epoch, planned in enumerate(self._planned, loader.epoch):
+            if planned.indices is not None:
+                self._orders[epoch] = planned.indices
+        batch: list[Any] = next(loader.steps(1))
+        return batch
+
+    def _start(self) -> Loader:
         self._orders: dict[int, Array] = {}
-        self._loader = Loader(
+        return Loader(
             _Examples(self.dataset),
             self.batch_size,
             # np.random.seed decides what the examples draw, as it does in a SerialIterator.
             seed=zlib.crc32(pickle.dumps(np.random.get_state(legacy=False))),
             order=functools.partial(_look_up, self._orders),
             collate=list,
-            executor=executor,
-            workers=workers,
             prefetch=self._ahead,
+            **self._how,
         )
 
-    def _read(self, indices: Array) -> list[Any]:
-        # A failure in planning ahead comes again when its batch is due.
-        with contextlib.suppress(Exception):
-            while len(self._planned) <= self._ahead and self._planned[-1].indices is not None:
-                self._plan()
-        self._orders.clear()
-        for epoch, planned in enumerate(self._planned, self._loader.epoch):
-            if planned.indices is not None:
-                self._orders[epoch] = planned.indices
-        batch: list[Any] = next(self._loader.steps(1))
-        return batch
-
     def _forget_plans(self) -> None:
-        if self._planned:  # The loader may have read these ahead, so it jumps past them.
+        if self._loader:  # It may have read these ahead, so it jumps past them.
             self._loader.set_epoch(self._loader.epoch + len(self._planned))
         super()._forget_plans()
 
     def finalize(self) -> None:
-        self._loader.close()
+        if self._loader:
+            self._loader.close()
 
 
 def _look_up(orders: dict[int, Array], epoch: int, rows: int, rng: object) -> Array:
@@ -257,6 +281,9 @@ class MultiprocessIterator(_ParallelIterator):
 
     `shared_mem`, `dataset_timeout` and `maxtasksperchild` are accepted and have no effect.
     """
+
+    class TimeoutWarning(RuntimeWarning):
+        """For programs that filter it."""
 
     def __init__(
         self,

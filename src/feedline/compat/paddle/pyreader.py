@@ -1,16 +1,19 @@
 """Paddle's `PyReader`, over a stream."""
 
+import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from feedline import checks
 from feedline.compat.paddle.feeds import Variable, from_batch, from_samples
-from feedline.compat.paddle.readers import Reader, batch, one_epoch
+from feedline.compat.paddle.readers import Reader, batch
 from feedline.datasets.stream import stream
 from feedline.deliver.transfer import to_device
 from feedline.loader import Loader
+from feedline.plan.batching import EmptyEpoch
 
 
 class EOFException(Exception):
@@ -22,6 +25,7 @@ class PyReader:
 
     Each step is a list with one feed for each place: a dict of arrays by name, or with
     `return_list` a list of them. With `use_double_buffer`, feeds for a GPU place are put on it.
+    Without `feed_list`, as in Paddle's dynamic mode, a step is just the list of fields.
     """
 
     def __init__(
@@ -32,8 +36,6 @@ class PyReader:
         iterable: bool = True,
         return_list: bool = False,
     ) -> None:
-        if not feed_list and not return_list:
-            raise ValueError("feed_list is needed to name the fields, unless return_list=True")
         self._variables = list(map(Variable.of, feed_list or ()))
         self._capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
         self._use_double_buffer, self._return_list = use_double_buffer, return_list
@@ -108,22 +110,25 @@ class PyReader:
     def _epoch(self) -> Generator[list[Any], None, None]:
         if self._make_loader is None:
             raise RuntimeError("call one of the decorate_ methods first, to give it a reader")
-        return self._steps(one_epoch(self._make_loader))
+        return self._steps(self._make_loader())
 
-    def _steps(self, batches: Generator[Any, None, None]) -> Generator[list[Any], None, None]:
-        try:
+    def _steps(self, loader: Loader) -> Generator[list[Any], None, None]:
+        with loader, contextlib.suppress(EmptyEpoch):  # Paddle allows one.
+            batches = iter(loader)
             while group := list(itertools.islice(batches, len(self._places))):
                 if len(group) == len(self._places) or self._drop_last is False:
-                    yield list(map(self._feed, group, self._places))
+                    feeds = list(map(self._feed, group, self._places))
+                    yield feeds if self._variables or len(self._places) > 1 else feeds[0]
                 elif self._drop_last is None:
                     checks.warn(
                         f"The last {len(group)} batches are dropped, as there are not enough for "
                         f"{len(self._places)} places. Batch with drop_last=False to get them"
                     )
-        finally:
-            batches.close()
 
     def _feed(self, arrays: list[Any], place: Any) -> Any:
-        if self._use_double_buffer and "gpu" in str(place):
+        is_dynamic = not self._variables and "paddle" in sys.modules
+        if is_dynamic or (self._use_double_buffer and "gpu" in str(place)):
             arrays = to_device(arrays, place, "paddle")
-        return arrays if self._return_list else {v.name: a for v, a in zip(self._variables, arrays)}
+        if self._return_list or not self._variables:
+            return arrays
+        return {variable.name: array for variable, array in zip(self._variables, arrays)}

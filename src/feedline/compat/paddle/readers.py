@@ -6,14 +6,13 @@ import itertools
 import random
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from feedline import checks
-from feedline.datasets.reading import onward
+from feedline.datasets.iterables import onward
 from feedline.datasets.stream import stream
 from feedline.loader import Loader
-from feedline.plan.batching import EmptyEpoch
 from feedline.plan.randomness import OwnGenerators
 
 Reader = Callable[[], Iterable[Any]]
@@ -105,14 +104,10 @@ def firstn(reader: Reader, n: int) -> Reader:
 class _Box:
     """Carries an item through a loader untouched."""
 
+    __slots__ = ("item",)
+
     def __init__(self, item: Any) -> None:
         self.item = item
-
-
-def one_epoch(make_loader: Callable[[], Loader]) -> Generator[Any, None, None]:
-    """Paddle allows an epoch to be empty."""
-    with make_loader() as loader, contextlib.suppress(EmptyEpoch):
-        yield from loader
 
 
 def buffered(reader: Reader, size: int) -> Reader:
@@ -131,12 +126,19 @@ def xmap_readers(
     workers = checks.whole("process_num", process_num, 1)
     size = checks.whole("buffer_size", buffer_size, None)
     ahead = max(size, workers) if size > 0 else _UNBOUNDED
-    boxes = stream(lambda: map(_Box, reader())).map(lambda box: _Box(mapper(box.item)))
+    # An endless stream with a marked end, since a loader holds an item back to see if it is last.
+    boxes = stream(
+        lambda: itertools.chain(map(_Box, reader()), itertools.repeat(None)), epoch_size=sys.maxsize
+    ).map(lambda box: box and _Box(mapper(box.item)))
 
-    def make_loader() -> Loader:
-        return Loader(boxes, None, executor="thread", workers=workers, prefetch=ahead)
+    def mapped() -> Iterator[Any]:
+        with Loader(boxes, 1, executor="thread", workers=workers, prefetch=ahead) as loader:
+            for (box,) in loader:
+                if box is None:
+                    return
+                yield box.item
 
-    return lambda: (box.item for box in one_epoch(make_loader))
+    return mapped
 
 
 class _Pump:
@@ -147,11 +149,17 @@ class _Pump:
         self._items: Iterator[Any] | None = None
         self._error: Exception | None = None
         self._generators = OwnGenerators()
+        self._last = -1, _Box(None)
 
     def __len__(self) -> int:
         return sys.maxsize
 
     def __getitem__(self, index: int) -> _Box:
+        if index != self._last[0]:  # A loader may read a sample again.
+            self._last = index, self._advance()
+        return self._last[1]
+
+    def _advance(self) -> _Box:
         chunk: list[Any] = []
         deadline = time.perf_counter() + 0.02
         with self._generators:
