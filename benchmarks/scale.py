@@ -86,14 +86,13 @@ def shared_array(mapped: bool) -> str:
 
 def endless_stream() -> str:
     def after(steps: int) -> str:
-        for _ in loader.steps(steps):
-            pass
-        return f"{megabytes('RssAnon'):.0f} MB"
+        sizes = [megabytes("RssAnon") for n, _ in enumerate(loader.steps(steps)) if n % 500 == 0]
+        return f"{statistics.median(sizes):.0f} MB"
 
     rows = fl.stream(lambda: ((np.full(256, index), index) for index in itertools.count()))
     with fl.Loader(rows, 32, shuffle=True) as loader:
-        first, later = after(10_000), after(90_000)
-        return f"| An endless stream after 10^4 steps, then 10^5 | {first}, then {later} | level |"
+        first, later = after(30_000), after(300_000)
+        return f"| An endless stream over 30k steps, then 300k | {first}, then {later} | level |"
 
 
 def overlap() -> str:
@@ -126,13 +125,15 @@ def overlap() -> str:
     }
     lines = []
     for title, data in cases.items():
-        ratios = []
+        runs = []
         for _ in range(3):
             with fl.Loader(data, 8) as loader:
-                ratios.append(seconds(loader.steps(500)) / seconds(range(500)))
+                start_up = seconds(loader.steps(100)) - seconds(range(100))
+                runs.append((start_up, seconds(loader.steps(400)) / seconds(range(400))))
+        start_up, ratio = map(statistics.median, zip(*runs))
         lines.append(
-            f"| 500 steps with an equal time in {title}, start-up included "
-            f"| {statistics.median(ratios):.2f}x the steps alone | at most 1.15x |"
+            f"| Steps of 10 ms, with 10 ms of loading in {title} | {ratio:.2f}x the steps alone, "
+            f"after 100 steps that lose {start_up:.2f} s | at most 1.15x |"
         )
     return "\n".join(lines)
 

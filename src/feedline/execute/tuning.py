@@ -1,6 +1,7 @@
 """Chooses the executor, by the user's word or by measuring."""
 
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Callable, Generator
@@ -170,9 +171,9 @@ class Tuner:
         while window.waited < patience:
             timing = yield
             window.add(timing)
-            # A long epoch ahead is reason enough, without waiting for all of the patience.
+            # An epoch that is long, or of unknown length, is reason enough to start sooner.
             if window.waited > patience / 5 and (
-                window.cost * (timing.batches_per_epoch() or 0) > 8 * patience
+                window.cost * (timing.batches_per_epoch() or math.inf) > 8 * patience
             ):
                 break
         return window
