@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "arrays.h"
@@ -18,20 +19,41 @@ inline void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] npy_int
 #endif
 }
 
+// One number for each axis. The usual few are held in place, as a batch has hundreds of these.
+class Axes {
+ public:
+  Axes(const npy_intp* values, size_t size) : size_(size) {
+    if (size > few_.size())
+      many_.assign(values, values + size);
+    else
+      std::copy_n(values, size, few_.begin());
+  }
+
+  size_t size() const { return size_; }
+  const npy_intp* begin() const { return size_ > few_.size() ? many_.data() : few_.data(); }
+  const npy_intp* end() const { return begin() + size_; }
+  npy_intp operator[](size_t axis) const { return begin()[axis]; }
+
+ private:
+  size_t size_;
+  std::array<npy_intp, 4> few_{};
+  Shape many_;
+};
+
 // The layout of an array, copied so that it stays valid without the GIL.
 struct Block {
   const char* data;
   npy_intp item;
-  Shape shape;
-  Shape strides;
+  Axes shape;
+  Axes strides;
   size_t dense_from;     // axes from this one on are contiguous
   npy_intp dense_bytes;  // and hold this many bytes
 
   explicit Block(PyArrayObject* array)
       : data(PyArray_BYTES(array)),
         item(PyArray_ITEMSIZE(array)),
-        shape(PyArray_DIMS(array), PyArray_DIMS(array) + PyArray_NDIM(array)),
-        strides(PyArray_STRIDES(array), PyArray_STRIDES(array) + PyArray_NDIM(array)),
+        shape(PyArray_DIMS(array), PyArray_NDIM(array)),
+        strides(PyArray_STRIDES(array), PyArray_NDIM(array)),
         dense_from(shape.size()),
         dense_bytes(item) {
     while (dense_from > 0 && (shape[dense_from - 1] == 1 || strides[dense_from - 1] == dense_bytes))

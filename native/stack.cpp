@@ -1,6 +1,8 @@
 // Collates one field of Python samples: numbers, equal arrays, or arrays that need padding.
 #include <nanobind/stl/vector.h>
 
+#include <memory>
+
 #include "copy.h"
 
 namespace feedline {
@@ -60,13 +62,14 @@ nb::object stack_arrays(const nb::tuple& values, nb::handle alloc) {
   const nb::object keep_dtype = nb::borrow(reinterpret_cast<PyObject*>(dtype));
 
   std::vector<const char*> starts;
-  std::vector<std::optional<Block>> strided(values.size());
+  starts.reserve(values.size());
+  std::vector<std::unique_ptr<Block>> strided(values.size());
   for (nb::handle value : values) {
     if (!PyArray_CheckExact(value.ptr())) return nb::none();
     PyArrayObject* const array = raw(value);
     if (!same_dtype(dtype, PyArray_DESCR(array)) || !PyArray_SAMESHAPE(first, array))
       return nb::none();
-    if (!PyArray_IS_C_CONTIGUOUS(array)) strided[starts.size()].emplace(array);
+    if (!PyArray_IS_C_CONTIGUOUS(array)) strided[starts.size()] = std::make_unique<Block>(array);
     starts.push_back(PyArray_BYTES(array));
   }
 
@@ -132,7 +135,8 @@ nb::object stack_padded(nb::handle sequence, const Shape& target, nb::bytes pad,
     require(std::equal(block.shape.begin(), block.shape.end(), target.begin(), target.end(),
                        std::less_equal<>()),
             "a value does not fit the padded shape");
-    require(block.shape == target || padder.filler.fits(block.item),
+    require(padder.filler.fits(block.item) ||
+                std::equal(target.begin(), target.end(), block.shape.begin()),
             "pad must hold one element's bytes");
   }
 
@@ -245,9 +249,28 @@ nb::object stack_nested(nb::handle sequence, nb::handle alloc, nb::handle paddin
   return stack_level(samples, {alloc, padding});
 }
 
+void prefetch_array(PyObject* value) {
+  if (PyArray_CheckExact(value) && PyArray_IS_C_CONTIGUOUS(raw(value)))
+    prefetch(PyArray_BYTES(raw(value)), PyArray_NBYTES(raw(value)));
+}
+
+// Samples are often views of rows far apart, which can travel to the cache while more are made.
+void extend_prefetching(nb::list samples, nb::handle more) {
+  for (nb::handle sample : more) {
+    if (PyTuple_CheckExact(sample.ptr()))
+      for (nb::handle field : nb::borrow<nb::tuple>(sample)) prefetch_array(field.ptr());
+    else if (PyDict_CheckExact(sample.ptr()))
+      for (auto [key, field] : nb::borrow<nb::dict>(sample)) prefetch_array(field.ptr());
+    else
+      prefetch_array(sample.ptr());
+    samples.append(sample);
+  }
+}
+
 }  // namespace
 
 void bind_stack(nb::module_& module) {
+  module.def("extend_prefetching", extend_prefetching);
   module.def("stack", stack);
   module.def("stack_nested", stack_nested);
   module.def("stack_padded", stack_padded);

@@ -214,7 +214,7 @@ def test_errors_name_the_field_and_the_fix(samples, options, message):
         fl.collate(samples, **options)
 
 
-@given(st.data(), st.integers(1, 4), st.sampled_from(["u1", "i2", "f4", "f8", "c16"]))
+@given(st.data(), st.integers(1, 6), st.sampled_from(["u1", "i2", "f4", "f8", "c16"]))
 def test_n_dimensional_padding_equals_numpy(data, ndim, dtype):
     shapes = hnp.array_shapes(min_dims=ndim, max_dims=ndim, min_side=0, max_side=3)
     arrays = data.draw(

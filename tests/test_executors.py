@@ -283,7 +283,12 @@ def test_a_loader_in_a_cycle_with_its_owner_runs_and_is_collected(executor):
 
     threads = threading.active_count()
     (pid,) = Owner().loader
-    eventually(lambda: gc.collect() is None or threading.active_count() == threads)
+
+    def threads_have_ended():
+        gc.collect()
+        return threading.active_count() == threads
+
+    eventually(threads_have_ended)
     assert pid == os.getpid() or not is_running(pid)
 
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +30,9 @@ def gather(
     Without `widths` a batch's runs are joined along the first axis. With it, each run is
     padded to its batch's width with the element whose bytes are `pad`.
     """
+
+def extend_prefetching(samples: list[Any], more: Iterable[Any], /) -> None:
+    """`samples.extend(more)`, asking the processor for each sample's arrays as it comes."""
 
 def stack(values: Sequence[Any], alloc: _Alloc, /) -> _Array | None:
     """Stack numbers of one type, or arrays of one dtype and shape; None for anything else."""

@@ -71,10 +71,8 @@ class Loader:
         source = as_source(data)
         batching = Batching.checked(batch_size, last, shard)
         shuffle, seed = checks.flag("shuffle", shuffle), checks.whole("seed", seed)
-        choice, ahead = (
-            Choice.checked(executor, workers),
-            checks.whole_or_auto("prefetch", prefetch),
-        )
+        ahead = checks.whole_or_auto("prefetch", prefetch)
+        choice = Choice.checked(executor, workers, ahead)
         step = Step(
             None if origin_of(source) else data,
             source,

@@ -35,13 +35,14 @@ class Pipeline:
             self._cancel()
         if self._tuner is None:
             self._tuner = self._start_tuner()
-        tuner, began = self._tuner, time.perf_counter() - plan.read_seconds
+        tuner, began, read_before = self._tuner, time.perf_counter(), plan.read_seconds
         plan.delivered(cursor)
         try:
             task, outcome = self._sendable(plan, cursor, tuner)
             if not tuner.settled and outcome.batches:
-                waited = time.perf_counter() - plan.read_seconds - began
-                self._observe(tuner, plan, task, len(outcome.batches), waited)
+                reading = plan.read_seconds - read_before
+                waits = time.perf_counter() - began - reading, reading
+                self._observe(tuner, plan, task, len(outcome.batches), waits)
         except BaseException:
             self.close()  # A dead worker or a Ctrl-C may have left a message half sent.
             raise
@@ -133,10 +134,12 @@ class Pipeline:
                 return
             self._ring.append((task, executor.submit(task)))
 
-    def _observe(self, tuner: Tuner, plan: Plan, task: Task, done: int, wait: float) -> None:
+    def _observe(
+        self, tuner: Tuner, plan: Plan, task: Task, done: int, waits: tuple[float, float]
+    ) -> None:
         executor = tuner.executor
         tuner.observe(
-            Timing(done, wait, lambda: plan.probes(task), lambda: plan.length(task.start))
+            Timing(done, *waits, lambda: plan.probes(task), lambda: plan.length(task.start))
         )
         if tuner.executor is not executor:
             self._ring.clear()

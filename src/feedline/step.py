@@ -27,7 +27,7 @@ from feedline.plan.task import RawBlocks, Rows, Task
 from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_tensor
 
 # A task should outweigh its planning and hand-off, yet keep latency and cache use low.
-_IDEAL_SECONDS = {"inline": 0.002, "thread": 0.002, "process": 0.008}
+_IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.008}
 _IDEAL_BYTES = 2 * 2**20
 _ROW_OVERHEAD_BYTES = 128
 # A task this many times its ideal size stops early, because the rows have become costlier.

@@ -31,7 +31,9 @@ class Collate:
         self._rule = root_rule(options, fields)
 
     def __call__(self, samples: Iterable[Any]) -> Any:
-        if isinstance(samples, str | bytes | Mapping) or not isinstance(samples, Iterable):
+        if type(samples) is not list and (
+            isinstance(samples, str | bytes | Mapping) or not isinstance(samples, Iterable)
+        ):
             raise TypeError(f"collate takes a list of samples, not {checks.brief(samples)}")
         listed = list(samples)
         if not listed:
@@ -62,11 +64,7 @@ def _field(
         return [collate_values(samples[a:b], rule, alloc)[0] for a, b in pairwise(cuts)], []
 
     stacked: dict[Any, Array] = {}
-    # Within a sample, options that ask for an array make a list of arrays one.
-    plain = rule.only_stacks and rule.pad_value is None
-    lists_are_fields = (
-        plain or bool(rule.named_keys) or not (rule.path and isinstance(column, list))
-    )
+    are_samples = not (rule.path and isinstance(column, list))
     if not isinstance(column, list):
         column, stacked = drain(column, cuts[-1], rule, alloc)
     if rule.only_stacks and not stacked:
@@ -77,6 +75,9 @@ def _field(
         column = [
             SimpleNamespace(**vars(each)) if hasattr(each, "__dict__") else each for each in column
         ]
+    # Within a sample, options that ask for an array make a list of arrays one.
+    plain = rule.only_stacks and rule.pad_value is None
+    lists_are_fields = are_samples or plain or bool(rule.named_keys)
     if not stays_whole and (record := transpose(column, rule, lists_are_fields)):
         return _record(record, cuts, rule, alloc, stacked), []
     if not (rule.named_keys and rule.may_be_absent() and all(value is None for value in column)):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline import _native
 from feedline.batch.field import Rule
 from feedline.tensors import Alloc, Array, empty, from_tensor, is_plain, is_tensor
 
@@ -28,7 +29,9 @@ def drain(
         if value.nbytes >= _LARGE if type(value) is np.ndarray else is_tensor(value):
             break
     else:  # The common case, found with the least work.
-        return [first, *samples], stacked
+        drained = [first]
+        _native.extend_prefetching(drained, samples)
+        return drained, stacked
     for key, value in _top_fields(first).items():
         array = _large_array(value)
         if array is not None and (rule if key is WHOLE_SAMPLE else rule.child(key)).only_stacks:

@@ -149,7 +149,9 @@ def _checked(data: Any) -> Any:
 
 def _reads_batches(data: object) -> bool:
     """An inherited `__getitems__` must not bypass a subclass's own `__getitem__`."""
-    for owner in type(data).__mro__ if hasattr(data, "__getitems__") else ():
+    if not hasattr(data, "__getitems__"):
+        return False
+    for owner in type(data).__mro__:
         if "__getitems__" in vars(owner):
             return vars(owner)["__getitems__"] is not None
         if "__getitem__" in vars(owner):

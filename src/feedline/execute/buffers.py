@@ -58,7 +58,10 @@ class Leases:
 
 
 def slab_under(root: object) -> Slab | None:
-    return next((ref.slab for ref in weakref.getweakrefs(root) if isinstance(ref, _Lease)), None)
+    for reference in weakref.getweakrefs(root):
+        if type(reference) is _Lease:
+            return reference.slab
+    return None
 
 
 class Pool:

@@ -41,4 +41,4 @@ class Pristine:
 
 def _is_instance(node: object) -> bool:
     plain = not isinstance(node, type | types.ModuleType | types.FunctionType | types.MethodType)
-    return plain and "__dict__" in dir(type(node))
+    return plain and bool(type(node).__dictoffset__)

@@ -26,14 +26,15 @@ class Choice(NamedTuple):
     workers: int | None
 
     @classmethod
-    def checked(cls, executor: str, workers: Any) -> "Choice":
+    def checked(cls, executor: str, workers: Any, prefetch: int | None) -> "Choice":
         checks.one_of("executor", executor, EXECUTORS)
         count = checks.whole_or_auto("workers", workers)
         if executor == "inline" and count:
             raise ValueError(f"executor='inline' has no workers, but workers={count}; drop either")
         if executor == "process" and count != 0 and os.name != "posix":
             raise ValueError("worker processes need Linux or macOS; use executor='thread'")
-        return cls("inline" if count == 0 else executor, count)
+        nothing_to_gain = (executor, count, prefetch) == ("auto", None, 0)
+        return cls("inline" if count == 0 or nothing_to_gain else executor, count)
 
 
 class Timing(NamedTuple):
@@ -41,6 +42,8 @@ class Timing(NamedTuple):
 
     batches: int
     waited: float
+    reading: float
+    """A further wait, for a stream's records. Workers cannot shorten it, but may lengthen it."""
     probes: Callable[[], list[Any]]
     """Gives small tasks that between them run all of the user's code."""
     batches_per_epoch: Callable[[], int | None]
@@ -52,15 +55,17 @@ class _Window:
     tasks: int = 0
     batches: int = 0
     waited: float = 0.0
+    reading: float = 0.0
 
     def add(self, timing: Timing) -> None:
         self.tasks += 1
         self.batches += timing.batches
         self.waited += timing.waited
+        self.reading += timing.reading
 
     @property
     def cost(self) -> float:
-        return self.waited / self.batches
+        return (self.waited + self.reading) / self.batches
 
     @property
     def elapsed(self) -> float:

@@ -57,12 +57,9 @@ class StreamPlan:
         elif unit == 1 and not reading.copies:  # Single samples are wanted as they come.
             self._options = TapeOptions(1, 1, executor, prefetch)
         else:
-            most = min(
-                _MOST_UNITS,
-                _MOST_RECORDS // unit,
-                _MOST_UNITS if prefetch is None else prefetch // 4,
-            )
-            self._options = TapeOptions(unit, max(1, most), executor, prefetch)
+            allowed = _MOST_UNITS if prefetch is None else min(_MOST_UNITS, prefetch // 4)
+            most = max(1, min(allowed, _MOST_RECORDS // unit))
+            self._options = TapeOptions(unit, most, executor, prefetch)
         order = f"shuffled in windows of {origin.window}" if reading.shuffle else "sequential"
         structure = state.abridge(source.describe())
         self._identity = state.Identity(origin.epoch_size, reading.seed, order, structure)
@@ -121,9 +118,8 @@ class StreamPlan:
             size = (len(records) - cuts[-1]) // times
             cuts += range(cuts[-1] + size, len(records) + 1, size)
             epoch, position, number, _ = step.after
-            for index, place in enumerate(
-                backlog.drop(step.used, times, _place(cursor).epoch_size)
-            ):
+            places = backlog.drop(step.used, times, _place(cursor).epoch_size)
+            for index, place in enumerate(places):
                 cursors.append(Cursor(epoch, position + index * stride, number + index, place))
             if epoch != cursor.epoch:
                 break

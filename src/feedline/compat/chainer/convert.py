@@ -1,7 +1,7 @@
 """Examples to arrays, and arrays to devices."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from feedline.batch.collate import Collate
 from feedline.batch.field import Field
 from feedline.deliver import transfer
+
+_SEQUENCES = frozenset((tuple, list))
 
 
 def to_device(device: Any, x: Any) -> Any:
@@ -37,12 +39,13 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
     if not isinstance(first, tuple | dict):
         return to_device(device, _collate(padding)(batch))
     keys = range(len(first)) if isinstance(first, tuple) else first.keys()
-    if any(type(first[key]) in (tuple, list) for key in keys):
+    per_field = isinstance(padding, tuple | dict)
+    if not _SEQUENCES.isdisjoint(map(type, first.values() if isinstance(first, dict) else first)):
         batch = [_inner_tuples_as_lists(example) for example in batch]
         # Options of its own make a field's list of arrays one array.
-        padding = padding if isinstance(padding, tuple | Mapping) else dict.fromkeys(keys, padding)
-    if isinstance(padding, tuple | Mapping):
-        pads = padding if isinstance(padding, Mapping) else dict(enumerate(padding))
+        padding, per_field = padding if per_field else dict.fromkeys(keys, padding), True
+    if per_field:
+        pads = padding if isinstance(padding, dict) else dict(enumerate(padding))
         if pads.keys() != set(keys):
             raise ValueError(f"padding is for {list(pads)}, but the examples have {list(keys)}")
         result = _collate_fields(tuple(pads.items()))(batch)
@@ -59,11 +62,7 @@ def _inner_tuples_as_lists(example: Any) -> Any:
 
 
 def _collate(padding: Any) -> Collate:
-    return (
-        _cached_collate(padding)
-        if np.isscalar(padding) or padding is None
-        else Collate(pad_value=padding)
-    )
+    return _cached_collate(padding) if padding.__hash__ else Collate(pad_value=padding)
 
 
 @functools.lru_cache(32, typed=True)
