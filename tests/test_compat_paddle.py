@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 import queue
@@ -133,6 +134,7 @@ def test_a_real_executor_takes_the_feeds_of_real_variables(iterable):
 
 
 def test_a_generators_error_reaches_the_consumer_and_leaving_early_ends_the_threads():
+    gc.collect()  # Earlier tests' loaders would otherwise end their threads during this one.
     before = threading.active_count()
     reader = compat.PyReader([compat.data("x", [-1])], 2)
     reader.decorate_sample_generator(reader_of([(1,)] * 4, raises=True), 2)

@@ -281,6 +281,7 @@ def test_a_loader_in_a_cycle_with_its_owner_runs_and_is_collected(executor):
         def collate(self, samples):
             return os.getpid()
 
+    gc.collect()  # Earlier tests' loaders would otherwise end their threads during this one.
     threads = threading.active_count()
     (pid,) = Owner().loader
 

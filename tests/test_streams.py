@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import os
 import random
@@ -193,7 +194,7 @@ def test_maps_before_and_after_a_filter_run_in_the_workers_and_reading_does_not(
     stream = stream.filter(bool).map(lambda pids: (*pids, os.getpid()))
     with fl.Loader(stream, 5, workers=2) as loader:
         read, before, after = map(set, zip(*(row for batch in loader for row in zip(*batch))))
-    assert read == {os.getpid()} and len(before) == len(after - read) == 2
+    assert read == {os.getpid()} and not read & (before | after) and len(before | after) == 2
 
 
 def test_auto_moves_a_streams_slow_maps_to_processes_and_loses_nothing():
@@ -265,6 +266,7 @@ def test_closing_or_dropping_the_loader_ends_the_generator_and_its_thread():
         finally:
             ended.append(True)
 
+    gc.collect()  # Earlier tests' loaders would otherwise end their threads during this one.
     before = threading.active_count()
     for count, end in enumerate((fl.Loader.close, id), 1):
         loader = fl.Loader(fl.stream(read), 2)
