@@ -157,8 +157,11 @@ def start(tmp_path, script):
 
 
 HANGING = """
-    import os, time
+    import os, signal, time
     import feedline as fl
+
+    # As in a terminal. A test run started in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def sample(index):
         if index == 3:
