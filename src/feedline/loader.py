@@ -69,12 +69,13 @@ class Loader:
         with_info: bool = False,
     ) -> None:
         source = as_source(data)
+        origin = origin_of(source)
         batching = Batching.checked(batch_size, last, shard)
         shuffle, seed = checks.flag("shuffle", shuffle), checks.whole("seed", seed)
         ahead = checks.whole_or_auto("prefetch", prefetch)
         choice = Choice.checked(executor, workers, ahead)
         step = Step(
-            None if origin_of(source) else data,
+            None if origin else data,
             source,
             (batching.rank, batching.world_size),
             None if collate is None else checks.function("collate", collate),
@@ -84,7 +85,7 @@ class Loader:
             None if worker_init is None else checks.function("worker_init", worker_init),
         )
         plan: Plan
-        if origin := origin_of(source):
+        if origin:
             if order is not None:
                 raise ValueError("order= needs indexable data. Use shuffle=True, or cache() it")
             reading = Reading(origin, seed, shuffle, step.shard, copies=batch_size is None)

@@ -92,9 +92,9 @@ def _record(
     record: Record, cuts: Sequence[int], rule: Rule, alloc: Alloc, stacked: dict[Any, Array]
 ) -> list[Any]:
     layout, count = record.layout, len(cuts) - 1
-    by_index_too = layout.kind is not tuple and issubclass(layout.kind, tuple)
+    by_index_too = layout.is_named_tuple
     if rule.named_keys:
-        _require_named_fields(rule, layout, by_index_too)
+        _require_named_fields(rule, layout)
     fields = []
     added: list[tuple[Rule, list[Siblings]]] = []
     for index, (key, column) in enumerate(zip(layout.keys, record.fields)):
@@ -141,9 +141,9 @@ def _require_leaf(rule: Rule) -> None:
         )
 
 
-def _require_named_fields(rule: Rule, layout: Layout, by_index_too: bool) -> None:
+def _require_named_fields(rule: Rule, layout: Layout) -> None:
     for key in rule.named_keys:
-        present = key in layout.keys or (by_index_too and key in range(len(layout.keys)))
+        present = key in layout.keys or (layout.is_named_tuple and key in range(len(layout.keys)))
         if not present and not rule.child(key).may_be_absent():
             raise ValueError(
                 f"fields names {rule.child(key)}, but found {layout}. "

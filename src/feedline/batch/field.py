@@ -184,11 +184,10 @@ class Rule:
         for key in self.named_keys:
             child = self.child(key)
             owners.update({name: child for name in (child.mask, child.lengths) if name})
-        is_named_tuple = layout.kind is not tuple and issubclass(layout.kind, tuple)
         return [
             owners[key]
             if key in owners and key not in self.named_keys
-            else self.child(*((key, index) if is_named_tuple else (key,)))
+            else self.child(*((key, index) if layout.is_named_tuple else (key,)))
             for index, key in enumerate(layout.keys)
         ]
 

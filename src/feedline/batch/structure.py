@@ -26,6 +26,10 @@ class Layout(NamedTuple):
     kind: Any
     keys: tuple[Any, ...]
 
+    @property
+    def is_named_tuple(self) -> bool:
+        return self.kind is not tuple and issubclass(self.kind, tuple)
+
     def values(self, node: Any) -> Sequence[Any]:
         if isinstance(node, tuple | list):
             return node

@@ -133,9 +133,8 @@ def one_pass(source: Source, opening: Opening) -> Iterator[Any]:
     sift = last_sift(source)
     reading = Reading(origin, opening.seed)
     for block in reading.blocks(Mark(opening.cycle), lambda: _BLOCK, lambda key: None):
-        rows, error = (
-            sift.sift(block.rows(opening.seed)) if sift else (block.rows(opening.seed), None)
-        )
+        raw = block.rows(opening.seed)
+        rows, error = sift.sift(raw) if sift else (raw, None)
         if rows.records:
             yield from samples_of(source.take(rows))
         if failure := error or block.error:

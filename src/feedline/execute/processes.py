@@ -31,8 +31,8 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[5:]; "
     "from feedline.execute.worker import main; main(*map(int, sys.argv[1:5]))"
 )
-# glibc would otherwise hand each large sample's pages back, and fault them in again for the next.
 _DEFAULTS = {
+    # glibc would otherwise hand each large sample's pages back, and fault them in for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
     "PYTHONHASHSEED": "0",  # so that all workers agree on hash() and on the order of sets
