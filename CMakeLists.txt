@@ -10,13 +10,35 @@ find_package(nanobind CONFIG REQUIRED)
 # NOMINSIZE: nanobind would otherwise build the kernels with -Os.
 nanobind_add_module(_native NOMINSIZE
   native/module.cpp
+  native/files.cpp
   native/gather.cpp
   native/mapping.cpp
   native/permutation.cpp
-  native/stack.cpp)
+  native/stack.cpp
+  native/vision/render.cpp
+  native/vision/resize.cpp)
 target_link_libraries(_native PRIVATE Python::NumPy)
 if(NOT MSVC)
-  target_compile_options(_native PRIVATE -Wall -Wextra)
+  target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
+endif()
+
+option(FEEDLINE_JPEG "Decode JPEG with libjpeg-turbo, if it is installed" ON)
+if(FEEDLINE_JPEG)
+  find_package(JPEG)
+endif()
+if(JPEG_FOUND)
+  include(CheckCXXSymbolExists)
+  set(CMAKE_REQUIRED_INCLUDES ${JPEG_INCLUDE_DIRS})
+  set(CMAKE_REQUIRED_LIBRARIES ${JPEG_LIBRARIES})
+  check_cxx_symbol_exists(jpeg_crop_scanline "cstdio;jpeglib.h" JPEG_IS_TURBO)
+endif()
+if(JPEG_FOUND AND JPEG_IS_TURBO)
+  target_sources(_native PRIVATE native/vision/jpeg.cpp)
+  target_link_libraries(_native PRIVATE JPEG::JPEG)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+else()
+  message(WARNING "Building without libjpeg-turbo: Pillow will decode JPEG, more slowly")
+  target_sources(_native PRIVATE native/vision/no_jpeg.cpp)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION feedline)

@@ -1,7 +1,10 @@
 PYTHON ?= python3
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
+EXTRAS_test := [tables,images,remote]
+EXTRAS_bench := [tables,images]
+EXTRAS_bench-images := [images]
 
-.PHONY: demo test bench clean
+.PHONY: demo test bench bench-images clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -17,11 +20,15 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/scale.py)
 
+# torchvision needs another build of PyTorch, of several GB.
+bench-images: .venv-bench-images/installed
+	.venv-bench-images/bin/python benchmarks/speed.py jpeg jpeg-float $(ARGS)
+
 # Each target has its own venv, holding the dependency group of the same name.
 .venv-%/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet "pip>=25.1"
-	.venv-$*/bin/python -m pip install --quiet --group $* --editable .
+	.venv-$*/bin/python -m pip install --quiet --group $* --editable ".$(EXTRAS_$*)"
 	touch $@
 
 clean:

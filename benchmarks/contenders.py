@@ -116,12 +116,12 @@ def grain(data: Any, batch_size: int, mode: str, batch_fn: Any = None) -> Epoch:
     return lambda: itertools.islice(iterator, len(batches))
 
 
-def mlx(samples: list[dict[str, Any]], batch_size: int, mode: str, transform: Any = None) -> Epoch:
+def mlx(samples: list[dict[str, Any]], batch_size: int, mode: str, change: Any = None) -> Epoch:
     import mlx.data
 
     buffer = mlx.data.buffer_from_vector(samples)
-    if transform:
-        buffer = buffer.sample_transform(transform)
+    if change:
+        buffer = change(buffer)
 
     def epoch() -> Iterable[Any]:
         batches = buffer.shuffle().batch(batch_size)
@@ -139,4 +139,5 @@ def mlx_from_getitem(data: Any, batch_size: int, mode: str) -> Epoch:
         x, y = data[int(sample["index"])]
         return {"x": x, "y": int(y)}
 
-    return mlx([{"index": index} for index in range(len(data))], batch_size, mode, read)
+    samples = [{"index": index} for index in range(len(data))]
+    return mlx(samples, batch_size, mode, lambda buffer: buffer.sample_transform(read))

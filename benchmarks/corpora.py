@@ -2,8 +2,10 @@
 
 import gzip
 import itertools
+import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -27,16 +29,89 @@ def fashion_mnist() -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     return images, read("train-labels-idx1-ubyte.gz", 8).astype(np.int64)
 
 
+def paragraphs() -> list[str]:
+    path = _locate("GCIDE", "/usr/share/dictd/gcide.dict.dz", "dict-gcide")
+    return re.split(r"\n\s*\n", gzip.decompress(path.read_bytes()).decode("latin-1"))
+
+
 def token_rows(count: int) -> list[NDArray[np.int32]]:
     """Paragraphs of an English dictionary, one id from 1 up for each word, cut at 128 words."""
-    path = _locate("GCIDE", "/usr/share/dictd/gcide.dict.dz", "dict-gcide")
-    text = gzip.decompress(path.read_bytes()).decode("latin-1").lower()
-    paragraphs = filter(None, map(re.compile(r"\w+").findall, re.split(r"\n\s*\n", text)))
+    split = filter(None, map(re.compile(r"\w+").findall, map(str.lower, paragraphs())))
     vocabulary: dict[str, int] = {}
     rows = [
         np.array([vocabulary.setdefault(w, len(vocabulary) + 1) for w in words[:128]], np.int32)
-        for words in itertools.islice(paragraphs, count)
+        for words in itertools.islice(split, count)
     ]
     if len(rows) < count:
-        raise SystemExit(f"{path} has {len(rows)} paragraphs, and the benchmark needs {count}")
+        raise SystemExit(f"The text has {len(rows)} paragraphs, and the benchmark needs {count}")
     return rows
+
+
+def _made(name: str, make: Callable[[Path], object]) -> Path:
+    """Generated files are kept in the build folder for the next run."""
+    path = Path(__file__).parent.parent / "build/benchmarks" / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(partial := path.with_name(f"partial-{os.getpid()}"))
+        partial.rename(path)
+    return path
+
+
+def parquet_file(rows: int = 2_000_000) -> Path:
+    """Random float32 columns, written with pyarrow's defaults."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def make(path: Path) -> None:
+        rng = np.random.default_rng(0)
+        columns = {f"x{n:02}": rng.standard_normal(rows, np.float32) for n in range(20)}
+        pq.write_table(pa.table(columns), path)
+
+    return _made(f"{rows}.parquet", make)
+
+
+def json_lines_file(rows: int = 200_000) -> Path:
+    def make(path: Path) -> None:
+        texts = zip(range(rows), itertools.cycle(paragraphs()))
+        records = ({"id": n, "label": len(text) % 10, "text": text} for n, text in texts)
+        with path.open("w") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+    return _made(f"{rows}.jsonl", make)
+
+
+def jpeg_folder(count: int = 2048) -> Path:
+    """The folder in IMAGES, or crops of photographs with the sizes and sampling of ImageNet."""
+    if chosen := os.environ.get("IMAGES"):
+        return Path(chosen)
+    folder = _made(f"{count}-images", lambda path: _write_crops(path, count))
+    sizes = [path.stat().st_size for path in folder.glob("*/*")]
+    print(f"\nThe {len(sizes)} images average {np.mean(sizes) / 1000:.0f} KB")
+    return folder
+
+
+def _write_crops(folder: Path, count: int) -> None:
+    from PIL import Image
+
+    source = _locate("PHOTOS", "/usr/share/backgrounds/mate/nature", "mate-backgrounds")
+    photos = [Image.open(path).convert("RGB") for path in sorted(source.glob("*.jpg"))]
+    rng, excess = np.random.default_rng(0), 0.0
+    for number in range(count):
+        photo = photos[number % len(photos)]
+        area = 200_000 * rng.lognormal(-0.045, 0.3)
+        ratio = rng.choice([4 / 3, 3 / 2, 3 / 4, 1], p=[0.5, 0.2, 0.2, 0.1])
+        size = round((area * ratio) ** 0.5), round((area / ratio) ** 0.5)
+        zoom = min(photo.width / size[0], photo.height / size[1]) * rng.uniform(0.7, 1)
+        left, top = (rng.uniform(0, room - side * zoom) for room, side in zip(photo.size, size))
+        box = left, top, left + size[0] * zoom, top + size[1] * zoom
+        image = photo.resize(size, Image.Resampling.LANCZOS, box)
+        sampling = rng.choice(["4:4:4", "4:2:0", "4:2:2", "grey"], p=[0.76, 0.2, 0.02, 0.02])
+        path = folder / f"class{number % 16:02}/{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The quality is steered so that the files average 110 KB.
+        quality = int(np.clip(97 - excess / 200_000, 85, 100))
+        if sampling == "grey":
+            image.convert("L").save(path, quality=quality)
+        else:
+            image.save(path, quality=quality, subsampling=str(sampling))
+        excess += path.stat().st_size - 110_000

@@ -30,19 +30,28 @@ class Result(NamedTuple):
     highest: float
 
 
-def _inspect(epoch: Epoch) -> tuple[Work, list[int]]:
+def _as_array(field: Any) -> Any:
+    is_text = isinstance(field, list) and isinstance(field[0], str)
+    return np.asarray([zlib.crc32(text.encode()) for text in field] if is_text else field)
+
+
+def _inspect(epoch: Epoch, augmented: bool) -> tuple[Work, list[int]]:
     sizes, dtypes, rows = [], set(), []
     for batch in epoch():
         if isinstance(batch, dict):
             batch = [batch[key] for key in sorted(batch)]
-        fields = [np.asarray(f) for f in (batch if isinstance(batch, list | tuple) else [batch])]
+        fields = list(map(_as_array, batch if isinstance(batch, list | tuple) else [batch]))
         sizes.append(len(fields[0]))
         dtypes.add(tuple(field.dtype.name for field in fields))
-        # Padding depends on a row's neighbours, so trailing zeros are left out.
-        rows += [
-            zlib.crc32(b"".join(field.tobytes().rstrip(b"\0") for field in row))
-            for row in zip(*fields)
-        ]
+        if augmented:  # Each loader draws its own crops, so only their shape can be compared.
+            rows += [zlib.crc32(f"{x.shape} {y.item()}".encode()) for x, y in zip(*fields)]
+        elif all(field.ndim == 1 for field in fields):
+            rows += map(zlib.crc32, np.stack(fields, axis=1))
+        else:  # Padding depends on a row's neighbours, so trailing zeros are left out.
+            rows += [
+                zlib.crc32(b"".join(field.tobytes().rstrip(b"\0") for field in row))
+                for row in zip(*fields)
+            ]
     return Work(tuple(sorted(sizes)), frozenset(dtypes), sum(rows)), rows
 
 
@@ -63,7 +72,9 @@ def _serve(workload: str, setup: tuple[str, str], data: Any, pipe: Connection) -
         pipe.send(_epochs_per_second(epoch, seconds))
     if seconds is None:
         return
-    (work, order), (again, next_order) = _inspect(epoch), _inspect(epoch)
+    (work, order), (again, next_order) = (
+        _inspect(epoch, WORKLOADS[workload].augmented) for _ in "12"
+    )
     pipe.send(
         work if work == again and (order != next_order) == WORKLOADS[workload].shuffled else None
     )

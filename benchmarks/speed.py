@@ -8,7 +8,10 @@ import platform
 from harness import Result, measure
 from workloads import FEEDLINE, WORKLOADS
 
-PACKAGES = ("feedline", "numpy", "torch", "grain", "mlx-data", "paddlepaddle")
+PACKAGES = {
+    *("feedline", "numpy", "pyarrow", "pillow", "torch", "torchvision"),
+    *("grain", "mlx-data", "paddlepaddle", "nvidia-dali-cuda120"),
+}
 
 
 def report(name: str, results: dict[tuple[str, str], Result]) -> None:
@@ -32,17 +35,22 @@ def report(name: str, results: dict[tuple[str, str], Result]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        help=f"of {', '.join(WORKLOADS)}; by default all but those of images",
+    )
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of one repeat")
     parser.add_argument("--without", nargs="*", default=[], help="peers to leave out")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {unknown.pop()}")
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in sorted(PACKAGES & set(installed)))
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     print(versions)
-    for name in arguments.workloads or WORKLOADS:
+    for name in arguments.workloads or [n for n, each in WORKLOADS.items() if not each.augmented]:
         setups = [s for s in WORKLOADS[name].setups if s[0] not in arguments.without]
         report(name, measure(name, setups, arguments.repeats, arguments.seconds))
 

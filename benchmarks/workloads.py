@@ -1,12 +1,14 @@
 """What is measured, who takes part, and the ratio that Feedline aims for."""
 
 import functools
+import itertools
 import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import contenders
 import corpora
+import file_contenders as files
 import numpy as np
 from contenders import Epoch
 from user_datasets import LargeImages, PurePython, Rows, SmallSamples
@@ -28,6 +30,7 @@ class Workload(NamedTuple):
     setups: Setups
     targets: dict[str, float]
     shuffled: bool = True
+    augmented: bool = False
 
 
 def _feedline(prepare: Callable[[Any], Any], size: int, **options: Any) -> Setups:
@@ -138,6 +141,46 @@ def _concat_examples(size: int) -> Workload:
     return Workload(title, load, setups, {"NumPy": 2}, shuffled=False)
 
 
+def _jpeg(size: int, normalised: bool) -> Workload:
+    setups = {
+        (FEEDLINE, "defaults"): lambda folder: files.feedline_images(folder, size, normalised)
+    }
+    if normalised:
+        peer = "PyTorch with Pillow"
+        setups |= _each(peer, (0, 2), lambda folder, n: files.pillow_images(folder, size, n))
+        title, targets = "normalised to float32 CHW", {peer: 3.0}
+    else:
+        setups |= _each("mlx-data", MLX_MODES, lambda folder, m: files.mlx_images(folder, size, m))
+        setups |= _each("DALI on CPU", (2, 3), lambda folder, n: files.dali_images(folder, size, n))
+        setups |= _each("torchvision", (0, 2), lambda f, n: files.torchvision_images(f, size, n))
+        title, targets = "uint8", dict.fromkeys(("mlx-data", "DALI on CPU", "torchvision"), 1.4)
+    title = f"JPEG folder, random resized crop to 224 and flip, {title}, batch {size}"
+    return Workload(title, corpora.jpeg_folder, setups, targets, augmented=True)
+
+
+def _parquet(size: int) -> Workload:
+    def opened_every_epoch(path: Any) -> Epoch:
+        seeds = itertools.count()
+        return lambda: fl.Loader(fl.read(path), size, shuffle=True, seed=next(seeds))
+
+    peer = "read_table and NumPy"
+    setups = {
+        (FEEDLINE, "defaults"): opened_every_epoch,
+        **_each(peer, ("by column", "as one matrix"), lambda p, m: files.read_table(p, size, m)),
+    }
+    title = f"Parquet, 2M rows of 20 numeric columns, opening included, batch {size}"
+    return Workload(title, corpora.parquet_file, setups, {peer: 1.3})
+
+
+def _json_lines(size: int) -> Workload:
+    setups = {
+        **_feedline(fl.read, size),
+        **_each("PyTorch", (0, 2), lambda p, n: contenders.pytorch(files.JsonLines(p), size, n)),
+    }
+    title = f"JSON Lines, 200k records of text, index built, batch {size}"
+    return Workload(title, corpora.json_lines_file, setups, {"PyTorch": 2})
+
+
 def _100_microseconds() -> PurePython:
     trial = PurePython(2000)
     seconds = min(timeit.repeat(lambda: trial[4000], number=50, repeat=9)) / 50
@@ -153,4 +196,8 @@ WORKLOADS = {
     "python": _pure_python(32),
     "generator": _generator(32),
     "concat": _concat_examples(32),
+    "parquet": _parquet(1024),
+    "jsonl": _json_lines(64),
+    "jpeg": _jpeg(64, normalised=False),
+    "jpeg-float": _jpeg(64, normalised=True),
 }

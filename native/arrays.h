@@ -70,6 +70,23 @@ struct Indices {
   int64_t operator[](npy_intp i) const {
     return *reinterpret_cast<const int64_t*>(data + i * stride);
   }
+
+  // For use without the GIL, when another thread could change the array after its check.
+  Shape copy() const {
+    Shape values(size);
+    for (npy_intp i = 0; i < size; ++i) values[i] = (*this)[i];
+    return values;
+  }
+};
+
+// A new one-dimensional int64 array.
+struct Integers {
+  nb::object array;
+  int64_t* data;
+
+  explicit Integers(npy_intp size)
+      : array(owned(PyArray_SimpleNew(1, &size, NPY_INT64))),
+        data(static_cast<int64_t*>(PyArray_DATA(raw(array)))) {}
 };
 
 // Sizes come from the caller, so sums and products of them are checked.

@@ -2,16 +2,20 @@
 #include "arrays.h"
 
 namespace feedline {
+void bind_files(nb::module_&);
 void bind_gather(nb::module_&);
 void bind_mapping(nb::module_&);
 void bind_permutation(nb::module_&);
 void bind_stack(nb::module_&);
+void bind_vision(nb::module_&);
 }  // namespace feedline
 
 NB_MODULE(_native, module) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  feedline::bind_files(module);
   feedline::bind_gather(module);
   feedline::bind_mapping(module);
   feedline::bind_permutation(module);
   feedline::bind_stack(module);
+  feedline::bind_vision(module);
 }

@@ -79,8 +79,7 @@ class Feistel {
 nb::object permute(uint64_t key, int64_t size, nb::handle positions_array) {
   const Indices positions(positions_array, "positions");
   require(size >= 0, "size must not be negative");
-  nb::object result = owned(PyArray_SimpleNew(1, &positions.size, NPY_INT64));
-  auto* values = static_cast<int64_t*>(PyArray_DATA(raw(result)));
+  const auto [result, values] = Integers(positions.size);
   for (npy_intp i = 0; i < positions.size; ++i) {
     values[i] = positions[i];
     if (values[i] < 0 || values[i] >= size)

@@ -1,6 +1,7 @@
 import os
 
 import hypothesis
+import pytest
 
 # JAX reads these at import: four CPU devices, and no search for accelerators.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -10,3 +11,10 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / f"cache-{os.urandom(4).hex()}"
+    monkeypatch.setenv("FEEDLINE_CACHE", str(folder))
+    return folder

@@ -3,6 +3,9 @@
 The names below and those of `feedline.compat` are the public API. All else is private.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from feedline.batch.collate import Collate
 from feedline.batch.field import Field
 from feedline.batch.split import split
@@ -15,6 +18,20 @@ from feedline.execute.context import worker_info
 from feedline.loader import Loader
 from feedline.plan.order import Weighted
 
+if TYPE_CHECKING:
+    from feedline import vision
+    from feedline.formats.read import read
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Imported on first use, so that programs which need neither don't wait for them.
+        if name == "vision":
+            return importlib.import_module("feedline.vision")
+        if name == "read":
+            return importlib.import_module("feedline.formats.read").read
+        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+
+
 __all__ = [
     "Collate",
     "Field",
@@ -24,10 +41,12 @@ __all__ = [
     "arrays",
     "collate",
     "concat",
+    "read",
     "source",
     "split",
     "stream",
     "to_device",
+    "vision",
     "windows",
     "worker_info",
     "zip",

@@ -60,3 +60,40 @@ def map_file(descriptor: int, offset: int, size: int, shared: bool, /) -> NDArra
 
 def address(array: _Array, /) -> int:
     """Where the array's first element lies; ten times quicker than `array.ctypes.data`."""
+
+def file_sizes(paths: Sequence[bytes], /) -> _Ids:
+    """Each file's size, or minus the errno of asking for it."""
+
+def read_ranges(
+    paths: Sequence[bytes], sizes: _Ids, which: _Ids, starts: _Ids, lengths: _Ids, /
+) -> tuple[NDArray[np.uint8], _Ids]:
+    """The ranges end to end, and each one's errno: 0 if read, -1 if its file has another size."""
+
+RANDOM_WORDS: int
+MOST_PIXELS: int
+
+def jpeg_library() -> str:
+    """The name and version of the decoder built in, or "" if there is none."""
+
+def has_avx2() -> bool: ...
+def jpeg_shape(image: _Array, exif: bool, /) -> tuple[int, int] | None:
+    """The height and width, or None if the native decoder doesn't take this file."""
+
+def render(
+    images: list[_Array],
+    words: NDArray[np.uint64],
+    out: _Array,
+    tables: _Array | None,
+    crop: int,
+    flip: bool,
+    exif: bool,
+    resize: int,
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    native_jpeg: bool,
+    simd: bool,
+) -> list[tuple[int, str]]:
+    """Draws files' bytes or RGB arrays into `out`, of shape (images, height, width, 3).
+
+    Returns the rows left undrawn, each with what is wrong, or "" if it needs another decoder.
+    """

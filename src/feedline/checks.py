@@ -1,5 +1,6 @@
 """Argument checks, and the wording that errors share."""
 
+import importlib
 import operator
 import reprlib
 import sys
@@ -63,6 +64,15 @@ def field_name(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise TypeError(f"{name} names the field to add, as in {name}={name!r}; got {brief(value)}")
     return value
+
+
+def needs(module: str, purpose: str, package: str | None = None) -> Any:
+    """Imports a module that is not among the requirements."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        install = f"pip install {package or module.partition('.')[0]}"
+        raise ImportError(f"{purpose} needs a package that is not installed: {install}") from error
 
 
 def blame(error: Exception, where: str) -> Exception:

@@ -1,6 +1,5 @@
 """The front door: checks the arguments and wires the parts."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -91,9 +90,12 @@ class Loader:
             reading = Reading(origin, seed, shuffle, step.shard, copies=batch_size is None)
             plan = StreamPlan(source, reading, batching, choice.executor, ahead)
         else:
-            make_order = functools.partial(choose_order, source, seed, shuffle, order)
-            plan = IndexedPlan(make_order, batching, source.describe())
-        pipeline = Pipeline(lambda: Tuner(step, choice, step.user_code, same), ahead)
+            plan = IndexedPlan(
+                lambda: choose_order(len(source), source.blocks(), seed, shuffle, order),
+                batching,
+                source.describe(),
+            )
+        pipeline = Pipeline(lambda: Tuner(step, choice, step.work, same), ahead)
         self._feed = Feed(
             source,
             seed,

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from feedline import checks
 from feedline.batch.collate import Collate, collate_columns
-from feedline.batch.columns import is_packed, samples_of
+from feedline.batch.columns import cut, is_packed, samples_of
 from feedline.batch.field import Rule
 from feedline.batch.leaves import own_copy
 from feedline.batch.split import row_count
@@ -22,6 +23,7 @@ from feedline.execute.buffers import slab_under
 from feedline.execute.context import WorkerInfo, current
 from feedline.execute.machine import one_math_thread
 from feedline.execute.protocol import Outcome, Place
+from feedline.execute.tuning import Work
 from feedline.plan.randomness import BorrowedGenerators, derive, generator
 from feedline.plan.task import RawBlocks, Rows, Task
 from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_tensor
@@ -29,6 +31,7 @@ from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_
 # A task should outweigh its planning and hand-off, yet keep latency and cache use low.
 _IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.008}
 _IDEAL_BYTES = 2 * 2**20
+_IDEAL_NATIVE_SECONDS = 0.02
 _ROW_OVERHEAD_BYTES = 128
 # A task this many times its ideal size stops early, because the rows have become costlier.
 _OVERLOAD = 16
@@ -54,6 +57,12 @@ class Step:
             or self.worker_init is not None
             or any(node.user_code for node in self.source.walk())
         )
+
+    @property
+    def work(self) -> Work:
+        if self.user_code:
+            return "user code"
+        return "decoding" if any(node.decodes for node in self.source.walk()) else "copying"
 
     @property
     def rule(self) -> Rule | None:
@@ -98,9 +107,10 @@ class _Runner:
             current.info = outer
 
     def _all_at_once(self, task: Task) -> Outcome | None:
-        columns = self._source.take(task.rows)
-        if self._rule is None or not is_packed(columns):
+        if self._rule is None:
             return None
+        began = time.perf_counter()
+        columns = self._source.take(task.rows)
         size = len(task.rows.ids) * _ROW_OVERHEAD_BYTES
 
         def metered(wanted: int) -> Array:
@@ -110,10 +120,17 @@ class _Runner:
                 raise MemoryError
             return self._place.alloc(wanted)
 
-        batches = collate_columns(columns, task.cuts, self._rule, metered)
+        if is_packed(columns):
+            batches = collate_columns(columns, task.cuts, self._rule, metered)
+        else:
+            batches = [
+                collate_columns(part, (0, last - first), self._rule, metered)[0]
+                for part, (first, last) in zip(cut(columns, task.cuts), pairwise(task.cuts))
+            ]
         if name := self._step.valid:
             batches = [with_fields(b, {name: task.valid(index)}) for index, b in enumerate(batches)]
-        return Outcome(batches, None, size / _IDEAL_BYTES)
+        seconds = time.perf_counter() - began
+        return Outcome(batches, None, max(size / _IDEAL_BYTES, seconds / _IDEAL_NATIVE_SECONDS))
 
     def _one_by_one(self, task: Task | RawBlocks, borrowed: BorrowedGenerators | None) -> Outcome:
         outcome, began = Outcome([], None, 0.0), time.perf_counter()

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from feedline import _native, checks
-from feedline.batch.columns import Columns, Record, Slices, samples_of
+from feedline.batch.columns import Columns, Drawn, Record, Slices, samples_of
 from feedline.batch.eager import WHOLE_SAMPLE, drain
 from feedline.batch.field import Field, Options, Rule, root_rule
 from feedline.batch.leaves import Siblings, collate_values
@@ -52,6 +52,11 @@ def collate_columns(columns: Columns, cuts: Sequence[int], rule: Rule, alloc: Al
 def _field(
     column: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc
 ) -> tuple[list[Any], list[Siblings]]:
+    if isinstance(column, Drawn):
+        if rule.only_stacks:
+            values = column.draw(alloc)
+            return [values[a:b] for a, b in pairwise(cuts)], []
+        column = column.slices()
     if isinstance(column, Slices):
         _require_leaf(rule)
         return collate_slices(column, cuts, rule, alloc)

@@ -5,7 +5,7 @@ Collation is then the only copy, and it goes straight into the batch's buffer.
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -30,6 +30,12 @@ class Slices:
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def pick(self, rows: slice | Ids) -> "Slices":
+        lengths, which = (
+            None if each is None else each[rows] for each in (self.lengths, self.which)
+        )
+        return Slices(self.arrays, self.starts[rows], lengths, self.form, which)
 
     def gather(self, cuts: Sequence[int], alloc: Alloc, *padding: Any) -> list[Array]:
         return _native.gather(
@@ -66,7 +72,18 @@ class Record:
     count: int
 
 
-Columns: TypeAlias = Record | Slices | list[Any] | Iterator[Any]
+@dataclasses.dataclass(slots=True)
+class Drawn:
+    """Values of one shape that a kernel has yet to make, and will write straight into a buffer."""
+
+    draw: Callable[[Alloc], Array]
+
+    def slices(self) -> Slices:
+        values = self.draw(heap)
+        return Slices((values,), np.arange(len(values), dtype=np.int64))
+
+
+Columns: TypeAlias = Record | Slices | Drawn | list[Any] | Iterator[Any]
 """A list or an iterator holds one Python value for each row. Iterating may run user code."""
 
 
@@ -79,6 +96,8 @@ def offsets_of(lengths: Ids) -> Ids:
 def samples_of(columns: Columns) -> Iterable[Any]:
     if isinstance(columns, Record):
         return columns.layout.build_each(list(map(samples_of, columns.fields)), columns.count)
+    if isinstance(columns, Drawn):
+        return list(columns.draw(heap))
     return columns.values() if isinstance(columns, Slices) else columns
 
 
@@ -86,7 +105,40 @@ def is_packed(columns: Columns) -> bool:
     """Whether all values lie in arrays, so that types cannot differ from batch to batch."""
     if isinstance(columns, Record):
         return all(map(is_packed, columns.fields))
-    return isinstance(columns, Slices)
+    return isinstance(columns, Slices | Drawn)
+
+
+def copied(columns: Columns) -> Columns:
+    """The same values, no longer tied to the arrays that they lay in."""
+    if isinstance(columns, Record):
+        return Record(columns.layout, list(map(copied, columns.fields)), columns.count)
+    if not isinstance(columns, Slices):
+        return columns
+    lengths = columns.lengths
+    starts = (
+        np.arange(len(columns), dtype=np.int64) if lengths is None else offsets_of(lengths)[:-1]
+    )
+    return Slices((columns.joined(),), starts, lengths, columns.form)
+
+
+def cut(columns: Columns, cuts: Sequence[int]) -> list[Columns]:
+    """The columns of the rows between each pair of cuts."""
+    spans = [slice(*pair) for pair in itertools.pairwise(cuts)]
+    if len(spans) == 1:
+        return [columns]
+    if isinstance(columns, Record):
+        fields = [cut(field, cuts) for field in columns.fields]
+        return [
+            Record(columns.layout, [field[index] for field in fields], span.stop - span.start)
+            for index, span in enumerate(spans)
+        ]
+    if isinstance(columns, Drawn):
+        columns = columns.slices()
+    if isinstance(columns, Slices):
+        return list(map(columns.pick, spans))
+    if isinstance(columns, list):
+        return [columns[span] for span in spans]
+    return [itertools.islice(columns, span.stop - span.start) for span in spans]
 
 
 def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Columns:
@@ -103,6 +155,7 @@ def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Co
             whole[places] = piece
         return whole
 
+    parts = [part.slices() if isinstance(part, Drawn) else part for part in parts]
     slices = [part for part in parts if isinstance(part, Slices)]
     if len(slices) < len(parts) or len(set(map(_kind, slices))) > 1:
         return _take_turns(parts, scatter(range(len(parts))))

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Iterator
 
 from feedline.batch.columns import Columns
+from feedline.plan.blocks import Blocks
 from feedline.plan.task import Rows
 
 
@@ -14,6 +15,10 @@ class Source(abc.ABC):
     """Whether this node itself calls the user's Python."""
     varies: str | None = None
     """What makes this node's rows change from epoch to epoch, if anything does."""
+    decodes = False
+    """Whether this node does costly work without the GIL, so that many threads gain."""
+    classes: list[str] | None = None
+    """The names of this node's own labels."""
 
     def __init__(self, length: int, *inputs: "Source") -> None:
         self._length = length
@@ -40,6 +45,18 @@ class Source(abc.ABC):
     def __bool__(self) -> bool:
         return True  # whatever its length
 
+    def blocks(self) -> Blocks | None:
+        """Set if the rows are decoded in blocks, too many to keep."""
+        return next(filter(None, (each.blocks() for each in self.inputs)), None)
+
+    def locate(self, row: Rows) -> str | None:
+        """The file that one row comes from, and its place there."""
+        return next(filter(None, (each.locate(row) for each in self.inputs)), None)
+
+    def name_row(self, rows: Rows, index: int) -> str:
+        place = self.locate(rows.pick(slice(index, index + 1)))
+        return f"sample {rows.ids[index]}" + (f" ({place})" if place else "")
+
     def begin_epoch(self, epoch: int, seed: int) -> None:
         for each in self.inputs:
             each.begin_epoch(epoch, seed)
@@ -51,3 +68,9 @@ class Source(abc.ABC):
         yield self
         for each in self.inputs:
             yield from each.walk()
+
+
+def classes_of(source: Source) -> list[str] | None:
+    """None if the data has no classes, or joins data whose classes differ."""
+    found = {tuple(node.classes) for node in source.walk() if node.classes is not None}
+    return list(found.pop()) if len(found) == 1 else None

@@ -12,7 +12,7 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Columns, Form, offsets_of, samples_of
 from feedline.batch.structure import Layout, layout_of
-from feedline.datasets.base import Source
+from feedline.datasets.base import Source, classes_of
 from feedline.datasets.ragged import Ragged
 from feedline.datasets.scan import scan
 from feedline.datasets.stored import Dense, Fields, Objects, RaggedRows
@@ -28,7 +28,7 @@ class Cached(Source):
     def __init__(self, parent: Source) -> None:
         packed = pack(scan(parent, "cache", lambda sample: sample))
         super().__init__(len(packed), packed)
-        self.structure = parent.describe()
+        self.structure, self.classes = parent.describe(), classes_of(parent)
 
     def take(self, rows: Rows) -> Columns:
         return self.inputs[0].take(rows)

@@ -17,6 +17,10 @@ def as_source(data: Any) -> Source:
     return origin_of_iterable(data) if is_streamable(data) else indexable_source(data)
 
 
+def as_dataset(source: Source) -> Dataset | Stream:
+    return Stream(source) if origin_of(source) else Dataset(source)
+
+
 def concat(*datasets: Any) -> Any:
     """The datasets' rows, one dataset after another. A stream if any of them is one."""
     parts = _parts("concat", datasets)

@@ -9,12 +9,14 @@ from feedline import checks
 from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
 from feedline.datasets import indexing, maps
-from feedline.datasets.base import Source
+from feedline.datasets.base import Source, classes_of
 from feedline.datasets.cache import Cached, pack
 from feedline.datasets.ragged import row_index
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
 from feedline.datasets.user import UserSource
 from feedline.plan.task import Rows
+
+_READ_TOGETHER = 64
 
 
 class Dataset:
@@ -38,12 +40,23 @@ class Dataset:
         return self._samples(0, 0)
 
     def _samples(self, seed: int, epoch: int) -> Iterator[Any]:
-        for index in range(len(self)):
-            ids = np.array([index], np.int64)
+        # User code runs only for the samples that are asked for.
+        run = 1 if any(node.user_code for node in self._source.walk()) else _READ_TOGETHER
+        for start in range(0, len(self), run):
+            ids = np.arange(start, min(start + run, len(self)), dtype=np.int64)
             yield from samples_of(self._source.take(Rows(ids, np.full_like(ids, epoch), ids, seed)))
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self)} rows: {self._source.describe()}>"
+
+    @property
+    def classes(self) -> list[str]:
+        """Of an image folder, and of datasets made from one: the name of each label."""
+        if (classes := classes_of(self._source)) is None:
+            raise AttributeError(
+                "classes are known only of an image folder, or of several with the same classes"
+            )
+        return classes
 
     def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Dataset":
         """Apply `fn` to each sample as it is loaded, or with `batched` to each batch's columns."""

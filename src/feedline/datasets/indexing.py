@@ -1,5 +1,6 @@
 """Datasets made of others by arithmetic on ids."""
 
+import abc
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,47 +11,92 @@ from feedline import _native, checks
 from feedline.batch.columns import Columns, Record, interleave, offsets_of
 from feedline.batch.structure import Layout
 from feedline.datasets.base import Source
+from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest
 from feedline.plan.task import Rows
 from feedline.tensors import Ids
 
 
-class Sliced(Source):
+class _Reindexed(Source):
+    @abc.abstractmethod
+    def parent_ids(self, ids: Ids) -> Ids: ...
+
+    def take(self, rows: Rows) -> Columns:
+        return self.inputs[0].take(rows.at(self.parent_ids(rows.ids)))
+
+    def locate(self, row: Rows) -> str | None:
+        return self.inputs[0].locate(row.at(self.parent_ids(row.ids)))
+
+
+class Sliced(_Reindexed):
     def __init__(self, parent: Source, kept: range) -> None:
         super().__init__(len(kept), parent)
         self.kept = kept
 
-    def take(self, rows: Rows) -> Columns:
-        return self.inputs[0].take(rows.at(self.kept.start + rows.ids * self.kept.step))
+    def parent_ids(self, ids: Ids) -> Ids:
+        return self.kept.start + ids * self.kept.step
+
+    def blocks(self) -> Blocks | None:
+        if (blocks := super().blocks()) is None:
+            return None
+        start, step = self.kept.start, self.kept.step
+        edges = blocks.firsts if step > 0 else blocks.firsts[::-1] - 1
+        return blocks._replace(firsts=np.clip(-((start - edges) // step), 0, self._length))
 
     def describe(self) -> str:
         kept = self.kept
         return f"{self.inputs[0].describe()}.select({kept.start}:{kept.stop}:{kept.step})"
 
 
-class Selected(Source):
+class Selected(_Reindexed):
     def __init__(self, parent: Source, ids: Ids) -> None:
         super().__init__(len(ids), parent)
         self.ids = ids
+        self._blocks = parent.blocks()
+        if self._blocks and (ids[1:] < ids[:-1]).any():
+            self._blocks = None
+            checks.warn(f"These ids are not in rising order. {SCATTERED_READS}, or sort them")
+        elif self._blocks:
+            self._blocks = self._blocks._replace(firsts=np.searchsorted(ids, self._blocks.firsts))
 
-    def take(self, rows: Rows) -> Columns:
-        return self.inputs[0].take(rows.at(self.ids[rows.ids]))
+    def parent_ids(self, ids: Ids) -> Ids:
+        return self.ids[ids]
+
+    def blocks(self) -> Blocks | None:
+        return self._blocks
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.select({digest(self.ids)})"
 
 
-class Permuted(Source):
+class Permuted(_Reindexed):
     def __init__(self, parent: Source, seed: int, purpose: str) -> None:
         super().__init__(len(parent), parent)
         self.key = derive(seed, purpose)
         self.shown = f"{purpose}({seed}, of {len(parent)})"
+        self._by_blocks = None
+        if blocks := parent.blocks():
+            self._by_blocks = BlockShuffle(blocks, self.key)
+            self.shown += f" by {blocks.name}"
 
-    def take(self, rows: Rows) -> Columns:
-        return self.inputs[0].take(rows.at(_native.permute(self.key, self._length, rows.ids)))
+    def parent_ids(self, ids: Ids) -> Ids:
+        if self._by_blocks:
+            return self._by_blocks.ids(ids)
+        return _native.permute(self.key, self._length, ids)
+
+    def blocks(self) -> Blocks | None:
+        if (blocks := super().blocks()) is None:
+            return None
+        # Each run of this many rows lies in few enough of the parent's blocks to keep them all.
+        runs = -(-(len(blocks.firsts) - 1) // blocks.window)
+        return Blocks(_even_cuts(self._length, runs), 1)
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.{self.shown}"
+
+
+def _even_cuts(rows: int, parts: int) -> Ids:
+    return np.array([rows * part // parts for part in range(parts + 1)], np.int64)
 
 
 class Concat(Source):
@@ -59,8 +105,27 @@ class Concat(Source):
         super().__init__(int(self.firsts[-1]), *parts)
 
     def take(self, rows: Rows) -> Columns:
+        return take_from_each(self.inputs, *self._route(rows))
+
+    def locate(self, row: Rows) -> str | None:
+        which, row = self._route(row)
+        return self.inputs[int(which[0])].locate(row)
+
+    def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         which = np.searchsorted(self.firsts, rows.ids, side="right") - 1
-        return take_from_each(self.inputs, which, rows.at(rows.ids - self.firsts[which]))
+        return which, rows.at(rows.ids - self.firsts[which])
+
+    def blocks(self) -> Blocks | None:
+        each = [part.blocks() for part in self.inputs]
+        if not (known := list(filter(None, each))):
+            return None
+        usual = max(1, int(np.diff(known[0].firsts).max()))
+        cuts = [
+            blocks.firsts if blocks else _even_cuts(len(part), len(part) // usual + 1)
+            for part, blocks in zip(self.inputs, each)
+        ]
+        sizes = np.concatenate(list(map(np.diff, cuts)))
+        return Blocks(offsets_of(sizes), min(blocks.window for blocks in known))
 
     def describe(self) -> str:
         return f"concat({', '.join(f'{len(part)} x {part.describe()}' for part in self.inputs)})"
@@ -151,6 +216,11 @@ def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
         counts = np.floor(exact).astype(np.int64)
         # The rows left over go to the parts that rounding cost the most.
         counts[np.argsort(counts - exact, kind="stable")[: length - counts.sum()]] += 1
+    spans = list(itertools.pairwise(offsets_of(counts).tolist()))
+    if parent.blocks():  # The same members, but left in the files' order to keep blocks whole.
+        ids = _native.permute(
+            derive(seed, "random_split"), length, np.arange(length, dtype=np.int64)
+        )
+        return [Selected(parent, np.sort(ids[a:b])) for a, b in spans]
     shuffled = Permuted(parent, seed, "random_split")
-    cuts = offsets_of(counts).tolist()
-    return [Sliced(shuffled, range(a, b)) for a, b in itertools.pairwise(cuts)]
+    return [Sliced(shuffled, range(a, b)) for a, b in spans]

@@ -7,33 +7,34 @@ import numpy as np
 
 from feedline import _native, checks
 from feedline.batch.collate import Collate
-from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
+from feedline.batch.columns import Columns, Drawn, Record, Slices, offsets_of, samples_of
 from feedline.batch.structure import layout_of
 from feedline.batch.transpose import transpose
 from feedline.datasets.base import Source
 from feedline.datasets.indexing import Selected
 from feedline.datasets.scan import scan
 from feedline.datasets.stored import array_column, is_array_like
+from feedline.plan.blocks import Blocks
 from feedline.plan.randomness import derive, digest, generators
 from feedline.plan.task import Rows
-from feedline.tensors import Ids, from_tensor, heap, is_tensor, to_tensor
+from feedline.tensors import from_tensor, heap, is_tensor, to_tensor
 
 
 def apply(
     label: str,
     function: Callable[..., Any],
-    ids: Ids,
-    samples: Iterable[Any],
+    source: Source,
+    rows: Rows,
     *more: Iterable[Any],
     shown: object = None,
 ) -> Iterator[Any]:
     """Calls the function for each row, lazily, so that a large sample is freed before the next."""
-    for index, row in zip(ids.tolist(), zip(samples, *more)):
+    for index, row in enumerate(zip(samples_of(source.take(rows)), *more)):
         try:
             result = function(*row)
         except Exception as error:
             name = checks.name_of(shown or function)
-            raise checks.blame(error, f"by {label}({name}) on sample {index}")
+            raise checks.blame(error, f"by {label}({name}) on {source.name_row(rows, index)}")
         yield result
 
 
@@ -48,7 +49,7 @@ class Map(Source):
         return len(self.inputs[0])
 
     def take(self, rows: Rows) -> Columns:
-        return apply("map", self.function, rows.ids, samples_of(self.inputs[0].take(rows)))
+        return apply("map", self.function, self.inputs[0], rows)
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.map"
@@ -63,8 +64,7 @@ class RandomMap(Map):
 
     def take(self, rows: Rows) -> Columns:
         rngs = generators(derive(rows.seed, "random_map", self.stage), rows.epochs, rows.positions)
-        samples = samples_of(self.inputs[0].take(rows))
-        return apply("random_map", self.function, rows.ids, samples, rngs)
+        return apply("random_map", self.function, self.inputs[0], rows, rngs)
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.random_map"
@@ -85,6 +85,8 @@ def _for_user(columns: Columns, whole_samples: bool) -> Any:
     """Columns as a batched function sees them: arrays where rows are alike, else lists."""
     if isinstance(columns, Record):
         return columns.layout.build([_for_user(field, False) for field in columns.fields])
+    if isinstance(columns, Drawn):
+        return columns.draw(heap)
     if isinstance(columns, Slices):
         holds_lists = columns.form == "python" and columns.arrays[0].ndim > 1
         if columns.lengths is not None or holds_lists:
@@ -136,8 +138,8 @@ class FlatMap(Source):
     def take(self, rows: Rows) -> Columns:
         parents = np.searchsorted(self.firsts, rows.ids, side="right") - 1
         ids, first_rows, slots = np.unique(parents, return_index=True, return_inverse=True)
-        samples = samples_of(self.inputs[0].take(rows.pick(first_rows).at(ids)))
-        made = list(apply("flat_map", self._expand, ids, samples, shown=self.function))
+        needed = rows.pick(first_rows).at(ids)
+        made = list(apply("flat_map", self._expand, self.inputs[0], needed, shown=self.function))
         for index, items in zip(ids.tolist(), made):
             counted = self.firsts[index + 1] - self.firsts[index]
             if len(items) != counted:
@@ -147,6 +149,13 @@ class FlatMap(Source):
                 )
         within = rows.ids - self.firsts[parents]
         return (made[slot][k] for slot, k in zip(slots.tolist(), within.tolist()))
+
+    def blocks(self) -> Blocks | None:
+        blocks = super().blocks()
+        return blocks and blocks._replace(firsts=self.firsts[blocks.firsts])
+
+    def locate(self, row: Rows) -> str | None:
+        return super().locate(row.at(np.searchsorted(self.firsts, row.ids, side="right") - 1))
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.flat_map({digest(self.firsts)})"

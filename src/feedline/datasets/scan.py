@@ -36,9 +36,9 @@ def scan(
         results = []
         with BorrowedGenerators() as borrowed:
             borrowed.seed(derive(0, "scan", start))
-            for index, sample in enumerate(samples_of(source.take(rows)), start):
+            for index, sample in enumerate(samples_of(source.take(rows))):
                 try:
                     results.append(visit(sample))
                 except Exception as error:
-                    raise checks.blame(error, f"by {label} on sample {index}")
+                    raise checks.blame(error, f"by {label} on {source.name_row(rows, index)}")
         yield from results

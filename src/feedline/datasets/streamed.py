@@ -100,9 +100,8 @@ class Sift(Source):
         counts = []
         try:
             if len(rows.ids):
-                samples = samples_of(self.inputs[0].take(rows))
-                shown = self.function
-                for made in apply(self.operation, self._made, rows.ids, samples, shown=shown):
+                parent, shown = self.inputs[0], self.function
+                for made in apply(self.operation, self._made, parent, rows, shown=shown):
                     records += made
                     counts.append(len(made))
         except Exception as sooner:

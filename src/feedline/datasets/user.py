@@ -133,7 +133,7 @@ def _gate_of(data: object) -> _EpochGate:
 def _checked(data: Any) -> Any:
     kind = type(data)
     if isinstance(data, str | bytes | os.PathLike):
-        raise TypeError(f"{checks.brief(data)} is not a dataset. Load the data, then pass that")
+        raise TypeError(f"{checks.brief(data)} is not a dataset. For files, pass fl.read(path)")
     if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
         raise TypeError(
             f"a dataset needs __len__ and __getitem__, which {kind.__name__} does not have. "

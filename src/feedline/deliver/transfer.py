@@ -17,12 +17,7 @@ _PACKAGES = {"torch": "torch", "jax": "jax", "paddle": "paddlepaddle", "cupy": "
 def _backend(framework: str, device: Any) -> Backend:
     if checks.one_of("framework", framework, ("numpy", *_PACKAGES)) == "numpy":
         return Backend(device)
-    try:
-        importlib.import_module(framework)
-    except ImportError as error:
-        raise ImportError(
-            f"framework={framework!r} is not installed: pip install {_PACKAGES[framework]}"
-        ) from error
+    checks.needs(framework, f"framework={framework!r}", _PACKAGES[framework])
     module = importlib.import_module(f"feedline.deliver.{framework}")
     backend: Backend = getattr(module, framework.capitalize())(device)
     return backend

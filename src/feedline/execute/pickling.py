@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.execute import wire
 from feedline.execute.pristine import Pristine
+from feedline.execute.shelf import Shelf
 from feedline.tensors import Array, is_plain, is_tensor
 
 _SHARED_FROM = 4096
@@ -26,6 +27,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.arrays: list[Array] = []
         self.classes: list[type] = []
         self._pristine = pristine
+        self._slots = 0
 
     def fails(self, part: object) -> bool:
         if isinstance(part, str | bytes | int | float | None):
@@ -45,6 +47,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if is_tensor(obj):
             return wire.reduce_tensor(obj)
+        if kind is Shelf and sys.platform == "linux":
+            self._slots += obj.slots
+            return wire.outside, ("shelf", obj.slots, self._slots - obj.slots)
         if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             # cloudpickle would send its text, in which the file's byte offsets are wrong.
             raise TypeError("cannot pickle an open text file")

@@ -28,8 +28,8 @@ from feedline.execute.snapshot import Snapshot
 from feedline.execute.worker import Request, Start
 
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[5:]; "
-    "from feedline.execute.worker import main; main(*map(int, sys.argv[1:5]))"
+    "import sys; sys.path[:] = sys.argv[6:]; "
+    "from feedline.execute.worker import main; main(*map(int, sys.argv[1:6]))"
 )
 _DEFAULTS = {
     # glibc would otherwise hand each large sample's pages back, and fault them in for the next.
@@ -40,7 +40,7 @@ _DEFAULTS = {
 
 
 class _Worker:
-    def __init__(self, index: int, snapshot_file: int, classes: list[type]) -> None:
+    def __init__(self, index: int, shared_files: list[int], classes: list[type]) -> None:
         self.index = index
         self.started = False
         self.classes_known = len(classes)
@@ -49,7 +49,7 @@ class _Worker:
         self.unwanted: set[int] = set()
         self.newly_cancelled: list[int] = []
         ours, theirs = socket.socketpair()
-        descriptors = theirs.fileno(), snapshot_file, self.receiver.file.fileno()
+        descriptors = theirs.fileno(), *shared_files, self.receiver.file.fileno()
         arguments = [*map(str, (os.getpid(), *descriptors)), *map(str, sys.path)]
         with theirs:
             process = self.process = subprocess.Popen(
@@ -136,13 +136,14 @@ class Processes:
         self._classes = snapshot.classes
         self._serials = itertools.count()
         self._workers: list[_Worker] = []
-        self._file = wire.anonymous_file()
+        self._file, self._shelves = wire.anonymous_file(), wire.anonymous_file()
         self._stop = threading.Event()
         self._failure: Exception | None = None
         self._writer = threading.Thread(target=self._share, args=(snapshot,), daemon=True)
         try:
+            shared_files = [self._file.fileno(), self._shelves.fileno()]
             for index in range(workers):
-                self._workers.append(_Worker(index, self._file.fileno(), snapshot.classes))
+                self._workers.append(_Worker(index, shared_files, snapshot.classes))
             self._writer.start()
         except BaseException:
             self.close()
@@ -209,3 +210,4 @@ class Processes:
         while self._workers:
             self._workers.pop().close()
         self._file.close()
+        self._shelves.close()

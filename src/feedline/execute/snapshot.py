@@ -14,6 +14,7 @@ from feedline.execute import wire
 from feedline.execute.culprit import find_culprit
 from feedline.execute.pickling import JobPickler
 from feedline.execute.pristine import Pristine
+from feedline.execute.shelf import Shelf
 from feedline.tensors import Array
 
 _ALIGNMENT = 64
@@ -144,7 +145,7 @@ def _map_whole(descriptor: int) -> Array:
     return _native.map_file(descriptor, 0, os.fstat(descriptor).st_size, False)
 
 
-def restore(descriptor: int, index_offset: int) -> tuple[Any, list[type]]:
+def restore(descriptor: int, index_offset: int, shelf_file: int) -> tuple[Any, list[type]]:
     """In a worker: the job, and the classes that came by value."""
     memory: dict[str | None, Array] = {None: _map_whole(descriptor)}
     views, pickled = pickle.loads(memory[None][index_offset:].data)
@@ -160,5 +161,7 @@ def restore(descriptor: int, index_offset: int) -> tuple[Any, list[type]]:
         array.flags.writeable = view.writable
         return array
 
-    reader = wire.Reader(pickled, array=mapped)
+    reader = wire.Reader(
+        pickled, array=mapped, shelf=lambda slots, first: Shelf(slots, shelf_file, first)
+    )
     return reader.load(), reader.load()

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from feedline import checks
 from feedline.execute.inline import Inline
@@ -14,7 +14,8 @@ from feedline.execute.pristine import Pristine
 from feedline.execute.protocol import Executor, Job, Outcome
 
 EXECUTORS = ("auto", "inline", "thread", "process")
-_MOST_WORKERS = {"thread": 4, "process": 16}
+Work: TypeAlias = Literal["copying", "decoding", "user code"]
+_MOST_WORKERS = {"copying": 4, "decoding": 32, "user code": 16}
 # Loading time, in seconds, that must pass inline before workers are worth their start.
 _PATIENCE = {"thread": 0.01, "process": 0.25}
 _NEGLIGIBLE_SHARE = 0.02
@@ -79,7 +80,7 @@ class Tuner:
     """Owns the executors. `executor` may be another one after each call of `observe`."""
 
     def __init__(
-        self, job: Job, choice: Choice, user_code: bool, same: Callable[[Any, Any], bool]
+        self, job: Job, choice: Choice, work: Work, same: Callable[[Any, Any], bool]
     ) -> None:
         self._job, self._same = job, same
         self._is_auto = choice.executor == "auto"
@@ -89,11 +90,12 @@ class Tuner:
         self._measuring: _Measuring | None = None
         self._pristine: Pristine | None = None
         # User code may not be thread-safe, so only the user may put it on threads.
+        user_code = work == "user code"
         natural = "process" if user_code else "thread"
         self._kind = natural if choice.executor == "auto" else choice.executor
         if self._kind == "inline" or (self._kind == "process" and os.name != "posix"):
             return
-        self._count = choice.workers or min(usable_cpus(), _MOST_WORKERS[self._kind])
+        self._count = choice.workers or min(usable_cpus(), _MOST_WORKERS[work])
         if choice == ("auto", None):
             self._pristine = Pristine(job) if user_code else None
             self._measuring = self._measure()

@@ -37,16 +37,16 @@ class Request(NamedTuple):
     """Serials of earlier requests whose results nobody wants."""
 
 
-def main(parent: int, connection: int, snapshot_file: int, batch_file: int) -> None:
+def main(parent: int, connection: int, *files: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for descriptor in (connection, snapshot_file, batch_file):
+    for descriptor in (connection, *files):
         os.set_inheritable(descriptor, False)
     channel = wire.Channel(socket.socket(fileno=connection), lambda: os.getppid() == parent)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     cancelled: set[int] = set()
     threading.Thread(target=_listen, args=(channel, inbox, cancelled), daemon=True).start()
     try:
-        _serve(channel, inbox, cancelled, snapshot_file, batch_file)
+        _serve(channel, inbox, cancelled, *files)
     except EOFError:
         os._exit(0)
 
@@ -68,6 +68,7 @@ def _serve(
     inbox: "queue.SimpleQueue[Any]",
     cancelled: set[int],
     snapshot_file: int,
+    shelf_file: int,
     batch_file: int,
 ) -> None:
     start: Start = inbox.get()
@@ -77,7 +78,7 @@ def _serve(
             import torch
 
             torch.set_default_dtype(getattr(torch, start.torch_dtype))
-        job, classes = snapshot.restore(snapshot_file, start.index_offset)
+        job, classes = snapshot.restore(snapshot_file, start.index_offset, shelf_file)
     except BaseException as error:
         error.add_note("Raised while a worker process was loading the dataset")
         channel.send(pack_error(error, cloudpickle.dumps))

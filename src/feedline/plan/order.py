@@ -1,11 +1,12 @@
 """The order of an epoch: which id stands at each position."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from feedline import _native, checks
+from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import BorrowedGenerators, derive, digest, generator
 from feedline.tensors import Ids
 
@@ -62,6 +63,20 @@ class _Shuffled(Order):
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         return _native.permute(derive(self.seed, "shuffle", epoch), self.rows, positions)
+
+
+class _ShuffledBlocks(Order):
+    def __init__(self, rows: int, seed: int, blocks: Blocks) -> None:
+        super().__init__(rows, seed)
+        self.name, self._blocks = f"shuffled by {blocks.name}", blocks
+        self._recent: tuple[int, BlockShuffle] | None = None
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        recent = self._recent
+        if recent is None or recent[0] != epoch:
+            key = derive(self.seed, "shuffle", epoch)
+            recent = self._recent = epoch, BlockShuffle(self._blocks, key)
+        return recent[1].ids(positions)
 
 
 class _Drawn(Order):
@@ -134,12 +149,15 @@ class _Computed(Order):
         return ids.astype(np.int64, copy=False)
 
 
-def choose_order(data: Sized, seed: int, shuffle: bool, order: Any) -> Order:
-    rows = len(data)
+def choose_order(rows: int, blocks: Blocks | None, seed: int, shuffle: bool, order: Any) -> Order:
     if order is None:
+        if shuffle and blocks:
+            return _ShuffledBlocks(rows, seed, blocks)
         return _Shuffled(rows, seed) if shuffle else Order(rows, seed)
     if shuffle:
         raise ValueError("give shuffle=True or order=, not both: an order does its own shuffling")
+    if blocks:
+        checks.warn(f"order= may ask for rows from anywhere. {SCATTERED_READS}")
     if isinstance(order, Weighted):
         return _Drawn(rows, seed, order)
     if not callable(order):

@@ -1,0 +1,141 @@
+// Reads ranges of many files without the GIL. Mapping them instead would count every page read
+// as the process's memory, and turn a file that shrinks into a bus error.
+#include <fcntl.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <numeric>
+
+#include "arrays.h"
+
+#ifdef _WIN32
+#include <io.h>
+#else
+#include <unistd.h>
+#endif
+
+namespace feedline {
+namespace {
+
+// Beside errno's values, which are positive.
+constexpr int64_t kChanged = -1;
+
+class File {
+ public:
+  explicit File(const std::string& path) {
+#ifdef _WIN32
+    descriptor_ = _open(path.c_str(), _O_RDONLY | _O_BINARY);
+#else
+    descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+#endif
+    error = descriptor_ < 0 || fstat(descriptor_, &status) != 0 ? errno : 0;
+  }
+  File(const File&) = delete;
+  ~File() {
+    if (descriptor_ >= 0) close(descriptor_);
+  }
+
+  int64_t read(char* out, int64_t offset, int64_t size) const {
+    while (size > 0) {
+      const auto wanted = static_cast<unsigned>(std::min<int64_t>(size, 1 << 30));
+#ifdef _WIN32
+      _lseeki64(descriptor_, offset, SEEK_SET);
+      const int64_t got = _read(descriptor_, out, wanted);
+#else
+      const int64_t got = pread(descriptor_, out, wanted, offset);
+#endif
+      if (got < 0 && errno == EINTR) continue;
+      if (got <= 0) return got < 0 ? errno : kChanged;
+      out += got, offset += got, size -= got;
+    }
+    return 0;
+  }
+
+  int64_t error;
+  struct stat status;
+
+ private:
+  int descriptor_;
+};
+
+std::vector<std::string> as_paths(const std::vector<nb::bytes>& encoded) {
+  std::vector<std::string> paths;
+  for (const nb::bytes& path : encoded) paths.emplace_back(path.c_str(), path.size());
+  return paths;
+}
+
+nb::object file_sizes(const std::vector<nb::bytes>& encoded) {
+  const std::vector<std::string> paths = as_paths(encoded);
+  const Integers sizes(paths.size());
+  {
+    nb::gil_scoped_release unlocked;
+    struct stat status;
+    for (size_t i = 0; i < paths.size(); ++i)
+      sizes.data[i] = stat(paths[i].c_str(), &status) == 0 ? status.st_size : -errno;
+  }
+  return sizes.array;
+}
+
+nb::tuple read_ranges(const std::vector<nb::bytes>& encoded, nb::handle sizes_array,
+                      nb::handle which_array, nb::handle starts_array, nb::handle lengths_array) {
+  const std::vector<std::string> paths = as_paths(encoded);
+  const Shape sizes = Indices(sizes_array, "sizes").copy();
+  const Shape which = Indices(which_array, "which").copy();
+  const Shape starts = Indices(starts_array, "starts").copy();
+  const Shape lengths = Indices(lengths_array, "lengths").copy();
+  const size_t count = which.size();
+  require(sizes.size() == paths.size(), "there must be one size for each path");
+  require(starts.size() == count && lengths.size() == count,
+          "which, starts and lengths must be equally long");
+  Shape places(count + 1, 0);
+  for (size_t i = 0; i < count; ++i) {
+    require(static_cast<size_t>(which[i]) < paths.size(), "which names no path");
+    require(starts[i] >= 0 && lengths[i] >= 0, "a range must not be negative");
+    plus(starts[i], lengths[i]);
+    places[i + 1] = plus(places[i], lengths[i]);
+  }
+  const nb::object bytes = owned(PyArray_SimpleNew(1, &places.back(), NPY_UINT8));
+  char* const out = PyArray_BYTES(raw(bytes));
+  const Integers errors(count);
+  {
+    nb::gil_scoped_release unlocked;
+    std::vector<size_t> by_file(count);
+    std::iota(by_file.begin(), by_file.end(), 0);
+    std::stable_sort(by_file.begin(), by_file.end(),
+                     [&](size_t a, size_t b) { return which[a] < which[b]; });
+    for (size_t first = 0, last; first < count; first = last) {
+      const npy_intp number = which[by_file[first]];
+      File file(paths[number]);
+      if (!file.error && file.status.st_size != sizes[number]) file.error = kChanged;
+      while (true) {
+        // Ranges that follow each other in both the file and the output take one call.
+        const size_t row = by_file[first];
+        for (last = first + 1; last < count; ++last) {
+          const size_t next = by_file[last];
+          if (which[next] != number || next != by_file[last - 1] + 1 ||
+              starts[next] - starts[row] != places[next] - places[row])
+            break;
+        }
+        const npy_intp size = places[by_file[last - 1] + 1] - places[row];
+        const int64_t error = file.error ? file.error : file.read(out + places[row], starts[row], size);
+        if (error) std::fill_n(out + places[row], size, 0);
+        std::fill_n(errors.data + row, last - first, error);
+        if (last == count || which[by_file[last]] != number) break;
+        first = last;
+      }
+    }
+  }
+  return nb::make_tuple(bytes, errors.array);
+}
+
+}  // namespace
+
+void bind_files(nb::module_& module) {
+  module.def("file_sizes", file_sizes);
+  module.def("read_ranges", read_ranges);
+}
+
+}  // namespace feedline

@@ -1,0 +1,5 @@
+import sys
+
+from feedline.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,60 @@
+"""Lists every record that cannot be read."""
+
+import argparse
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from feedline import vision
+from feedline.cli.survey import files_of, image_columns, sound_rows, values
+from feedline.datasets.dataset import Dataset
+from feedline.execute.machine import usable_cpus
+from feedline.formats.source import Files
+
+_LISTED_SINGLY = 100
+
+
+def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
+    files, total = files_of(read()), 0
+    # A damaged block spoils thousands of rows in one way, and they are given as a range.
+    runs = itertools.groupby(enumerate(_problems(files)), lambda p: (p[1][0] - p[0], p[1][1]))
+    for (_, problem), run in runs:
+        ids = [index for _, (index, _) in run]
+        total += len(ids)
+        if len(ids) > _LISTED_SINGLY:
+            tqdm.write(
+                f"{files.reader.locate(ids[0])} to {files.reader.locate(ids[-1])}: {problem}"
+            )
+            continue
+        for index in ids:
+            tqdm.write(f"{files.reader.locate(index)}: {problem}")
+    print(
+        f"{total:,} of {len(files):,} records cannot be read"
+        if total
+        else f"all {len(files):,} records can be read"
+    )
+    return int(total > 0)
+
+
+def _problems(files: Files) -> Iterator[tuple[int, str]]:
+    images = list(image_columns(files))
+    bar = tqdm(total=len(files), unit="record", delay=1, leave=False)
+    with bar, ThreadPoolExecutor(usable_cpus()) as pool:
+        for ids, table in files.sweep():
+            found, rows = dict(table.faults), sound_rows(ids, table)
+            for name in images:
+                problems = pool.map(_image_problem, values(table, name, rows))
+                found.update({row: why for row, why in zip(rows.tolist(), problems) if why})
+            yield from ((int(ids[row]), found[row]) for row in sorted(found))
+            bar.update(len(ids))
+
+
+def _image_problem(value: Any) -> str | None:
+    try:
+        vision.decode([(value,)], 0, size=8)[0]
+    except (ValueError, TypeError) as error:
+        return str(error).partition(": ")[2]
+    return None

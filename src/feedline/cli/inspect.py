@@ -1,0 +1,98 @@
+"""Shows the schema, counts, classes and lengths, and draws an augmented batch."""
+
+import argparse
+import collections
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline import checks, vision
+from feedline.cli.survey import files_of, image_columns, sound_rows
+from feedline.datasets.dataset import Dataset
+from feedline.formats.source import Files
+from feedline.formats.table import Lists, Runs
+from feedline.loader import Loader
+from feedline.tensors import Array
+
+_SAMPLE_BLOCKS = 8
+_MOST_CLASSES = 20
+_BINS = 8
+_BAR = 40
+_GRID = (4, 8)
+
+
+def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
+    data = read()
+    files = files_of(data)
+    reader, images = files.reader, list(image_columns(files))
+    if arguments.grid and not images:
+        raise ValueError(f"--grid needs images, and the columns are {list(reader.schema)}")
+    print(f"format   {files.format}")
+    print(f"files    {len(reader.files) or len(files):,}")
+    print(f"rows     {len(files):,}")
+    blocks = files.blocks()
+    by_blocks = blocks and f"{len(blocks.firsts) - 1:,} blocks, {blocks.window} at a time"
+    print(f"shuffle  {by_blocks or 'over all rows'}")
+    if images:
+        print("decoder  {} for JPEG, {} resize".format(*vision.backend()))
+    print("\ncolumns")
+    for name, kind in reader.schema.items():
+        print(f"  {name:{max(map(len, reader.schema))}}  {kind}")
+    if files.classes:
+        counts = np.bincount(reader.labels, minlength=len(files.classes))
+        print(f"\n{len(counts):,} classes")
+        _bars(dict(zip(files.classes[:_MOST_CLASSES], counts.tolist())))
+        if len(counts) > _MOST_CLASSES:
+            print(f"  and more, with from {counts.min():,} to {counts.max():,} rows each")
+    for name, lengths in _lengths(files).items():
+        print(f"\nlength of {name}, over {len(lengths):,} rows")
+        _bars(_histogram(lengths))
+    if arguments.grid:
+        _draw_grid(data, images[0], arguments.size, arguments.grid)
+    return 0
+
+
+def _lengths(files: Files) -> dict[str, Array]:
+    """Of rows spread over the data."""
+    found = collections.defaultdict(list)
+    for ids, table in files.sweep(_SAMPLE_BLOCKS):
+        for name, lengths in _ragged(table.columns, ""):
+            found[name].append(lengths[sound_rows(ids, table)])
+    joined = {name: np.concatenate(each) for name, each in found.items()}
+    return {name: lengths for name, lengths in joined.items() if len(lengths)}
+
+
+def _ragged(columns: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Array]]:
+    for name, column in columns.items():
+        if isinstance(column, dict):
+            yield from _ragged(column, f"{prefix}{name}.")
+        elif isinstance(column, Runs | Lists) and name != "__key__":
+            in_bytes = isinstance(column, Runs) and column.form != "array"
+            yield f"{prefix}{name}{' in bytes' * in_bytes}", column.lengths
+
+
+def _histogram(lengths: Array) -> dict[str, int]:
+    low, high = int(lengths.min()), int(lengths.max()) + 1
+    spacing = np.geomspace if high > 100 * max(low, 1) else np.linspace
+    edges = np.unique([low, *spacing(max(low, 1), high, _BINS + 1)[1:-1].astype(int), high])
+    counts = np.histogram(lengths, edges)[0].tolist()
+    spans = zip(edges.tolist(), (edges[1:] - 1).tolist())
+    return {f"{a:,}" + f" to {b:,}" * (a < b): count for (a, b), count in zip(spans, counts)}
+
+
+def _bars(counts: Mapping[str, int]) -> None:
+    width, most = max(map(len, counts)), max(*counts.values(), 1)
+    for name, count in counts.items():
+        bar = "#" * -(-count * _BAR // most)
+        print(f"  {name:{width}}  {count:>{len(f'{most:,}')},}  {bar}".rstrip())
+
+
+def _draw_grid(data: Dataset, column: str, size: int, path: str) -> None:
+    pillow = checks.needs("PIL.Image", "--grid", "pillow")
+    rows, columns = _GRID
+    crops = vision.decode(data, column, size, "random", flip=True).map(lambda row: row[column])
+    with Loader(crops, rows * columns, shuffle=True, last="wrap", workers=0) as loader:
+        tiles = loader.peek().reshape(rows, columns, size, size, 3)
+    pillow.fromarray(tiles.swapaxes(1, 2).reshape(rows * size, columns * size, 3)).save(path)
+    print(f"\nsaved {rows * columns} random crops in {path}")

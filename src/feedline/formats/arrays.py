@@ -1,0 +1,241 @@
+"""Files of one array, or of several side by side: .npy, .npz and IDX."""
+
+import io
+import math
+import re
+import struct
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline import checks
+from feedline.datasets.ragged import describe_rows
+from feedline.formats import limits
+from feedline.formats.content import DEFLATE, Content
+from feedline.formats.file import File, Seekable
+from feedline.formats.listing import Listing
+from feedline.formats.options import Options
+from feedline.formats.reader import Reader, differing
+from feedline.formats.table import Faults, Table
+from feedline.tensors import Array, Ids
+
+_HEADER_BYTES = 2**16
+_DEFLATE_BEST = 1032
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+class _Part(NamedTuple):
+    """One array in a file."""
+
+    content: Content
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    by_columns: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def checked(self, name: str) -> "_Part":
+        content = self.content
+        if self.dtype.hasobject:
+            raise ValueError(
+                f"{name} holds pickled Python objects, which are never loaded. "
+                "Save numbers or text, or use Parquet for rows of different lengths"
+            )
+        stored = (content.stop or content.file.size) - content.start
+        room = stored * (_DEFLATE_BEST if content.compression else 1)
+        if min(self.shape, default=0) < 0 or self.offset + self.nbytes > room:
+            raise ValueError(f"{name} is truncated: it is too short for its shape {self.shape}")
+        if not content.is_seekable and self.shape:
+            whole = self.by_columns or not self.shape[0]
+            limits.require_decodable(
+                self.nbytes // (1 if whole else self.shape[0]), f"a block of {name}"
+            )
+        return self
+
+    def mapped(self) -> Array:
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        order: Any = "F" if self.by_columns else "C"
+        offset = self.content.start + self.offset
+        return np.asarray(
+            np.memmap(self.content.file.path, self.dtype, "r", offset, self.shape, order)
+        )
+
+    def rows(self, first: int, stop: int) -> Array:
+        row_bytes = self.nbytes // self.shape[0]
+        start, size = (0, self.shape[0]) if self.by_columns else (first, stop - first)
+        # A byte more, so that at the end of a gzip file its checksum is reached.
+        data = self.content.read(self.offset + start * row_bytes, size * row_bytes + 1)
+        if len(data) < size * row_bytes:
+            raise ValueError(f"{self.content.file} is truncated: its shape is {self.shape}")
+        order: Any = "F" if self.by_columns else "C"
+        array: Array = np.ndarray((size, *self.shape[1:]), self.dtype, data, order=order)
+        return array[first - start : stop - start]
+
+
+class _Arrays(Reader):
+    """Each shard has an array for each column. One with named fields gives a column for each."""
+
+    def __init__(self, shards: Sequence[Mapping[str, _Part]], options: Options) -> None:
+        files = [next(iter(shard.values())).content.file for shard in shards]
+        schemas = list(map(_schema, shards))
+        chosen = options.chosen(schemas[0], str(files[0]))
+        for file, schema in zip(files, schemas):
+            for name in options.columns or {**schemas[0], **schema}:
+                one, other = (each.get(name, "absent") for each in (schemas[0], schema))
+                if one != other:
+                    how = f"{name!r} is {one} in one and {other} in the other"
+                    raise differing(files[0], file, how, "join columns with fl.zip")
+        self.schema = {name: schemas[0][name] for name in chosen}
+        self._shards = [
+            {key: part for key, part in shard.items() if set(_names(key, part)) & set(chosen)}
+            for shard in shards
+        ]
+        super().__init__(files, map(_length, self._shards))
+        parts = [part for shard in self._shards for part in shard.values()]
+        self.nbytes = sum(part.nbytes for part in parts)
+        if any(part.by_columns and not part.content.is_seekable for part in parts):
+            self.cuts = self.firsts
+        if all(part.content.is_seekable for part in parts):
+            self.tables = [
+                self._table({key: part.mapped() for key, part in shard.items()})
+                for shard in self._shards
+            ]
+
+    def read(self, ids: Ids) -> Table:
+        pieces: dict[str, list[Array]] = {}
+        for number in np.unique(self.split(ids)[0]).tolist():
+            base, end = self.firsts[number : number + 2].tolist()
+            first, stop = max(int(ids[0]), base) - base, min(int(ids[-1]) + 1, end) - base
+            for key, part in self._shards[number].items():
+                pieces.setdefault(key, []).append(part.rows(first, stop))
+        return self._table({key: np.concatenate(each) for key, each in pieces.items()})
+
+    def _table(self, arrays: dict[str, Array]) -> Table:
+        columns = {}
+        for key, array in arrays.items():
+            names = array.dtype.names
+            columns.update({name: array[name] for name in names} if names else {key: array})
+        return Table({name: columns[name] for name in self.schema}, Faults(0))
+
+
+def _names(key: str, part: _Part) -> Sequence[str]:
+    return part.dtype.names or [key]
+
+
+def _schema(shard: Mapping[str, _Part]) -> dict[str, str]:
+    schema = {}
+    for key, part in shard.items():
+        for name in _names(key, part):
+            dtype = part.dtype[name] if part.dtype.names else part.dtype
+            shape = (*part.shape[1:], *dtype.shape)
+            is_text = dtype.base.kind == "U" and not shape
+            schema[name] = "string" if is_text else describe_rows(dtype.base, shape)
+    return schema
+
+
+def _length(shard: Mapping[str, _Part]) -> int:
+    lengths = {key: part.shape[0] if part.shape else None for key, part in shard.items()}
+    first = next(iter(shard))
+    if len(set(lengths.values())) > 1 or (length := lengths[first]) is None:
+        alike = [key for key, length in lengths.items() if length == lengths[first]]
+        found = ", ".join(f"{key!r} has {length or 'no'} rows" for key, length in lengths.items())
+        fix = f". Choose some, as in columns={alike}" if len(alike) < len(lengths) else ""
+        raise ValueError(f"in {shard[first].content.file}, {found}{fix}")
+    return length
+
+
+def _npy(content: Content, name: str) -> _Part:
+    head = io.BytesIO(content.read(0, _HEADER_BYTES))
+    try:
+        version = np.lib.format.read_magic(head)
+        read = (
+            np.lib.format.read_array_header_1_0
+            if version == (1, 0)
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, by_columns, dtype = read(head, _HEADER_BYTES)
+    except Exception as error:
+        raise ValueError(f"{name} is no .npy array: {error}") from None
+    if version >= (3, 0) and dtype.names:  # the same header, but in UTF-8
+        dtype.names = tuple(each.encode("latin-1").decode() for each in dtype.names)
+    return _Part(content, head.tell(), dtype, shape, by_columns)
+
+
+def open_npy(listing: Listing, options: Options) -> Reader:
+    files = [entry.file() for entry in listing.entries]
+    shards = [{"data": _npy(Content.of(file), str(file)).checked(str(file))} for file in files]
+    return _Arrays(shards, options)
+
+
+def open_npz(listing: Listing, options: Options) -> Reader:
+    return _Arrays([_members(entry.file(), options) for entry in listing.entries], options)
+
+
+def _members(file: File, options: Options) -> dict[str, _Part]:
+    try:
+        stream: Any = Seekable(file.read, file.size)
+        members = [
+            each for each in zipfile.ZipFile(stream).infolist() if each.filename.endswith(".npy")
+        ]
+    except (zipfile.BadZipFile, struct.error, NotImplementedError) as error:
+        raise ValueError(f"{file} is truncated, or no .npz file: {error}") from None
+    parts = {}
+    for member in members:
+        key = member.filename.removesuffix(".npy")
+        name = f"{key!r} in {file}"
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name} is compressed in a way that np.savez_compressed does not use")
+        lengths = file.read(member.header_offset + 26, 4).ljust(4, b"\0")
+        start = member.header_offset + 30 + sum(struct.unpack("<HH", lengths))
+        compression = DEFLATE if member.compress_type else None
+        stop = min(start + member.compress_size, file.size)
+        part = _npy(Content(file, compression, start=start, stop=stop), name)
+        is_wanted = set(_names(key, part)) & set(options.columns or _names(key, part))
+        parts[key] = part.checked(name) if is_wanted else part
+    if not parts:
+        raise ValueError(f"{file} holds no arrays")
+    return parts
+
+
+def _idx(file: File) -> _Part:
+    content = Content.of(file)
+    head = content.read(0, 4 + 4 * 255)
+    if (
+        len(head) < 8
+        or head[:2] != b"\0\0"
+        or head[2] not in _IDX_TYPES
+        or len(head) < 4 + 4 * head[3]
+    ):
+        raise ValueError(f"{file} is no IDX file: it begins with {head[:8]!r}")
+    shape = struct.unpack_from(f">{head[3]}I", head, 4)
+    return _Part(content, 4 + 4 * len(shape), np.dtype(_IDX_TYPES[head[2]]), shape).checked(
+        str(file)
+    )
+
+
+def open_idx(listing: Listing, options: Options) -> Reader:
+    """Files pair up by name, as train-images-idx3-ubyte does with train-labels-idx1-ubyte."""
+    shards: dict[str, dict[str, _Part]] = {}
+    paths = {entry.path for entry in listing.entries}
+    for entry in listing.entries:
+        if entry.path.lower().endswith(".gz") and entry.path[:-3] in paths:
+            continue  # The download, left beside what was unpacked from it.
+        part = _idx(entry.file())
+        name = re.sub(r"images?|labels?|idx\d.*|\.gz$", "", entry.name.lower())
+        shard = shards.setdefault(entry.path.removesuffix(entry.name) + name, {})
+        key = "label" if len(part.shape) == 1 or "label" in entry.name.lower() else "image"
+        if shard.setdefault(key, part) is not part:
+            raise ValueError(f"both {shard[key].content.file} and {entry.file()} hold {key}s")
+    sets = {re.sub(r"\d+", "", name) for name in shards}
+    if len(sets) > 1 and all(entry.folders is not None for entry in listing.entries):
+        checks.warn(
+            f"{listing.shown} holds {len(sets)} sets, such as training and test data, which "
+            "are now joined. Choose with a pattern ending in /train-*, or /* for all"
+        )
+    return _Arrays([dict(sorted(shard.items())) for shard in shards.values()], options)

@@ -1,0 +1,105 @@
+"""Arrow IPC, as a file (Feather) or a stream, a part for each record batch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.formats import limits
+from feedline.formats.arrow_reader import (
+    PartReader,
+    common_types,
+    first_line,
+    is_damage,
+    schema_bytes,
+)
+from feedline.formats.file import File
+from feedline.formats.index import Index, Progress, indexes
+from feedline.formats.listing import Listing
+from feedline.formats.options import Options
+from feedline.formats.parquet import opened
+
+_MAGIC = b"ARROW1"
+_FRAMES = (b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd")  # LZ4's and Zstandard's
+
+
+def _messages(file: File, stream: Any) -> Iterator[tuple[Any, int, int]]:
+    """A file is a stream between a magic word and a footer."""
+    head = file.read(0, 64)
+    if head.startswith(_MAGIC):
+        if file.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
+            raise pa.ArrowInvalid("its footer is missing")
+        stream.seek(len(head) - len(head[8:].lstrip(b"\0")) & -8)
+    while (start := stream.tell()) < file.size:
+        try:
+            message = pa.ipc.read_message(stream)
+        except EOFError:
+            return
+        yield message, start, stream.tell()
+
+
+def _require_modest(message: Any, file: File) -> None:
+    """Each compressed buffer begins with the size that Arrow will set aside for it."""
+    body = np.frombuffer(message.body or b"", np.uint8)
+    words = body[: len(body) & -8].view("<i8")
+    if len(words) > 1 and body[8:12].tobytes() in _FRAMES:
+        frames = words[1:].astype(np.uint32) == body[8:12].view("<u4")
+        limits.require_decodable(sum(words[:-1][frames].tolist()), f"a record batch of {file}")
+
+
+def _scan(file: File, progress: Progress, columns: list[str] | None) -> Index:
+    places: list[tuple[int, int, bool]] = []
+    rows, sizes = [], []
+    try:
+        with opened(file) as stream:
+            for message, start, stop in _messages(file, stream):
+                _require_modest(message, file)
+                places.append((start, stop, message.type == "record batch"))
+                progress(stop // 2)
+            stream.seek(places[0][0] if places else 0)
+            batches = pa.ipc.open_stream(stream, options=_reading())
+            names = [name for name in columns or () if name in batches.schema.names]
+            for batch in batches:
+                rows.append(batch.num_rows)
+                sizes.append((batch.select(names) if columns else batch).nbytes)
+                progress((file.size + stream.tell()) // 2)
+    except (pa.ArrowException, OSError) as error:
+        if not is_damage(error):
+            raise
+        raise ValueError(f"{file} is truncated, or no Arrow file: {first_line(error)}") from None
+    arrays = {"rows": np.array(rows, np.int64), "bytes": np.array(sizes, np.int64)}
+    messages = np.array(places, np.int64)
+    return Index({}, {**arrays, "messages": messages, "schema": schema_bytes(batches.schema)})
+
+
+def _reading() -> Any:
+    return pa.ipc.IpcReadOptions(use_threads=False)
+
+
+class _Arrow(PartReader):
+    def __init__(self, listing: Listing, options: Options) -> None:
+        files = [entry.file() for entry in listing.entries]
+        columns = options.columns
+        found = indexes(files, lambda file, seen: _scan(file, seen, columns), ["arrow", columns])
+        super().__init__(files, found, common_types(files, found, options), options)
+        self._messages = [index.arrays["messages"] for index in found]
+
+    def read_parts(self, file: int, parts: range) -> Any:
+        """A short stream is made of the schema, the dictionaries so far, and these batches."""
+        messages, read = self._messages[file], self.files[file].read
+        batches = np.flatnonzero(messages[:, 2])
+        first, last = batches[parts[0]], batches[parts[-1]]
+        before = messages[:first][messages[:first, 2] == 0]
+        spans = [*before[:, :2].tolist(), (int(messages[first, 0]), int(messages[last, 1]))]
+        data = b"".join(read(start, stop - start) for start, stop in spans)
+        table = pa.ipc.open_stream(pa.py_buffer(data), options=_reading()).read_all()
+        chosen = table.select(list(self.types))
+        # Views of the chosen columns would keep the others in memory.
+        return (
+            chosen if table.num_columns == len(self.types) else chosen.take(np.arange(len(table)))
+        )
+
+
+def open_arrow(listing: Listing, options: Options) -> PartReader:
+    return _Arrow(listing, options)

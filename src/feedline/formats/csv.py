@@ -1,0 +1,245 @@
+"""CSV and TSV, in parts of about a megabyte that end where a record does."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from feedline.formats import csv_types, limits
+from feedline.formats.arrow_reader import PartReader, arrow_input, first_line
+from feedline.formats.csv_dialect import sniff
+from feedline.formats.csv_types import Evidence
+from feedline.formats.encoding import Text, reopened, scan_text
+from feedline.formats.file import File
+from feedline.formats.index import Index, Progress, indexes
+from feedline.formats.listing import Listing
+from feedline.formats.options import Options
+from feedline.formats.reader import differing
+from feedline.formats.table import Faults, Table
+
+_PART_BYTES = 2**18
+
+
+class _BadQuotes(ValueError):
+    pass
+
+
+@functools.cache
+def _grammar(delimiter: str) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Of whole records, and of one that stops within quotation marks."""
+    apart, inside = re.escape(delimiter), '"(?:[^"]++|"")*+'
+    field = f'(?:{inside}"|(?!")[^{apart}\\r\\n]*+)'
+    fields = f"(?:{field}{apart})*+"
+    whole = f"(?:{fields}{field}(?:\\r*\\n|\\r|\\Z))*+"
+    return re.compile(whole.encode()), re.compile(f"{fields}{inside}".encode())
+
+
+def _parts(
+    runs: Iterator[tuple[int, bytes]], facts: dict[str, Any], line: int, file: File
+) -> Iterator[tuple[int, bytes, int]]:
+    """Runs of whole records, each with its offset and the number of its first line."""
+    whole, unfinished = _grammar(facts["delimiter"])
+    held, start, enough = b"", 0, 0
+    for offset, run in itertools.chain(_smaller(runs), [(0, b"")]):
+        held, start = held + run, start if held else offset
+        if run and len(held) < enough:
+            continue
+        end = len(held)
+        if facts["quoted"] and b'"' in held and (match := whole.match(held)):
+            end = match.end()
+        if end:
+            yield start, held[:end], line
+            held, start, line = held[end:], start + end, line + held.count(b"\n", 0, end)
+        enough = 2 * len(held)
+        if held and not (run and unfinished.fullmatch(held) and len(held) < limits.MOST_LINE_BYTES):
+            raise _BadQuotes(
+                f"in the record on line {line} of {file}, a quotation mark is not closed, or text "
+                "follows it. Mend that, or pass quoted=False if such marks are part of the text"
+            )
+
+
+def _smaller(runs: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    for offset, run in runs:
+        start = 0
+        while start < len(run):
+            stop = run.find(b"\n", start + _PART_BYTES) + 1 or len(run)
+            yield offset + start, run[start:stop]
+            start = stop
+
+
+def _parse(data: bytes, facts: dict[str, Any], odd_rows: list[Any] | None = None) -> Any:
+    """Every value as text, without the blank rows."""
+    delimiter, names = facts["delimiter"], list(map(str, range(len(facts["names"]))))
+
+    def on_odd_row(row: Any) -> str:
+        if row.text.strip(f'{delimiter}" \t\x1a') and odd_rows is not None:
+            odd_rows.append(row)
+        return "skip"
+
+    reading = pyarrow.csv.ReadOptions(
+        use_threads=False, block_size=min(len(data) + 2, 2**31 - 1), column_names=names
+    )
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=delimiter, quote_char='"' if facts["quoted"] else False, newlines_in_values=True
+    )
+    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    try:
+        table = pyarrow.csv.read_csv(arrow_input(data), reading, parsing, as_text)
+    except pa.ArrowInvalid:
+        parsing.invalid_row_handler = on_odd_row
+        table = pyarrow.csv.read_csv(arrow_input(data), reading, parsing, as_text)
+    blank = None
+    for column in table.columns:
+        empty = pc.equal(pc.utf8_trim(column, " \t\x1a"), "")
+        blank = empty if blank is None else pc.and_(blank, empty)
+        if not pc.any(blank).as_py():
+            return table
+    return table.filter(pc.invert(blank))
+
+
+def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
+    file, runs = text.content.file, text.runs()
+    offset, head = next(runs, (0, b""))
+    dialect = sniff(head.decode(errors="replace"), file, usual, quoted, options)
+    names = dialect.names if dialect else []
+    facts = {"delimiter": dialect.delimiter if dialect else usual, "quoted": quoted, "names": names}
+    columns = [Evidence({}, {}) for _ in names]
+    places, rows = [], []
+    if dialect:
+        body = head.split(b"\n", dialect.lines)[dialect.lines :] or [b""]
+        runs = itertools.chain([(offset + len(head) - len(body[0]), body[0])], runs)
+        try:
+            count = 0
+            for start, data, line in _parts(runs, facts, dialect.lines + 1, file):
+                table = _checked(data, facts, line, file)
+                for evidence, values in zip(columns, table.columns):
+                    evidence.add(values, count)
+                places.append((start, len(data)))
+                rows.append(table.num_rows)
+                count += table.num_rows
+        except _BadQuotes:
+            if options.quoted or dialect.delimiter != "\t":
+                raise
+            return _scan(text, usual, False, options)  # Much TSV has no quoting at all.
+    facts["columns"] = [[each.counts, each.examples] for each in columns]
+    ranges, counts = np.array(places, np.int64).reshape(-1, 2), np.array(rows, np.int64)
+    sizes = ranges[:, 1] + 4 * len(names) * counts
+    return Index(facts, {"ranges": ranges, "rows": counts, "bytes": sizes})
+
+
+def _checked(data: bytes, facts: dict[str, Any], line: int, file: File) -> Any:
+    odd_rows: list[Any] = []
+    try:
+        data.decode()
+        table = _parse(data, facts, odd_rows)
+    except UnicodeDecodeError as error:
+        line += data.count(b"\n", 0, error.start)
+        raise ValueError(
+            f"line {line} of {file} is not UTF-8, though the rest is. Mend it"
+        ) from None
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"{file} cannot be read from line {line} on: {first_line(error)}"
+        ) from None
+    for row in odd_rows[:1]:
+        found = re.search(b"(?m)^" + re.escape(row.text.encode()) + rb"\r*$", data)
+        line += data.count(b"\n", 0, found.start() if found else 0)
+        kind = _BadQuotes if facts["quoted"] and '"' in row.text else ValueError
+        raise kind(
+            f"line {line} of {file} has {row.actual_columns} fields, and the header has "
+            f"{row.expected_columns}: {row.text[:60]!r}. Mend it, or check delimiter= and header="
+        )
+    return table
+
+
+class _Delimited(PartReader):
+    def __init__(self, listing: Listing, options: Options, usual: str) -> None:
+        def scan(file: File, progress: Progress) -> Index:
+            quoted = options.quoted is not False
+            return scan_text(
+                file, options.encoding, progress, lambda t: _scan(t, usual, quoted, options)
+            )
+
+        files = [entry.file() for entry in listing.entries]
+        settings = [usual, options.encoding, options.delimiter, options.header, options.quoted]
+        found = indexes(files, scan, ["csv", *settings])
+        self._facts = [index.facts for index in found]
+        self._contents = [reopened(file, facts) for file, facts in zip(files, self._facts)]
+        self._ranges = [index.arrays["ranges"] for index in found]
+        self._columns = _column_types(files, self._facts, options)
+        types = {name: pa.type_for_alias(each.kind) for name, each in self._columns.items()}
+        super().__init__(files, found, types, options)
+
+    def read_parts(self, file: int, parts: range) -> Any:
+        ranges, facts = self._ranges[file], self._facts[file]
+        start, stop = int(ranges[parts[0], 0]), int(ranges[parts[-1]].sum())
+        table = _parse(self._contents[file].read(start, stop - start), facts)
+        return pa.table({name: table.column(_numbers(facts)[name]) for name in self.types})
+
+    def stored_schema(self) -> Any:
+        return pa.schema(dict.fromkeys(self.types, pa.string()))
+
+    def finish(self, arrow: Any, faults: Faults) -> Table:
+        columns = self._columns.items()
+        converted = {name: csv_types.convert(name, arrow[name], c, faults) for name, c in columns}
+        return super().finish(pa.table(converted), faults)
+
+
+def _numbers(facts: dict[str, Any]) -> dict[str, int]:
+    """Each column's place. One with neither name nor values comes of a delimiter too many."""
+    return {
+        name or f"column{number}": number
+        for number, (name, (counts, _)) in enumerate(zip(facts["names"], facts["columns"]))
+        if name or counts.get("filled")
+    }
+
+
+def _column_types(
+    files: list[File], all_facts: list[dict[str, Any]], options: Options
+) -> dict[str, csv_types.ColumnType]:
+    found = [
+        (file, facts, _numbers(facts)) for file, facts in zip(files, all_facts) if facts["names"]
+    ]
+    if not found:
+        return {}
+    first, _, names = found[0]
+    chosen, columns = options.chosen(names, str(first)), dict[str, Evidence]()
+    holders: dict[tuple[str, bool], File] = {}
+    for file, facts, numbers in found:
+        for name in options.columns or {**names, **numbers}:
+            if name not in names or name not in numbers:
+                raise differing(first, file, f"only one has the column {name!r}")
+        for name, number in numbers.items():
+            counts, examples = facts["columns"][number]
+            origin = str(file), facts["delimiter"]
+            seen = Evidence(counts, {key: [*each, *origin] for key, each in examples.items()})
+            numeric = max(seen.counts["."], seen.counts[","])
+            if name in chosen and name not in options.types and seen.counts["filled"]:
+                if numeric in (0, seen.counts["filled"]) and not seen.counts["padded"]:
+                    holders.setdefault((name, bool(numeric)), file)
+                if (name, True) in holders and (name, False) in holders:
+                    how = f"column {name!r} has numbers in one and text in the other"
+                    fix = f"pass types={{{name!r}: str}}"
+                    raise differing(holders[name, True], holders[name, False], how, fix)
+            total = columns.setdefault(name, Evidence({}, {}))
+            total.counts += seen.counts
+            total.examples = {**seen.examples, **total.examples}
+    usual = csv_types.usual_mark(columns)
+    return {
+        name: csv_types.decide(name, columns[name], options.types.get(name), options.decimal, usual)
+        for name in chosen
+    }
+
+
+def open_csv(listing: Listing, options: Options) -> PartReader:
+    return _Delimited(listing, options, ",")
+
+
+def open_tsv(listing: Listing, options: Options) -> PartReader:
+    return _Delimited(listing, options, "\t")

@@ -1,0 +1,25 @@
+"""Past these a file is refused, so that a damaged or hostile one cannot take all memory."""
+
+MOST_LINE_BYTES = 128 * 2**20
+MOST_BLOCK_BYTES = 4 * 2**30
+"""Of anything that is decoded whole: a row group, a record batch, an array's row, a member."""
+MOST_NESTING = 64
+MOST_KEYS = 4096
+# Text and archives may expand this many times, once they have passed the size below.
+MOST_EXPANSION = 500
+FREE_EXPANSION_BYTES = 2**30
+
+
+def require_decodable(size: int, what: str) -> None:
+    if size > MOST_BLOCK_BYTES:
+        raise ValueError(
+            f"{what} holds {size / 2**30:,.1f} GiB, and the limit on what is decoded at once is "
+            f"{MOST_BLOCK_BYTES // 2**30} GiB. Write the data in smaller parts"
+        )
+
+
+def long_line(where: str) -> ValueError:
+    return ValueError(
+        f"{where} is longer than the limit of {MOST_LINE_BYTES // 2**20} MiB. "
+        "Check the format, and that records end in newlines"
+    )

@@ -1,0 +1,112 @@
+"""The arguments of `read`, checked."""
+
+import codecs
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline import checks
+
+_TYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
+_TEXT_FORMATS = ("csv", "tsv", "jsonl", "text")
+_APPLIES_TO = {
+    "encoding": _TEXT_FORMATS,
+    "types": _TEXT_FORMATS[:3],
+    "keep_blank": ("text",),
+    **dict.fromkeys(("delimiter", "decimal", "header", "quoted"), _TEXT_FORMATS[:2]),
+}
+NO_FILL: Any = type("NoFill", (), {})
+
+
+@dataclasses.dataclass
+class Options:
+    columns: list[str] | None
+    fill: Any
+    encoding: str | None
+    types: Any
+    delimiter: str | None
+    decimal: str | None
+    header: Any
+    quoted: bool | None
+    keep_blank: bool
+
+    def __post_init__(self) -> None:
+        self.columns = None if self.columns is None else _names("columns", self.columns)
+        for value in self.fill.values() if isinstance(self.fill, Mapping) else [self.fill]:
+            if not (value is None or np.isscalar(value) or (isinstance(value, list) and not value)):
+                raise TypeError(
+                    f"fill must be a number, a text, or a dict of them by column, "
+                    f"not {checks.brief(value)}"
+                )
+        if self.encoding is not None:
+            try:
+                self.encoding = codecs.lookup(self.encoding).name
+                b"\0\0\0\0".decode(self.encoding, "ignore")
+            except (LookupError, TypeError):
+                raise ValueError(f"encoding={self.encoding!r} is no known text encoding") from None
+        if not isinstance(self.types, Mapping | None):
+            raise TypeError(f"types must be like {{'id': str}}, not {checks.brief(self.types)}")
+        self.types = {name: _type(name, kind) for name, kind in (self.types or {}).items()}
+        if self.delimiter is not None and not (
+            isinstance(self.delimiter, str)
+            and len(self.delimiter.encode()) == 1
+            and self.delimiter not in '"\r\n'
+        ):
+            raise ValueError(f"delimiter must be one ASCII character, not {self.delimiter!r}")
+        checks.one_of("decimal", self.decimal, (None, ".", ","))
+        if isinstance(self.header, list | tuple):
+            self.header = _names("header", self.header)
+        elif self.header is True:
+            self.header = 1
+        elif self.header is not None and self.header is not False:
+            self.header = checks.whole("header, the number of its line,", self.header, 1)
+        self.quoted = None if self.quoted is None else checks.flag("quoted", self.quoted)
+        self.keep_blank = checks.flag("keep_blank", self.keep_blank)
+
+    def require_fit(self, format: str) -> None:
+        for name, formats in _APPLIES_TO.items():
+            value = getattr(self, name)
+            is_set = bool(value) if name in ("types", "keep_blank") else value is not None
+            if is_set and format not in formats:
+                raise ValueError(f"{name}= is for {', '.join(formats)}, but the format is {format}")
+
+    def chosen(self, available: Iterable[str], where: str) -> list[str]:
+        """The columns to read, once every name in the options is known to exist."""
+        names = list(available)
+        filled = self.fill if isinstance(self.fill, Mapping) else ()
+        for option, wanted in ("columns", self.columns), ("types", self.types), ("fill", filled):
+            for name in wanted or ():
+                inside = option == "fill" and str(name).startswith(tuple(f"{n}." for n in names))
+                if name not in names and not inside:
+                    raise ValueError(
+                        f"{option} names {name!r}, but {where} has the columns {names[:50]}"
+                    )
+        return self.columns or names
+
+    def fill_for(self, path: tuple[str, ...]) -> Any:
+        """A dict may name a field within a struct, as in "a.b", or the whole struct."""
+        if not isinstance(self.fill, Mapping):
+            return NO_FILL if self.fill is None else self.fill
+        names = (".".join(path[:depth]) for depth in range(len(path), 0, -1))
+        return next((self.fill[name] for name in names if name in self.fill), NO_FILL)
+
+
+def _names(option: str, value: Any) -> list[str]:
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
+        raise ValueError(f"{option} must be a list of different names, not {checks.brief(value)}")
+    return names
+
+
+def _type(column: str, kind: Any) -> str:
+    name = getattr(kind, "__name__", kind)
+    if name in _TYPES.values():
+        return str(name)
+    if name not in _TYPES:
+        raise ValueError(
+            f"types[{column!r}] must be str, int, float or bool, not {checks.brief(kind)}. "
+            "For a narrower dtype, use fl.Field(dtype=...)"
+        )
+    return _TYPES[name]

@@ -1,0 +1,68 @@
+"""The front door to users' files."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from feedline import checks
+from feedline.datasets.dataset import Dataset
+from feedline.formats import kinds
+from feedline.formats.listing import Listing
+from feedline.formats.options import Options
+from feedline.formats.source import Files
+
+# Each format's module, whose `open_<format>` gives its reader.
+_MODULES = {"npy": "arrays", "npz": "arrays", "idx": "arrays", "tsv": "csv"}
+_NEED_ARROW = ("parquet", "arrow", "csv", "tsv", "jsonl")
+
+
+def read(
+    path: Any,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    fill: Any = None,
+    window: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    encoding: str | None = None,
+    types: Mapping[str, Any] | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: int | bool | Sequence[str] | None = None,
+    quoted: bool | None = None,
+    keep_blank: bool = False,
+) -> Dataset:
+    """Indexable data with dict samples, from a file, folder, pattern, URL or a list of them.
+
+    format: npy, npz, idx, parquet, arrow, csv, tsv, jsonl, text, tar or images.
+        By default it goes by the names and the contents.
+    columns: read only these.
+    fill: stands in for nulls, which are otherwise errors. One value, or a dict by column.
+    window: how many rows a shuffle mixes at a time, where files are decoded in blocks.
+    storage_options: for fsspec.
+
+    The rest settle what a text file leaves open. Errors say when one is needed.
+
+    encoding: UTF-8, UTF-16 and Windows-1252 are found without it.
+    types: str, int, float or bool, by column of a CSV or JSON Lines file.
+    delimiter, decimal, quoted: a CSV file's separator, its decimal mark, and whether
+        quotation marks enclose values.
+    header: the number of a CSV file's header line, from 1; or False, or the names, if it has none.
+    keep_blank: give a text file's blank lines as rows.
+    """
+    checks.one_of("format", format, (None, *kinds.FORMATS))
+    window = None if window is None else checks.whole("window", window, 1)
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
+    names: Any = columns
+    options = Options(names, fill, encoding, types, delimiter, decimal, header, quoted, keep_blank)
+    listing = Listing(path, storage_options)
+    format, listing.entries = kinds.choose(listing, format)
+    options.require_fit(format)
+    if format in _NEED_ARROW:
+        checks.needs("pyarrow", f"reading {format}")
+    module = importlib.import_module(f"feedline.formats.{_MODULES.get(format, format)}")
+    reader = getattr(module, f"open_{format}")(listing, options)
+    if not len(reader):
+        raise ValueError(f"{listing.shown} has no rows")
+    return Dataset(Files(format, reader, window))

@@ -1,0 +1,81 @@
+"""A reader as a source of rows."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from feedline.batch.columns import Columns, copied, interleave
+from feedline.datasets.base import Source
+from feedline.formats.reader import Reader
+from feedline.formats.table import Table, first_fault, numbered, pick
+from feedline.formats.window import Window, plan_blocks
+from feedline.plan.blocks import Blocks
+from feedline.plan.randomness import digest
+from feedline.plan.task import Rows
+from feedline.tensors import Ids
+
+_SWEEP_ROWS = 256
+
+
+class Files(Source):
+    def __init__(self, format: str, reader: Reader, window: int | None) -> None:
+        super().__init__(len(reader))
+        self.format, self.reader, self.classes = format, reader, reader.classes
+        self.decodes = reader.seekable
+        self._blocks: Blocks | None = None
+        self._window: Window | None = None
+        if not (reader.seekable or reader.tables):
+            self._firsts, open_blocks = plan_blocks(reader, window)
+            if open_blocks < len(self._firsts) - 1:
+                self._blocks = Blocks(self._firsts, open_blocks)
+            # Tasks in flight may lie on both sides of a change of all the open blocks.
+            self._window = Window(reader, self._firsts, 2 * open_blocks + 1)
+
+    def take(self, rows: Rows) -> Columns:
+        ids = rows.ids
+        if tables := self.reader.tables:
+            files, places = self.reader.split(ids)
+            numbers, which = numbered(files, len(tables))
+            return self._picked([tables[number] for number in numbers], which, places, ids)
+        if self._window is None:
+            places = np.arange(len(ids), dtype=np.int64)
+            return self._picked([self.reader.read(ids)], np.zeros_like(ids), places, ids)
+        blocks = np.searchsorted(self._firsts, ids, side="right") - 1
+        numbers, which = numbered(blocks, len(self._firsts))
+        if len(numbers) <= self._window.capacity:
+            tables = self._window.tables(numbers)
+            return self._picked(tables, which, ids - self._firsts[blocks], ids)
+        # Rows from all over: each part is copied, so that its blocks can go before the next.
+        parts = which // self._window.capacity
+        slots = [np.flatnonzero(parts == part) for part in range(parts.max() + 1)]
+        return interleave([copied(self.take(rows.pick(each))) for each in slots], slots, len(ids))
+
+    def _picked(self, tables: Sequence[Table], which: Ids, rows: Ids, ids: Ids) -> Columns:
+        if fault := first_fault(tables, which, rows):
+            raise ValueError(f"{self.reader.locate(int(ids[fault[0]]))}: {fault[1]}")
+        return pick([table.columns for table in tables], which, rows)
+
+    def sweep(self, most: int | None = None) -> Iterator[tuple[Ids, Table]]:
+        """All rows that take any reading, sound or not; or `most` runs of them, evenly spread."""
+        if self.reader.tables:
+            return
+        cuts = self._firsts if self._window else [*range(0, len(self), _SWEEP_ROWS), len(self)]
+        step = -(-(len(cuts) - 1) // most) if most else 1
+        for first, stop in itertools.islice(itertools.pairwise(cuts), 0, None, step):
+            ids = np.arange(first, stop, dtype=np.int64)
+            yield ids, self.reader.read(ids)
+
+    def blocks(self) -> Blocks | None:
+        return self._blocks
+
+    def locate(self, row: Rows) -> str:
+        return self.reader.locate(int(row.ids[0]))
+
+    def reopen(self) -> None:
+        if self._window:
+            self._window.clear()
+
+    def describe(self) -> str:
+        columns = ", ".join(sorted(f"{name}: {kind}" for name, kind in self.reader.schema.items()))
+        return f"read({self.format} {digest(self.reader.identity())}, {{{columns}}})"

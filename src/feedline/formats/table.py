@@ -1,0 +1,124 @@
+"""Decoded rows, and how some of them are picked for a batch."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from feedline import _native
+from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of, samples_of
+from feedline.batch.structure import Layout
+from feedline.tensors import Array, Ids, heap
+
+
+class Runs(NamedTuple):
+    """Text, bytes or lists of numbers: row i is `lengths[i]` values from `starts[i]` on."""
+
+    values: Array
+    starts: Ids
+    lengths: Ids
+    form: Form
+
+
+class Lists(NamedTuple):
+    """Lists of anything else, which become Python lists."""
+
+    items: Any
+    starts: Ids
+    lengths: Ids
+
+
+Column: TypeAlias = Any
+"""An array, `Runs`, `Lists`, a dict of columns, or an Arrow array of other objects."""
+
+
+class Faults:
+    """Rows that cannot be read. Each is an error only at the step that asks for it."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.codes: Array | None = None
+        self.messages: list[str] = [""]
+
+    def add(self, rows: Any, message: str) -> None:
+        """A row keeps its first fault."""
+        if self.codes is None:
+            self.codes = np.zeros(self.count, np.int32)
+        self.codes[rows] = np.where(self.codes[rows], self.codes[rows], len(self.messages))
+        self.messages.append(message)
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        if self.codes is not None:
+            for row in np.flatnonzero(self.codes).tolist():
+                yield row, self.messages[self.codes[row]]
+
+
+class Table(NamedTuple):
+    columns: dict[str, Column]
+    faults: Faults
+
+
+def first_fault(tables: Sequence[Table], which: Ids, rows: Ids) -> tuple[int, str] | None:
+    found = []
+    for number, (_, faults) in enumerate(tables):
+        if faults.codes is not None:
+            places = np.flatnonzero(which == number)
+            codes = faults.codes[rows[places]]
+            found += [(int(places[k]), faults.messages[codes[k]]) for k in codes.nonzero()[0][:1]]
+    return min(found, default=None)
+
+
+def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
+    """Row `rows[i]` of `columns[which[i]]`, for each i. Arrays' values stay where they are."""
+    first = columns[0]
+    if isinstance(first, np.ndarray):
+        return Slices(tuple(columns), rows, None, "array", which)
+    if isinstance(first, dict):
+        fields = [pick([column[key] for column in columns], which, rows) for key in first]
+        return Record(Layout(dict, tuple(first)), fields, len(rows))
+    if not isinstance(first, Runs | Lists):
+        taken = [iter(c.take(rows[which == n]).to_pylist()) for n, c in enumerate(columns)]
+        return [next(taken[number]) for number in which.tolist()]
+    values, starts, lengths = zip(*(column[:3] for column in columns))
+    firsts, counts = gathered(starts, which, rows), gathered(lengths, which, rows)
+    if isinstance(first, Runs):
+        return Slices(values, firsts, counts, first.form, which)
+    offsets = offsets_of(counts)
+    places = np.arange(offsets[-1]) + (firsts - offsets[:-1]).repeat(counts)
+    items = list(samples_of(pick(values, which.repeat(counts), places)))
+    return [items[a:b] for a, b in itertools.pairwise(offsets.tolist())]
+
+
+def gathered(arrays: Sequence[Array], which: Ids, rows: Ids) -> Array:
+    return _native.gather(tuple(arrays), which, rows, None, (0, len(rows)), heap)[0]
+
+
+def end_to_end(values: Array, lengths: Ids, form: Form) -> Runs:
+    return Runs(values, offsets_of(lengths)[:-1], lengths, form)
+
+
+def check_text(text: Runs, faults: Faults, name: str) -> None:
+    """Notes the rows that are not UTF-8. They must lie end to end."""
+    try:
+        if text.values.max(initial=0) < 0x80:
+            return
+        str(text.values.data, "utf-8")
+        if not (text.values[text.starts[text.lengths > 0]] & 0xC0 == 0x80).any():
+            return
+    except UnicodeDecodeError:
+        pass
+    for row, (start, length) in enumerate(zip(text.starts.tolist(), text.lengths.tolist())):
+        try:
+            str(text.values[start : start + length].data, "utf-8")
+        except UnicodeDecodeError as error:
+            faults.add(row, f"{name} is not UTF-8, at its byte {error.start}")
+
+
+def numbered(which: Ids, count: int) -> tuple[list[int], Ids]:
+    """The different numbers in `which`, all below `count`, and where each entry is among them."""
+    if count > 4 * len(which):
+        numbers, places = np.unique(which, return_inverse=True)
+        return numbers.tolist(), places
+    present = np.bincount(which, minlength=count) > 0
+    return np.flatnonzero(present).tolist(), (np.cumsum(present) - 1)[which]

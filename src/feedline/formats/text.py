@@ -1,0 +1,30 @@
+"""Text, a row for each line."""
+
+from feedline.formats.encoding import scan_text
+from feedline.formats.file import File
+from feedline.formats.index import Index, Progress, indexes
+from feedline.formats.lines import Lines, scan_lines
+from feedline.formats.listing import Listing
+from feedline.formats.options import Options
+from feedline.formats.table import Faults, Table, check_text
+from feedline.tensors import Ids
+
+
+class _TextLines(Lines):
+    def read(self, ids: Ids) -> Table:
+        lines, faults = self.lines(ids), Faults(len(ids))
+        check_text(lines, faults, "the line")
+        return Table({"text": lines}, faults)
+
+
+def open_text(listing: Listing, options: Options) -> Lines:
+    def scan(file: File, progress: Progress) -> Index:
+        return scan_text(
+            file, options.encoding, progress, lambda t: scan_lines(t, options.keep_blank)
+        )
+
+    options.chosen(["text"], listing.shown)
+    files = [entry.file() for entry in listing.entries]
+    reader = _TextLines(files, indexes(files, scan, ["text", options.encoding, options.keep_blank]))
+    reader.schema = {"text": "string"}
+    return reader

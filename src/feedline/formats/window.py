@@ -1,0 +1,103 @@
+"""The decoded blocks that a process keeps."""
+
+import collections
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from feedline.execute.machine import usable_cpus
+from feedline.execute.shelf import Shelf
+from feedline.formats.reader import Reader
+from feedline.formats.table import Table
+from feedline.plan.blocks import MOST_LANES
+from feedline.tensors import Ids
+
+# Orders depend on these four.
+_WHOLE_BYTES = 512 * 2**20
+_WINDOW_BYTES = 256 * 2**20
+_LEAST_BLOCK_BYTES = 2**16
+_LEAST_BLOCKS = 2
+_MOST_THREADS = 8
+
+
+def plan_blocks(reader: Reader, window: int | None) -> tuple[Ids, int]:
+    """Where each block begins, and how many to mix at a time: all, if the data is small."""
+    rows, size = len(reader), max(reader.nbytes, 1)
+    least = _LEAST_BLOCKS if window is None else 1
+    if window is None:
+        window = rows if size <= _WHOLE_BYTES else rows * _WINDOW_BYTES // size
+    wanted = max(min(window, rows) // MOST_LANES, 1)
+    if reader.cuts is None:
+        wanted = max(wanted, min(rows * _LEAST_BLOCK_BYTES // size, window))
+        firsts = np.arange(0, rows, wanted, dtype=np.int64)
+    else:  # Small parts are joined, since every open block costs a little for every batch.
+        starts = reader.cuts[reader.cuts < rows]
+        firsts = starts[np.diff(starts // wanted, prepend=-1) > 0]
+    return np.append(firsts, rows), max(least, window * len(firsts) // max(rows, 1))
+
+
+class Window:
+    """Holds the blocks used last. Threads and sibling processes decode each only once."""
+
+    def __init__(self, reader: Reader, firsts: Ids, capacity: int, shelf: Shelf | None = None):
+        self._reader, self._firsts, self.capacity = reader, firsts, capacity
+        self._shelf = shelf or Shelf(len(firsts))
+        self.clear()
+
+    def __reduce__(self) -> Any:
+        return Window, (self._reader, self._firsts, self.capacity, self._shelf)
+
+    def clear(self) -> None:
+        self._kept: collections.OrderedDict[int, Table] = collections.OrderedDict()
+        self._turns: dict[int, threading.Lock] = {}
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+    def tables(self, numbers: Sequence[int]) -> list[Table]:
+        if self._process != os.getpid():  # A fork may have come while a thread held a lock.
+            self.clear()
+        with self._lock:
+            found = {number: self._recall(number) for number in numbers}
+        # First the blocks that nobody else is decoding, then those to wait for.
+        for wait in (False, True):
+            missing = [number for number in numbers if found[number] is None]
+            found.update(zip(missing, self._each(lambda n, wait=wait: self._get(n, wait), missing)))
+        return [table for table in found.values() if table]
+
+    def _each(self, get: Callable[..., Table | None], numbers: list[int]) -> list[Table | None]:
+        if len(numbers) < 2 or self._shelf.is_shared:
+            return list(map(get, numbers))
+        threads = _MOST_THREADS if self._reader.files[0].remote else usable_cpus()
+        with ThreadPoolExecutor(min(threads, _MOST_THREADS), "feedline-blocks") as pool:
+            return list(pool.map(get, numbers))
+
+    def _recall(self, number: int) -> Table | None:
+        if number in self._kept:
+            self._kept.move_to_end(number)
+        return self._kept.get(number)
+
+    def _get(self, number: int, wait: bool) -> Table | None:
+        with self._lock:
+            turn = self._turns.setdefault(number, threading.Lock())
+        if turn.locked() and not wait:
+            return None
+        with turn:
+            with self._lock:
+                if table := self._recall(number):
+                    return table
+                while len(self._kept) >= self.capacity:
+                    self._turns.pop(self._kept.popitem(last=False)[0], None)
+            if table := self._decode(number, wait):
+                with self._lock:
+                    self._kept[number] = table
+            return table
+
+    def _decode(self, number: int, wait: bool) -> Table | None:
+        def read() -> Table:
+            first, stop = self._firsts[number : number + 2]
+            return self._reader.read(np.arange(first, stop, dtype=np.int64))
+
+        return self._shelf.get(number, read, wait) if self._shelf.is_shared else read()

@@ -1,0 +1,68 @@
+"""The shuffle of data that is decoded a block at a time. Saved states depend on it.
+
+The blocks are permuted and laid end to end, and that line is cut into lanes. Position p takes the
+next row of lane `p % lanes`, and each lane shuffles the rows of a few blocks at a time. Rank r of
+R takes the positions r, r + R, ..., so where R divides the lanes it sees only 1/R of the blocks.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline import _native
+from feedline.batch.columns import offsets_of
+from feedline.plan.randomness import derive, digest
+from feedline.tensors import Ids
+
+SCATTERED_READS = (
+    "The files are larger than their window, so each row may cost decoding a whole block. "
+    "Raise fl.read's window, or call cache(path) first"
+)
+MOST_LANES = 64
+# A block that two lanes share is decoded twice, so each lane has at least this many.
+_BLOCKS_PER_LANE = 4
+
+
+class Blocks(NamedTuple):
+    firsts: Ids
+    """Block b holds the rows from firsts[b] to firsts[b + 1]. Some may be empty."""
+    window: int
+    """How many may be open at once."""
+
+    @property
+    def name(self) -> str:
+        return f"blocks {digest(self.firsts)}, {self.window} at a time"
+
+
+class BlockShuffle:
+    """One permutation of the rows."""
+
+    def __init__(self, blocks: Blocks, key: int) -> None:
+        self._key = key
+        sizes = np.diff(blocks.firsts)
+        filled = np.flatnonzero(sizes)
+        order = filled[_native.permute(key, len(filled), np.arange(len(filled), dtype=np.int64))]
+        self._firsts = offsets_of(sizes[order])
+        self._shifts = blocks.firsts[order] - self._firsts[:-1]
+        most = max(1, min(blocks.window, len(filled) // _BLOCKS_PER_LANE, MOST_LANES))
+        self._lanes = 1 << (most.bit_length() - 1)
+        rows = int(self._firsts[-1])
+        self._lane_starts = offsets_of((rows - 1 - np.arange(self._lanes)) // self._lanes + 1)
+        self._cuts = np.union1d(self._firsts[:: blocks.window // self._lanes], self._lane_starts)
+
+    def ids(self, positions: Ids) -> Ids:
+        depths, lanes = np.divmod(positions, self._lanes)
+        by_lane = np.argsort(lanes.astype(np.uint8), kind="stable")
+        places = (self._lane_starts[lanes] + depths)[by_lane]
+        windows = np.searchsorted(self._cuts, places, side="right") - 1
+        changes = (np.flatnonzero(np.diff(windows)) + 1).tolist()
+        for first, last in itertools.pairwise([0, *changes, len(places)] if len(places) else []):
+            start, stop = self._cuts[windows[first] : windows[first] + 2].tolist()
+            key = derive(self._key, "window", start)
+            places[first:last] = start + _native.permute(
+                key, stop - start, places[first:last] - start
+            )
+        ids = np.empty_like(places)
+        ids[by_lane] = places + self._shifts[np.searchsorted(self._firsts, places, "right") - 1]
+        return ids

@@ -1,0 +1,176 @@
+"""The dataset that decodes one field of another."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from feedline import _native, checks
+from feedline.batch.columns import Columns, Drawn, Record, Slices, samples_of
+from feedline.batch.transpose import transpose
+from feedline.datasets.base import Source
+from feedline.datasets.combine import as_dataset, as_source
+from feedline.plan.randomness import derive
+from feedline.plan.task import Rows
+from feedline.tensors import Alloc, Array, empty, heap
+from feedline.vision import pixels, recipe
+from feedline.vision.recipe import Recipe
+
+
+def decode(
+    ds: Any,
+    field: Any = "image",
+    size: int | tuple[int, int] | None = None,
+    crop: Literal["center", "random"] | None = None,
+    flip: bool = False,
+    mean: Any = None,
+    std: Any = None,
+    layout: Literal["HWC", "CHW"] = "HWC",
+    *,
+    dtype: Any = None,
+    resize: int | None = None,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    exif: bool = True,
+) -> Any:
+    """The dataset or stream with one field turned into RGB pixels, lazily.
+
+    field: a key or tuple index, holding files' bytes, Pillow images or arrays of pixels.
+    size: of the result, or (height, width). Without it, each image keeps its own.
+    crop: None stretches the whole image, "center" keeps its proportions, and "random" is
+        a random resized crop, with `scale` for its share of the area and `ratio` for its shape.
+    flip: mirror half of the images, at random.
+    mean, std: for each channel, of levels from 0 to 1.
+    dtype: "uint8" or a float type. By default float32 if there is a mean or std, else uint8.
+    resize: the length of the short side before a centre crop. By default, just enough.
+    exif: turn each image upright as its EXIF orientation says.
+    """
+    checks.one_of("crop", crop, recipe.CROPS)
+    shape = recipe.checked_size(size, crop)
+    steps = Recipe(
+        shape,
+        crop,
+        checks.flag("flip", flip),
+        checks.flag("exif", exif),
+        recipe.checked_resize(resize, shape, crop),
+        recipe.checked_range("scale", scale, 1),
+        recipe.checked_range("ratio", ratio, math.inf),
+        checks.one_of("layout", layout, ("HWC", "CHW")) == "CHW",
+        recipe.level_tables(mean, std, dtype),
+    )
+    return as_dataset(_Decode(as_source(ds), field, steps))
+
+
+class _Decode(Source):
+    decodes = True
+
+    def __init__(self, parent: Source, field: Any, steps: Recipe) -> None:
+        super().__init__(0, parent)
+        self._field, self._recipe = field, steps
+        self._stage = sum(isinstance(node, _Decode) and bool(node.varies) for node in parent.walk())
+        self._backend = recipe.backend()
+        if steps.crop == "random" or steps.flip:
+            self.varies = "a random crop or flip"
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def describe(self) -> str:
+        return f"{self.inputs[0].describe()}.decode"
+
+    def take(self, rows: Rows) -> Columns:
+        columns = self.inputs[0].take(rows)
+        if not isinstance(columns, Record | Slices | Drawn):
+            samples = list(columns)
+            columns = transpose(samples, "decode", True) or samples
+        if self._field is None or not isinstance(columns, Record):
+            return self._images(columns, rows)
+        keys = columns.layout.keys
+        if self._field not in keys:
+            raise KeyError(f"decode has field={self._field!r}, but the fields are {list(keys)}")
+        fields = [
+            self._images(column, rows) if key == self._field else column
+            for key, column in zip(keys, columns.fields)
+        ]
+        return dataclasses.replace(columns, fields=fields)
+
+    def _images(self, column: Columns, rows: Rows) -> Columns:
+        key = derive(rows.seed, "decode", self._stage)
+        words = _native.random_words(key, rows.epochs, rows.positions, _native.RANDOM_WORDS)
+        pictures = []
+        for row, value in enumerate(_values(column)):
+            with self._blaming(rows, row):
+                pictures.append(pixels.as_picture(value, self._recipe.exif))
+        if size := self._recipe.size:
+            return Drawn(functools.partial(self._draw, pictures, words, rows, size))
+        return (
+            self._whole(picture, words[row : row + 1], rows.pick(slice(row, row + 1)))
+            for row, picture in enumerate(pictures)
+        )
+
+    def _whole(self, picture: Array, words: Array, row: Rows) -> Array:
+        with self._blaming(row, 0):
+            size = None
+            if picture.ndim == 1 and self._backend.jpeg != "Pillow":
+                size = _native.jpeg_shape(picture, self._recipe.exif)
+            if size is None and picture.ndim == 1:
+                picture = pixels.decoded(picture, self._recipe.exif)
+        image: Array = self._draw([picture], words, row, size or picture.shape[:2], heap)[0]
+        return image
+
+    def _draw(
+        self, pictures: list[Array], words: Array, rows: Rows, size: tuple[int, ...], alloc: Alloc
+    ) -> Array:
+        steps = self._recipe
+        shape = (3, *size) if steps.channels_first else (*size, 3)
+        batch = empty(alloc, (len(pictures), *shape), steps.dtype)
+        out = batch.transpose(0, 2, 3, 1) if steps.channels_first else batch
+        for row, problem in self._render(pictures, words, out):
+            with self._blaming(rows, row):
+                if problem:
+                    raise ValueError(problem)
+                picture = pixels.decoded(pictures[row], steps.exif)
+                self._render([picture], words[row : row + 1], out[row : row + 1])
+        return batch
+
+    def _render(self, pictures: list[Array], words: Array, out: Array) -> list[tuple[int, str]]:
+        steps, backend = self._recipe, self._backend
+        geometry = recipe.CROPS.index(steps.crop), steps.flip, steps.exif, steps.resize
+        paths = backend.jpeg != "Pillow", backend.resize == "AVX2"
+        return _native.render(
+            pictures, words, out, steps.tables, *geometry, steps.scale, steps.ratio, *paths
+        )
+
+    def _blaming(self, rows: Rows, row: int) -> "_Blaming":
+        return _Blaming(self.inputs[0], rows, row)
+
+
+@dataclasses.dataclass(slots=True)
+class _Blaming:
+    """Puts the sample and its file into the message of what is wrong with an image."""
+
+    source: Source
+    rows: Rows
+    row: int
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, ImportError | MemoryError):
+            message = f"cannot decode {self.source.name_row(self.rows, self.row)}: {error}"
+            raise (TypeError if kind is TypeError else ValueError)(message) from None
+
+
+def _values(column: Columns) -> Iterable[Any]:
+    """Views where the values lie in arrays, since nothing here changes them."""
+    if isinstance(column, Record) and "bytes" in column.layout.keys:
+        column = column.fields[column.layout.keys.index("bytes")]
+    if not isinstance(column, Slices) or column.form in ("str", "python"):
+        return samples_of(column)
+    which = [0] * len(column) if column.which is None else column.which.tolist()
+    places = zip(map(column.arrays.__getitem__, which), column.starts.tolist())
+    if column.lengths is None:
+        return [array[start] for array, start in places]
+    return [a[start : start + n] for (a, start), n in zip(places, column.lengths.tolist())]

@@ -1,0 +1,79 @@
+"""The `feedline` command."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from files import FORMATS, encoded, flat_colour, json_lines, shards, tar, write
+from PIL import Image
+
+from feedline.cli.main import main
+
+
+@pytest.fixture
+def run(capsys):
+    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for index in range(9):
+        write(
+            tmp_path / f"in/{'cat' if index < 3 else 'dog'}/{index}.jpg",
+            flat_colour(index * 20, "JPEG"),
+        )
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_command_takes_every_format(run, tmp_path, name):
+    column = shards(tmp_path, name, [30, 20])
+    status, out, _ = run("inspect", tmp_path)
+    assert status == 0 and "rows     50" in out and f"\n  {column} " in out
+    assert run("check", tmp_path)[:2] == (0, "all 50 records can be read\n")
+    status, out, _ = run("bench", tmp_path, "--seconds", 0.02)
+    assert status == 0 and "rows/s" in out and "reading and parsing" in out
+
+
+def test_inspect_shows_classes_lengths_and_a_grid(run, folder, tmp_path):
+    status, out, _ = run("inspect", folder, "--grid", tmp_path / "out.png", "--size", 10)
+    assert status == 0 and re.search(r"cat  3  #{20}\n  dog  6  #{40}", out) and "for JPEG" in out
+    with Image.open(tmp_path / "out.png") as grid:
+        assert grid.size == (80, 40) and len(np.unique(grid)) == 9
+    path = write(tmp_path / "a.jsonl", json_lines({"t": [0] * n} for n in (1, 1, 3)))
+    assert re.search(
+        r"length of t, over 3 rows\n  1  2  #+\n  2  0\n  3  1  #+", run("inspect", path)[1]
+    )
+    assert "decoding images" in run("bench", folder, "--seconds", 0.02)[1]
+
+
+def test_check_lists_every_bad_record(run, folder, tmp_path):
+    write(folder / "cat/1.jpg", b"")
+    write(folder / "dog/7.jpg", encoded(np.eye(99, dtype=np.uint8) * 255)[:-200])
+    assert run("check", folder)[:2] == (
+        1,
+        f"{folder}/cat/1.jpg: the file is empty\n{folder}/dog/7.jpg: the JPEG is truncated\n"
+        "2 of 9 records cannot be read\n",
+    )
+    path = write(tmp_path / "a.jsonl", '{"a": 1}\n{"a": \n{"a": null}\n{"a": 2}\n')
+    status, out, _ = run("check", path)
+    assert status == 1 and re.findall(r"line (\d)", out) == ["2", "3"]
+    assert re.findall(r"line (\d)", run("check", path, "--fill", "a=0")[1]) == ["2"]
+    path = write(tmp_path / "a.tar", tar([("a.png", b"no"), ("b.png", flat_colour(0))]))
+    assert "row 0 (a): it is no image" in run("check", path)[1]
+
+
+def test_errors_are_one_line(run, tmp_path):
+    path = write(tmp_path / "a.csv", "a;b\n1,234;x\n")
+    for arguments in (
+        ["check", path],
+        ["bench", tmp_path / "no"],
+        ["inspect", path, "--decimal", ",", "--grid", "a.png"],
+    ):
+        status, out, error = run(*arguments)
+        assert (status, out, error.count("\n")) == (2, "", 1) and error.startswith("feedline: ")
+    done = subprocess.run([Path(sys.executable).with_name("feedline"), "look"], capture_output=True)
+    assert done.returncode == 2 and done.stderr.count(b"\n") == 1

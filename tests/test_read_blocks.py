@@ -1,0 +1,178 @@
+"""Data larger than its window: the order, the work and the memory."""
+
+import collections
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from files import numbers_in, parquet, write
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import run_script
+
+import feedline as fl
+
+BLOCK, BLOCKS = 50, 64
+ROWS = BLOCK * BLOCKS
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "a.parquet", parquet({"id": range(ROWS)}, BLOCK))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The row groups that pyarrow is asked for."""
+    asked, original = [], pq.ParquetFile.read_row_groups
+
+    def counting(self, groups, *arguments, **options):
+        asked.extend(groups)
+        return original(self, groups, *arguments, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_groups", counting)
+    return asked
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=60).filter(any),
+    st.integers(1, 80),
+    st.integers(-3, 3).filter(bool),
+)
+def test_any_blocks_give_a_permutation(tmp_path, sizes, window, step):
+    with pq.ParquetWriter(tmp_path / "a.parquet", pa.schema({"id": pa.int64()})) as writer:
+        for start, size in zip(np.cumsum([0, *sizes]), sizes):
+            writer.write_table(pa.table({"id": np.arange(start, start + size)}))
+    data, ids = fl.read(tmp_path, window=window), list(range(sum(sizes)))
+    assert sorted(numbers_in(fl.Loader(data, 7, shuffle=True), "id")) == ids
+    cut = data.select(slice(None, None, step))
+    assert sorted(numbers_in(fl.Loader(cut, 7, shuffle=True), "id")) == sorted(ids[::step])
+
+
+def test_the_shuffle_mixes_a_window_and_changes_every_epoch(path):
+    loader = fl.Loader(fl.read(path, window=8 * BLOCK), 64, shuffle=True)
+    epochs = np.array([numbers_in(loader, "id") for _ in range(60)])
+    assert all(len(set(batch // BLOCK)) >= 8 for batch in epochs[0].reshape(-1, 64))
+    assert (np.abs(np.diff(epochs[:, ::8])) == 1).mean() < 0.06
+    places = np.argsort(epochs).mean(axis=0)
+    assert np.abs(places / ROWS - 0.5).max() < 0.2
+
+
+@pytest.mark.parametrize("how", [{"workers": 0}, {"executor": "thread", "workers": 3}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data,
+        lambda data: data.map(dict),
+        lambda data: data.filter(lambda row: row["id"] % 3),
+        lambda data: data.flat_map(lambda row: [row, row]),
+        lambda data: data.random_split([0.7, 0.3])[0],
+        lambda data: data.select(slice(100, None, 2)),
+        lambda data: fl.concat(data, fl.arrays(id=np.arange(500))),
+    ],
+)
+def test_each_block_is_decoded_about_once(path, decoded, how, change):
+    data = change(fl.read(path, window=8 * BLOCK))
+    decoded.clear()
+    with fl.Loader(data, 16, shuffle=True, prefetch=8, **how) as loader:
+        seen = numbers_in(loader, "id")
+    assert len(decoded) <= 1.3 * BLOCKS
+    assert sorted(seen) == sorted(row["id"] for row in data)
+
+
+def test_worker_processes_share_what_they_decode(path, tmp_path):
+    def count_decoding(worker):
+        original = pq.ParquetFile.read_row_groups
+
+        def counting(self, groups, *arguments, **options):
+            with open(tmp_path / "log", "a") as log:
+                log.write("x" * len(groups))
+            return original(self, groups, *arguments, **options)
+
+        pq.ParquetFile.read_row_groups = counting
+
+    data = fl.read(path, window=8 * BLOCK)
+    options = {"workers": 3, "prefetch": 6, "worker_init": count_decoding}
+    with fl.Loader(data, 16, shuffle=True, **options) as loader:
+        assert numbers_in(loader, "id") == numbers_in(fl.Loader(data, 16, shuffle=True), "id")
+    assert BLOCKS <= os.path.getsize(tmp_path / "log") <= 1.3 * BLOCKS
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_each_rank_decodes_its_share_and_steps_stay_the_same(path, decoded, ranks):
+    whole = fl.Loader(fl.read(path, window=8 * BLOCK), 32, shuffle=True)
+    expected, steps = [sorted(batch["id"]) for batch in whole], collections.defaultdict(list)
+    whole.close()
+    for rank in range(ranks):
+        decoded.clear()
+        data = fl.read(path, window=8 * BLOCK)
+        loader = fl.Loader(data, 32 // ranks, shuffle=True, shard=(rank, ranks), workers=0)
+        for step, batch in enumerate(loader):
+            steps[step] += batch["id"].tolist()
+        assert len(decoded) <= 1.25 * BLOCKS / ranks
+    assert list(map(sorted, steps.values())) == expected
+
+
+def test_resuming_decodes_only_a_window(path, decoded):
+    loader = fl.Loader(fl.read(path, window=8 * BLOCK), 16, shuffle=True, workers=0)
+    list(loader.steps(150))
+    resumed = fl.Loader(fl.read(path, window=8 * BLOCK), 16, shuffle=True, workers=0)
+    resumed.load_state_dict(loader.state_dict())
+    decoded.clear()
+    assert len(resumed.peek()["id"]) == 16 and len(decoded) == 8
+    with pytest.raises(ValueError, match="8 at a time.*4 at a time"):
+        fl.Loader(fl.read(path, window=4 * BLOCK), 16, shuffle=True).load_state_dict(
+            loader.state_dict()
+        )
+
+
+def test_a_split_has_the_same_members_whatever_the_window(path):
+    small, large = (fl.read(path, window=w).random_split([0.9, 0.1])[1] for w in (BLOCK, None))
+    assert [row["id"] for row in small] == sorted(row["id"] for row in large)
+
+
+def test_a_fixed_permutation_keeps_to_blocks(path, decoded):
+    data = fl.read(path, window=8 * BLOCK).permute(1)
+    assert sorted(numbers_in(fl.Loader(data, 16, shuffle=True, workers=0), "id")) == list(
+        range(ROWS)
+    )
+    assert len(decoded) <= 2 * BLOCKS
+
+
+def test_scattered_reads_warn_and_are_right(path):
+    data, ids = fl.read(path, window=2 * BLOCK), np.arange(ROWS)[::-37]
+    with pytest.warns(UserWarning, match="decoding a whole block"):
+        assert numbers_in(fl.Loader(data.select(ids), 50), "id") == ids.tolist()
+    with pytest.warns(UserWarning, match="decoding a whole block"):
+        assert numbers_in(fl.Loader(data, 50, order=lambda *_: ids), "id") == ids.tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_memory_is_level_at_ten_times_the_data(tmp_path, workers):
+    table = pa.table(
+        {"x": pa.FixedSizeListArray.from_arrays(np.arange(2**22, dtype=np.float64), 512)}
+    )
+    pq.write_table(table, tmp_path / "0.parquet", 128, use_dictionary=False)
+    for copy in range(1, 10):
+        os.link(tmp_path / "0.parquet", tmp_path / f"{copy}.parquet")
+    program = """
+        import glob, os, sys, feedline as fl
+
+        def megabytes(rows):
+            kept = 0
+            for path in glob.glob("/proc/self/fd/*"):
+                if os.path.exists(path) and "memfd" in os.readlink(path):
+                    kept += os.stat(path).st_blocks / 2
+            status = open("/proc/self/status").read()
+            return (kept + int(status.split("RssAnon:")[1].split()[0])) / 1024
+
+        for path in ("0.parquet", "*.parquet"):
+            data, workers = fl.read(path, window=1024), int(sys.argv[1])
+            with fl.Loader(data, 256, shuffle=True, collate=megabytes, workers=workers) as loader:
+                print(max(loader))
+    """
+    small, large = map(float, run_script(tmp_path, program, workers).stdout.split())
+    assert large < small + 30  # of 320 MB
