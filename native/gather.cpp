@@ -42,29 +42,59 @@ struct Sources {
   }
 };
 
-// Every index is read once and checked here, so the copy needs no checks and no GIL.
-std::vector<Run> locate(const Sources& sources, nb::handle which_array, nb::handle starts_array,
-                        nb::handle lengths_array) {
-  const Indices starts(starts_array, "starts");
-  std::optional<Indices> which, lengths;
-  if (!which_array.is_none()) which.emplace(which_array, "which");
-  if (!lengths_array.is_none()) lengths.emplace(lengths_array, "lengths");
-  require((!which || which->size == starts.size) && (!lengths || lengths->size == starts.size),
-          "which, starts and lengths must be equally long");
-
-  std::vector<Run> runs(starts.size);
-  for (npy_intp i = 0; i < starts.size; ++i) {
-    const uint64_t part = which ? (*which)[i] : 0;
-    if (part >= sources.blocks.size()) throw nb::index_error("which names no source");
-    const Block& block = sources.blocks[part];
-    const int64_t start = starts[i], count = lengths ? (*lengths)[i] : 1;
-    if (start < 0 || count < 0 || start > block.shape[0] || count > block.shape[0] - start)
-      throw nb::index_error(("cannot read " + std::to_string(count) + " rows at " +
-                             std::to_string(start) + " from an array of " +
-                             std::to_string(block.shape[0])).c_str());
-    runs[i] = {block.data + start * block.strides[0], static_cast<npy_intp>(count), &block};
+// Which rows are wanted. Every index is read once and checked then, so no GIL is needed.
+class Wanted {
+ public:
+  Wanted(const Sources& sources, nb::handle which, nb::handle starts, nb::handle lengths)
+      : blocks_(sources.blocks.data()), sources_(sources.blocks.size()), starts_(starts, "starts") {
+    if (!which.is_none()) which_.emplace(which, "which");
+    if (!lengths.is_none()) lengths_.emplace(lengths, "lengths");
+    require((!which_ || which_->size == size()) && (!lengths_ || lengths_->size == size()),
+            "which, starts and lengths must be equally long");
   }
-  return runs;
+
+  npy_intp size() const { return starts_.size; }
+
+  Run operator[](npy_intp i) const {
+    const uint64_t part = which_ ? (*which_)[i] : 0;
+    if (part >= sources_) throw nb::index_error("which names no source");
+    const Block& block = blocks_[part];
+    const int64_t start = starts_[i], count = lengths_ ? (*lengths_)[i] : 1, rows = block.shape[0];
+    if (start < 0 || count < 0 || start > rows || count > rows - start) refuse(start, count, rows);
+    return {block.data + start * block.strides[0], static_cast<npy_intp>(count), &block};
+  }
+
+ private:
+  [[noreturn]] static void refuse(int64_t start, int64_t count, int64_t rows) {
+    throw nb::index_error(("cannot read " + std::to_string(count) + " rows at " +
+                           std::to_string(start) + " from an array of " + std::to_string(rows)).c_str());
+  }
+
+  const Block* blocks_;
+  size_t sources_;
+  Indices starts_;
+  std::optional<Indices> which_, lengths_;
+};
+
+// Single numbers: a short run of addresses first, so that their cache misses overlap.
+template <size_t Size>
+void copy_numbers(char* out, const Wanted wanted, npy_intp first, npy_intp last) {
+  constexpr npy_intp kRun = 32;
+  const char* places[kRun];
+  for (; first < last; first += kRun, out += kRun * Size) {
+    const npy_intp count = std::min(kRun, last - first);
+    for (npy_intp i = 0; i < count; ++i) prefetch(places[i] = wanted[first + i].data, 1);
+    for (npy_intp i = 0; i < count; ++i) std::memcpy(out + i * Size, places[i], Size);
+  }
+}
+
+auto number_copier(const Sources& sources) {
+  const npy_intp size = sources.entry_shape.empty() ? sources.entry_bytes : 0;
+  return size == 8   ? copy_numbers<8>
+         : size == 4 ? copy_numbers<4>
+         : size == 2 ? copy_numbers<2>
+         : size == 1 ? copy_numbers<1>
+                     : nullptr;
 }
 
 // Shuffled rows miss the cache, so each copy first asks for a row further on.
@@ -84,12 +114,8 @@ class RunCopier {
     }
     const Run& run = runs_[i];
     if (!sources_.contiguous) return copy_entries(out, run.data, *run.source, 0, run.count);
-    const npy_intp bytes = run.count * entry;
-    if (bytes == 8)  // labels: a constant size becomes one move
-      std::memcpy(out, run.data, 8);
-    else
-      std::memcpy(out, run.data, bytes);
-    return out + bytes;
+    std::memcpy(out, run.data, run.count * entry);
+    return out + run.count * entry;
   }
 
  private:
@@ -102,9 +128,12 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
                 const Shape& cuts, nb::handle alloc, const std::optional<Shape>& widths,
                 nb::bytes pad, bool pad_left) {
   const Sources sources(arrays);
-  const std::vector<Run> runs = locate(sources, which, starts, lengths);
+  const Wanted wanted(sources, which, starts, lengths);
+  const auto copy_each_number = lengths.is_none() && !widths ? number_copier(sources) : nullptr;
+  std::vector<Run> runs(copy_each_number ? 0 : wanted.size());
+  for (size_t i = 0; i < runs.size(); ++i) runs[i] = wanted[i];
   require(!cuts.empty() && cuts.front() == 0 && std::is_sorted(cuts.begin(), cuts.end()) &&
-              cuts.back() == static_cast<npy_intp>(runs.size()),
+              cuts.back() == wanted.size(),
           "cuts must rise from 0 to the number of rows");
   const size_t batches = cuts.size() - 1;
   require(!widths || widths->size() == batches, "there must be one width per batch");
@@ -115,7 +144,8 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
   Shape offsets(batches + 1, 0), entries(batches, 0);
   npy_intp bytes_read = 0;
   for (size_t b = 0; b < batches; ++b) {
-    for (npy_intp i = cuts[b]; i < cuts[b + 1]; ++i) {
+    if (copy_each_number) entries[b] = cuts[b + 1] - cuts[b];
+    for (npy_intp i = cuts[b]; !copy_each_number && i < cuts[b + 1]; ++i) {
       entries[b] = plus(entries[b], runs[i].count);
       if (!widths) continue;
       require(runs[i].count <= (*widths)[b], "a row is longer than its batch's width");
@@ -143,11 +173,12 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
   }
 
   {
-    WithoutGil unlocked(offsets.back());
+    WithoutGil unlocked(offsets.back() + 8 * wanted.size());
     const RunCopier copier(sources, runs, bytes_read / std::max<npy_intp>(cuts.back(), 1));
     for (size_t b = 0; b < batches; ++b) {
       char* out = base + offsets[b];
-      for (npy_intp i = cuts[b]; i < cuts[b + 1]; ++i) {
+      if (copy_each_number) copy_each_number(out, wanted, cuts[b], cuts[b + 1]);
+      for (npy_intp i = cuts[b]; !copy_each_number && i < cuts[b + 1]; ++i) {
         const npy_intp margin = widths ? ((*widths)[b] - runs[i].count) * sources.entry_bytes : 0;
         out = pad_left ? copier.copy(filler.fill(out, margin), i)
                        : filler.fill(copier.copy(out, i), margin);

@@ -8,6 +8,8 @@ import sys
 
 import numpy as np
 import pytest
+import skimage.data
+from files import encoded, write
 from support import ROOT, run_script
 
 import feedline as fl
@@ -50,6 +52,17 @@ def test_the_demo_trains_on_a_folder_of_idx_files(tmp_path):
     (tmp_path / "train-labels-idx1-ubyte").write_bytes(bytes(8) + labels.tobytes())
     done = demo(tmp_path)
     assert "images: 100.0%" in done.stdout and "weights equal" in done.stdout, done.stderr
+
+
+def test_the_image_example_learns(tmp_path):
+    for label, name in enumerate(["astronaut", "chelsea", "rocket"]):
+        photo = getattr(skimage.data, name)()
+        for index in range(50):
+            crop = photo[index * 2 :, index * 4 :][:200, :200]
+            write(tmp_path / f"{label}/{index}.jpg", encoded(crop))
+    command = [sys.executable, ROOT / "examples/image_folder.py", tmp_path, "--size", "32"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert float(re.findall(r"([\d.]+)%", done.stdout)[-1]) > 90
 
 
 TREEBANK = ROOT.parent / "shared/data/ud-ewt/en_ewt-ud-dev.conllu"

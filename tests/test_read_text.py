@@ -136,6 +136,15 @@ def test_headers_that_are_unusual_but_clear(tmp_path):
     ]
 
 
+def test_a_space_after_each_comma(tmp_path):
+    assert fl.read(write(tmp_path / "a.csv", "n, word\n1, a b\n"))[0] == {"n": 1, "word": "a b"}
+
+
+def test_a_row_of_totals_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="last row .* 'Total'"):
+        assert len(fl.read(write(tmp_path / "a.csv", "word,n\na,1\nb,2\nTotal,3\n"))) == 3
+
+
 def test_tsv_may_have_no_quoting(tmp_path):
     path = write(tmp_path / "a.tsv", 'text\tn\n"Well\t1\n5" disk\t2\n"a" b\t3\n')
     assert [row["text"] for row in fl.read(path)] == ['"Well', '5" disk', '"a" b']

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from feedline import checks
 from feedline.formats import csv_types, limits
 from feedline.formats.arrow_reader import PartReader, arrow_input, first_line
 from feedline.formats.csv_dialect import sniff
@@ -24,6 +25,7 @@ from feedline.formats.reader import differing
 from feedline.formats.table import Faults, Table
 
 _PART_BYTES = 2**18
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 
 
 class _BadQuotes(ValueError):
@@ -94,6 +96,8 @@ def _parse(data: bytes, facts: dict[str, Any], odd_rows: list[Any] | None = None
     except pa.ArrowInvalid:
         parsing.invalid_row_handler = on_odd_row
         table = pyarrow.csv.read_csv(arrow_input(data), reading, parsing, as_text)
+    if facts["spaced"]:
+        table = pa.table([pc.utf8_ltrim(column, " ") for column in table.columns], names)
     blank = None
     for column in table.columns:
         empty = pc.equal(pc.utf8_trim(column, " \t\x1a"), "")
@@ -109,6 +113,7 @@ def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
     dialect = sniff(head.decode(errors="replace"), file, usual, quoted, options)
     names = dialect.names if dialect else []
     facts = {"delimiter": dialect.delimiter if dialect else usual, "quoted": quoted, "names": names}
+    facts["spaced"] = bool(dialect and dialect.spaced)
     columns = [Evidence({}, {}) for _ in names]
     places, rows = [], []
     if dialect:
@@ -123,6 +128,8 @@ def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
                 places.append((start, len(data)))
                 rows.append(table.num_rows)
                 count += table.num_rows
+                if table.num_rows:
+                    facts["ends in"] = table[0][-1].as_py()[:40]
         except _BadQuotes:
             if options.quoted or dialect.delimiter != "\t":
                 raise
@@ -172,6 +179,12 @@ class _Delimited(PartReader):
         self._facts = [index.facts for index in found]
         self._contents = [reopened(file, facts) for file, facts in zip(files, self._facts)]
         self._ranges = [index.arrays["ranges"] for index in found]
+        for file, facts in zip(files, self._facts):
+            if _TOTAL.fullmatch(last := facts.get("ends in", "")):
+                checks.warn(
+                    f"The last row of {file} begins with {last!r}. If it is a sum and no sample, "
+                    "leave it out with .select(slice(-1))"
+                )
         self._columns = _column_types(files, self._facts, options)
         types = {name: pa.type_for_alias(each.kind) for name, each in self._columns.items()}
         super().__init__(files, found, types, options)

@@ -20,12 +20,15 @@ class Dialect(NamedTuple):
     """One for each field of a row. Some may be empty."""
     lines: int
     """How many lie before the data."""
+    spaced: bool
+    """Whether a space follows each delimiter."""
 
 
 class _Row(NamedTuple):
     first_line: int
     last_line: int
     cells: list[str]
+    spaced: bool
 
     @property
     def filled(self) -> int:
@@ -45,12 +48,12 @@ def sniff(head: str, file: object, usual: str, quoted: bool, options: Options) -
         return None
     if options.header is False or isinstance(options.header, list):
         names = options.header or [f"column{number}" for number in range(len(rows[0].cells))]
-        return Dialect(delimiter, names, skipped)
+        return Dialect(delimiter, names, skipped, all(row.spaced for row in rows))
     header = rows[0] if options.header else _find_header(rows, file)
     for name, count in collections.Counter(filter(None, header.cells)).items():
         if count > 1:
             raise ValueError(f"{file} has two columns named {name!r}. Rename one")
-    return Dialect(delimiter, header.cells, header.last_line)
+    return Dialect(delimiter, header.cells, header.last_line, header.spaced)
 
 
 def _rows(head: str, delimiter: str, quoted: bool, skipped: int) -> list[_Row]:
@@ -64,7 +67,8 @@ def _rows(head: str, delimiter: str, quoted: bool, skipped: int) -> list[_Row]:
     before = skipped
     try:
         for cells in reader:
-            row = _Row(before + 1, skipped + reader.line_num, [cell.strip() for cell in cells])
+            spaced = all(cell.startswith(" ") for cell in cells[1:] or [""])
+            row = _Row(before + 1, skipped + reader.line_num, list(map(str.strip, cells)), spaced)
             before = row.last_line
             if row.filled:
                 rows.append(row)

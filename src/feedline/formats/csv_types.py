@@ -110,9 +110,9 @@ def decide(
     marks = [each for each in mark or ".," if seen.fits(each)]
     if not marks:
         best = mark or max(usual or ".", ".", ",", key=counts.__getitem__)
-        if not stated and counts[best] > _MOSTLY * counts["filled"]:
+        if not stated and counts[best] >= _MOSTLY * counts["filled"]:
             checks.warn(
-                f"Column {name!r} is read as text, though most of its values are numbers: it has "
+                f"Column {name!r} is read as text, though many of its values are numbers: it has "
                 f"{seen.shown(f'not {best}')}. Mend that, or choose with {as_text} or float"
             )
         return ColumnType(stated or "string", best)

@@ -11,6 +11,9 @@ from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of, sa
 from feedline.batch.structure import Layout
 from feedline.tensors import Array, Ids, heap
 
+_WORTH_PACKING = 4
+_CACHED_BYTES = 2**20
+
 
 class Runs(NamedTuple):
     """Text, bytes or lists of numbers: row i is `lengths[i]` values from `starts[i]` on."""
@@ -57,6 +60,25 @@ class Faults:
 class Table(NamedTuple):
     columns: dict[str, Column]
     faults: Faults
+
+
+def by_rows(table: Table) -> Table:
+    """With each row's numbers side by side, so that picking it misses the cache once."""
+    numbers = {
+        name: column
+        for name, column in table.columns.items()
+        if isinstance(column, np.ndarray) and column.ndim == 1
+    }
+    if len(numbers) < _WORTH_PACKING:
+        return table
+    fields = [(f"f{place}", column.dtype) for place, column in enumerate(numbers.values())]
+    packed = np.empty(len(next(iter(numbers.values()))), np.dtype(fields, align=True))
+    views = {name: packed[field] for name, (field, _) in zip(numbers, fields)}
+    step = max(_CACHED_BYTES // packed.itemsize, 256)
+    for start in range(0, len(packed), step):
+        for name, view in views.items():
+            view[start : start + step] = numbers[name][start : start + step]
+    return table._replace(columns={**table.columns, **views})
 
 
 def first_fault(tables: Sequence[Table], which: Ids, rows: Ids) -> tuple[int, str] | None:

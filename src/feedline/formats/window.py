@@ -12,7 +12,7 @@ import numpy as np
 from feedline.execute.machine import usable_cpus
 from feedline.execute.shelf import Shelf
 from feedline.formats.reader import Reader
-from feedline.formats.table import Table
+from feedline.formats.table import Table, by_rows
 from feedline.plan.blocks import MOST_LANES
 from feedline.tensors import Ids
 
@@ -100,4 +100,5 @@ class Window:
             first, stop = self._firsts[number : number + 2]
             return self._reader.read(np.arange(first, stop, dtype=np.int64))
 
-        return self._shelf.get(number, read, wait) if self._shelf.is_shared else read()
+        # Pickle would part the packed columns again.
+        return self._shelf.get(number, read, wait) if self._shelf.is_shared else by_rows(read())
