@@ -13,6 +13,9 @@ nanobind_add_module(_native NOMINSIZE
   native/files.cpp
   native/gather.cpp
   native/mapping.cpp
+  native/fitting.cpp
+  native/mixing.cpp
+  native/packing.cpp
   native/permutation.cpp
   native/stack.cpp
   native/vision/render.cpp

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
-EXTRAS_test := [tables,images,remote]
+EXTRAS_test := [tables,images,remote,cluster]
 EXTRAS_bench := [tables,images]
 EXTRAS_bench-images := [images]
 

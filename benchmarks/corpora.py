@@ -34,12 +34,12 @@ def paragraphs() -> list[str]:
     return re.split(r"\n\s*\n", gzip.decompress(path.read_bytes()).decode("latin-1"))
 
 
-def token_rows(count: int) -> list[NDArray[np.int32]]:
-    """Paragraphs of an English dictionary, one id from 1 up for each word, cut at 128 words."""
+def token_rows(count: int, most: int = 128) -> list[NDArray[np.int32]]:
+    """Paragraphs of an English dictionary, one id from 1 up for each word."""
     split = filter(None, map(re.compile(r"\w+").findall, map(str.lower, paragraphs())))
     vocabulary: dict[str, int] = {}
     rows = [
-        np.array([vocabulary.setdefault(w, len(vocabulary) + 1) for w in words[:128]], np.int32)
+        np.array([vocabulary.setdefault(w, len(vocabulary) + 1) for w in words[:most]], np.int32)
         for words in itertools.islice(split, count)
     ]
     if len(rows) < count:
@@ -47,7 +47,7 @@ def token_rows(count: int) -> list[NDArray[np.int32]]:
     return rows
 
 
-def _made(name: str, make: Callable[[Path], object]) -> Path:
+def made(name: str, make: Callable[[Path], object]) -> Path:
     """Generated files are kept in the build folder for the next run."""
     path = Path(__file__).parent.parent / "build/benchmarks" / name
     if not path.exists():
@@ -67,7 +67,7 @@ def parquet_file(rows: int = 2_000_000) -> Path:
         columns = {f"x{n:02}": rng.standard_normal(rows, np.float32) for n in range(20)}
         pq.write_table(pa.table(columns), path)
 
-    return _made(f"{rows}.parquet", make)
+    return made(f"{rows}.parquet", make)
 
 
 def json_lines_file(rows: int = 200_000) -> Path:
@@ -77,14 +77,14 @@ def json_lines_file(rows: int = 200_000) -> Path:
         with path.open("w") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
-    return _made(f"{rows}.jsonl", make)
+    return made(f"{rows}.jsonl", make)
 
 
 def jpeg_folder(count: int = 2048) -> Path:
     """The folder in IMAGES, or crops of photographs with the sizes and sampling of ImageNet."""
     if chosen := os.environ.get("IMAGES"):
         return Path(chosen)
-    folder = _made(f"{count}-images", lambda path: _write_crops(path, count))
+    folder = made(f"{count}-images", lambda path: _write_crops(path, count))
     sizes = [path.stat().st_size for path in folder.glob("*/*")]
     print(f"\nThe {len(sizes)} images average {np.mean(sizes) / 1000:.0f} KB")
     return folder

@@ -64,6 +64,10 @@ def _epochs_per_second(epoch: Epoch, seconds: float) -> float:
     return epochs / elapsed
 
 
+def _agree(workload: str, one: Work, other: Work) -> bool:
+    return all(getattr(one, name) == getattr(other, name) for name in WORKLOADS[workload].same)
+
+
 def _serve(workload: str, setup: tuple[str, str], data: Any, pipe: Connection) -> None:
     # PyTorch's workers are then forked, as they are in a program started by hand.
     multiprocessing.set_start_method(None, force=True)
@@ -76,7 +80,9 @@ def _serve(workload: str, setup: tuple[str, str], data: Any, pipe: Connection) -
         _inspect(epoch, WORKLOADS[workload].augmented) for _ in "12"
     )
     pipe.send(
-        work if work == again and (order != next_order) == WORKLOADS[workload].shuffled else None
+        work
+        if _agree(workload, work, again) and (order != next_order) == WORKLOADS[workload].shuffled
+        else None
     )
 
 
@@ -125,7 +131,7 @@ def measure(
             pipes[setup].send(None)
     expected = works[setups[0]]
     for setup, work in works.items():
-        if work is None or work != expected:
+        if work is None or not _agree(workload, work, expected):
             raise SystemExit(f"{setup} did not deliver the same work as {setups[0]}")
     rows = sum(expected.batch_sizes)
     return {

@@ -10,6 +10,7 @@ import contenders
 import corpora
 import file_contenders as files
 import numpy as np
+import token_contenders as tokens
 from contenders import Epoch
 from user_datasets import LargeImages, PurePython, Rows, SmallSamples
 
@@ -31,6 +32,8 @@ class Workload(NamedTuple):
     targets: dict[str, float]
     shuffled: bool = True
     augmented: bool = False
+    same: tuple[str, ...] = ("batch_sizes", "dtypes", "checksum")
+    """What all set-ups must agree on."""
 
 
 def _feedline(prepare: Callable[[Any], Any], size: int, **options: Any) -> Setups:
@@ -181,6 +184,31 @@ def _json_lines(size: int) -> Workload:
     return Workload(title, corpora.json_lines_file, setups, {"PyTorch": 2})
 
 
+def _packed(size: int) -> Workload:
+    setups = {
+        (FEEDLINE, "defaults"): lambda texts: contenders.feedline(tokens.mixed(texts), size),
+        ("copying the output", "np.copyto"): lambda texts: tokens.copying(size),
+        **_each("Grain", GRAIN_MODES, lambda texts, mode: tokens.grain(texts, size, mode)),
+    }
+    title = f"Rows of 2,048 packed from cached tokens, mixed from 3 sources, batch {size}"
+    targets = {"Grain": 10, "copying the output": 0.33}
+    return Workload(title, tokens.three_sources, setups, targets, same=("batch_sizes", "dtypes"))
+
+
+def _budget(limit: int) -> Workload:
+    def setup(rows: list[Any], size: Any) -> Epoch:
+        return contenders.feedline(fl.Ragged.from_list(rows), size, collate=fl.Collate(pad_value=0))
+
+    setups = {
+        (FEEDLINE, "Budget"): lambda rows: setup(rows, fl.Budget(limit, list(map(len, rows)))),
+        ("the plain ragged path", "batch 64"): lambda rows: setup(rows, 64),
+    }
+    title, targets = f"200k ragged token rows, Budget({limit})", {"the plain ragged path": 0.5}
+    return Workload(
+        title, lambda: corpora.token_rows(200_000), setups, targets, same=("dtypes", "checksum")
+    )
+
+
 def _100_microseconds() -> PurePython:
     trial = PurePython(2000)
     seconds = min(timeit.repeat(lambda: trial[4000], number=50, repeat=9)) / 50
@@ -196,6 +224,8 @@ WORKLOADS = {
     "python": _pure_python(32),
     "generator": _generator(32),
     "concat": _concat_examples(32),
+    "packed": _packed(16),
+    "budget": _budget(2048),
     "parquet": _parquet(1024),
     "jsonl": _json_lines(64),
     "jpeg": _jpeg(64, normalised=False),

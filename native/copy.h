@@ -106,6 +106,14 @@ class Filler {
 
   bool fits(npy_intp item) const { return static_cast<npy_intp>(element_.size()) == item; }
 
+  char* put(char* out) const {
+    if (element_.size() == 4)  // a constant size becomes one move
+      std::memcpy(out, element_.data(), 4);
+    else
+      std::memcpy(out, element_.data(), element_.size());
+    return out + element_.size();
+  }
+
   char* fill(char* out, npy_intp bytes) const {
     if (bytes == 0) return out;
     if (one_byte_) {

@@ -2,6 +2,7 @@
 #include "arrays.h"
 
 #ifndef _WIN32
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -50,6 +51,11 @@ nb::object map_file(int descriptor, int64_t offset, int64_t size, bool shared) {
 
 void bind_mapping(nb::module_& module) {
   module.def("map_file", map_file);
+#ifdef __linux__
+  module.def("punch_hole", [](int descriptor, int64_t offset, int64_t size) {
+    if (fallocate(descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) != 0) raise_errno();
+  });
+#endif
   module.def("address", [](nb::handle array) {
     return reinterpret_cast<uintptr_t>(PyArray_DATA(plain_array(array, "the array")));
   });

@@ -5,6 +5,9 @@ namespace feedline {
 void bind_files(nb::module_&);
 void bind_gather(nb::module_&);
 void bind_mapping(nb::module_&);
+void bind_fitting(nb::module_&);
+void bind_mixing(nb::module_&);
+void bind_packing(nb::module_&);
 void bind_permutation(nb::module_&);
 void bind_stack(nb::module_&);
 void bind_vision(nb::module_&);
@@ -15,6 +18,9 @@ NB_MODULE(_native, module) {
   feedline::bind_files(module);
   feedline::bind_gather(module);
   feedline::bind_mapping(module);
+  feedline::bind_fitting(module);
+  feedline::bind_mixing(module);
+  feedline::bind_packing(module);
   feedline::bind_permutation(module);
   feedline::bind_stack(module);
   feedline::bind_vision(module);

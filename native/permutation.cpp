@@ -4,24 +4,14 @@
 #include <numeric>
 
 #include "arrays.h"
+#include "hash.h"
 
 namespace feedline {
 namespace {
 
-constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
-
 // A Feistel network on few values reaches only some orders, so small sizes use a table.
 constexpr int64_t kTableLimit = 1024;
 constexpr int kRoundPairs = 4;
-
-// The SplitMix64 finaliser.
-uint64_t scramble(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
-}
-
-uint64_t word(uint64_t key, uint64_t counter) { return scramble(key + (counter + 1) * kGolden); }
 
 // Fisher-Yates.
 void permute_by_table(uint64_t key, int64_t size, int64_t* values, npy_intp count) {

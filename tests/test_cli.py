@@ -62,7 +62,7 @@ def test_check_lists_every_bad_record(run, folder, tmp_path):
     status, out, _ = run("check", path)
     assert status == 1 and re.findall(r"line (\d)", out) == ["2", "3"]
     assert re.findall(r"line (\d)", run("check", path, "--fill", "a=0")[1]) == ["2"]
-    path = write(tmp_path / "a.tar", tar([("a.png", b"no"), ("b.png", flat_colour(0))]))
+    path = write(tmp_path / "a.tar", tar([("a.png", b"no"), ("b.png", b"")]))
     assert "row 0 (a): it is no image" in run("check", path)[1]
 
 

@@ -9,7 +9,8 @@ import sys
 import numpy as np
 import pytest
 import skimage.data
-from files import encoded, write
+import tokenizers
+from files import encoded, json_lines, write
 from support import ROOT, run_script
 
 import feedline as fl
@@ -63,6 +64,23 @@ def test_the_image_example_learns(tmp_path):
     command = [sys.executable, ROOT / "examples/image_folder.py", tmp_path, "--size", "32"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert float(re.findall(r"([\d.]+)%", done.stdout)[-1]) > 90
+
+
+def test_the_language_model_example_learns(tmp_path):
+    for name, pattern in ("prose", "docs/*.md"), ("code", "src/feedline/plan/*.py"):
+        texts = (text for path in ROOT.glob(pattern) for text in path.read_text().split("\n\n"))
+        write(tmp_path / f"{name}.jsonl", json_lines({"text": text} for text in texts))
+    command = [sys.executable, ROOT / "examples/language_model.py", "prose.jsonl", "code.jsonl"]
+    pieces = [*map(chr, range(33, 324)), "<|endoftext|>", "th", "the"]
+    model = tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, [("t", "h"), ("th", "e")])
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    options = ["--weights", "3", "1", "--steps", "60", "--tokenizer", "tokenizer.json"]
+    done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", done.stdout)))
+    assert losses and losses[-1] < losses[0] - 1, done.stderr
+    assert (tmp_path / "build/tokens/code.jsonl.cache").exists()
 
 
 TREEBANK = ROOT.parent / "shared/data/ud-ewt/en_ewt-ud-dev.conllu"

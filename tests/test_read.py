@@ -268,8 +268,17 @@ class TestArrays:
         write(tmp_path / "train-images-idx3-ubyte", idx(images))
         batch = fl.Loader(fl.read(tmp_path / "train-*"), 9).peek()
         assert (batch["image"] == images).all() and batch["label"].tolist() == [0, 6, 12, 18]
-        with pytest.warns(UserWarning, match="2 sets"):
+        with pytest.warns(UserWarning, match="t10k.* and train.* are joined"):
             assert len(fl.read(tmp_path)) == 8
+
+    def test_compressed_arrays_are_checked_and_text_may_differ_in_width(self, tmp_path):
+        data = bytearray(saved(np.savez_compressed, x=np.random.default_rng(0).random(1000)))
+        data[3000] ^= 1
+        with pytest.raises(ValueError, match="damaged"):
+            fl.read(write(tmp_path / "a.npz", bytes(data)))
+        np.save(tmp_path / "0.npy", ["a"])
+        np.save(tmp_path / "1.npy", ["bbbb"])
+        assert fl.Loader(fl.read(tmp_path / "*.npy"), 2).peek() == {"data": ["a", "bbbb"]}
 
     def test_a_header_that_claims_too_much(self, tmp_path):
         path = write(tmp_path / "a-idx3-ubyte.gz", b"\0\0\x08\3" + b"\x7f\xff\xff\xff" * 3)
@@ -345,6 +354,7 @@ class TestImageFolder:
             fl.vision.decode(data, size=4).cache().random_split([3, 2])[1].classes == data.classes
         )
         assert fl.read(folder / "*/*.png").classes == ["Zebra"]
+        assert fl.read(folder / "d*", classes=data.classes)[-1]["label"] == 2
         assert not hasattr(fl.concat(data, fl.read(folder / "*/*.png")), "classes")
 
     def test_without_subfolders_there_are_no_labels(self, folder):
@@ -359,6 +369,10 @@ class TestImageFolder:
             write(tmp_path / "all" / split / "cat/a.png", flat_colour(0))
         with pytest.raises(ValueError, match="look like splits"):
             fl.read(tmp_path / "all")
+        for name in ("cat", "dog"):
+            write(tmp_path / "zip/Pets" / name / "a.png", flat_colour(0))
+        with pytest.raises(ValueError, match="wrappers"):
+            fl.read(tmp_path / "zip")
 
     def test_a_file_that_is_empty_or_gone_is_named(self, folder):
         data = fl.read(folder)

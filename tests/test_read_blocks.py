@@ -101,6 +101,13 @@ def test_worker_processes_share_what_they_decode(path, tmp_path):
     assert BLOCKS <= os.path.getsize(tmp_path / "log") <= 1.3 * BLOCKS
 
 
+def test_no_worker_frees_a_block_that_another_still_reads(path):
+    options = {"shuffle": True, "workers": 2, "executor": "process", "with_info": True}
+    with fl.Loader(fl.read(path, window=4 * BLOCK), 10, **options) as loader:
+        for batch, info in loader.steps(ROWS):
+            assert batch["id"].tolist() == info.ids.tolist()
+
+
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_each_rank_decodes_its_share_and_steps_stay_the_same(path, decoded, ranks):
     whole = fl.Loader(fl.read(path, window=8 * BLOCK), 32, shuffle=True)
@@ -175,4 +182,4 @@ def test_memory_is_level_at_ten_times_the_data(tmp_path, workers):
                 print(max(loader))
     """
     small, large = map(float, run_script(tmp_path, program, workers).stdout.split())
-    assert large < small + 30  # of 320 MB
+    assert large < small + 60  # Arrow's allocator wanders by half that. The data grows by 290 MB.

@@ -66,6 +66,12 @@ def test_every_type_comes_back(read):
     assert list(read(table, columns=["text", "flag"])[0]) == ["text", "flag"]
 
 
+def test_empty_lists_keep_their_column_type(read):
+    data = read({"n": pa.array([[[1]], []], pa.list_(pa.list_(pa.int8()))), "s": [["a"], []]})
+    _, batch = fl.Loader(data, 1)
+    assert batch["n"].dtype == np.int8 and batch["s"] == [[]]
+
+
 def test_tensors_keep_their_shape(read):
     values = np.arange(18, dtype=np.float32).reshape(3, 2, 3)
     data = read({"t": pa.FixedShapeTensorArray.from_numpy_ndarray(values)})
@@ -80,6 +86,7 @@ def test_tensors_keep_their_shape(read):
         ([True, True, True, None], False, False),
         (["a", "b", "c", None], {"v": "?"}, "?"),
         (pa.array(["a", "b", "a", None]).dictionary_encode(), 0, ""),
+        ([decimal.Decimal(10**20)] * 3 + [None], 5, 5),
         ([[1], [2], [3], None], 0, []),
         ([[1], [], [3], [4, None]], 9, [4, 9]),
         ([{"a": 1}, {"a": 1}, {"a": 1}, None], {"v.a": 5}, {"a": 5}),
@@ -128,7 +135,7 @@ def test_schemas(tmp_path, name):
 def test_partition_folders_are_columns(tmp_path):
     table = pa.table({"x": [1, 2], "year": [2023, 2024], "zip": ["01", "a b"]})
     pq.write_to_dataset(table, tmp_path, ["year", "zip"])
-    assert rows(fl.read(tmp_path)) == table.to_pylist()
+    assert rows(fl.read(tmp_path)) == rows(fl.read(tmp_path / "**/*.parquet")) == table.to_pylist()
     assert rows(fl.read(tmp_path, columns=["year"])) == [{"year": 2023}, {"year": 2024}]
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import zlib
 
 import numpy as np
@@ -53,8 +54,11 @@ def test_encodings_and_line_ends(tmp_path, how, suffix):
         "Prices,,,\nExported:,today,,\n,,,\n" + CLEAN + ",,,\n,\n",
         "sep=;\n" + SEMICOLONS,
         "Prices;;;\n" + SEMICOLONS,
-        SEMICOLONS.replace(";", "\t"),
-        SEMICOLONS.replace(";", "|"),
+        re.sub(r",(?! )", "\t", CLEAN),
+        re.sub(r",(?! )", "|", CLEAN),
+        CLEAN.replace("count\n", "count,\n"),
+        CLEAN.replace("\n", ",\n").replace("count,", "count"),
+        "Prices, March, 2024, EUR\n\n" + CLEAN,
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace(",price,", ", price ,").replace("1.5,3", " 1.5 ,+3"),
     ],
@@ -64,7 +68,7 @@ def test_csv_layouts(tmp_path, text):
 
 
 def column(tmp_path, values, delimiter=",", **options):
-    text = "".join(f"{value}{delimiter}x\n" for value in ["v", *values])
+    text = "".join(f"{value}{delimiter}x{n}\n" for n, value in enumerate(["v", *values]))
     data = fl.read(write(tmp_path / "a.csv", text), **options)
     batch = fl.Loader(data, len(values)).peek()["v"]
     return batch if isinstance(batch, list) else (batch.dtype.name, batch.tolist())
@@ -99,6 +103,13 @@ def test_csv_types(tmp_path):
         ('a,b\n"1,5",x\n', "'1,5' in row 0.*decimal=", {"types": {"a": str}}, ["1,5", "x"]),
         ("5.1,cat\n4.9,dog\n", "looks like data.*header=False", {"header": False}, [5.1, "cat"]),
         ("5.1,cat\n4.9,dog\n", "header=1", {"header": ["a", "b"]}, [5.1, "cat"]),
+        ("a\tb\n4.125\t3,10\n", "'3,10' in row 0", {"types": {"b": str}}, [4.125, "3,10"]),
+        ("a\tb\n4,5\tx\n", "decimal=", {"decimal": ","}, [4.5, "x"]),
+        ("NA,3\n1,4\n2,5\n", "looks like data", {"header": False, "fill": 0}, [0, 3]),
+        ("a.jpg,0,1\nb.jpg,1,0\nc.jpg,0,1\n", "like data", {"header": False}, ["a.jpg", 0, 1]),
+        ("ham\tGo\nspam\tWin\nham\tHi\n", "like data", {"header": False}, ["ham", "Go"]),
+        ("kinds\nA|B\nC|D\nE|F\n", "header is unclear", {"header": 1}, ["A|B"]),
+        ("name,\nAl,x\nBo,y\n", "header is unclear", {"header": 1}, ["Al", "x"]),
         ("a,b\nx,1,2\ny,3,4\n", "line 1 has 2 fields", {"header": 2}, ["y", 3, 4]),
         ('a,b\n"x,1\ny,2\n', "line 2.*quoted=False", {"quoted": False}, ['"x', 1]),
         ('a,b\n"x" z,1\n', "line 2.*quoted=False", {"quoted": False}, ['"x" z', 1]),
@@ -148,6 +159,16 @@ def test_a_row_of_totals_is_pointed_out(tmp_path):
 def test_tsv_may_have_no_quoting(tmp_path):
     path = write(tmp_path / "a.tsv", 'text\tn\n"Well\t1\n5" disk\t2\n"a" b\t3\n')
     assert [row["text"] for row in fl.read(path)] == ['"Well', '5" disk', '"a" b']
+    write(tmp_path / "b.tsv", 'text\tn\n"c"\t4\n')
+    assert fl.read(tmp_path)[3]["text"] == '"c"'
+    assert len(fl.read(write(path, 'word\ttag\n"\tA\nHi\tB\n"\tA\nsaid\tC\n'))) == 4
+
+
+def test_the_delimiter_is_not_taken_from_within_values(tmp_path):
+    path = write(tmp_path / "a.tsv", "a.jpg\t1,2,3,4\n")
+    assert fl.read(path, header=False, types={"column1": str})[0]["column1"] == "1,2,3,4"
+    assert list(fl.read(write(tmp_path / "a.csv", "title,x|y\nFilm,1|2\n"))[0]) == ["title", "x|y"]
+    assert len(fl.read(write(tmp_path / "a.csv", 'x\n1.0\n""\n\n3.0\n'))) == 3
 
 
 def test_a_type_that_changes_late(tmp_path):

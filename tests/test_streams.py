@@ -438,8 +438,6 @@ def stop(*arguments):
         (lambda: fl.Loader(lambda: [1], 1), TypeError, "use fl.stream"),
         (lambda: fl.Loader(counting(3), 1, order=fl.Weighted([1])), ValueError, "indexable"),
         (lambda: fl.Loader(numbers(3), 1).set_epoch(0, size=2), ValueError, "applies to streams"),
-        (lambda: fl.Loader(fl.stream(range, 4), 1, shard=(0, 2)), ValueError, "epoch_size"),
-        (lambda: fl.Loader(fl.stream(range, 2, 9), 1, shard=(0, 3)), ValueError, "too few"),
         (lambda: fl.Loader(counting(3, epoch_size=2), 3, last="drop"), ValueError, "no batch"),
         (lambda: list(fl.Loader(counting(2), 3, last="drop")), ValueError, "no batch"),
         (lambda: list(fl.Loader(fl.stream(lambda: 5), 1)), TypeError, "not iterable"),

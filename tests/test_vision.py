@@ -281,7 +281,7 @@ def test_bytes_come_from_any_source(folder, tmp_path):
     files = [row["image"] for row in fl.read(folder)]
     expected = fl.Loader(decode(files, size=8), 12).peek()
     table = write(
-        tmp_path / "a.parquet", parquet({"image": [{"bytes": b, "path": "a"} for b in files]})
+        tmp_path / "a.parquet", parquet({"image": [{"bytes": b, "path": None} for b in files]})
     )
     for data, field in [
         (fl.read(table), "image"),

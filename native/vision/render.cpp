@@ -101,15 +101,17 @@ using Range = std::pair<double, double>;
 using Problem = std::pair<size_t, std::string>;
 
 std::vector<Problem> render(nb::list images, nb::handle words_array, nb::handle out_array,
-                            nb::handle tables, int crop, bool flip, bool exif, int resize,
+                            nb::handle slots_array, nb::handle tables, int crop, bool flip, bool exif, int resize,
                             Range scale, Range ratio, bool native_jpeg, bool simd) {
   const nb::tuple held(images);
   std::vector<Picture> pictures;
   for (nb::handle image : held) pictures.emplace_back(image);
   const auto count = static_cast<npy_intp>(pictures.size());
   PyArrayObject *out = plain_array(out_array, "out"), *words = plain_array(words_array, "words");
-  require(PyArray_NDIM(out) == 4 && PyArray_DIM(out, 0) == count, "out must have a row for each image");
-  Canvas canvas = canvas_of(out, tables);
+  const Canvas first = canvas_of(out, tables);
+  const Shape slots = Indices(slots_array, "slots").copy();
+  require(slots.size() == pictures.size(), "there must be a slot for each image");
+  for (npy_intp slot : slots) require(slot >= 0 && slot < PyArray_DIM(out, 0), "a slot is outside out");
   require(PyArray_ISCARRAY_RO(words) && PyArray_ITEMSIZE(words) == 8 &&
               PyArray_SIZE(words) == count * kRandomWords,
           "there must be RANDOM_WORDS words for each image");
@@ -125,7 +127,9 @@ std::vector<Problem> render(nb::list images, nb::handle words_array, nb::handle 
   nb::gil_scoped_release unlocked;
   std::vector<Problem> problems;
   Renderer renderer(recipe, native_jpeg, simd);
-  for (npy_intp i = 0; i < count; ++i, canvas.data += image_stride) {
+  for (npy_intp i = 0; i < count; ++i) {
+    Canvas canvas = first;
+    canvas.data += slots[i] * image_stride;
     try {
       if (!renderer.draw(pictures[i], random + i * kRandomWords, canvas)) problems.emplace_back(i, "");
     } catch (const BadImage& error) {
@@ -155,7 +159,7 @@ void bind_vision(nb::module_& module) {
   module.def("jpeg_library", jpeg_library);
   module.def("has_avx2", has_avx2);
   module.def("jpeg_shape", jpeg_shape);
-  module.def("render", render, "images"_a, "words"_a, "out"_a, "tables"_a.none(), "crop"_a, "flip"_a,
+  module.def("render", render, "images"_a, "words"_a, "out"_a, "slots"_a, "tables"_a.none(), "crop"_a, "flip"_a,
              "exif"_a, "resize"_a, "scale"_a, "ratio"_a, "native_jpeg"_a, "simd"_a);
 }
 

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from feedline.batch.collate import Collate
 from feedline.batch.field import Field
 from feedline.batch.split import split
-from feedline.datasets.combine import concat, zip
+from feedline.datasets.combine import concat, mix, zip
 from feedline.datasets.dataset import arrays, source, windows
 from feedline.datasets.ragged import Ragged
 from feedline.datasets.stream import stream
 from feedline.deliver.transfer import collate, to_device
 from feedline.execute.context import worker_info
 from feedline.loader import Loader
+from feedline.plan.budget import Budget
 from feedline.plan.order import Weighted
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ else:
 
 
 __all__ = [
+    "Budget",
     "Collate",
     "Field",
     "Loader",
@@ -41,6 +43,7 @@ __all__ = [
     "arrays",
     "collate",
     "concat",
+    "mix",
     "read",
     "source",
     "split",

@@ -58,6 +58,9 @@ def stack_padded(
 def map_file(descriptor: int, offset: int, size: int, shared: bool, /) -> NDArray[np.uint8]:
     """Writable bytes of a file; writes stay in this process unless `shared`."""
 
+def punch_hole(descriptor: int, offset: int, size: int, /) -> None:
+    """Frees part of a file, which then reads as zeros. On Linux only."""
+
 def address(array: _Array, /) -> int:
     """Where the array's first element lies; ten times quicker than `array.ctypes.data`."""
 
@@ -83,6 +86,7 @@ def render(
     images: list[_Array],
     words: NDArray[np.uint64],
     out: _Array,
+    slots: _Ids,
     tables: _Array | None,
     crop: int,
     flip: bool,
@@ -93,7 +97,38 @@ def render(
     native_jpeg: bool,
     simd: bool,
 ) -> list[tuple[int, str]]:
-    """Draws files' bytes or RGB arrays into `out`, of shape (images, height, width, 3).
+    """Draws files' bytes or RGB arrays into `out[slots]`, of shape (images, height, width, 3).
 
     Returns the rows left undrawn, each with what is wrong, or "" if it needs another decoder.
     """
+
+def mix_places(key: int, quotas: Sequence[int], positions: _Ids, /) -> tuple[_Ids, _Ids]:
+    """The source at each position, and how many of its rows stand before that one."""
+
+def best_fit(lengths: _Ids, capacity: int, /) -> tuple[_Ids, _Ids]:
+    """The documents that are not empty, row after row, and where each row's begin."""
+
+def cut_pieces(offsets: _Ids, starts: _Ids, stops: _Ids, /) -> tuple[_Ids, _Ids, _Ids, _Ids]:
+    """The pieces of entries that lie in each span of the line that `offsets` divides.
+
+    Gives each piece's entry and length, where each span's pieces begin, and how much of its first
+    entry lies before each span.
+    """
+
+def pack_numbers(out: _Array, slots: _Ids, cuts: _Ids, counts: _Ids, positions: bool, /) -> None:
+    """Writes each token's segment, from 1, or its position there. Padding gets 0."""
+
+def pack_tokens(
+    out: _Array,
+    slots: _Ids,
+    cuts: _Ids,
+    counts: _Ids,
+    skips: _Ids,
+    values: _Array,
+    starts: _Ids,
+    lengths: _Ids,
+    eos: bytes,
+    pad: bytes,
+    /,
+) -> None:
+    """Writes each piece from its document, `values[start:start + length]` followed by `eos`."""

@@ -6,26 +6,25 @@ from typing import Any, Literal, Self
 from feedline import checks
 from feedline.batch.compare import same
 from feedline.datasets.combine import as_source
-from feedline.datasets.reading import Reading
 from feedline.datasets.streamed import origin_of
 from feedline.deliver.transfer import Delivery
 from feedline.execute.tuning import Choice, Tuner
 from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
 from feedline.plan.batching import Batching
-from feedline.plan.indexed import IndexedPlan
-from feedline.plan.order import Weighted, choose_order
-from feedline.plan.protocol import Plan
-from feedline.step import Step
-from feedline.streams.plan import StreamPlan
+from feedline.plan.budget import Budget
+from feedline.plan.order import SHUFFLED_WITHIN, Weighted
+from feedline.plan.ranks import resolve_shard
+from feedline.planning import choose_plan
+from feedline.step import Step, rule_of
 
 
 class Loader:
     """Runs a dataset. Each `for` loop over it is the next epoch.
 
     data: a Feedline dataset, an array, anything with `__len__` and `__getitem__`, or an iterable.
-    batch_size: rows in each of this rank's batches. With None, each sample is a batch already,
-        or a list of samples for `collate`.
+    batch_size: rows in each of this rank's batches, or a `Budget` of tokens. With None, each
+        sample is a batch already, or a list of samples for `collate`.
     shuffle: a new exact permutation every epoch, in constant memory.
     seed: decides the order and all randomness in user code. Use the same on every rank.
     order: `Weighted(...)`, or a pure function `order(epoch, n, rng)` that returns ids.
@@ -33,7 +32,7 @@ class Loader:
     collate: `Collate(...)`, or any function of a list of samples.
     batch_map: `fn(batch, rng)`, run after collation, in the workers.
     valid: the name of a boolean field to add, False on filler rows.
-    shard: `(rank, world_size)`.
+    shard: `(rank, world_size)`, a torch process group, or "auto" for the job's own.
     workers, executor: where batches are made. The default measures, and picks the fastest.
     prefetch: the most batches to make ahead of the one delivered.
     worker_init: `fn(worker_id)`, run once in each place that makes batches, inline included.
@@ -48,7 +47,7 @@ class Loader:
     def __init__(
         self,
         data: Any,
-        batch_size: int | None,
+        batch_size: int | Budget | None,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -57,9 +56,9 @@ class Loader:
         collate: Callable[[list[Any]], Any] | None = None,
         batch_map: Callable[[Any, Any], Any] | None = None,
         valid: str | None = None,
-        shard: tuple[int, int] | None = None,
+        shard: Any = None,
         workers: int | Literal["auto"] = "auto",
-        executor: Literal["auto", "inline", "thread", "process"] = "auto",
+        executor: Literal["auto", "inline", "thread", "process", "ray"] = "auto",
         prefetch: int | Literal["auto"] = "auto",
         worker_init: Callable[[int], object] | None = None,
         framework: Literal["numpy", "torch", "jax", "paddle", "cupy"] = "numpy",
@@ -68,13 +67,16 @@ class Loader:
         with_info: bool = False,
     ) -> None:
         source = as_source(data)
-        origin = origin_of(source)
-        batching = Batching.checked(batch_size, last, shard)
         shuffle, seed = checks.flag("shuffle", shuffle), checks.whole("seed", seed)
+        shuffling = source.shuffling() if shuffle and order is None else None
+        source = shuffling or source
+        delivery = Delivery(framework, device, rule_of(collate))
+        size = 1 if isinstance(batch_size, Budget) else batch_size
+        batching = Batching.checked(size, last, resolve_shard(shard, delivery.shard))
         ahead = checks.whole_or_auto("prefetch", prefetch)
         choice = Choice.checked(executor, workers, ahead)
         step = Step(
-            None if origin else data,
+            None if origin_of(source) else data,
             source,
             (batching.rank, batching.world_size),
             None if collate is None else checks.function("collate", collate),
@@ -83,25 +85,23 @@ class Loader:
             None if batch_map is None else checks.function("batch_map", batch_map),
             None if worker_init is None else checks.function("worker_init", worker_init),
         )
-        plan: Plan
-        if origin:
-            if order is not None:
-                raise ValueError("order= needs indexable data. Use shuffle=True, or cache() it")
-            reading = Reading(origin, seed, shuffle, step.shard, copies=batch_size is None)
-            plan = StreamPlan(source, reading, batching, choice.executor, ahead)
-        else:
-            plan = IndexedPlan(
-                lambda: choose_order(len(source), source.blocks(), seed, shuffle, order),
-                batching,
-                source.describe(),
-            )
+        plan = choose_plan(
+            source,
+            batch_size,
+            batching,
+            SHUFFLED_WITHIN if shuffling else order,
+            shuffle,
+            seed,
+            choice.executor,
+            ahead,
+        )
         pipeline = Pipeline(lambda: Tuner(step, choice, step.work, same), ahead)
         self._feed = Feed(
             source,
             seed,
             plan,
             pipeline,
-            Delivery(framework, device, step.rule),
+            delivery,
             with_info=checks.flag("with_info", with_info),
             marks_filler=with_info or valid is not None,
             progress=checks.flag("progress", progress),

@@ -29,12 +29,18 @@ from feedline.plan.task import RawBlocks, Rows, Task
 from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_tensor
 
 # A task should outweigh its planning and hand-off, yet keep latency and cache use low.
-_IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.008}
+_IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.008, "ray": 0.05}
 _IDEAL_BYTES = 2 * 2**20
 _IDEAL_NATIVE_SECONDS = 0.02
 _ROW_OVERHEAD_BYTES = 128
 # A task this many times its ideal size stops early, because the rows have become costlier.
 _OVERLOAD = 16
+
+
+def rule_of(collate: Any) -> Rule | None:
+    """The collation options, unless the user collates with a function of their own."""
+    collate = Collate() if collate is None else collate
+    return collate._rule if type(collate) is Collate else None
 
 
 @dataclasses.dataclass
@@ -66,9 +72,7 @@ class Step:
 
     @property
     def rule(self) -> Rule | None:
-        """The collation options, unless the user collates with a function of their own."""
-        collate = Collate() if self.collate is None else self.collate
-        return collate._rule if type(collate) is Collate else None
+        return rule_of(self.collate)
 
     def __call__(self, place: Place) -> Callable[[Task | RawBlocks], Outcome]:
         return _Runner(self, place).run

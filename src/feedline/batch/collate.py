@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from feedline import _native, checks
-from feedline.batch.columns import Columns, Drawn, Record, Slices, samples_of
+from feedline.batch.columns import Columns, Drawn, Record, Slices, Typed, samples_of
 from feedline.batch.eager import WHOLE_SAMPLE, drain
 from feedline.batch.field import Field, Options, Rule, root_rule
 from feedline.batch.leaves import Siblings, collate_values
@@ -60,6 +60,13 @@ def _field(
     if isinstance(column, Slices):
         _require_leaf(rule)
         return collate_slices(column, cuts, rule, alloc)
+
+    if isinstance(column, Typed) and not rule.own and not rule.named_keys:
+        if column.dtype is None:
+            return [list(column)], []
+        batch, siblings = collate_values(column, rule, alloc)
+        is_untyped = isinstance(batch, np.ndarray) and not batch.size and rule.dtype is None
+        return [batch.astype(column.dtype) if is_untyped else batch], [siblings]
 
     stays_whole = rule.stack is False and bool(rule.path) and not rule.named_keys
     if isinstance(column, Record):

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline import _native
 from feedline.batch.structure import Layout
-from feedline.tensors import Alloc, Array, Ids, heap, to_tensor
+from feedline.tensors import Alloc, Array, Ids, empty, heap, to_tensor
 
 Form: TypeAlias = Literal["array", "tensor", "python", "str", "bytes"]
 """The type that a stored value has when user code sees it."""
@@ -76,11 +76,29 @@ class Record:
 class Drawn:
     """Values of one shape that a kernel has yet to make, and will write straight into a buffer."""
 
-    draw: Callable[[Alloc], Array]
+    shape: tuple[int, ...]
+    """Of all the values, stacked."""
+    dtype: np.dtype[Any]
+    write: Callable[[Array, Ids], None]
+    """Puts value i in `out[slots[i]]`. The slots rise."""
+
+    def draw(self, alloc: Alloc) -> Array:
+        out = empty(alloc, self.shape, self.dtype)
+        self.write(out, np.arange(len(out), dtype=np.int64))
+        return out
 
     def slices(self) -> Slices:
         values = self.draw(heap)
         return Slices((values,), np.arange(len(values), dtype=np.int64))
+
+
+class Typed(list[Any]):
+    """Python values whose type is known, also of a batch in which all are empty or None."""
+
+    def __init__(self, values: Iterable[Any], dtype: np.dtype[Any] | None) -> None:
+        super().__init__(values)
+        self.dtype = dtype
+        """Of the numbers in nested lists. None for values that never become arrays."""
 
 
 Columns: TypeAlias = Record | Slices | Drawn | list[Any] | Iterator[Any]
@@ -136,6 +154,8 @@ def cut(columns: Columns, cuts: Sequence[int]) -> list[Columns]:
         columns = columns.slices()
     if isinstance(columns, Slices):
         return list(map(columns.pick, spans))
+    if isinstance(columns, Typed):
+        return [Typed(columns[span], columns.dtype) for span in spans]
     if isinstance(columns, list):
         return [columns[span] for span in spans]
     return [itertools.islice(columns, span.stop - span.start) for span in spans]
@@ -155,6 +175,14 @@ def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Co
             whole[places] = piece
         return whole
 
+    drawn = [part for part in parts if isinstance(part, Drawn)]
+    if len(drawn) == len(parts) and len({(part.shape[1:], part.dtype) for part in drawn}) == 1:
+
+        def write(out: Array, outer: Ids) -> None:
+            for part, places in zip(drawn, slots):
+                part.write(out, outer[places])
+
+        return Drawn((count, *drawn[0].shape[1:]), drawn[0].dtype, write)
     parts = [part.slices() if isinstance(part, Drawn) else part for part in parts]
     slices = [part for part in parts if isinstance(part, Slices)]
     if len(slices) < len(parts) or len(set(map(_kind, slices))) > 1:

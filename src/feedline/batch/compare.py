@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.structure import layout_of, leaves
-from feedline.tensors import from_tensor, is_tensor
+from feedline.tensors import Array, from_tensor, is_tensor
+
+_RUN_BYTES = 2**20
+_MOST_RUNS = 1025
 
 
 def same(one: Any, other: Any) -> bool:
@@ -41,4 +44,13 @@ def checksum(record: Any) -> str:
             total = zlib.crc32(value.tobytes(), total)
         elif type(value) in (int, float, bool, str, bytes):
             total = zlib.crc32(ascii(value).encode(), total)
+    return f"{total:08x}"
+
+
+def array_checksum(array: Array) -> str:
+    """Of all of it up to 1 GiB, and beyond that of evenly spread runs. Cache files hold these."""
+    rows = max(1, _RUN_BYTES * len(array) // max(array.nbytes, 1))
+    total, starts = 0, range(0, len(array), rows)
+    for start in starts[:: len(starts) // _MOST_RUNS + 1]:
+        total = zlib.crc32(array[start : start + rows].tobytes(), total)
     return f"{total:08x}"

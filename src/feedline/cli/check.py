@@ -40,7 +40,7 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
 
 
 def _problems(files: Files) -> Iterator[tuple[int, str]]:
-    images = list(image_columns(files))
+    images = image_columns(files)
     bar = tqdm(total=len(files), unit="record", delay=1, leave=False)
     with bar, ThreadPoolExecutor(usable_cpus()) as pool:
         for ids, table in files.sweep():

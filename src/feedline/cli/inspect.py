@@ -25,7 +25,7 @@ _GRID = (4, 8)
 def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
     data = read()
     files = files_of(data)
-    reader, images = files.reader, list(image_columns(files))
+    reader, images = files.reader, image_columns(files, decoded_too=True)
     if arguments.grid and not images:
         raise ValueError(f"--grid needs images, and the columns are {list(reader.schema)}")
     print(f"format   {files.format}")

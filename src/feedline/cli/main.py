@@ -14,7 +14,7 @@ from feedline.formats.read import read
 
 _READ_OPTIONS = (
     *("format", "columns", "fill", "window", "storage_options", "encoding", "types"),
-    *("delimiter", "decimal", "header", "quoted", "keep_blank"),
+    *("delimiter", "decimal", "header", "quoted", "keep_blank", "classes"),
 )
 
 
@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--header", type=_header, metavar="LINE|False|A,B")
     add("--quoted", type=_value, metavar="True|False")
     add("--keep-blank", action="store_true")
+    add("--classes", type=_names, metavar="A,B")
     parser = _Parser(prog="feedline", description="Look at data as Feedline reads it.")
     commands = parser.add_subparsers(dest="command", required=True)
 

@@ -1,17 +1,18 @@
 """What the commands want to know of the data."""
 
-import itertools
-from collections.abc import Iterator
+import re
 from typing import Any
 
 import numpy as np
 
 from feedline.batch.columns import samples_of
 from feedline.datasets.dataset import Dataset
-from feedline.formats.kinds import is_image
+from feedline.formats.kinds import by_name, is_image
 from feedline.formats.source import Files
 from feedline.formats.table import Table, pick
 from feedline.tensors import Ids
+
+_PIXELS = re.compile(r"uint8\[\d+,\d+(,[134])?\]")
 
 
 def files_of(data: Dataset) -> Files:
@@ -28,15 +29,17 @@ def values(table: Table, name: str, rows: Ids) -> list[Any]:
     return list(samples_of(pick([table.columns[name]], np.zeros_like(rows), rows)))
 
 
-def image_columns(files: Files) -> Iterator[str]:
-    """Those that hold encoded images, going by their first values."""
-    names = [name for name, kind in files.reader.schema.items() if "bytes" in kind]
-    if files.format == "images" or not names:
-        yield from names
-        return
-    for (ids, table), name in itertools.product(files.sweep(1), names):
-        for value in values(table, name, sound_rows(ids, table)[:16]):
-            data = value.get("bytes") if isinstance(value, dict) else value
-            if isinstance(data, bytes) and is_image(data):
-                yield name
-                break
+def image_columns(files: Files, decoded_too: bool = False) -> list[str]:
+    """Those that hold images, going by their names or their first values."""
+    schema = files.reader.schema
+    found = {name for name, kind in schema.items() if decoded_too and _PIXELS.fullmatch(kind)}
+    encoded = [
+        name for name, kind in schema.items() if re.match(r"bytes$|\{.*\bbytes: bytes", kind)
+    ]
+    found |= {name for name in encoded if name == "image" or by_name(f".{name}") == "images"}
+    for ids, table in files.sweep(1) if set(encoded) - found else ():
+        for name in encoded:
+            first = values(table, name, sound_rows(ids, table)[:16])
+            if any(is_image(each["bytes"] if isinstance(each, dict) else each) for each in first):
+                found.add(name)
+    return [name for name in schema if name in found]

@@ -1,6 +1,7 @@
 """The protocol of indexable data."""
 
 import abc
+import copy
 from collections.abc import Iterator
 
 from feedline.batch.columns import Columns
@@ -49,6 +50,18 @@ class Source(abc.ABC):
         """Set if the rows are decoded in blocks, too many to keep."""
         return next(filter(None, (each.blocks() for each in self.inputs)), None)
 
+    def shuffling(self) -> "Source | None":
+        """A twin that shuffles within itself, if permuting its rows from outside would do harm."""
+        return None
+
+    def checksum(self) -> str | None:
+        """Of the data that this node itself holds or reads. Cache files record it."""
+        return None
+
+    def stamp(self) -> str | None:
+        """Quicker than the checksum. While it is the same, so is the data."""
+        return self.checksum()
+
     def locate(self, row: Rows) -> str | None:
         """The file that one row comes from, and its place there."""
         return next(filter(None, (each.locate(row) for each in self.inputs)), None)
@@ -68,6 +81,23 @@ class Source(abc.ABC):
         yield self
         for each in self.inputs:
             yield from each.walk()
+
+
+class RowByRow(Source):
+    """Its row i is made from row i of its one input."""
+
+    def __init__(self, parent: Source) -> None:
+        super().__init__(0, parent)
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def shuffling(self) -> Source | None:
+        if (parent := self.inputs[0].shuffling()) is None:
+            return None
+        twin = copy.copy(self)
+        twin.inputs = (parent,)
+        return twin
 
 
 def classes_of(source: Source) -> list[str] | None:

@@ -1,7 +1,8 @@
 """The dataset as users hold it, and the functions that make one."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
 from feedline.datasets import indexing, maps
 from feedline.datasets.base import Source, classes_of
-from feedline.datasets.cache import Cached, pack
+from feedline.datasets.cache import Cached
+from feedline.datasets.flatten import flatten
+from feedline.datasets.packed import Packed, Packing
 from feedline.datasets.ragged import row_index
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
 from feedline.datasets.user import UserSource
@@ -92,9 +95,28 @@ class Dataset:
         parts = indexing.random_split(self._source, fractions, checks.whole("seed", seed))
         return [Dataset(part) for part in parts]
 
-    def cache(self) -> "Dataset":
-        """Compute every sample now and keep it in memory, where all workers share it."""
-        return Dataset(Cached(self._source))
+    def pack(
+        self,
+        length: int,
+        field: Any = None,
+        strategy: Literal["concat", "fit"] = "concat",
+        eos: int | None = None,
+        pad_value: Any = 0,
+    ) -> "Dataset":
+        """Rows of `length` tokens, with `segment_ids` and `position_ids`. Reads every length now.
+
+        "concat" lets documents run on across rows, and "fit" keeps each whole. `eos` is added to
+        every document. Other fields than the packed one are left behind.
+        """
+        packing = Packing.checked(length, field, strategy, eos, pad_value)
+        return Dataset(Packed(self._source, packing))
+
+    def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
+        """Compute every sample now, and keep it where all workers share it.
+
+        That is in memory, or in the file `path`. A file that is there already is checked and used.
+        """
+        return Dataset(Cached(self._source, path))
 
 
 def arrays(*columns: Any, **named: Any) -> Dataset:
@@ -120,7 +142,7 @@ def arrays(*columns: Any, **named: Any) -> Dataset:
 def _column(value: Any, name: str) -> Source:
     if isinstance(value, range):
         value = np.arange(value.start, value.stop, value.step, dtype=np.int64)
-    return pack(value) if isinstance(value, list) else array_column(value, name)
+    return flatten(value) if isinstance(value, list) else array_column(value, name)
 
 
 def windows(array_or_ragged: Any, length: int, stride: int = 1) -> Dataset:

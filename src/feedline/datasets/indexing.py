@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from feedline.batch.structure import Layout
 from feedline.datasets.base import Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest
-from feedline.plan.task import Rows
+from feedline.plan.task import Rows, runs_of
 from feedline.tensors import Ids
 
 
@@ -158,14 +158,19 @@ class Zip(Source):
         return f"zip({', '.join(part.describe() for part in self.inputs)})"
 
 
-def take_from_each(parts: Sequence[Source], which: Ids, rows: Rows) -> Columns:
-    """Row i comes from `parts[which[i]]`."""
-    by_part = np.argsort(which, kind="stable")
-    changes = np.flatnonzero(np.diff(which[by_part])) + 1
-    if not changes.size:
-        return parts[int(which[0])].take(rows)
-    slots = [by_part[a:b] for a, b in itertools.pairwise([0, *changes.tolist(), len(which)])]
-    taken = [parts[which[places[0]]].take(rows.pick(places)) for places in slots]
+def take_from_each(
+    parts: Sequence[Source],
+    which: Ids,
+    rows: Rows,
+    asked: Callable[[int, Rows], Rows] = lambda number, rows: rows,
+) -> Columns:
+    """Row i comes from `parts[which[i]]`, which is asked for what `asked` makes of its rows."""
+    by_part = which.argsort(kind="stable")
+    runs = runs_of(which[by_part])
+    if len(runs) == 1:
+        return parts[runs[0][0]].take(asked(runs[0][0], rows))
+    slots = [by_part[run] for _, run in runs]
+    taken = [parts[n].take(asked(n, rows.pick(places))) for (n, _), places in zip(runs, slots)]
     return interleave(taken, slots, len(which))
 
 

@@ -31,6 +31,8 @@ def unshared(records: Iterator[Any], always: bool) -> Iterator[Any]:
                 rest = itertools.chain([second], records)
                 reused = first is second or checksum(first) != before
                 yield map(copy_record, rest) if reused else rest
+                break
+            break
 
     return map(copy_record, records) if always else itertools.chain.from_iterable(pieces())
 

@@ -10,7 +10,7 @@ from feedline.batch.collate import Collate
 from feedline.batch.columns import Columns, Drawn, Record, Slices, offsets_of, samples_of
 from feedline.batch.structure import layout_of
 from feedline.batch.transpose import transpose
-from feedline.datasets.base import Source
+from feedline.datasets.base import RowByRow, Source
 from feedline.datasets.indexing import Selected
 from feedline.datasets.scan import scan
 from feedline.datasets.stored import array_column, is_array_like
@@ -38,15 +38,12 @@ def apply(
         yield result
 
 
-class Map(Source):
+class Map(RowByRow):
     user_code = True
 
     def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
-        super().__init__(0, parent)
+        super().__init__(parent)
         self.function = function
-
-    def __len__(self) -> int:
-        return len(self.inputs[0])
 
     def take(self, rows: Rows) -> Columns:
         return apply("map", self.function, self.inputs[0], rows)

@@ -33,9 +33,11 @@ class Block(NamedTuple):
     def ends_cycle(self) -> bool:
         return self.end.cycle != self.mark.cycle
 
-    def rows(self, seed: int) -> Rows:
+    def rows(self, seed: int, rank: int) -> Rows:
         ids = np.array(self.ids, np.int64)
-        return Rows(ids, np.full(len(ids), self.mark.cycle, np.int64), ids, seed, self.records)
+        # Ranks with their own parts count alike, but must not draw alike.
+        positions = ids + (rank << 44) if rank else ids
+        return Rows(ids, np.full_like(ids, self.mark.cycle), positions, seed, self.records)
 
 
 class Reading:
@@ -48,15 +50,23 @@ class Reading:
         shuffle: bool = False,
         shard: tuple[int, int] = (0, 1),
         copies: bool = False,
+        part: int | None = None,
     ) -> None:
-        self.origin, self.seed = origin, seed
+        """`shard` is this rank's among those that read apart. `part` is the only one to read."""
+        self.origin, self.seed, self._part = origin, seed, part
         self.shuffle = shuffle
+        self.draws_globals = False
         self.copies = copies
         """For whole batches, which generators often write into one reused buffer."""
         self.has_own_state = False
         self.firsts: dict[int, str] = {}
         """The checksum of the first record of recent cycles."""
-        self.rank, self.world_size = shard if origin.parts is not None else (0, 1)
+        self.rank, self.world_size = shard
+
+    @property
+    def trusts_own_state(self) -> bool:
+        """Streams that we join save no global generator, so if they draw, counting is exacter."""
+        return not (self.origin.made_from and self.draws_globals)
 
     def blocks(
         self, mark: Mark, next_size: Callable[[], int], seed_globals: Callable[[int], None]
@@ -64,7 +74,9 @@ class Reading:
         """Blocks of `next_size()` records, cycle after cycle, until one holds an error."""
         while True:
             records = _Records(self, mark, seed_globals)
-            order = _Window(self, records, mark) if self.shuffle else records
+            order = (
+                _Window(self, records, mark) if self.shuffle and self.origin.window > 1 else records
+            )
             try:
                 while True:
                     size = next_size()
@@ -96,8 +108,8 @@ class Reading:
         return Mark(mark.cycle, index, Spot(start, 0, start, first))
 
     def part_numbers(self, cycle: int) -> list[int]:
-        if self.origin.parts is None:
-            return [0]
+        if self.origin.parts is None or self._part is not None:
+            return [self._part or 0]
         own = np.arange(self.rank, len(self.origin.parts), self.world_size)
         if self.shuffle:
             key = derive(self.seed, "parts", cycle, self.rank)
@@ -151,14 +163,17 @@ class _Records:
         parts = reading.origin.parts
         self._seed_globals(derive(reading.seed, "stream", self._cycle, number))
         part = None if parts is None else parts[number]
-        iterable = reading.origin.open(Opening(part, reading.seed, self._cycle))
+        shard = (reading.rank, reading.world_size) if parts is None else (0, 1)
+        iterable = reading.origin.open(
+            Opening(part, reading.seed, self._cycle, reading.shuffle, shard)
+        )
         reading.origin.history.rewind(number, iterable)
         if hasattr(iterable, "set_epoch"):
             iterable.set_epoch(self._cycle)
         iterator = iter(iterable)
         self._keeper = next(filter(has_state, (iterator, iterable)), None)
         reading.has_own_state = self._keeper is not None
-        if self._keeper is not None and self._own is not None:
+        if self._keeper is not None and self._own is not None and reading.trusts_own_state:
             self._keeper.load_state_dict(copy.deepcopy(self._own))
             # An iterable takes up a loaded state when it is next iterated.
             return onward(iterator if self._keeper is iterator else iter(iterable))

@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline import checks
 from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of
+from feedline.batch.compare import array_checksum
 from feedline.batch.structure import Layout
 from feedline.datasets.base import Source
 from feedline.datasets.ragged import Ragged, describe_rows
@@ -28,6 +29,9 @@ class Dense(Source):
     def describe(self) -> str:
         return describe_rows(self.array.dtype, self.array.shape[1:])
 
+    def checksum(self) -> str:
+        return array_checksum(self.array)
+
 
 class RaggedRows(Source):
     def __init__(self, ragged: Ragged) -> None:
@@ -39,6 +43,9 @@ class RaggedRows(Source):
 
     def describe(self) -> str:
         return self.ragged._describe()
+
+    def checksum(self) -> str:
+        return array_checksum(self.ragged.values) + array_checksum(self.ragged.offsets)
 
 
 class Objects(Source):
@@ -106,6 +113,9 @@ class Windows(Source):
 
     def describe(self) -> str:
         return f"windows({self.shown}, {self.size}, {self.stride}, {digest(self.firsts)})"
+
+    def checksum(self) -> str:
+        return array_checksum(self.values)
 
 
 def is_array_like(value: object) -> bool:

@@ -1,30 +1,28 @@
 """The stream as users hold it, and the functions that make one."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from feedline import checks
-from feedline.batch.columns import samples_of
 from feedline.datasets import maps
 from feedline.datasets.base import Source
-from feedline.datasets.cache import pack
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.reading import Reading
-from feedline.datasets.scan import require_steady
+from feedline.datasets.flatten import flatten
+from feedline.datasets.packed import Packing
+from feedline.datasets.packed_stream import packed_origin
+from feedline.datasets.resumable import resumable_pass
+from feedline.datasets.scan import require_steady, seeded
 from feedline.datasets.streamed import (
     DEFAULT_WINDOW,
     Opening,
     Origin,
     Sift,
     for_user_code,
-    last_sift,
     origin_of,
 )
-from feedline.plan.marks import Mark
-from feedline.plan.randomness import BorrowedGenerators, derive
-
-_BLOCK = 32
+from feedline.plan.randomness import derive
 
 
 class Stream:
@@ -35,7 +33,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[Any]:
         """One pass, as an unshuffled first epoch with seed 0 would have it."""
-        return one_pass(self._source, Opening(None, 0, 0))
+        return resumable_pass(self._source, Opening(None, 0, 0))
 
     def __repr__(self) -> str:
         return f"<Stream: {self._source.describe()}>"
@@ -74,12 +72,27 @@ class Stream:
             lambda passes: itertools.islice(passes[0], stop),
         )
 
-    def cache(self) -> Dataset:
-        """Read one pass now and keep it in memory. The result is indexable."""
+    def pack(
+        self,
+        length: int,
+        field: Any = None,
+        strategy: Literal["concat", "fit"] = "concat",
+        eos: int | None = None,
+        pad_value: Any = 0,
+    ) -> "Stream":
+        """Rows of `length` tokens, as for indexable data. Each part is packed by itself."""
+        packing = Packing.checked(length, field, strategy, eos, pad_value)
+        return Stream(packed_origin(self._source, packing))
+
+    def cache(self, path: str | os.PathLike[str] | None = None) -> Dataset:
+        """Read one pass now, and keep it in memory or in the file `path`. It is then indexable."""
         require_steady(self._source, "cache")
-        with BorrowedGenerators() as borrowed:
-            borrowed.seed(derive(0, "scan", 0))
-            return Dataset(pack(self))
+        with seeded(0):
+            if path is None:
+                return Dataset(flatten(self))
+            from feedline.datasets.cache_file import cached_in_file, of_stream
+
+            return Dataset(cached_in_file(path, of_stream(self._source, self.__iter__)))
 
 
 def stream(
@@ -90,7 +103,7 @@ def stream(
 ) -> Stream:
     """Records from `factory()`, or from `factory(part)` for each part: a fresh iterable each time.
 
-    parts: a list, such as of file names, or a count. Each rank reads its own parts.
+    parts: a list, such as of file names, or a count. With epoch_size, each rank reads its own.
     epoch_size: count this many rows, over all ranks, as an epoch. The stream goes on across
         epochs and starts again when it runs out. Without it, an epoch is one pass.
     window: how many records `shuffle=True` mixes at a time; 1,024 by default.
@@ -107,6 +120,7 @@ def stream(
         None if epoch_size is None else checks.whole("epoch_size", epoch_size, 1),
         DEFAULT_WINDOW if window is None else checks.whole("window", window, 1),
     )
+    origin.most_ranks = len(origin.parts or [None])
     return Stream(origin)
 
 
@@ -124,25 +138,6 @@ def _checked_parts(parts: Any) -> Sequence[Any] | None:
     return listed
 
 
-def one_pass(source: Source, opening: Opening) -> Iterator[Any]:
-    """The samples of any dataset in order, with its maps run here."""
-    origin = origin_of(source)
-    if origin is None:
-        yield from Dataset(source)._samples(opening.seed, opening.cycle)
-        return
-    sift = last_sift(source)
-    reading = Reading(origin, opening.seed)
-    for block in reading.blocks(Mark(opening.cycle), lambda: _BLOCK, lambda key: None):
-        raw = block.rows(opening.seed)
-        rows, error = sift.sift(raw) if sift else (raw, None)
-        if rows.records:
-            yield from samples_of(source.take(rows))
-        if failure := error or block.error:
-            raise failure
-        if block.ends_cycle:
-            return
-
-
 def derived(
     structure: str, inputs: Sequence[Source], join: Callable[[list[Iterator[Any]]], Iterator[Any]]
 ) -> Stream:
@@ -155,7 +150,9 @@ def derived(
     def open_all(opening: Opening) -> Iterator[Any]:
         return join(
             [
-                one_pass(each, opening._replace(seed=derive(opening.seed, "side", side)))
+                resumable_pass(
+                    each, Opening(None, derive(opening.seed, "side", side), opening.cycle)
+                )
                 for side, each in enumerate(inputs)
             ]
         )

@@ -23,6 +23,9 @@ class Opening(NamedTuple):
     part: Any
     seed: int
     cycle: int
+    shuffle: bool = False
+    shard: tuple[int, int] = (0, 1)
+    """Of ranks that read apart from each other."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,6 +42,8 @@ class Origin(Source):
     varies: str | None = None
     claimed_length: Callable[[], int] | None = None
     """An iterable's `__len__`. It serves `len(loader)`, but never ends a pass."""
+    most_ranks: int = 1
+    """How many could each read a share of their own."""
 
     def __post_init__(self) -> None:
         super().__init__(0)

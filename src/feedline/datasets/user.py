@@ -7,14 +7,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from feedline import checks
 from feedline.batch.columns import Columns, samples_of
+from feedline.batch.compare import checksum
 from feedline.datasets.base import Source
 from feedline.execute.context import current
 from feedline.plan.randomness import BorrowedGenerators, derive
-from feedline.plan.task import Rows
+from feedline.plan.task import Rows, runs_of
 
 
 class UserSource(Source):
@@ -56,6 +55,9 @@ class UserSource(Source):
     def describe(self) -> str:
         return "source"
 
+    def checksum(self) -> str | None:
+        return checksum(self._data) if type(self._data) in (list, tuple) else None
+
     def reopen(self) -> None:
         if self._factory:
             self._opened_in, self._gate = None, _EpochGate()
@@ -71,9 +73,9 @@ class UserSource(Source):
         if not hasattr(data, "set_epoch"):
             return _read(data, rows.ids.tolist())
         samples: list[Any] = []
-        for epoch in np.unique(rows.epochs).tolist():
+        for epoch, run in runs_of(rows.epochs):
             with self._gate.at(epoch, rows.seed, data):
-                samples += _read(data, rows.ids[rows.epochs == epoch].tolist())
+                samples += _read(data, rows.ids[run].tolist())
         return iter(samples)
 
     def for_collate_function(self, rows: Rows) -> Any:

@@ -50,6 +50,8 @@ class Backend:
 
     transfers = False
     """Whether delivery copies, so that it can fail, and is worth starting a batch early."""
+    shard: tuple[int, int] | None = None
+    """This host's share of the rows, if the device is spread over several hosts."""
 
     def __init__(self, device: Any) -> None:
         if device is not None and not (isinstance(device, str) and device == "cpu"):

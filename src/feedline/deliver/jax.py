@@ -1,5 +1,6 @@
 """JAX: arrays on one device, or global arrays over a sharding."""
 
+import collections
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ class Jax(Backend):
         if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
             raise ValueError(f"device={device!r} is neither a JAX device nor a sharding")
         self._device: Any = device
+        if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
+            self.shard = _share_of_host(device)
 
     def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
         array = value if isinstance(value, jax.Array) else numbers_in(value)
@@ -52,6 +55,37 @@ class Jax(Backend):
         return jax.sharding.NamedSharding(
             self._device.mesh, spec, memory_kind=self._device.memory_kind
         )
+
+
+def _share_of_host(sharding: Any) -> tuple[int, int]:
+    """Hosts whose devices hold the same rows, as in tensor parallelism, count as one rank."""
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        raise ValueError(f"a sharding over several hosts must be a NamedSharding, not {sharding}")
+    of_rows = jax.sharding.NamedSharding(
+        sharding.mesh, jax.sharding.PartitionSpec(*sharding.spec[:1])
+    )
+    if not _keeps_rows_whole(sharding):
+        raise ValueError(
+            f"{sharding.spec} splits each row between hosts, and a host loads whole rows. "
+            "Shard only the first axis over hosts, and reshard within the step"
+        )
+    held = collections.defaultdict(set)
+    for device, (rows,) in of_rows.devices_indices_map((sharding.mesh.size,)).items():
+        held[device.process_index].update(range(sharding.mesh.size)[rows])
+    shares = sorted({tuple(sorted(rows)) for rows in held.values()})
+    if {len(share) * len(shares) for share in shares} != {sharding.mesh.size}:
+        raise ValueError(f"the mesh gives hosts unequal or overlapping rows: {shares}")
+    return shares.index(tuple(sorted(held[jax.process_index()]))), len(shares)
+
+
+def _keeps_rows_whole(sharding: Any) -> bool:
+    names = [
+        name
+        for part in sharding.spec[1:]
+        if part
+        for name in ([part] if isinstance(part, str) else part)
+    ]
+    return all(sharding.mesh.local_mesh.shape[name] == sharding.mesh.shape[name] for name in names)
 
 
 def _narrowed(array: Array, where: object) -> Array:

@@ -30,7 +30,7 @@ class Delivery:
         self._backend = _backend(framework, device)
         self._rule = rule or root_rule({}, None)
         self._staged: tuple[Any, Callable[[], Any]] | None = None
-        self.transfers = self._backend.transfers
+        self.transfers, self.shard = self._backend.transfers, self._backend.shard
 
     def __call__(self, batches: list[Any]) -> list[Any]:
         if type(self._backend) is Backend:

@@ -9,7 +9,7 @@ class WorkerInfo(NamedTuple):
     """This worker's number, from 0."""
     num_workers: int
     executor: str
-    """ "inline", "thread" or "process". Inline counts as one worker."""
+    """ "inline", "thread", "process" or "ray". Inline counts as one worker."""
     rank: int
     world_size: int
     dataset: Any

@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 
 from feedline.execute import wire
+from feedline.execute.culprit import find_culprit
 from feedline.execute.pristine import Pristine
 from feedline.execute.shelf import Shelf
 from feedline.tensors import Array, is_plain, is_tensor
@@ -79,6 +80,22 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(own, dict):
             return NotImplemented
         return make, arguments, own if state is None else state, *items, _set_attributes
+
+
+def pickle_job(job: object, pristine: Pristine | None) -> JobPickler:
+    """Two pickles in one file: the job, and the classes that it sends by value."""
+    pickler = JobPickler(pristine)
+    try:
+        pickler.dump(job)
+    except Exception as error:
+        raise TypeError(
+            f"{find_culprit(job, pickler.fails)} cannot be sent to worker processes ({error}). "
+            "Open handles inside fl.source(factory=...), or use workers=0 or executor='thread'"
+        ) from error
+    # Those classes come back by number, so that batches have the user's own types.
+    pickler.dump(classes := list(pickler.classes))
+    pickler.classes = classes
+    return pickler
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

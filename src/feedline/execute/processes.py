@@ -153,13 +153,10 @@ class Processes:
         """Copies the data while the workers boot, then tells them to load it."""
         try:
             snapshot.write(self._file.fileno(), self._stop)
-            torch = sys.modules.get("torch")
-            settings = sys.argv, torch and str(torch.get_default_dtype()).removeprefix("torch.")
+            settings = wire.Settings.here()
             for worker in self._workers:
                 with worker.watched() as channel:
-                    channel.send(
-                        Start(worker.index, self.workers, snapshot.index_offset, *settings)
-                    )
+                    channel.send(Start(worker.index, self.workers, snapshot.index_offset, settings))
         except Exception as error:
             self._failure = error
 
@@ -183,11 +180,7 @@ class Processes:
         try:
             pickler.dump(task)
         except Exception as error:
-            failure = Unsendable(
-                f"a record of the stream cannot be sent to worker processes ({error}). "
-                "Yield plain data, or use workers=0 or executor='thread'"
-            )
-            return Finished(Outcome([], failure))
+            return Finished(Outcome([], Unsendable.because(error)))
         serial = next(self._serials)
         worker = self._workers[serial % self.workers]
         unknown, worker.classes_known = self._classes[worker.classes_known :], len(self._classes)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from feedline.tensors import Alloc
 
 _LONGEST_RUN = 256
+MOST_ATTEMPTS = 3
+"""At one task, whose worker is lost each time."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -30,6 +32,13 @@ def next_run(run: int, outcome: Outcome) -> int:
 
 class Unsendable(TypeError):
     """A task could not be pickled for a worker process."""
+
+    @classmethod
+    def because(cls, error: Exception) -> "Unsendable":
+        return cls(
+            f"a record of the stream cannot be sent to worker processes ({error}). "
+            "Yield plain data, or use workers=0 or executor='thread'"
+        )
 
 
 class Place(NamedTuple):

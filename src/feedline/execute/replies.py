@@ -163,10 +163,8 @@ class Receiver:
             starts = [0, *(slab.offset + len(slab.memory) for slab in kept)]
             ends = [*(slab.offset for slab in kept), os.fstat(self.file.fileno()).st_size]
             for start, end in zip(starts, ends):
-                start += -start % mmap.ALLOCATIONGRANULARITY
                 if start < end:
-                    with mmap.mmap(self.file.fileno(), end - start, offset=start) as unused:
-                        unused.madvise(mmap.MADV_REMOVE)
+                    _native.punch_hole(self.file.fileno(), start, end - start)
         self._mapped.clear()
         self.file.close()
 

@@ -1,7 +1,6 @@
 """Values that one worker process makes and its siblings map, for as long as any holds them."""
 
 import contextlib
-import mmap
 import os
 import pickle
 import struct
@@ -23,7 +22,8 @@ class Shelf:
     """Numbered slots. It shares nothing until a worker's copy is given a place in a file.
 
     Each slot has two locks, which the system frees when their holder dies: one for making the
-    value, and a shared one for using it. Whoever lets go last empties the slot.
+    value, and a shared one for using it. Whoever lets go last empties the slot. The descriptor
+    must never be duplicated: closing any copy would free all of this process's locks.
     """
 
     def __init__(self, slots: int, descriptor: int | None = None, first: int = 0) -> None:
@@ -95,7 +95,6 @@ def _let_go(file: int, start: int, size: int) -> None:
     with contextlib.suppress(OSError):
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start + 1)
         try:
-            with mmap.mmap(file, size, offset=start) as slot:
-                slot.madvise(mmap.MADV_REMOVE)
+            _native.punch_hole(file, start, size)
         finally:
             fcntl.lockf(file, fcntl.LOCK_UN, 1, start + 1)

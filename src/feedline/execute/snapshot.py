@@ -11,8 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from feedline import _native
 from feedline.execute import wire
-from feedline.execute.culprit import find_culprit
-from feedline.execute.pickling import JobPickler
+from feedline.execute.pickling import pickle_job
 from feedline.execute.pristine import Pristine
 from feedline.execute.shelf import Shelf
 from feedline.tensors import Array
@@ -35,18 +34,8 @@ class Snapshot:
     """Taking one is quick. `write` does the copying, and may run on another thread."""
 
     def __init__(self, job: object, pristine: Pristine | None) -> None:
-        pickler = JobPickler(pristine)
-        try:
-            pickler.dump(job)
-        except Exception as error:
-            culprit = find_culprit(job, pickler.fails)
-            raise TypeError(
-                f"{culprit} cannot be sent to worker processes ({error}). Open handles inside "
-                "fl.source(factory=...), or use workers=0 or executor='thread'"
-            ) from error
-        # Classes sent by value come back by number, so that batches have the user's own types.
-        self.classes = list(pickler.classes)
-        pickler.dump(self.classes)
+        pickler = pickle_job(job, pristine)
+        self.classes = pickler.classes
         self._pieces: list[tuple[int, Array]] = []
         self.size = 0
         views = self._lay_out(pickler.arrays)

@@ -13,7 +13,7 @@ from feedline.execute.machine import spare_memory, usable_cpus
 from feedline.execute.pristine import Pristine
 from feedline.execute.protocol import Executor, Job, Outcome
 
-EXECUTORS = ("auto", "inline", "thread", "process")
+EXECUTORS = ("auto", "inline", "thread", "process", "ray")
 Work: TypeAlias = Literal["copying", "decoding", "user code"]
 _MOST_WORKERS = {"copying": 4, "decoding": 32, "user code": 16}
 # Loading time, in seconds, that must pass inline before workers are worth their start.
@@ -95,6 +95,7 @@ class Tuner:
         self._kind = natural if choice.executor == "auto" else choice.executor
         if self._kind == "inline" or (self._kind == "process" and os.name != "posix"):
             return
+        self._wanted = choice.workers
         self._count = choice.workers or min(usable_cpus(), _MOST_WORKERS[work])
         if choice == ("auto", None):
             self._pristine = Pristine(job) if user_code else None
@@ -147,6 +148,10 @@ class Tuner:
             from feedline.execute.threads import Threads
 
             self._workers = Threads(self._job, self._count)
+        elif self._kind == "ray":
+            from feedline.execute.ray import Actors
+
+            self._workers = Actors(self._job, self._wanted)
         else:
             from feedline.execute.processes import Processes
 

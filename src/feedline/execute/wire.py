@@ -6,9 +6,10 @@ import pickle
 import select
 import socket
 import struct
+import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -24,6 +25,28 @@ def anonymous_file() -> io.FileIO:
     if hasattr(os, "memfd_create"):
         return io.FileIO(os.memfd_create("feedline"), "r+")
     return tempfile.TemporaryFile(buffering=0)
+
+
+class Settings(NamedTuple):
+    """What a worker takes over from the training process."""
+
+    path: list[str]
+    argv: list[str]
+    torch_dtype: str | None
+
+    @classmethod
+    def here(cls) -> "Settings":
+        torch = sys.modules.get("torch")
+        dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
+        return cls(sys.path, sys.argv, dtype)
+
+    def apply(self) -> None:
+        sys.path += [folder for folder in self.path if folder not in sys.path]
+        sys.argv = self.argv
+        if self.torch_dtype not in (None, "float32"):
+            import torch
+
+            torch.set_default_dtype(getattr(torch, self.torch_dtype))
 
 
 class Channel:

@@ -4,7 +4,6 @@ import os
 import queue
 import signal
 import socket
-import sys
 import threading
 from typing import Any, NamedTuple
 
@@ -22,8 +21,7 @@ class Start(NamedTuple):
     id: int
     workers: int
     index_offset: int
-    argv: list[str]
-    torch_dtype: Any
+    settings: wire.Settings
 
 
 class Request(NamedTuple):
@@ -72,12 +70,8 @@ def _serve(
     batch_file: int,
 ) -> None:
     start: Start = inbox.get()
-    sys.argv = start.argv
     try:
-        if start.torch_dtype not in (None, "float32"):
-            import torch
-
-            torch.set_default_dtype(getattr(torch, start.torch_dtype))
+        start.settings.apply()
         job, classes = snapshot.restore(snapshot_file, start.index_offset, shelf_file)
     except BaseException as error:
         error.add_note("Raised while a worker process was loading the dataset")

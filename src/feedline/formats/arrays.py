@@ -1,20 +1,22 @@
 """Files of one array, or of several side by side: .npy, .npz and IDX."""
 
+import collections
 import io
 import math
 import re
 import struct
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import checks
 from feedline.datasets.ragged import describe_rows
 from feedline.formats import limits
 from feedline.formats.content import DEFLATE, Content
 from feedline.formats.file import File, Seekable
+from feedline.formats.index import Index, Progress, indexes
 from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader, differing
@@ -34,6 +36,7 @@ class _Part(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     by_columns: bool = False
+    checksum: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -69,8 +72,7 @@ class _Part(NamedTuple):
     def rows(self, first: int, stop: int) -> Array:
         row_bytes = self.nbytes // self.shape[0]
         start, size = (0, self.shape[0]) if self.by_columns else (first, stop - first)
-        # A byte more, so that at the end of a gzip file its checksum is reached.
-        data = self.content.read(self.offset + start * row_bytes, size * row_bytes + 1)
+        data = self.content.read(self.offset + start * row_bytes, size * row_bytes)
         if len(data) < size * row_bytes:
             raise ValueError(f"{self.content.file} is truncated: its shape is {self.shape}")
         order: Any = "F" if self.by_columns else "C"
@@ -98,6 +100,11 @@ class _Arrays(Reader):
         ]
         super().__init__(files, map(_length, self._shards))
         parts = [part for shard in self._shards for part in shard.values()]
+        _verify([part for part in parts if part.content.compression], list(self.schema))
+        self._widest = {
+            key: max((shard[key].dtype for shard in self._shards), key=lambda dtype: dtype.itemsize)
+            for key in self._shards[0]
+        }
         self.nbytes = sum(part.nbytes for part in parts)
         if any(part.by_columns and not part.content.is_seekable for part in parts):
             self.cuts = self.firsts
@@ -119,9 +126,28 @@ class _Arrays(Reader):
     def _table(self, arrays: dict[str, Array]) -> Table:
         columns = {}
         for key, array in arrays.items():
-            names = array.dtype.names
+            array, names = array.astype(self._widest[key], copy=False), array.dtype.names
             columns.update({name: array[name] for name in names} if names else {key: array})
         return Table({name: columns[name] for name in self.schema}, Faults(0))
+
+
+def _verify(parts: list[_Part], columns: list[str]) -> None:
+    """A checksum lies at the end of compressed data, which batches may not reach for hours."""
+
+    def scan(file: File, progress: Progress) -> Index:
+        for part in by_file[file]:
+            checksum = 0
+            for data, taken in part.content.pieces(limited=False):
+                checksum = zlib.crc32(data, checksum)
+                progress(taken)
+            if part.checksum not in (None, checksum):
+                raise ValueError(f"{file} is damaged: an array's checksum is wrong")
+        return Index({}, {})
+
+    by_file = collections.defaultdict(list)
+    for part in parts:
+        by_file[part.content.file].append(part)
+    indexes(list(by_file), scan, ["arrays", columns])
 
 
 def _names(key: str, part: _Part) -> Sequence[str]:
@@ -196,6 +222,7 @@ def _members(file: File, options: Options) -> dict[str, _Part]:
         compression = DEFLATE if member.compress_type else None
         stop = min(start + member.compress_size, file.size)
         part = _npy(Content(file, compression, start=start, stop=stop), name)
+        part = part._replace(checksum=member.CRC)
         is_wanted = set(_names(key, part)) & set(options.columns or _names(key, part))
         parts[key] = part.checked(name) if is_wanted else part
     if not parts:
@@ -222,20 +249,11 @@ def _idx(file: File) -> _Part:
 def open_idx(listing: Listing, options: Options) -> Reader:
     """Files pair up by name, as train-images-idx3-ubyte does with train-labels-idx1-ubyte."""
     shards: dict[str, dict[str, _Part]] = {}
-    paths = {entry.path for entry in listing.entries}
     for entry in listing.entries:
-        if entry.path.lower().endswith(".gz") and entry.path[:-3] in paths:
-            continue  # The download, left beside what was unpacked from it.
         part = _idx(entry.file())
         name = re.sub(r"images?|labels?|idx\d.*|\.gz$", "", entry.name.lower())
         shard = shards.setdefault(entry.path.removesuffix(entry.name) + name, {})
         key = "label" if len(part.shape) == 1 or "label" in entry.name.lower() else "image"
         if shard.setdefault(key, part) is not part:
             raise ValueError(f"both {shard[key].content.file} and {entry.file()} hold {key}s")
-    sets = {re.sub(r"\d+", "", name) for name in shards}
-    if len(sets) > 1 and all(entry.folders is not None for entry in listing.entries):
-        checks.warn(
-            f"{listing.shown} holds {len(sets)} sets, such as training and test data, which "
-            "are now joined. Choose with a pattern ending in /train-*, or /* for all"
-        )
     return _Arrays([dict(sorted(shard.items())) for shard in shards.values()], options)

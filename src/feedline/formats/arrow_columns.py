@@ -1,5 +1,6 @@
 """Arrow arrays as columns of one dtype, with nulls filled or noted."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -118,6 +119,9 @@ class _Converter:
             array = array.dictionary_decode()
         if types.is_struct(kind):
             children = dict(zip((field.name for field in array.type), array.flatten()))
+            if children.keys() == {"bytes", "path"}:  # Hugging Face's files often have no path.
+                children["path"] = children["path"].cast(pa.string()).fill_null("")
+                kind = pa.struct([kind.field("bytes"), pa.field("path", pa.string())])
             return {
                 field.name: _Converter(
                     self._options, (*self._path, field.name), self._fault
@@ -130,6 +134,11 @@ class _Converter:
             return self._fixed_list(array, kind)
         if (dtype := _dtype(kind)) is not None:
             return self._numbers(array, dtype)
+        if array.null_count and self._fill is not NO_FILL:
+            with contextlib.suppress(ValueError, TypeError, pa.ArrowException):
+                array = array.fill_null([] if types.is_map(kind) else self._fill)
+        if array.null_count:
+            self._unfilled(self._nulls(array), "None")
         return array
 
     def _nulls(self, array: Any) -> Ids:

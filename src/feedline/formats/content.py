@@ -85,10 +85,11 @@ class Content:
                 break
         return b"".join(pieces)
 
-    def pieces(self) -> Iterator[tuple[bytes, int]]:
+    def pieces(self, limited: bool = True) -> Iterator[tuple[bytes, int]]:
         """All of it in order, each piece with the number of the file's bytes before it."""
         for data, before in self._decode(self._first()):
-            self.require_modest(before.given, before.taken)
+            if limited:
+                self.require_modest(before.given, before.taken)
             yield data, before.taken
 
     @property

@@ -1,5 +1,6 @@
 """CSV and TSV, in parts of about a megabyte that end where a record does."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -18,7 +19,7 @@ from feedline.formats.csv_dialect import sniff
 from feedline.formats.csv_types import Evidence
 from feedline.formats.encoding import Text, reopened, scan_text
 from feedline.formats.file import File
-from feedline.formats.index import Index, Progress, indexes
+from feedline.formats.index import Index, indexes
 from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 from feedline.formats.reader import differing
@@ -101,6 +102,8 @@ def _parse(data: bytes, facts: dict[str, Any], odd_rows: list[Any] | None = None
     blank = None
     for column in table.columns:
         empty = pc.equal(pc.utf8_trim(column, " \t\x1a"), "")
+        if len(names) == 1:  # A lone "" is a value, as pandas writes a null there.
+            empty = pc.and_(empty, pc.not_equal(column, ""))
         blank = empty if blank is None else pc.and_(blank, empty)
         if not pc.any(blank).as_py():
             return table
@@ -123,6 +126,8 @@ def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
             count = 0
             for start, data, line in _parts(runs, facts, dialect.lines + 1, file):
                 table = _checked(data, facts, line, file)
+                if options.quoted is None and _hides_rows(data, table.num_rows, facts):
+                    raise _BadQuotes
                 for evidence, values in zip(columns, table.columns):
                     evidence.add(values, count)
                 places.append((start, len(data)))
@@ -138,6 +143,15 @@ def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
     ranges, counts = np.array(places, np.int64).reshape(-1, 2), np.array(rows, np.int64)
     sizes = ranges[:, 1] + 4 * len(names) * counts
     return Index(facts, {"ranges": ranges, "rows": counts, "bytes": sizes})
+
+
+def _hides_rows(data: bytes, rows: int, facts: dict[str, Any]) -> bool:
+    """Whether two stray quotation marks in TSV join lines that each have all their fields."""
+    tabs = len(facts["names"]) - 1
+    if not (facts["quoted"] and facts["delimiter"] == "\t" and tabs and b'"' in data):
+        return False
+    lines = [line for line in data.split(b"\n") if line.strip()]
+    return len(lines) > rows and all(line.count(b"\t") == tabs for line in lines)
 
 
 def _checked(data: bytes, facts: dict[str, Any], line: int, file: File) -> Any:
@@ -167,15 +181,20 @@ def _checked(data: bytes, facts: dict[str, Any], line: int, file: File) -> Any:
 
 class _Delimited(PartReader):
     def __init__(self, listing: Listing, options: Options, usual: str) -> None:
-        def scan(file: File, progress: Progress) -> Index:
-            quoted = options.quoted is not False
-            return scan_text(
-                file, options.encoding, progress, lambda t: _scan(t, usual, quoted, options)
+        def scanned(quoted: bool | None) -> list[Index]:
+            chosen = dataclasses.replace(options, quoted=quoted)
+            inner = functools.partial(
+                _scan, usual=usual, quoted=quoted is not False, options=chosen
+            )
+            settings = ["csv", usual, options.encoding, options.delimiter, options.header, quoted]
+            return indexes(
+                files, lambda f, seen: scan_text(f, options.encoding, seen, inner), settings
             )
 
         files = [entry.file() for entry in listing.entries]
-        settings = [usual, options.encoding, options.delimiter, options.header, options.quoted]
-        found = indexes(files, scan, ["csv", *settings])
+        found = scanned(options.quoted)
+        if len({index.facts["quoted"] for index in found}) > 1:  # Shards are written alike.
+            found = scanned(False)
         self._facts = [index.facts for index in found]
         self._contents = [reopened(file, facts) for file, facts in zip(files, self._facts)]
         self._ranges = [index.arrays["ranges"] for index in found]
@@ -228,6 +247,9 @@ def _column_types(
         for name in options.columns or {**names, **numbers}:
             if name not in names or name not in numbers:
                 raise differing(first, file, f"only one has the column {name!r}")
+        for name in chosen:
+            if facts["names"].count(name) > 1:
+                raise ValueError(f"{file} has two columns named {name!r}. Choose others, or rename")
         for name, number in numbers.items():
             counts, examples = facts["columns"][number]
             origin = str(file), facts["delimiter"]

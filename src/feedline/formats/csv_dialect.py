@@ -7,6 +7,7 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
+from feedline.formats.csv_types import MISSING
 from feedline.formats.options import Options
 
 _DELIMITERS = ",;\t|"
@@ -41,18 +42,18 @@ def sniff(head: str, file: object, usual: str, quoted: bool, options: Options) -
     skipped = options.header - 1 if type(options.header) is int else int(bool(stated))
     candidates = options.delimiter or (stated[1] if stated else usual + _DELIMITERS)
     samples = {each: _rows(head, each, quoted, skipped) for each in candidates}
-    delimiter = max(samples, key=lambda each: _merit(samples[each], each))
-    if not _merit(samples[delimiter], delimiter)[0]:
-        delimiter = candidates[0]
+    delimiter = max(samples, key=lambda each: _merit(samples[each], each, options.header))
     if not (rows := samples[delimiter]):
+        if head.split("\n", skipped)[-1].strip(f'{_DELIMITERS}" \r\n\x1a') and len(head) > 2**17:
+            raise ValueError(
+                f"the first row of {file} is too long to tell its layout. Add a header"
+            )
         return None
     if options.header is False or isinstance(options.header, list):
         names = options.header or [f"column{number}" for number in range(len(rows[0].cells))]
         return Dialect(delimiter, names, skipped, all(row.spaced for row in rows))
-    header = rows[0] if options.header else _find_header(rows, file)
-    for name, count in collections.Counter(filter(None, header.cells)).items():
-        if count > 1:
-            raise ValueError(f"{file} has two columns named {name!r}. Rename one")
+    rows = _evened(rows)
+    header = rows[0] if options.header else _find_header(rows, file, delimiter == candidates[0])
     return Dialect(delimiter, header.cells, header.last_line, header.spaced)
 
 
@@ -85,51 +86,86 @@ def _width(rows: list[_Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def _merit(rows: list[_Row], delimiter: str) -> tuple[float, ...]:
-    width = _width(rows)
-    fitting = [row for row in rows if len(row.cells) == width]
-    if width < 2:
+def _merit(rows: list[_Row], delimiter: str, header: Any) -> tuple[float, ...]:
+    width = _width(rows := _evened(rows))
+    stated = len(rows[0].cells) if rows and type(header) is int else None
+    if width < 2 or (len(header) if isinstance(header, list) else stated or width) != width:
         return (0,)
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for row in fitting for cell in row.cells)
-    return len(fitting) / len(rows), numbers / len(fitting) / width
+    # Tabs and semicolons are rarer within values than commas.
+    return sum(len(row.cells) == width for row in rows) / len(rows), delimiter in "\t;"
 
 
-def _find_header(rows: list[_Row], file: object) -> _Row:
+def _evened(rows: list[_Row]) -> list[_Row]:
+    """Some writers end only the header with a delimiter, and some all rows but the header."""
+    if len(rows) < 2:
+        return rows
+    header, width = rows[0].cells, _width(rows[1:])
+    if len(header) == width + 1 and not header[-1] and all(header[1:-1]) and width > 1:
+        return [rows[0]._replace(cells=header[:-1]), *rows[1:]]
+    if len(header) == width - 1 > 1 and not any(row.cells[-1] for row in rows[1:]):
+        return [rows[0]._replace(cells=[*header, ""]), *rows[1:]]
+    return rows
+
+
+def _stands_out(row: _Row, below: list[_Row]) -> bool:
+    """Whether it has a word above a column of numbers."""
+    columns = zip(*(each.cells for each in below if len(each.cells) == len(row.cells)))
+    for cell, column in zip(row.cells, columns):
+        numeric = [bool(_NUMBER.fullmatch(each)) for each in column if each not in MISSING]
+        is_word = re.search(r"[^\W\d]", cell) and not (cell in MISSING or _NUMBER.fullmatch(cell))
+        if is_word and sum(numeric) > len(numeric) / 2:
+            return True
+    return False
+
+
+def _data_in(row: _Row, below: list[_Row]) -> str | None:
+    """A value that a header would hardly have."""
+    for cell, *column in zip(
+        row.cells, *(b.cells for b in below if len(b.cells) == len(row.cells))
+    ):
+        if cell and cell in column:
+            return str(cell)
+    numbers = [cell for cell in row.cells if _NUMBER.fullmatch(cell)]
+    counts_up = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
+    years = all(re.fullmatch(r"(19|20)\d\d", n) for n in numbers) and sorted({*numbers}) == numbers
+    return None if not numbers or counts_up or (years and len(numbers) > 1) else numbers[0]
+
+
+def _find_header(rows: list[_Row], file: object, delimiter_is_usual: bool) -> _Row:
     width = _width(rows)
     start = next((n for n, row in enumerate(rows) if not _is_title(row, rows[n + 1 :], width)), 0)
-    header, below = rows[start], [row.cells for row in rows[start + 1 :] if len(row.cells) == width]
-    numeric = [bool(_NUMBER.fullmatch(cell)) for cell in header.cells]
-    columns = [[bool(_NUMBER.fullmatch(c)) for c in column if c] for column in zip(*below)]
-    stands_out = any(not mine and sum(rest) > len(rest) / 2 for mine, rest in zip(numeric, columns))
-    numbers = [cell for cell, is_number in zip(header.cells, numeric) if is_number]
-    counts_up = (
-        all(map(str.isdigit, numbers))
-        and len(numbers) > 1
-        and (
-            all(int(b) - int(a) == 1 for a, b in itertools.pairwise(numbers))
-            and (numbers[0] == "0" or len(numbers[0]) == 4)
-        )
-    )
-    skips_cells = any(row.filled > 1 and len(row.cells) >= width - 1 for row in rows[:start])
-    is_set_apart = start and header.first_line > rows[start - 1].last_line + 1
-    if stands_out or not ((numbers and not counts_up) or (skips_cells and not is_set_apart)):
+    header, below = rows[start], rows[start + 1 :]
+    if _stands_out(header, below):
         return header
-    if start:
-        before = rows[start - 1]
+    value = _data_in(header, below)
+    if not start:
+        if value is None:
+            return header
         raise ValueError(
-            f"in {file}, line {before.first_line} has {len(before.cells)} fields and the rows "
-            f"below have {width}, so the header is unclear. Give its line, as in "
-            f"header={header.first_line}, or check delimiter= and decimal="
+            f"line {header.first_line} of {file} looks like data, not a header: it has {value!r}. "
+            f"Give header=False or a list of names if it is data, else header={header.first_line}"
         )
+    above = rows[start - 1]
+    is_phrase = " " in above.cells[0] or above.spaced
+    is_set_apart = header.first_line > above.last_line + 1
+    if value is None and (
+        is_set_apart or is_phrase or (len(above.cells) == 1 and delimiter_is_usual)
+    ):
+        return header
     raise ValueError(
-        f"line {header.first_line} of {file} looks like data, not a header: it has {numbers[0]!r}. "
-        f"Give header=False or a list of names if it is data, else header={header.first_line}"
+        f"in {file}, line {above.first_line} has {above.filled} fields and the rows below have "
+        f"{width}, so the header is unclear. Give the number of its line, as in "
+        f"header={above.first_line}, or check delimiter= and decimal="
     )
 
 
 def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
     """Spreadsheets pad a title with delimiters, to the width of the table."""
     if len(row.cells) != width:
+        return True
+    if row.spaced and below and not any(each.spaced for each in below):
+        return not _stands_out(row, below) or _stands_out(below[0], below[1:])
+    if below and below[0].first_line > row.last_line + 1 and _stands_out(below[0], below[1:]):
         return True
     fullest = max((each.filled for each in below[:8]), default=0)
     return bool(row.cells[0]) and row.filled < fullest and row.filled <= max(1, fullest // 2)

@@ -12,7 +12,7 @@ from feedline import checks
 from feedline.formats.table import Faults
 
 _NANS = ("NaN", "nan", "NAN")
-_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N", *_NANS)
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N", *_NANS)
 _SPACES = " \t\xa0\u202f"
 _GROUPING = "\xa0\u202f'\u2019"
 _SIGN = "[-+\u2212]?"
@@ -46,7 +46,7 @@ class Evidence:
     def add(self, values: Any, first_row: int) -> None:
         self.counts["written"] += _count(pc.not_equal(values, ""))
         values = pc.utf8_trim(values, _SPACES)
-        present = pc.invert(pc.is_in(values, pa.array(_MISSING)))
+        present = pc.invert(pc.is_in(values, pa.array(MISSING)))
         filled, counts = _count(present), self.counts
         counts["filled"] += filled
 
@@ -92,6 +92,7 @@ def usual_mark(columns: Mapping[str, Evidence]) -> str | None:
         for each in columns.values()
         for mark, other in (".,", ",.")
         if each.fits(mark) and not each.fits(other) and not each.fits(f"whole {mark}")
+        if mark == "." or each.examples.get("has ,", [""])[-1] == ";"
     }
     return marks.pop() if len(marks) == 1 else None
 
@@ -124,7 +125,7 @@ def decide(
             marks = list(usual or plain or "")
         elif marks == [","] and has == ["."] and usual != ",":
             return ColumnType(stated or "string")  # such as 192.168.100.200
-        elif marks == [","] and delimiter == ",":
+        elif marks == [","] and delimiter != ";":  # 3,10 may be a list of labels.
             marks = []
         if not marks:
             raise ValueError(
@@ -142,7 +143,7 @@ def convert(name: str, values: Any, column: ColumnType, faults: Faults) -> Any:
     if kind == "string":
         return values
     values = pc.utf8_trim(values, _SPACES)
-    missing = pc.is_in(values, pa.array(_MISSING))
+    missing = pc.is_in(values, pa.array(MISSING))
     pattern = "^(?i:true|false|0|1)$" if kind == "bool" else _PATTERNS[mark][kind == "float64"]
     fits = pc.match_substring_regex(values, pattern)
     for row in np.flatnonzero(pc.invert(pc.or_(fits, missing)).fill_null(False)).tolist():

@@ -66,7 +66,11 @@ def scan_text(
     known = encoding or _by_first_bytes(head, file)
     content = dataclasses.replace(raw, encoding=None if known in ("utf-8", "utf-8-sig") else known)
     head = content.read(0, _HEAD_BYTES)
-    content.bare_returns = b"\r" in head[:-1] and b"\n" not in head
+    content.bare_returns = (
+        bool(re.match(rb"[^\n\r]*\r+[^\n\r]", head))
+        and b"\r\n" not in head
+        and head.count(b"\r") > head.count(b"\n")
+    )
     try:
         index = scan(Text(content, progress, known is not None))
     except _NotUtf8:

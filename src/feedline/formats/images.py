@@ -1,5 +1,6 @@
 """A folder of images, with a subfolder for each class."""
 
+import collections
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +12,15 @@ from feedline import _native
 from feedline.datasets.ragged import Ragged
 from feedline.formats import limits
 from feedline.formats.file import File
+from feedline.formats.kinds import SPLIT
 from feedline.formats.listing import Entry, Listing, normal
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
 from feedline.formats.remote import shown
 from feedline.formats.table import Faults, Runs, Table, end_to_end
+from feedline.plan.randomness import digest
 from feedline.tensors import Ids
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _DOWNLOADS = 16
 
 
@@ -38,9 +40,12 @@ class _Images(Reader):
             self._sizes = np.array([file.size for file in files], np.int64)
             self._versions = Ragged.from_list([file.version for file in files])
         names = _class_names(listing)
-        self.classes = (
-            sorted({*filter(None, names), *map(normal, listing.subfolders)}) if any(names) else []
-        )
+        found = {*names, *map(normal, listing.empty_subfolders)} if any(names) else set()
+        self.classes = options.classes or sorted(found)
+        for name in sorted({*names} - {*self.classes}) if options.classes else ():
+            raise ValueError(
+                f"{listing.shown} has images of the class {name!r}, which classes lacks"
+            )
         numbers = {name: number for number, name in enumerate(self.classes)}
         self.labels = np.array([numbers.get(name, 0) for name in names], np.int64)
         listed = "/".join(normal(entry.name) for entry in entries)
@@ -73,6 +78,15 @@ class _Images(Reader):
     def locate(self, index: int) -> str:
         return shown(os.fsdecode(self._paths[index]))
 
+    def checksum(self) -> str:
+        """Of the sizes alone."""
+        every = np.arange(len(self), dtype=np.int64)
+        return digest(
+            self._sizes if self._remote else _native.file_sizes(self._paths._take(every).values())
+        )
+
+    stamp = checksum
+
     def identity(self) -> Ids:
         return np.array([self._checksum], np.int64)
 
@@ -94,7 +108,7 @@ def _load(paths: list[bytes], faults: Faults) -> Runs:
 def _class_names(listing: Listing) -> list[str]:
     """The first folder below the one that was named, or else the one that the file is in."""
     names = [
-        normal(os.path.basename(os.path.dirname(shown(entry.path))))
+        normal(entry.matched or os.path.basename(os.path.dirname(shown(entry.path))))
         if entry.folders is None
         else normal("".join(entry.folders[:1]))
         for entry in listing.entries
@@ -104,11 +118,15 @@ def _class_names(listing: Listing) -> list[str]:
             f"{shown(listing.entries[names.index('')].path)} lies beside the class folders, so it "
             "has no label. Move it, or read only those folders with a pattern ending in /*/*"
         )
-    deep = {e.folders[0] for e in listing.entries if e.folders and len(e.folders) > 1}
-    if len(splits := sorted(name for name in deep if name.lower() in _SPLITS)) > (len(deep) > 2):
+    inner = collections.defaultdict[str, set[str]](set)
+    for folders in filter(None, {entry.folders for entry in listing.entries}):
+        inner[folders[0]].update(folders[1:2])
+    deep = sorted(name for name, below in inner.items() if below)
+    splits = [name for name in deep if SPLIT.search(name)]
+    if len(splits) > (len(deep) > 2) or (len(inner) == 1 and len(inner["".join(deep)]) > 1):
         raise ValueError(
-            f"the folders in {listing.shown} look like splits, not classes: {splits}. Read one of "
-            "them, or all with a pattern ending in /*/*/*"
+            f"the folders {splits or deep} in {listing.shown} look like splits or wrappers, not "
+            "classes. Read one of them, or end the path in /* if they are the classes"
         )
     return names
 

@@ -3,6 +3,7 @@
 import collections
 import re
 
+from feedline import checks
 from feedline.formats.content import Content
 from feedline.formats.listing import Entry, Listing
 from feedline.formats.remote import shown
@@ -33,8 +34,9 @@ _MAGIC = {
     rb"II\*\0|MM\0\*|BM....\0{4}|....ftypavif",
     "jsonl": rb'(?:\xef\xbb\xbf)?\{\s*"',
 }
+SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|dev|test|t10k)(ing|id|idation)?(?![a-z])")
 _PAPERWORK = re.compile(
-    r"(readme|licen[sc]e|notice|changelog)\b.*|(dataset_infos?|dataset_dict|state)\.json"
+    r"(readme|licen[sc]e|notice|changelog)(\..*)?|(dataset_infos?|dataset_dict|state)\.json"
     r"|_(success|metadata|common_metadata|started_.*|committed_.*)",
     re.IGNORECASE,
 )
@@ -42,7 +44,7 @@ _PAPERWORK = re.compile(
 
 def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
     entries = [e for e in listing.entries if e.is_named or not _is_paperwork(e.name)]
-    kinds = [_by_name(entry.name) for entry in entries]
+    kinds = [by_name(entry.name) for entry in entries]
     if format is None:
         if not any(kinds) or "images" in kinds or any(entry.is_named for entry in entries):
             kinds = [kind or _by_content(entry) for kind, entry in zip(kinds, entries)]
@@ -51,11 +53,28 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
         kinds = [format] * len(entries)
     if format != "images":
         # Part of a set of shards in a compression that is not read must not just be left out.
-        kinds = [k or _by_name(e.name.rpartition(".")[0], e.name) for k, e in zip(kinds, entries)]
+        kinds = [k or by_name(e.name.rpartition(".")[0], e.name) for k, e in zip(kinds, entries)]
     chosen = [entry for entry, kind in zip(entries, kinds) if kind == format or entry.is_named]
     if not chosen:
         raise FileNotFoundError(f"there are no data files in {listing.shown}")
+    # A download is often left beside what was unpacked from it.
+    paths = {entry.path for entry in chosen if not entry.is_named}
+    chosen = [e for e in chosen if not (e.path[-3:].lower() == ".gz" and e.path[:-3] in paths)]
+    if format != "images":
+        _warn_if_unrelated(listing, format, chosen)
     return format, chosen
+
+
+def _warn_if_unrelated(listing: Listing, format: str, entries: list[Entry]) -> None:
+    found = {"/".join([*e.folders, e.name]) for e in entries if e.folders is not None}
+    splits = {match[1].lower(): name for name in sorted(found) if (match := SPLIT.search(name))}
+    stems = {re.sub(r"\d+", "", name): name for name in sorted(found)}
+    examples = splits if len(splits) > 1 or format != "npy" else stems
+    if len(examples) > 1 and not any(re.search(r"\d\.npy", name) for name in examples.values()):
+        checks.warn(
+            f"{' and '.join(list(examples.values())[:2])} in {listing.shown} are joined "
+            "as shards of one set. Choose files with a pattern, or end it in /* if that is meant"
+        )
 
 
 def is_image(data: bytes) -> bool:
@@ -63,11 +82,11 @@ def is_image(data: bytes) -> bool:
 
 
 def _is_paperwork(name: str) -> bool:
-    return bool(_PAPERWORK.fullmatch(name)) and _by_name(name) in (None, "text", "jsonl")
+    return bool(_PAPERWORK.fullmatch(name)) and by_name(name) in (None, "text", "jsonl")
 
 
-def _by_name(name: str, compressed: str | None = None) -> str | None:
-    if compressed is not None and not compressed.lower().endswith((".zst", ".xz", ".bz2")):
+def by_name(name: str, compressed: str | None = None) -> str | None:
+    if compressed is not None and not compressed.lower().endswith((".zst", ".xz", ".bz2", ".zip")):
         return None
     name = name.lower().removesuffix(".gz")
     if "idx" in name and re.search(r"idx\d-(u?byte|int|float|double|short)$", name):
@@ -93,9 +112,11 @@ def _only_format(listing: Listing, entries: list[Entry], kinds: list[str | None]
         raise FileNotFoundError(f"there are no data files in {listing.shown}")
     if unknown := [e for e, kind in zip(entries, kinds) if not kind and (e.is_named or not counts)]:
         raise ValueError(f"cannot tell the format of {shown(unknown[0].path)}. {fix}")
-    format, most = counts.most_common(1)[0]
-    if not any(entry.is_named for entry in entries) and counts["images"] == most:
-        return "images"  # Captions and lists of labels often lie beside them.
+    format = counts.most_common(1)[0][0]
+    # Captions and lists of labels often lie beside images.
+    rivals = [count / 2 if kind in ("text", "jsonl") else count for kind, count in counts.items()]
+    if not any(entry.is_named for entry in entries) and counts["images"] >= max(rivals):
+        return "images"
     if len(counts) > 1:
         examples = {kind: entry.name for kind, entry in zip(kinds, entries) if kind}
         found = ", ".join(f"{counts[kind]} {kind} ({name})" for kind, name in examples.items())

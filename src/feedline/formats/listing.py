@@ -26,6 +26,8 @@ class Entry(NamedTuple):
     """Whether the user gave this very path."""
     remote: Remote | None = None
     info: Mapping[str, Any] | None = None
+    matched: str | None = None
+    """The folder above it that a pattern matched."""
 
     @property
     def name(self) -> str:
@@ -38,8 +40,8 @@ class Entry(NamedTuple):
 class Listing:
     def __init__(self, path: Any, storage_options: Mapping[str, Any] | None) -> None:
         self.entries: list[Entry] = []
-        self.subfolders: set[str] = set()
-        """The folders directly within those that were named, empty ones too."""
+        self.empty_subfolders: set[str] = set()
+        """The empty folders directly within those that were named."""
         self._options, self._remotes = storage_options or {}, dict[str, Remote]()
         given = _paths(path)
         self.shown = shown(given[0]) + (f" and {len(given) - 1} more" if given[1:] else "")
@@ -60,26 +62,28 @@ class Listing:
         fixed = len(os.path.dirname(re.split(r"[*?[]", path)[0]))
         matches = [m for m in glob.glob(path, recursive=True) if _is_data(m[fixed:])]
         found = {}
-        for match in matches:
-            inside = (
-                self._walk(match, None, set()) if os.path.isdir(match) else [Entry(match, None)]
-            )
+        for match in sorted(matches):
+            inside = self._matched(match) if os.path.isdir(match) else [Entry(match, None)]
             found.update({entry.path: entry for entry in inside})
         if not found:
             raise FileNotFoundError(f"no file matches {path}")
         return [found[each] for each in sorted(found, key=_order)]
+
+    def _matched(self, folder: str) -> Iterator[Entry]:
+        for entry in self._walk(folder, None, set()):
+            yield entry._replace(matched=os.path.basename(folder))
 
     def _walk(
         self, folder: str, folders: tuple[str, ...] | None, above: set[str]
     ) -> Iterator[Entry]:
         with os.scandir(folder) as listed:
             entries = [entry for entry in listed if _is_data(entry.name)]
+        if not entries and folders and len(folders) == 1:
+            self.empty_subfolders.add(folders[0])
         for entry in sorted(entries, key=lambda entry: normal(entry.name)):
             if not entry.is_dir():
                 yield Entry(entry.path, folders)
             elif (real := os.path.realpath(entry.path)) not in above:  # or links would go round
-                if folders == ():
-                    self.subfolders.add(entry.name)
                 below = None if folders is None else (*folders, entry.name)
                 yield from self._walk(entry.path, below, above | {real})
 

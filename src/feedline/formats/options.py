@@ -15,6 +15,7 @@ _APPLIES_TO = {
     "encoding": _TEXT_FORMATS,
     "types": _TEXT_FORMATS[:3],
     "keep_blank": ("text",),
+    "classes": ("images",),
     **dict.fromkeys(("delimiter", "decimal", "header", "quoted"), _TEXT_FORMATS[:2]),
 }
 NO_FILL: Any = type("NoFill", (), {})
@@ -31,9 +32,11 @@ class Options:
     header: Any
     quoted: bool | None
     keep_blank: bool
+    classes: Any
 
     def __post_init__(self) -> None:
         self.columns = None if self.columns is None else _names("columns", self.columns)
+        self.classes = None if self.classes is None else _names("classes", self.classes)
         for value in self.fill.values() if isinstance(self.fill, Mapping) else [self.fill]:
             if not (value is None or np.isscalar(value) or (isinstance(value, list) and not value)):
                 raise TypeError(

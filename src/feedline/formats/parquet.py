@@ -3,7 +3,7 @@
 import contextlib
 import os
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from feedline.formats.arrow_reader import (
 )
 from feedline.formats.file import File, Seekable
 from feedline.formats.index import Index, indexes
-from feedline.formats.listing import Listing
+from feedline.formats.listing import Entry, Listing
 from feedline.formats.options import Options
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 16}
@@ -71,10 +71,15 @@ def _repeats(chunk: Any) -> bool:
     return bool(pages < 3 * chunk.num_values + 4096)
 
 
+def _folders(entry: Entry) -> Sequence[str]:
+    by_pattern = entry.folders is None and not entry.is_named
+    return entry.path.split("/")[:-1] if by_pattern else entry.folders or ()
+
+
 def _partitions(listing: Listing) -> list[dict[str, Any]]:
     """The columns that folders named `key=value` stand for, if all files have the same keys."""
     unquote = urllib.parse.unquote
-    split = ([name.partition("=") for name in entry.folders or ()] for entry in listing.entries)
+    split = ([name.partition("=") for name in _folders(entry)] for entry in listing.entries)
     found = [{unquote(key): unquote(text) for key, sign, text in each if sign} for each in split]
     columns: list[dict[str, Any]] = [{} for _ in found]
     for key in found[0] if all(each.keys() == found[0].keys() for each in found) else ():

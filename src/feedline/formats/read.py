@@ -31,6 +31,7 @@ def read(
     header: int | bool | Sequence[str] | None = None,
     quoted: bool | None = None,
     keep_blank: bool = False,
+    classes: Sequence[str] | None = None,
 ) -> Dataset:
     """Indexable data with dict samples, from a file, folder, pattern, URL or a list of them.
 
@@ -41,7 +42,7 @@ def read(
     window: how many rows a shuffle mixes at a time, where files are decoded in blocks.
     storage_options: for fsspec.
 
-    The rest settle what a text file leaves open. Errors say when one is needed.
+    The rest settle what the files leave open. Errors say when one is needed.
 
     encoding: UTF-8, UTF-16 and Windows-1252 are found without it.
     types: str, int, float or bool, by column of a CSV or JSON Lines file.
@@ -49,13 +50,16 @@ def read(
         quotation marks enclose values.
     header: the number of a CSV file's header line, from 1; or False, or the names, if it has none.
     keep_blank: give a text file's blank lines as rows.
+    classes: an image folder's classes in the order of their labels, such as another folder's.
     """
     checks.one_of("format", format, (None, *kinds.FORMATS))
     window = None if window is None else checks.whole("window", window, 1)
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
     names: Any = columns
-    options = Options(names, fill, encoding, types, delimiter, decimal, header, quoted, keep_blank)
+    options = Options(
+        names, fill, encoding, types, delimiter, decimal, header, quoted, keep_blank, classes
+    )
     listing = Listing(path, storage_options)
     format, listing.entries = kinds.choose(listing, format)
     options.require_fit(format)

@@ -1,6 +1,7 @@
 """What each format provides."""
 
 import abc
+import zlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ from feedline.batch.columns import offsets_of
 from feedline.formats.file import File
 from feedline.formats.table import Table
 from feedline.tensors import Ids
+
+_READ_BYTES = 2**24
 
 
 class Reader(abc.ABC):
@@ -49,6 +52,18 @@ class Reader(abc.ABC):
     def locate(self, index: int) -> str:
         which, rows = self.split(np.array([index]))
         return self.place(int(which[0]), int(rows[0]))
+
+    def stamp(self) -> str:
+        return (
+            f"{zlib.crc32(repr([(file.size, file.version) for file in self.files]).encode()):08x}"
+        )
+
+    def checksum(self) -> str:
+        total = 0
+        for file in self.files:
+            for start in range(0, file.size, _READ_BYTES):
+                total = zlib.crc32(file.read(start, _READ_BYTES), total)
+        return f"{total:08x}"
 
     def identity(self) -> Ids:
         """What must be the same for a saved state to fit. Not paths: data may be moved."""

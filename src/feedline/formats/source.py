@@ -72,6 +72,12 @@ class Files(Source):
     def locate(self, row: Rows) -> str:
         return self.reader.locate(int(row.ids[0]))
 
+    def stamp(self) -> str:
+        return self.reader.stamp()
+
+    def checksum(self) -> str:
+        return self.reader.checksum()
+
     def reopen(self) -> None:
         if self._window:
             self._window.clear()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from feedline import _native
-from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of, samples_of
+from feedline.batch.columns import Columns, Form, Record, Slices, Typed, offsets_of, samples_of
 from feedline.batch.structure import Layout
 from feedline.tensors import Array, Ids, heap
 
@@ -101,7 +101,7 @@ def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
         return Record(Layout(dict, tuple(first)), fields, len(rows))
     if not isinstance(first, Runs | Lists):
         taken = [iter(c.take(rows[which == n]).to_pylist()) for n, c in enumerate(columns)]
-        return [next(taken[number]) for number in which.tolist()]
+        return Typed((next(taken[number]) for number in which.tolist()), None)
     values, starts, lengths = zip(*(column[:3] for column in columns))
     firsts, counts = gathered(starts, which, rows), gathered(lengths, which, rows)
     if isinstance(first, Runs):
@@ -109,7 +109,10 @@ def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
     offsets = offsets_of(counts)
     places = np.arange(offsets[-1]) + (firsts - offsets[:-1]).repeat(counts)
     items = list(samples_of(pick(values, which.repeat(counts), places)))
-    return [items[a:b] for a, b in itertools.pairwise(offsets.tolist())]
+    while isinstance(first, Lists):
+        first = first.items
+    dtype = first.dtype if isinstance(first, np.ndarray) else None
+    return Typed((items[a:b] for a, b in itertools.pairwise(offsets.tolist())), dtype)
 
 
 def gathered(arrays: Sequence[Array], which: Ids, rows: Ids) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline import checks
 from feedline.batch.columns import Slices
 from feedline.datasets.ragged import Ragged
 from feedline.formats import limits
@@ -88,6 +89,11 @@ class _Shards(Reader):
         self.seekable = all(content.is_seekable for content in self._contents)
         self._options = options
         ranges = _fields(found)
+        if len(numbered_fields := [name for name in ranges if name[0].isdigit()]) > len(self):
+            checks.warn(
+                f"A sample's key ends at the first dot of a name, so {listing.shown} has only "
+                f"{len(self)} samples, with fields like {numbered_fields[0]!r}. Rename them"
+            )
         chosen = options.chosen([_KEY, *ranges], listing.shown)
         self._ranges = {name: ranges[name] for name in chosen if name != _KEY}
         self.schema = {name: _KINDS.get(name.rpartition(".")[2], "bytes") for name in chosen}

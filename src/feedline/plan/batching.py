@@ -16,18 +16,11 @@ class Batching(NamedTuple):
     world_size: int
 
     @classmethod
-    def checked(cls, batch_size: Any, last: str, shard: Any) -> "Batching":
+    def checked(cls, batch_size: Any, last: str, shard: tuple[int, int]) -> "Batching":
         # Ready batches are planned as batches of one record.
         size = 1 if batch_size is None else checks.whole("batch_size", batch_size, 1)
         checks.one_of("last", last, ("keep", "drop", "fill", "wrap"))
-        if shard is None:
-            return cls(size, last, 0, 1)
-        if not isinstance(shard, tuple | list) or len(shard) != 2:
-            raise TypeError(f"shard must be (rank, world_size), not {checks.brief(shard)}")
-        rank, world_size = checks.whole("rank", shard[0]), checks.whole("world_size", shard[1], 1)
-        if rank >= world_size:
-            raise ValueError(f"shard={shard}: ranks count from 0, so rank must be below world_size")
-        return cls(size, last, rank, world_size)
+        return cls(size, last, *shard)
 
     @property
     def stride(self) -> int:

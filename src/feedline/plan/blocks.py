@@ -5,7 +5,6 @@ next row of lane `p % lanes`, and each lane shuffles the rows of a few blocks at
 R takes the positions r, r + R, ..., so where R divides the lanes it sees only 1/R of the blocks.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import offsets_of
 from feedline.plan.randomness import derive, digest
+from feedline.plan.task import runs_of
 from feedline.tensors import Ids
 
 SCATTERED_READS = (
@@ -56,13 +56,10 @@ class BlockShuffle:
         by_lane = np.argsort(lanes.astype(np.uint8), kind="stable")
         places = (self._lane_starts[lanes] + depths)[by_lane]
         windows = np.searchsorted(self._cuts, places, side="right") - 1
-        changes = (np.flatnonzero(np.diff(windows)) + 1).tolist()
-        for first, last in itertools.pairwise([0, *changes, len(places)] if len(places) else []):
-            start, stop = self._cuts[windows[first] : windows[first] + 2].tolist()
+        for window, run in runs_of(windows):
+            start, stop = self._cuts[window : window + 2].tolist()
             key = derive(self._key, "window", start)
-            places[first:last] = start + _native.permute(
-                key, stop - start, places[first:last] - start
-            )
+            places[run] = start + _native.permute(key, stop - start, places[run] - start)
         ids = np.empty_like(places)
         ids[by_lane] = places + self._shifts[np.searchsorted(self._firsts, places, "right") - 1]
         return ids

@@ -65,6 +65,15 @@ class _Shuffled(Order):
         return _native.permute(derive(self.seed, "shuffle", epoch), self.rows, positions)
 
 
+class _ShuffledWithin(Order):
+    """For data that shuffles itself."""
+
+    name = "shuffled within"
+
+
+SHUFFLED_WITHIN = object()
+
+
 class _ShuffledBlocks(Order):
     def __init__(self, rows: int, seed: int, blocks: Blocks) -> None:
         super().__init__(rows, seed)
@@ -150,6 +159,8 @@ class _Computed(Order):
 
 
 def choose_order(rows: int, blocks: Blocks | None, seed: int, shuffle: bool, order: Any) -> Order:
+    if order is SHUFFLED_WITHIN:
+        return _ShuffledWithin(rows, seed)
     if order is None:
         if shuffle and blocks:
             return _ShuffledBlocks(rows, seed, blocks)

@@ -1,6 +1,7 @@
 """A run of consecutive batches: the unit of planning and of hand-off to workers."""
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,13 @@ class Rows(NamedTuple):
 
     def at(self, ids: Ids) -> "Rows":
         return Rows(ids, self.epochs, self.positions, self.seed)
+
+
+def runs_of(values: Ids) -> list[tuple[int, slice]]:
+    """Each stretch of equal values, with that value."""
+    changes = (values[1:] != values[:-1]).nonzero()[0].tolist()
+    cuts = [0, *(change + 1 for change in changes), len(values)]
+    return [(int(values[a]), slice(a, b)) for a, b in itertools.pairwise(cuts) if a < b]
 
 
 class RawBlocks(NamedTuple):

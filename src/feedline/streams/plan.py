@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.datasets.base import Source
 from feedline.datasets.reading import Reading
-from feedline.datasets.streamed import Origin, last_sift
+from feedline.datasets.streamed import last_sift
 from feedline.execute.protocol import Executor
 from feedline.plan import state
 from feedline.plan.batching import Batching
@@ -47,7 +47,6 @@ class StreamPlan:
         prefetch: int | None,
     ) -> None:
         origin = reading.origin
-        _require_shardable(origin, batching)
         self._batching, self._reading = batching, reading
         self._own_parts = reading.world_size > 1
         self._sifts = last_sift(source) is not None
@@ -72,7 +71,7 @@ class StreamPlan:
 
     def _reset(self) -> None:
         self._tape = Tape(self._reading, self._options)
-        self._sifter = Sifter(self._tape, self._reading.seed, self._sifts, self._reading.rank << 44)
+        self._sifter = Sifter(self._tape, self._reading.seed, self._sifts, self._reading.rank)
         self._backlog = Backlog(self._sifter)
         self._expected: tuple[Cursor, Executor] | None = None
         self._process = os.getpid()
@@ -237,7 +236,9 @@ class StreamPlan:
             # Blocks are cut by the clock, but ranks at the same step should save the same.
             place = Place(reading.mark_after(place.mark, place.skip), 0, place.epoch_size)
         saved = {**state.save(cursor, self._identity), "stream": state.save_place(place)}
-        if self._reading.origin.parts is not None:
+        if not reading.trusts_own_state:
+            saved["stream"]["own"] = None
+        if reading.origin.parts is not None or self._own_parts:
             saved["shard"] = [self._reading.rank, self._reading.world_size]
         return saved
 
@@ -245,9 +246,9 @@ class StreamPlan:
         cursor = state.load(saved, self._identity)
         place = state.load_place(state.entry(saved, "stream"))
         shard = [self._reading.rank, self._reading.world_size]
-        if self._reading.origin.parts is not None and state.entry(saved, "shard") != shard:
+        if (theirs := saved.get("shard", [0, 1])) != shard:
             raise ValueError(
-                f"the state is of (rank, world_size) {saved['shard']}, and this is {shard}. A "
+                f"the state is of (rank, world_size) {theirs}, and this is {shard}. A "
                 "stream with parts has a state for each rank, and needs the same number of ranks"
             )
         cursor = cursor._replace(place=place)
@@ -271,18 +272,3 @@ class StreamPlan:
 def _place(cursor: Cursor) -> Place:
     assert cursor.place is not None
     return cursor.place
-
-
-def _require_shardable(origin: Origin, batching: Batching) -> None:
-    if origin.parts is None or batching.world_size == 1:
-        return
-    if origin.epoch_size is None:
-        raise ValueError(
-            "ranks that read their own parts would finish at different steps. Give the stream an "
-            "epoch_size, or read all parts in one factory, which every rank then reads and slices"
-        )
-    if len(origin.parts) < batching.world_size:
-        raise ValueError(
-            f"{len(origin.parts)} parts are too few for {batching.world_size} ranks. Make more, "
-            "or read them all in one factory, which every rank then reads and slices"
-        )

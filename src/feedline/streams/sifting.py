@@ -22,10 +22,8 @@ class Run(NamedTuple):
 
 
 class Sifter:
-    def __init__(self, tape: Tape, seed: int, sifts: bool, offset: int) -> None:
-        self._tape, self._seed, self._sifts = tape, seed, sifts
-        self._offset = offset
-        """Keeps the random draws of ranks with their own parts apart."""
+    def __init__(self, tape: Tape, seed: int, sifts: bool, rank: int) -> None:
+        self._tape, self._seed, self._sifts, self._rank = tape, seed, sifts, rank
         self._ring: collections.deque[tuple[list[Block], Future]] = collections.deque()
         self._ready: collections.deque[Run] = collections.deque()
         self._run = 1
@@ -51,8 +49,7 @@ class Sifter:
         return self._ready.popleft()
 
     def _rows(self, block: Block) -> Rows:
-        rows = block.rows(self._seed)
-        return rows._replace(positions=rows.positions + self._offset) if self._offset else rows
+        return block.rows(self._seed, self._rank)
 
     def _fill(self, executor: Executor, wait: bool, may_begin_cycle: bool) -> None:
         while len(self._ring) <= 2 * executor.workers and not self._failed:

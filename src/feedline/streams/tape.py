@@ -76,6 +76,7 @@ class _Head:
                 if self._at_rest:
                     break
             self._borrowing = False
+        self._reading.draws_globals |= self.generators.drawn_from
         return blocks
 
     def go_on(self) -> list[Block]:

@@ -1,7 +1,6 @@
 """The dataset that decodes one field of another."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -9,11 +8,11 @@ from typing import Any, Literal
 from feedline import _native, checks
 from feedline.batch.columns import Columns, Drawn, Record, Slices, samples_of
 from feedline.batch.transpose import transpose
-from feedline.datasets.base import Source
+from feedline.datasets.base import RowByRow, Source
 from feedline.datasets.combine import as_dataset, as_source
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
-from feedline.tensors import Alloc, Array, empty, heap
+from feedline.tensors import Array, Ids, heap
 from feedline.vision import pixels, recipe
 from feedline.vision.recipe import Recipe
 
@@ -62,19 +61,16 @@ def decode(
     return as_dataset(_Decode(as_source(ds), field, steps))
 
 
-class _Decode(Source):
+class _Decode(RowByRow):
     decodes = True
 
     def __init__(self, parent: Source, field: Any, steps: Recipe) -> None:
-        super().__init__(0, parent)
+        super().__init__(parent)
         self._field, self._recipe = field, steps
         self._stage = sum(isinstance(node, _Decode) and bool(node.varies) for node in parent.walk())
         self._backend = recipe.backend()
         if steps.crop == "random" or steps.flip:
             self.varies = "a random crop or flip"
-
-    def __len__(self) -> int:
-        return len(self.inputs[0])
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.decode"
@@ -103,7 +99,7 @@ class _Decode(Source):
             with self._blaming(rows, row):
                 pictures.append(pixels.as_picture(value, self._recipe.exif))
         if size := self._recipe.size:
-            return Drawn(functools.partial(self._draw, pictures, words, rows, size))
+            return self._drawn(pictures, words, rows, size)
         return (
             self._whole(picture, words[row : row + 1], rows.pick(slice(row, row + 1)))
             for row, picture in enumerate(pictures)
@@ -116,30 +112,34 @@ class _Decode(Source):
                 size = _native.jpeg_shape(picture, self._recipe.exif)
             if size is None and picture.ndim == 1:
                 picture = pixels.decoded(picture, self._recipe.exif)
-        image: Array = self._draw([picture], words, row, size or picture.shape[:2], heap)[0]
+        image: Array = self._drawn([picture], words, row, size or picture.shape[:2]).draw(heap)[0]
         return image
 
-    def _draw(
-        self, pictures: list[Array], words: Array, rows: Rows, size: tuple[int, ...], alloc: Alloc
-    ) -> Array:
+    def _drawn(
+        self, pictures: list[Array], words: Array, rows: Rows, size: tuple[int, ...]
+    ) -> Drawn:
         steps = self._recipe
-        shape = (3, *size) if steps.channels_first else (*size, 3)
-        batch = empty(alloc, (len(pictures), *shape), steps.dtype)
-        out = batch.transpose(0, 2, 3, 1) if steps.channels_first else batch
-        for row, problem in self._render(pictures, words, out):
-            with self._blaming(rows, row):
-                if problem:
-                    raise ValueError(problem)
-                picture = pixels.decoded(pictures[row], steps.exif)
-                self._render([picture], words[row : row + 1], out[row : row + 1])
-        return batch
 
-    def _render(self, pictures: list[Array], words: Array, out: Array) -> list[tuple[int, str]]:
+        def write(batch: Array, slots: Ids) -> None:
+            out = batch.transpose(0, 2, 3, 1) if steps.channels_first else batch
+            for row, problem in self._render(pictures, words, out, slots):
+                with self._blaming(rows, row):
+                    if problem:
+                        raise ValueError(problem)
+                    picture = pixels.decoded(pictures[row], steps.exif)
+                    self._render([picture], words[row : row + 1], out, slots[row : row + 1])
+
+        shape = (3, *size) if steps.channels_first else (*size, 3)
+        return Drawn((len(pictures), *shape), steps.dtype, write)
+
+    def _render(
+        self, pictures: list[Array], words: Array, out: Array, slots: Ids
+    ) -> list[tuple[int, str]]:
         steps, backend = self._recipe, self._backend
         geometry = recipe.CROPS.index(steps.crop), steps.flip, steps.exif, steps.resize
         paths = backend.jpeg != "Pillow", backend.resize == "AVX2"
         return _native.render(
-            pictures, words, out, steps.tables, *geometry, steps.scale, steps.ratio, *paths
+            pictures, words, out, slots, steps.tables, *geometry, steps.scale, steps.ratio, *paths
         )
 
     def _blaming(self, rows: Rows, row: int) -> "_Blaming":

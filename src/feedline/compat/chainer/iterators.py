@@ -224,6 +224,7 @@ class _ParallelIterator(SerialIterator):
         return Loader(
             _Examples(self.dataset),
             self.batch_size,
+            shard=(0, 1),
             # np.random.seed decides what the examples draw, as it does in a SerialIterator.
             seed=zlib.crc32(pickle.dumps(np.random.get_state(legacy=False))),
             order=functools.partial(_look_up, self._orders),

@@ -132,7 +132,9 @@ def xmap_readers(
     ).map(lambda box: box and _Box(mapper(box.item)))
 
     def mapped() -> Iterator[Any]:
-        with Loader(boxes, 1, executor="thread", workers=workers, prefetch=ahead) as loader:
+        with Loader(
+            boxes, 1, shard=(0, 1), executor="thread", workers=workers, prefetch=ahead
+        ) as loader:
             for (box,) in loader:
                 if box is None:
                     return
@@ -194,7 +196,7 @@ def multiprocess_reader(
             for reader in readers:
                 pump = _Pump(reader, most, random.getrandbits(64))
                 # So little prefetch keeps each task to one sample, and so in order.
-                loader = Loader(pump, None, executor="process", workers=1, prefetch=2)
+                loader = Loader(pump, None, shard=(0, 1), executor="process", workers=1, prefetch=2)
                 running.append(stack.enter_context(loader).steps())
             while running:
                 chunks = running.popleft()

@@ -1,0 +1,85 @@
+// Which source stands at each position of a mix. Saved states depend on it, as on a stored format.
+//
+// The sources are halved again and again. At each fork the positions are cut into as many equal
+// strata as the smaller half has rows, and it takes one position in each. So no stretch of the
+// epoch is far from the quotas. The place within a stratum moves on by an irrational step, so no
+// pattern repeats with the period of a number of ranks.
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "arrays.h"
+#include "hash.h"
+
+namespace feedline {
+namespace {
+
+using Wide = unsigned __int128;
+
+// The fractions of the golden ratio and of the roots of 2, 3, 7, 11 and 13.
+constexpr uint64_t kSteps[] = {kGolden,            0x6a09e667f3bcc909, 0xbb67ae8584caa73b,
+                               0xa54ff53a5f1d36f1, 0x510e527fade682d1, 0x9b05688c2b3e6c1f};
+constexpr uint64_t kRun = 8, kRunStep = 0x5be0cd19137e2179;  // and of the root of 19
+
+// a * b / c, rounded down, or up if `up`.
+uint64_t scaled(uint64_t a, uint64_t b, uint64_t c, bool up = false) {
+  const Wide product = Wide{a} * b + (up ? c - 1 : 0);
+  return static_cast<uint64_t>(product >> 64 ? product / c : static_cast<uint64_t>(product) / c);
+}
+
+struct Fork {
+  uint64_t rare, all, first_fraction, step;
+
+  // How many of the rare half's rows stand before the place, and whether one stands on it.
+  std::pair<uint64_t, bool> at(uint64_t place) const {
+    if (rare == 0) return {0, false};
+    const uint64_t stratum = scaled(place, rare, all);
+    const uint64_t start = scaled(stratum, all, rare, true), stop = scaled(stratum + 1, all, rare, true);
+    const uint64_t chosen = start + static_cast<uint64_t>(Wide{first_fraction + stratum * step} * (stop - start) >> 64);
+    return {stratum + (place > chosen), place == chosen};
+  }
+};
+
+nb::tuple mix_places(uint64_t key, const Shape& quotas, nb::handle positions_array) {
+  const Indices positions(positions_array, "positions");
+  Shape firsts(quotas.size() + 1, 0);
+  for (size_t s = 0; s < quotas.size(); ++s) {
+    require(quotas[s] >= 0, "a quota must not be negative");
+    firsts[s + 1] = plus(firsts[s], quotas[s]);
+  }
+  const uint64_t size = firsts.back();
+  const Integers sources(positions.size), places(positions.size);
+  for (npy_intp i = 0; i < positions.size; ++i) {
+    const uint64_t position = positions[i];
+    if (position >= size) throw nb::index_error("a position is outside the mix");
+    // Strata of unequal lengths would still favour some ranks, so each run is rotated.
+    uint64_t start = position / kRun * kRun, stop = std::min(start + kRun, size);
+    uint64_t turn = start + ((key + position / kRun * kRunStep) >> 61) % (stop - start);
+    uint64_t place = turn + position - start;
+    const bool wrapped = place >= stop;
+    if (wrapped) place -= stop - start;
+    // The place and the run's edges go down the tree, and end as counts of one source's rows.
+    size_t low = 0, high = quotas.size();
+    for (size_t depth = 0; high - low > 1; ++depth) {
+      const size_t middle = (low + high) / 2;
+      const uint64_t left = firsts[middle] - firsts[low], all = firsts[high] - firsts[low];
+      const Fork fork{std::min(left, all - left), all, word(key, middle), kSteps[depth % std::size(kSteps)]};
+      const auto [before, is_rare] = fork.at(place);
+      place = is_rare ? before : place - before;
+      for (uint64_t* edge : {&turn, wrapped ? &stop : &start}) {
+        const uint64_t rare = fork.at(*edge).first;
+        *edge = is_rare ? rare : *edge - rare;
+      }
+      (is_rare == (left == fork.rare) ? high : low) = middle;
+    }
+    sources.data[i] = low, places.data[i] = place + (wrapped ? stop : start) - turn;
+  }
+  return nb::make_tuple(sources.array, places.array);
+}
+
+}  // namespace
+
+void bind_mixing(nb::module_& module) { module.def("mix_places", mix_places); }
+
+}  // namespace feedline

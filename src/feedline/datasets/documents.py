@@ -1,0 +1,88 @@
+"""The field of each sample that is packed or measured."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline import checks
+from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
+from feedline.batch.field import root_rule
+from feedline.batch.structure import layout_of
+from feedline.batch.values import as_array, unify
+from feedline.tensors import Array, Ids
+
+_RULE = root_rule({}, None)
+
+
+def _key(keys: tuple[Any, ...], field: Any) -> Any:
+    if field is None and (len(keys) == 1 or "tokens" in keys):
+        return keys[0] if len(keys) == 1 else "tokens"
+    if field not in keys:
+        problem = "Name one with field=" if field is None else f"None is {field!r}"
+        raise ValueError(f"the samples have the fields {list(keys)}. {problem}")
+    return field
+
+
+def field_of(sample: Any, field: Any) -> Any:
+    """A bare sample is its own field."""
+    if type(sample) is dict and field in sample:
+        return sample[field]
+    if (layout := layout_of(sample)) is None:
+        return sample
+    key = _key(layout.keys, field)
+    return (
+        sample[key]
+        if isinstance(sample, Mapping)
+        else layout.values(sample)[layout.keys.index(key)]
+    )
+
+
+def column_of(columns: Columns, field: Any) -> Slices | list[Any]:
+    if isinstance(columns, Record):
+        column = columns.fields[columns.layout.keys.index(_key(columns.layout.keys, field))]
+        return column if isinstance(column, Slices) else list(samples_of(column))
+    if isinstance(columns, Slices):
+        return columns
+    return [field_of(sample, field) for sample in samples_of(columns)]
+
+
+def lengths_of(column: Slices | list[Any], name_row: Callable[[int], str]) -> Ids:
+    if isinstance(column, Slices):
+        if column.lengths is not None and column.form != "str":
+            return column.lengths
+        column = column.values()
+    for row, value in enumerate(column):
+        if not hasattr(value, "__len__") or getattr(value, "ndim", None) == 0:
+            raise TypeError(
+                f"{name_row(row)} holds {checks.brief(value)}, which has no length. "
+                "Name the field that holds the tokens, or give the lengths as an array"
+            )
+    return np.fromiter(map(len, column), np.int64, len(column))
+
+
+def as_tokens(value: Any, name: Callable[[], str]) -> Array:
+    tokens = as_array(value, _RULE)
+    if tokens is None or tokens.ndim != 1 or tokens.dtype.kind not in "iuf":
+        raise TypeError(
+            f"pack needs a flat sequence of numbers, but {name()} holds {checks.brief(value)}. "
+            "Tokenise it in a map first, or name another field"
+        )
+    return tokens
+
+
+def flat_tokens(
+    column: Slices | list[Any], name_row: Callable[[int], str]
+) -> tuple[Array, Ids, Ids]:
+    """One flat array, and each document's start and length. Stored tokens are not copied."""
+    if isinstance(column, Slices):
+        values, lengths = column.arrays[0], column.lengths
+        is_numeric = column.form not in ("str", "bytes") and values.dtype.kind in "iuf"
+        if is_numeric and lengths is not None and values.ndim == 1 and values.dtype.isnative:
+            if len(column.arrays) == 1 and values.flags.c_contiguous:
+                return values, column.starts, lengths
+            return column.joined(), offsets_of(lengths)[:-1], lengths
+        column = column.values()
+    arrays = [as_tokens(value, lambda row=row: name_row(row)) for row, value in enumerate(column)]  # type: ignore[misc]
+    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+    return np.concatenate(unify(arrays, _RULE)), offsets_of(lengths)[:-1], lengths

@@ -1,0 +1,71 @@
+"""Uses a Ray cluster that it starts itself, in an environment that keeps it on loopback."""
+
+import dataclasses
+import itertools
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+from support import assert_same
+
+import feedline as fl
+
+assert Path("~/ray_bootstrap_config.yaml").expanduser().read_text() == "{}"
+with pytest.raises(ConnectionError, match="never starts one"):
+    fl.Loader(np.arange(4), 2, executor="ray").peek()
+assert not ray.is_initialized()
+ray.init(
+    address="local",
+    include_dashboard=False,
+    num_gpus=0,
+    resources={"TPU": 0},
+    object_store_memory=10**8,
+)
+
+
+@dataclasses.dataclass
+class Sample:
+    pixels: np.ndarray
+    noise: float
+
+
+def sample(row, rng):
+    return Sample(row, rng.random() + np.random.rand())
+
+
+arrays = fl.arrays(np.arange(60 * 3000.0).reshape(60, -1)).random_map(sample)
+stream = fl.stream(lambda: range(90)).filter(lambda x: x % 3).map(np.array).random_map(sample)
+for data in arrays, stream:
+    with fl.Loader(data, 8, shuffle=True, executor="ray", workers=2) as loader:
+        batches = list(loader.steps(20))
+    assert_same(batches, list(fl.Loader(data, 8, shuffle=True, workers=0).steps(20)))
+    assert batches[0].pixels.flags.writeable
+
+folder = Path.cwd()
+
+
+def troubled(index):
+    (folder / f"read-{index}").touch()
+    if index == 20 and not (folder / "died").exists():
+        (folder / "died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return {}[index] if index == 41 else index
+
+
+with fl.Loader(
+    fl.source(range(99)).map(troubled), 2, executor="ray", workers=2, prefetch=4
+) as loader:
+    batches = iter(loader)
+    first = next(batches).tolist()
+    time.sleep(0.5)
+    assert len(list(folder.glob("read-*"))) <= 10
+    with pytest.warns(UserWarning, match="was lost"):
+        rest = [index for batch in itertools.islice(batches, 19) for index in batch]
+    assert first + rest == list(range(40))
+    with pytest.raises(KeyError, match="sample 41"):
+        next(batches)
+ray.shutdown()

@@ -1,0 +1,149 @@
+"""Real jobs of several processes, all on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT
+
+import feedline as fl
+
+JOBS = ROOT / "tests/jobs"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def torchrun(ranks, folder, steps):
+    folder.mkdir(exist_ok=True)
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    command = [
+        sys.executable,
+        *launch,
+        f"--master-port={free_port()}",
+        JOBS / "train.py",
+        folder,
+        str(steps),
+    ]
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=loopback)
+    assert done.returncode == 0, done.stderr
+    result = json.loads((folder / "result.json").read_text())
+    return {**result, "weights": torch.load(folder / "checkpoint")["model"]}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
+    return (
+        torchrun(1, folder / "whole", 18),
+        torchrun(4, folder / "cut", 8),
+        torchrun(2, folder / "cut", 10),
+    )
+
+
+def test_a_run_moves_from_four_ranks_to_two_mid_epoch(runs):
+    whole, on_four, on_two = runs
+    assert on_four["steps"] + on_two["steps"] == whole["steps"] and len(whole["steps"]) == 18
+    torch.testing.assert_close(on_two["weights"], whole["weights"])
+    assert not torch.allclose(on_four["weights"]["2.weight"], whole["weights"]["2.weight"])
+
+
+def test_validation_counts_each_sample_once_on_any_ranks(runs):
+    expected = [[sum(x * x for x in range(n)), n] for n in (21, 3, 23)]
+    assert [run["metrics"] for run in runs] == [expected] * 3
+
+
+def test_a_process_group_gives_its_members_their_shares(runs):
+    assert runs[1]["tensor parallel"] == [[0, 2], [0, 2], [1, 3], [1, 3]]
+
+
+def test_without_shard_a_job_warns_once_and_loads_everything(runs):
+    length, (message,) = runs[1]["unsharded"]
+    assert length == 8 and "one of 4 ranks" in message and runs[0]["unsharded"] == [8, []]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ],
+)
+def test_a_launchers_variables(monkeypatch, names):
+    assert fl.Loader(np.arange(6), 2, shard="auto").peek().tolist() == [0, 1]
+    for name, value in zip(names, "13"):
+        monkeypatch.setenv(name, value)
+    assert fl.Loader(np.arange(6), 2, shard="auto").peek().tolist() == [1, 4]
+    assert len(fl.Loader(np.arange(6), 2, shard=(0, 1))) == 3
+    with pytest.warns(UserWarning, match=names[0]):
+        assert len(fl.Loader(np.arange(6), 2)) == 3
+
+
+def test_two_jax_processes_build_one_global_array():
+    port, env = free_port(), {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}
+    commands = ([sys.executable, JOBS / "jax_hosts.py", rank, port] for rank in "01")
+    hosts = [
+        subprocess.Popen(each, stderr=subprocess.PIPE, text=True, env=env) for each in commands
+    ]
+    try:
+        errors = [host.communicate(timeout=120)[1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], errors
+
+
+def test_ray_actors_give_the_batches_of_an_inline_run(tmp_path):
+    # Otherwise Ray would ask cloud providers where it runs, and a public address for its own.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    quiet = {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    with tempfile.TemporaryDirectory() as short:  # Its sockets' paths have a limit.
+        env |= {**quiet, "RAY_TMPDIR": short, "PYTHONPATH": str(ROOT / "tests")}
+        command = [sys.executable, JOBS / "on_ray.py"]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=150
+        )
+    assert done.returncode == 0, done.stderr
+
+
+def test_1024_ranks_agree_on_a_step_of_a_huge_epoch():
+    def step(size, shard):
+        loader = fl.Loader(range(10**11), size, shuffle=True, shard=shard, workers=0)
+        loader.load_state_dict({**loader.state_dict(), "position": 4096 * 10**7, "step": 10**7})
+        return next(loader.steps(1)), loader.state_dict()
+
+    whole, state = step(4096, None)
+    assert len(set(whole)) == 4096
+    for rank in range(1024):
+        batch, own_state = step(4, (rank, 1024))
+        assert batch.tolist() == whole[rank::1024].tolist() and own_state == state
+
+
+def test_a_rank_plans_only_its_own_rows():
+    def peak(ranks):
+        data = fl.mix({"a": range(10**11), "b": range(10**9)})
+        loader = fl.Loader(data, 64, shuffle=True, shard=(1, ranks), workers=0, prefetch=0)
+        loader.peek()
+        tracemalloc.start()
+        list(loader.steps(5))
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(1024) < 1.5 * peak(2)
