@@ -1,4 +1,4 @@
-// Decides which documents, or which parts of them, each packed row holds.
+// Decides which whole documents each packed row holds.
 // Saved states depend on the outcome, as on a stored format.
 #include <algorithm>
 #include <numeric>
@@ -60,45 +60,8 @@ nb::tuple best_fit(nb::handle lengths_array, npy_intp capacity) {
   return nb::make_tuple(documents.array, cuts.array);
 }
 
-// The last entry that is at most `value`, or the first.
-npy_intp entry_at(const Indices& offsets, int64_t value) {
-  npy_intp low = 0, high = offsets.size - 1;
-  while (high - low > 1) {
-    const npy_intp middle = (low + high) / 2;
-    (offsets[middle] <= value ? low : high) = middle;
-  }
-  return low;
-}
-
-nb::tuple cut_pieces(nb::handle offsets_array, nb::handle starts_array, nb::handle stops_array) {
-  const Indices offsets(offsets_array, "offsets"), starts(starts_array, "starts"), stops(stops_array, "stops");
-  require(offsets.size > 1 && starts.size == stops.size, "there must be offsets, and a stop for each start");
-  const Integers cuts(starts.size + 1);
-  Shape firsts(starts.size);
-  cuts.data[0] = 0;
-  for (npy_intp row = 0; row < starts.size; ++row) {
-    require(starts[row] >= 0 && starts[row] < stops[row], "a span must not be empty");
-    firsts[row] = entry_at(offsets, starts[row]);
-    const npy_intp count = entry_at(offsets, stops[row] - 1) - firsts[row] + 1;
-    cuts.data[row + 1] = plus(cuts.data[row], std::max<npy_intp>(count, 0));
-  }
-  const npy_intp total = cuts.data[starts.size];
-  const Integers entries(total), counts(total), skips(starts.size);
-  for (npy_intp row = 0; row < starts.size; ++row) {
-    const int64_t start = starts[row], stop = stops[row];
-    const auto within = [&](npy_intp entry) { return std::clamp(offsets[entry], start, stop); };
-    skips.data[row] = start - std::max<int64_t>(offsets[firsts[row]], 0);
-    for (npy_intp at = cuts.data[row], entry = firsts[row]; at < cuts.data[row + 1]; ++at, ++entry)
-      entries.data[at] = entry, counts.data[at] = within(entry + 1) - within(entry);
-  }
-  return nb::make_tuple(entries.array, counts.array, cuts.array, skips.array);
-}
-
 }  // namespace
 
-void bind_fitting(nb::module_& module) {
-  module.def("best_fit", best_fit);
-  module.def("cut_pieces", cut_pieces);
-}
+void bind_fitting(nb::module_& module) { module.def("best_fit", best_fit); }
 
 }  // namespace feedline

@@ -1,111 +1,127 @@
 // Writes packed rows: their tokens, and the numbers that tell their documents apart.
-#include <numeric>
-
 #include "copy.h"
 
 namespace feedline {
 namespace {
 
-// Row r is made of the pieces from cuts[r] to cuts[r + 1], and goes to out[slots[r]].
-struct Layout {
-  Shape slots, cuts, counts;
-  char* out;
-  npy_intp width, item;
+// Documents lie end to end on a line, divided by `offsets`. Each row shows a span of that line.
+// Every index is read once and checked then, so no GIL is needed.
+class Rows {
+ public:
+  Rows(nb::handle out_array, nb::handle slots, nb::handle spans_array, nb::handle offsets)
+      : slots_(slots, "slots"), offsets_(offsets, "offsets") {
+    PyArrayObject *out = plain_array(out_array, "out"), *spans = plain_array(spans_array, "spans");
+    require(PyArray_NDIM(out) == 2 && PyArray_ISCARRAY(out), "out must be a writable matrix");
+    require(PyArray_ISCARRAY_RO(spans) && PyArray_ISSIGNED(spans) && PyArray_ITEMSIZE(spans) == 8 &&
+                PyArray_SIZE(spans) == 3 * slots_.size,
+            "there must be three int64 of span for each slot");
+    out_ = PyArray_BYTES(out), spans_ = static_cast<const int64_t*>(PyArray_DATA(spans));
+    height_ = PyArray_DIM(out, 0), width = PyArray_DIM(out, 1), item = PyArray_ITEMSIZE(out);
+  }
 
-  Layout(nb::handle out_array, nb::handle slots_array, nb::handle cuts_array, nb::handle counts_array)
-      : slots(Indices(slots_array, "slots").copy()),
-        cuts(Indices(cuts_array, "cuts").copy()),
-        counts(Indices(counts_array, "counts").copy()) {
-    PyArrayObject* array = plain_array(out_array, "out");
-    require(PyArray_NDIM(array) == 2 && PyArray_ISCARRAY(array), "out must be a writable matrix");
-    out = PyArray_BYTES(array), width = PyArray_DIM(array, 1), item = PyArray_ITEMSIZE(array);
-    require(cuts.size() == slots.size() + 1 && cuts.front() == 0 && std::is_sorted(cuts.begin(), cuts.end()) &&
-                cuts.back() == static_cast<npy_intp>(counts.size()),
-            "cuts must rise from 0 to the number of pieces");
-    for (size_t row = 0; row < slots.size(); ++row) {
-      require(slots[row] >= 0 && slots[row] < PyArray_DIM(array, 0), "a slot is outside out");
-      for (npy_intp piece = cuts[row], room = width; piece < cuts[row + 1]; room -= counts[piece++])
-        require(counts[piece] >= 0 && counts[piece] <= room, "the pieces do not fit their row");
+  npy_intp size() const { return slots_.size; }
+  npy_intp documents() const { return offsets_.size - 1; }
+  int64_t first_document(npy_intp row) const { return spans_[3 * row]; }
+
+  char* out(npy_intp row) const {
+    const int64_t slot = slots_[row];
+    require(slot >= 0 && slot < height_, "a slot is outside out");
+    return out_ + slot * width * item;
+  }
+
+  // Calls visit(document, skip, count, ends) for each piece that is not empty.
+  template <typename Visit>
+  void each_piece(npy_intp row, Visit visit) const {
+    const Indices offsets = offsets_;
+    int64_t document = spans_[3 * row], at = spans_[3 * row + 1];
+    const int64_t stop = spans_[3 * row + 2], count = documents();
+    require(document >= 0 && document < count && at >= 0 && at <= stop && stop - at <= width,
+            "a span is out of range");
+    for (int64_t begin = offsets[document], end; at < stop; ++document, begin = end) {
+      require(document < count, "a span runs past the documents");
+      end = offsets[document + 1];
+      require(begin >= 0 && begin <= at && at <= end, "the offsets do not fit a span");
+      const int64_t next = std::min(end, stop);
+      if (next > at) visit(document, at - begin, next - at, next == end);
+      at = next;
     }
   }
 
-  char* row(size_t number) const { return out + slots[number] * width * item; }
-  npy_intp bytes() const { return slots.size() * width * item; }
+  npy_intp width, item;
+
+ private:
+  Indices slots_, offsets_;
+  char* out_;
+  const int64_t* spans_;
+  npy_intp height_;
 };
 
-// Documents are short, and a loop of a fixed length is quicker than an exact one. So where the row
-// has room, writing goes on to the end of a run, and the next piece or the padding covers that.
+// Documents are short, and a loop of a fixed length is quicker than an exact one. So where there is
+// room, writing goes on to the end of a run, and the next piece or the padding covers that.
 constexpr npy_intp kRun = 32;
 
-void pack_numbers(nb::handle out, nb::handle slots, nb::handle cuts, nb::handle counts, bool positions) {
-  const Layout layout(out, slots, cuts, counts);
-  require(layout.item == sizeof(int32_t), "out must hold 32-bit integers");
-  WithoutGil unlocked(layout.bytes());
-  std::array<int32_t, kRun> ramp{};
-  if (positions) std::iota(ramp.begin(), ramp.end(), 0);
-  for (size_t row = 0; row < layout.slots.size(); ++row) {
-    int32_t *at = reinterpret_cast<int32_t*>(layout.row(row)), *end = at + layout.width, segment = 0;
-    for (npy_intp piece = layout.cuts[row]; piece < layout.cuts[row + 1]; ++piece) {
-      const npy_intp count = layout.counts[piece];
-      segment += count > 0;
-      npy_intp done = 0;
-      for (; done < count && done + kRun <= end - at; done += kRun) {
-        const int32_t base = positions ? static_cast<int32_t>(done) : segment;
-        for (npy_intp i = 0; i < kRun; ++i) at[done + i] = base + ramp[i];
-      }
-      for (; done < count; ++done) at[done] = positions ? static_cast<int32_t>(done) : segment;
+template <bool Positions>
+void write_numbers(const Rows& rows) {
+  for (npy_intp row = 0; row < rows.size(); ++row) {
+    int32_t *at = reinterpret_cast<int32_t*>(rows.out(row)), *end = at + rows.width, segment = 0;
+    rows.each_piece(row, [&](int64_t, int64_t, int64_t count, bool) {
+      ++segment;
+      int32_t done = 0;
+      for (; done < count && done + kRun <= end - at; done += kRun)
+        for (int32_t i = 0; i < kRun; ++i) at[done + i] = Positions ? done + i : segment;
+      for (; done < count; ++done) at[done] = Positions ? done : segment;
       at += count;
-    }
+    });
     std::fill(at, end, 0);
   }
 }
 
-struct Copy {
-  const char* data;
-  npy_intp count;
-  bool ends;
-};
+void pack_numbers(nb::handle out, nb::handle slots, nb::handle spans, nb::handle offsets, bool positions) {
+  const Rows rows(out, slots, spans, offsets);
+  require(rows.item == sizeof(int32_t) && rows.width < 1 << 30, "out must hold 32-bit integers");
+  WithoutGil unlocked(rows.size() * rows.width * rows.item);
+  positions ? write_numbers<true>(rows) : write_numbers<false>(rows);
+}
 
-void pack_tokens(nb::handle out, nb::handle slots, nb::handle cuts, nb::handle counts, nb::handle skips_array,
-                 nb::handle values_array, nb::handle starts_array, nb::handle lengths_array,
-                 nb::bytes eos_bytes, nb::bytes pad_bytes) {
-  const Layout layout(out, slots, cuts, counts);
-  const Indices skips(skips_array, "skips"), starts(starts_array, "starts"), lengths(lengths_array, "lengths");
-  PyArrayObject* values = plain_array(values_array, "values");
-  require(PyArray_NDIM(values) == 1 && PyArray_IS_C_CONTIGUOUS(values) &&
-              same_dtype(PyArray_DESCR(values), PyArray_DESCR(raw(out))),
+void pack_tokens(nb::handle out, nb::handle slots, nb::handle spans, nb::handle offsets,
+                 nb::handle values_array, nb::handle starts_array, nb::bytes eos_bytes, nb::bytes pad_bytes) {
+  const Rows rows(out, slots, spans, offsets);
+  const Indices starts(starts_array, "starts");
+  PyArrayObject* array = plain_array(values_array, "values");
+  require(PyArray_NDIM(array) == 1 && PyArray_IS_C_CONTIGUOUS(array) &&
+              same_dtype(PyArray_DESCR(array), PyArray_DESCR(raw(out))),
           "values must be flat, and of out's dtype");
-  require(skips.size == static_cast<npy_intp>(layout.slots.size()) && starts.size == layout.cuts.back() &&
-              lengths.size == starts.size,
-          "there must be a skip for each row, and a start and a length for each piece");
+  require(starts.size == rows.documents(), "there must be a start for each document");
   const Filler eos(eos_bytes), pad(pad_bytes);
-  const npy_intp item = layout.item, size = PyArray_DIM(values, 0);
+  const npy_intp item = rows.item, size = PyArray_DIM(array, 0);
+  const char* const values = PyArray_BYTES(array);
   const bool has_eos = eos.fits(item);
   require(pad.fits(item), "pad must hold one element's bytes");
 
-  std::vector<Copy> copies(starts.size);
-  for (npy_intp row = 0; row < skips.size; ++row) {
-    int64_t skip = skips[row];
-    for (npy_intp piece = layout.cuts[row]; piece < layout.cuts[row + 1]; ++piece, skip = 0) {
-      const int64_t start = starts[piece], length = lengths[piece], count = layout.counts[piece];
-      require(start >= 0 && length >= 0 && start <= size && length <= size - start && skip >= 0 &&
-                  skip <= length && count <= length - skip + has_eos,
-              "a piece lies outside its document");
-      const bool ends = count > length - skip;
-      copies[piece] = {PyArray_BYTES(values) + (start + skip) * item, count - ends, ends};
-    }
-  }
-  WithoutGil unlocked(layout.bytes());
-  for (size_t row = 0; row < layout.slots.size(); ++row) {
-    char *at = layout.row(row), *end = at + layout.width * item;
-    for (npy_intp piece = layout.cuts[row]; piece < layout.cuts[row + 1]; ++piece) {
-      if (const size_t coming = piece + 12; coming < copies.size())
-        prefetch(copies[coming].data, copies[coming].count * item);
-      const Copy& copy = copies[piece];
-      std::memcpy(at, copy.data, copy.count * item);
-      at += copy.count * item;
-      if (copy.ends) at = eos.put(at);
-    }
+  const auto ask_for = [&](uint64_t document) {
+    if (document >= static_cast<uint64_t>(starts.size)) return;
+    if (const uint64_t start = starts[document]; start < static_cast<uint64_t>(size))
+      prefetch(values + start * item, 2 * kCacheLine);
+  };
+  WithoutGil unlocked(rows.size() * rows.width * item);
+  for (npy_intp row = 0; row < rows.size(); ++row) {
+    char *at = rows.out(row), *end = at + rows.width * item;
+    if (row + 1 < rows.size()) ask_for(rows.first_document(row + 1));
+    // Documents that follow each other in memory are copied together.
+    int64_t from = 0, pending = 0;
+    const auto flush = [&] {
+      std::memcpy(at, values + from * item, pending * item);
+      at += pending * item, pending = 0;
+    };
+    rows.each_piece(row, [&](int64_t document, int64_t skip, int64_t count, bool ends) {
+      const int64_t start = starts[document], tokens = count - (ends && has_eos);
+      require(start >= 0 && start <= size && skip <= size - start && tokens <= size - start - skip,
+              "a document lies outside the values");
+      if (start + skip != from + pending) flush(), from = start + skip, ask_for(document + 12);
+      pending += tokens;
+      if (ends && has_eos) flush(), at = eos.put(at), from = 0;
+    });
+    flush();
     pad.fill(at, end - at);
   }
 }

@@ -71,10 +71,10 @@ def test_the_language_model_example_learns(tmp_path):
         texts = (text for path in ROOT.glob(pattern) for text in path.read_text().split("\n\n"))
         write(tmp_path / f"{name}.jsonl", json_lines({"text": text} for text in texts))
     command = [sys.executable, ROOT / "examples/language_model.py", "prose.jsonl", "code.jsonl"]
-    pieces = [*map(chr, range(33, 324)), "<|endoftext|>", "th", "the"]
-    model = tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, [("t", "h"), ("th", "e")])
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    pieces = [*map(chr, range(33, 127)), "<|endoftext|>", "th", "the"]
+    vocabulary, merges = {piece: n for n, piece in enumerate(pieces)}, [("t", "h"), ("th", "e")]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     options = ["--weights", "3", "1", "--steps", "60", "--tokenizer", "tokenizer.json"]
     done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)

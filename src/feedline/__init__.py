@@ -18,6 +18,7 @@ from feedline.execute.context import worker_info
 from feedline.loader import Loader
 from feedline.plan.budget import Budget
 from feedline.plan.order import Weighted
+from feedline.skipping import Skip
 
 if TYPE_CHECKING:
     from feedline import vision
@@ -39,6 +40,7 @@ __all__ = [
     "Field",
     "Loader",
     "Ragged",
+    "Skip",
     "Weighted",
     "arrays",
     "collate",

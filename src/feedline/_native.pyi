@@ -108,27 +108,22 @@ def mix_places(key: int, quotas: Sequence[int], positions: _Ids, /) -> tuple[_Id
 def best_fit(lengths: _Ids, capacity: int, /) -> tuple[_Ids, _Ids]:
     """The documents that are not empty, row after row, and where each row's begin."""
 
-def cut_pieces(offsets: _Ids, starts: _Ids, stops: _Ids, /) -> tuple[_Ids, _Ids, _Ids, _Ids]:
-    """The pieces of entries that lie in each span of the line that `offsets` divides.
+def pack_numbers(out: _Array, slots: _Ids, spans: _Ids, offsets: _Ids, positions: bool, /) -> None:
+    """Writes each token's segment, from 1, or its position there. Padding gets 0.
 
-    Gives each piece's entry and length, where each span's pieces begin, and how much of its first
-    entry lies before each span.
+    `offsets` divides a line into documents. `out[slots[r]]` shows the stretch of it that
+    `spans[r]` gives: the first document there, the start and the stop.
     """
-
-def pack_numbers(out: _Array, slots: _Ids, cuts: _Ids, counts: _Ids, positions: bool, /) -> None:
-    """Writes each token's segment, from 1, or its position there. Padding gets 0."""
 
 def pack_tokens(
     out: _Array,
     slots: _Ids,
-    cuts: _Ids,
-    counts: _Ids,
-    skips: _Ids,
+    spans: _Ids,
+    offsets: _Ids,
     values: _Array,
     starts: _Ids,
-    lengths: _Ids,
     eos: bytes,
     pad: bytes,
     /,
 ) -> None:
-    """Writes each piece from its document, `values[start:start + length]` followed by `eos`."""
+    """Document d is the values from `starts[d]` on, and its last place on the line is `eos`."""

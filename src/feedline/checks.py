@@ -39,6 +39,12 @@ def whole_or_auto(name: str, value: Any) -> int | None:
     return None
 
 
+def seconds(name: str, value: Any) -> float | None:
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"{name} must be a positive number of seconds or None, not {brief(value)}")
+    return value
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":
         raise TypeError(f"{name} must be True or False, not {brief(value)}")

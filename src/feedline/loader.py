@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from feedline import checks
-from feedline.batch.compare import same
 from feedline.datasets.combine import as_source
 from feedline.datasets.streamed import origin_of
 from feedline.deliver.transfer import Delivery
-from feedline.execute.tuning import Choice, Tuner
+from feedline.execute.tuning import Choice
 from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
 from feedline.plan.batching import Batching
@@ -16,6 +15,8 @@ from feedline.plan.budget import Budget
 from feedline.plan.order import SHUFFLED_WITHIN, Weighted
 from feedline.plan.ranks import resolve_shard
 from feedline.planning import choose_plan
+from feedline.skipping import Skip, skip_limit
+from feedline.stats import Stats, Tally
 from feedline.step import Step, rule_of
 
 
@@ -37,6 +38,8 @@ class Loader:
     prefetch: the most batches to make ahead of the one delivered.
     worker_init: `fn(worker_id)`, run once in each place that makes batches, inline included.
     framework, device: the array type to deliver, and a device or a JAX sharding to put it on.
+    on_error: `Skip(limit)` puts marked filler in place of samples that raise.
+    timeout: the seconds that one batch may take, after which it is an error.
     progress: show a progress bar.
     with_info: yield `(batch, info)`.
     """
@@ -63,6 +66,8 @@ class Loader:
         worker_init: Callable[[int], object] | None = None,
         framework: Literal["numpy", "torch", "jax", "paddle", "cupy"] = "numpy",
         device: Any = None,
+        on_error: Literal["raise"] | Skip = "raise",
+        timeout: float | None = None,
         progress: bool = False,
         with_info: bool = False,
     ) -> None:
@@ -74,7 +79,8 @@ class Loader:
         size = 1 if isinstance(batch_size, Budget) else batch_size
         batching = Batching.checked(size, last, resolve_shard(shard, delivery.shard))
         ahead = checks.whole_or_auto("prefetch", prefetch)
-        choice = Choice.checked(executor, workers, ahead)
+        choice = Choice.checked(executor, workers, ahead, timeout)
+        limit, tally = skip_limit(on_error), Tally()
         step = Step(
             None if origin_of(source) else data,
             source,
@@ -84,6 +90,7 @@ class Loader:
             None if valid is None else checks.field_name("valid", valid),
             None if batch_map is None else checks.function("batch_map", batch_map),
             None if worker_init is None else checks.function("worker_init", worker_init),
+            limit is not None,
         )
         plan = choose_plan(
             source,
@@ -92,19 +99,21 @@ class Loader:
             SHUFFLED_WITHIN if shuffling else order,
             shuffle,
             seed,
-            choice.executor,
+            choice,
             ahead,
+            step.skips,
         )
-        pipeline = Pipeline(lambda: Tuner(step, choice, step.work, same), ahead)
         self._feed = Feed(
             source,
             seed,
             plan,
-            pipeline,
+            Pipeline(step, choice, ahead, tally),
             delivery,
             with_info=checks.flag("with_info", with_info),
             marks_filler=with_info or valid is not None,
             progress=checks.flag("progress", progress),
+            tally=tally,
+            skip_limit=limit,
         )
 
     def __iter__(self) -> Iterator[Any]:
@@ -157,6 +166,10 @@ class Loader:
         Records already read from a stream are kept.
         """
         self._feed.refresh()
+
+    def stats(self) -> Stats:
+        """Throughput, waiting, time by stage, faults and advice. It prints as a table."""
+        return self._feed.stats()
 
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays; iterating starts new ones."""

@@ -2,8 +2,11 @@
 
 import atexit
 import collections
+import copy
 import math
+import time
 import weakref
+from collections.abc import Iterable
 from typing import Any, Self
 
 from feedline import checks
@@ -12,7 +15,8 @@ from feedline.datasets.base import Source
 from feedline.deliver.transfer import Delivery
 from feedline.pipeline import Pipeline
 from feedline.plan.protocol import Plan
-from feedline.plan.task import Cursor, Task
+from feedline.plan.task import Cursor, Skipped, Task
+from feedline.stats import Stats, Tally
 
 
 class _Ready(collections.deque[Any]):
@@ -54,7 +58,12 @@ class Feed:
         with_info: bool,
         marks_filler: bool,
         progress: bool,
+        tally: Tally,
+        skip_limit: int | None,
     ) -> None:
+        self._tally, self._skip_limit = tally, skip_limit
+        self._clock = 0.0
+        """Up to when the tally has counted, if a pass is under way."""
         self._source, self.plan, self._pipeline = source, plan, pipeline
         self._seed = seed
         self._delivery, self._with_info = delivery, with_info
@@ -124,10 +133,12 @@ class Feed:
         self._pipeline.close()
         self._delivery.drop_staged()
         self.plan.close()
+        self._clock = 0.0
         self._close_bar()
 
     def refill(self, current: Pass) -> None:
         """Gives the pass more batches, or ends it."""
+        began = time.perf_counter()
         if current.epoch is None and not current.finished and current.ready.steps_left:
             self._begin(current)
         if current.finished or not current.ready.steps_left:
@@ -144,6 +155,32 @@ class Feed:
         except BaseException:
             self._unfinished_epoch = None  # A failed pass is not abandoned: the next retries.
             raise
+        now = time.perf_counter()
+        self._tally.waited += now - began
+        self._tally.seconds += now - (self._clock or began)
+        self._clock = 0.0 if current.finished else now
+
+    def stats(self) -> Stats:
+        tally, waiting = copy.copy(self._tally), len(self._ready)
+        if self._task and waiting:
+            tally.rows -= self._task.cuts[self._handed] - self._task.cuts[self._handed - waiting]
+            tally.batches -= waiting
+        if self._clock:
+            tally.seconds += time.perf_counter() - self._clock
+        return tally.stats()
+
+    def _note_skipped(self, skipped: Iterable[Skipped]) -> None:
+        """A sample that fails in every epoch counts once."""
+        known = self._tally.skipped
+        new = {key: each for each in skipped if (key := each.path or each.id) not in known}
+        if len(known) + len(new) > (self._skip_limit or 0):
+            last = [*new.values()][(self._skip_limit or 0) - len(known)]
+            raise RuntimeError(
+                f"more samples are bad than fl.Skip({self._skip_limit}) allows. The latest is "
+                f"sample {last.id}{f' ({last.path})' * bool(last.path)}, with {last.error}. "
+                "The others are in loader.stats().skipped"
+            )
+        known.update(new)
 
     def _begin(self, current: Pass) -> None:
         cursor = self.cursor
@@ -178,20 +215,28 @@ class Feed:
         ends_epoch = first + count == len(task) and task.end.epoch != task.start.epoch
         # A pass's last batch goes alone, so that delivering it is what finishes the pass.
         is_last = count == current.ready.steps_left or (current.is_epoch and ends_epoch)
-        singly = self._bar is not None or self._delivery.transfers
+        singly = self._bar is not None or self._delivery.transfers or bool(task.skipped)
         if count > 1 and (is_last or singly):
             count, is_last = (1 if singly else count - 1), False
-        if task.real < task.cuts[first + count] and not self._marks_filler:
+        has_filler = task.real < task.cuts[first + count]
+        if skipped := task.skipped.get(first):
+            self._note_skipped(skipped.values())
+            has_filler = has_filler or max(skipped) >= 0
+        if has_filler and not self._marks_filler:
             self._marks_filler = True
             checks.warn(
                 "This batch has filler rows that repeat real samples. To count each sample once, "
                 "pass valid='valid' or with_info=True and ignore the rows marked False"
             )
+        began = time.perf_counter()
         batches = self._delivery(self._batches[first : first + count])
         if self._delivery.transfers:
             self._delivery.stage(self._batches[first + 1 : first + 2] or self._pipeline.upcoming())
         self._ready.extend(self._with_infos(first, batches))
         self._handed += count
+        self._tally.stages["deliver"] += time.perf_counter() - began
+        self._tally.rows += task.cuts[first + count] - task.cuts[first]
+        self._tally.batches += count
         current.ready.steps_left -= count
         current.finished = is_last
         self._unfinished_epoch = current.epoch if current.is_epoch else None
@@ -214,23 +259,28 @@ class Feed:
         self._task, self._batches = self._pipeline.take(self.plan, self._start)
 
     def _drop_task(self, cursor: Cursor) -> None:
-        self._start, self._task, self._batches, self._handed = cursor, None, [], 0
         self._take_back()
+        self._start, self._task, self._batches, self._handed = cursor, None, [], 0
 
     def _take_back(self) -> None:
+        if self._task and (count := len(self._ready)):
+            self._tally.rows -= (
+                self._task.cuts[self._handed] - self._task.cuts[self._handed - count]
+            )
+            self._tally.batches -= count
+            self._handed -= count
         self._ready.steps_left += len(self._ready)
         self._ready.clear()
 
     def _move_to(self, cursor: Cursor) -> None:
         """Supersedes the current pass."""
         if cursor == self.cursor:
-            self._handed -= len(self._ready)
             self._take_back()
         else:
             self._drop_task(cursor)
             self._resumed_at = None
         self._ready = _Ready()
-        self._unfinished_epoch = None
+        self._unfinished_epoch, self._clock = None, 0.0
         self._close_bar()
 
     def _close_bar(self) -> None:

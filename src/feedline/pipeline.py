@@ -3,21 +3,26 @@
 import collections
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from feedline.batch.compare import same
 from feedline.execute.protocol import Executor, Finished, Future, Outcome, Unsendable, next_run
-from feedline.execute.tuning import Timing, Tuner
+from feedline.execute.tuning import Choice, Timing, Tuner
+from feedline.execute.watch import Marker
 from feedline.plan.protocol import Plan
 from feedline.plan.task import Cursor, Task
+from feedline.stats import Tally
+from feedline.step import Step, whereabouts
 
 
 class Pipeline:
     """Holds no position of its own: whatever it has prefetched can be thrown away."""
 
-    def __init__(self, start_tuner: Callable[[], Tuner], prefetch: int | None) -> None:
-        self._start_tuner = start_tuner
-        self._prefetch = prefetch
+    def __init__(self, step: Step, choice: Choice, prefetch: int | None, tally: Tally) -> None:
+        self._step, self._choice, self._prefetch, self._tally = step, choice, prefetch, tally
+        self._earlier_restarts = 0
         self._tuner: Tuner | None = None
         self._ring: collections.deque[tuple[Task, Future]] = collections.deque()
         self._failure: tuple[Cursor, BaseException] | None = None
@@ -34,7 +39,7 @@ class Pipeline:
         if self._ring and self._ring[0][0].start != cursor:
             self._cancel()
         if self._tuner is None:
-            self._tuner = self._start_tuner()
+            self._tuner = Tuner(self._step, self._choice, self._step.work, same)
         tuner, began, read_before = self._tuner, time.perf_counter(), plan.read_seconds
         plan.delivered(cursor)
         try:
@@ -46,11 +51,24 @@ class Pipeline:
         except BaseException:
             self.close()  # A dead worker or a Ctrl-C may have left a message half sent.
             raise
+        self._note(tuner, task, outcome, plan.read_seconds - read_before)
         if outcome.error is not None:
             if not outcome.batches:
                 raise outcome.error
             self._failure = task.cursor(len(outcome.batches)), outcome.error
         return task, outcome.batches
+
+    def _note(self, tuner: Tuner, task: Task, outcome: Outcome, reading: float) -> None:
+        tally = self._tally
+        tally.executor = tuner.executor.name, tuner.executor.workers, tuner.reason
+        tally.restarts = self._earlier_restarts + tuner.restarts
+        tally.stages["stream"] += reading
+        tally.stages["plan"] -= reading
+        if outcome.notes:
+            for stage, seconds in outcome.notes.seconds.items():
+                tally.stages[stage] += seconds
+            for index, rows in outcome.notes.skipped.items():
+                task.skipped[index] = {**task.skipped.get(index, {}), **rows}
 
     def upcoming(self) -> list[Any]:
         """The batches that `take` would give next, if they are made already."""
@@ -71,6 +89,7 @@ class Pipeline:
 
     def close(self) -> None:
         tuner, self._tuner, self._failure = self._tuner, None, None
+        self._earlier_restarts = self._tally.restarts
         if self._process == os.getpid():
             self._cancel()
             if tuner:
@@ -97,6 +116,7 @@ class Pipeline:
         return self._sendable(plan, cursor, tuner)
 
     def _advance(self, plan: Plan, cursor: Cursor, executor: Executor) -> tuple[Task, Outcome]:
+        began = time.perf_counter()
         if not self._ring:
             first = plan.next(cursor, self._run_length(executor), executor, True)
             assert first is not None
@@ -104,7 +124,10 @@ class Pipeline:
         if executor.workers:
             self._fill(plan, executor)
         task, future = self._ring.popleft()
+        self._tally.stages["plan"] += time.perf_counter() - began
         outcome = future.result()
+        if outcome.halted_at:
+            outcome = self._up_to_halt(task, outcome.halted_at, outcome, executor)
         done = len(outcome.batches)
         if outcome.error is None:
             self._run = next_run(self._run, outcome)
@@ -112,6 +135,23 @@ class Pipeline:
                 rest = task.part(done, len(task))
                 self._ring.appendleft((rest, executor.submit(rest)))
         return task, outcome
+
+    def _up_to_halt(self, task: Task, halt: Marker, halted: Outcome, executor: Executor) -> Outcome:
+        """Makes the batches before the one at fault again, so that the error has its own step."""
+        assert halted.error is not None
+        rows = task.batch_rows(halt.batch)
+        for row in np.flatnonzero(rows.ids == halt.sample)[:1].tolist():
+            halted.error.add_note(f"Raised at {self._step.source.name_row(rows, row)}")
+        halted.error.add_note(f"Raised {whereabouts(task, halt.batch)}")
+        if not halt.batch:
+            return halted
+        before = task.part(0, halt.batch)
+        outcome = executor.submit(before).result()
+        if outcome.halted_at:
+            return self._up_to_halt(before, outcome.halted_at, outcome, executor)
+        if outcome.error is None and len(outcome.batches) == halt.batch:
+            outcome.error = halted.error
+        return outcome
 
     def _run_length(self, executor: Executor) -> int:
         if self._prefetch is None:

@@ -11,6 +11,7 @@ from feedline.datasets.documents import column_of, lengths_of
 from feedline.datasets.reading import Reading
 from feedline.datasets.scan import chunks, require_steady
 from feedline.datasets.streamed import origin_of
+from feedline.execute.tuning import Choice
 from feedline.plan.batching import Batching
 from feedline.plan.blocks import SCATTERED_READS
 from feedline.plan.budget import Budget, BudgetPlan
@@ -27,8 +28,9 @@ def choose_plan(
     order: Any,
     shuffle: bool,
     seed: int,
-    executor: str,
+    choice: Choice,
     prefetch: int | None,
+    skips: bool,
 ) -> Plan:
     if origin := origin_of(source):
         from feedline.streams.plan import StreamPlan
@@ -40,7 +42,7 @@ def choose_plan(
         apart = origin.epoch_size is not None and batching.world_size <= origin.most_ranks
         shard = (batching.rank, batching.world_size) if apart else (0, 1)
         reading = Reading(origin, seed, shuffle, shard, copies=batch_size is None)
-        return StreamPlan(source, reading, batching, executor, prefetch)
+        return StreamPlan(source, reading, batching, choice, prefetch, skips)
     if isinstance(batch_size, Budget):
         lengths = _lengths(source, batch_size)
         if order is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -18,19 +18,21 @@ from feedline.batch.split import row_count
 from feedline.batch.structure import map_leaves, with_fields
 from feedline.datasets.base import Source
 from feedline.datasets.streamed import Sifted, for_user_code, last_sift
-from feedline.datasets.user import UserSource
 from feedline.execute.buffers import slab_under
 from feedline.execute.context import WorkerInfo, current
 from feedline.execute.machine import one_math_thread
 from feedline.execute.protocol import Outcome, Place
 from feedline.execute.tuning import Work
+from feedline.execute.watch import BATCH, IDLE, SAMPLE
 from feedline.plan.randomness import BorrowedGenerators, derive, generator
-from feedline.plan.task import RawBlocks, Rows, Task
+from feedline.plan.task import RawBlocks, Rows, Skipped, Task
+from feedline.skipping import collated_without_bad_rows, sifted_without_bad_rows
 from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_tensor
 
 # A task should outweigh its planning and hand-off, yet keep latency and cache use low.
 _IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.008, "ray": 0.05}
-_IDEAL_BYTES = 2 * 2**20
+_IDEAL_BYTES = {"inline": 2**21, "thread": 2**23, "process": 2**22, "ray": 2**22}
+_MOST_BYTES = 2**25
 _IDEAL_NATIVE_SECONDS = 0.02
 _ROW_OVERHEAD_BYTES = 128
 # A task this many times its ideal size stops early, because the rows have become costlier.
@@ -40,7 +42,9 @@ _OVERLOAD = 16
 def rule_of(collate: Any) -> Rule | None:
     """The collation options, unless the user collates with a function of their own."""
     collate = Collate() if collate is None else collate
-    return collate._rule if type(collate) is Collate else None
+    return (
+        collate._rule if type(collate) is Collate or hasattr(collate, "_collate_columns") else None
+    )
 
 
 @dataclasses.dataclass
@@ -54,6 +58,7 @@ class Step:
     valid: str | None
     batch_map: Callable[..., Any] | None
     worker_init: Callable[..., Any] | None
+    skips: bool
 
     @property
     def user_code(self) -> bool:
@@ -78,6 +83,14 @@ class Step:
         return _Runner(self, place).run
 
 
+@dataclasses.dataclass(slots=True)
+class Notes:
+    """What comes back beside a task's batches."""
+
+    seconds: dict[str, float]
+    skipped: dict[int, dict[int, Skipped]]
+
+
 class _Runner:
     """A step in one place."""
 
@@ -85,6 +98,7 @@ class _Runner:
         self._step, self._place = step, place
         self._user_code = step.user_code
         self._rule = None if step.ready_batches else step.rule
+        self._collate = getattr(step.collate, "_collate_columns", collate_columns)
         self._sift = last_sift(step.source)
         # Collation copies a stream's records. A function of the user's might change them instead.
         copies = self._rule is None and step.collate is not None
@@ -92,35 +106,54 @@ class _Runner:
         self._from_user = step.batch_map is not None or step.rule is None
         self._info = WorkerInfo(place.id, place.workers, place.executor, *step.shard, step.data)
         self._needs_init = step.worker_init is not None
+        self._last_stage = (
+            "decode and collate" if any(n.decodes for n in step.source.walk()) else "collate"
+        )
+        self._seconds: dict[str, float] = {}
+        self._lazy_share = 0.0
+        """Of collating, how much goes to the user code that it pulls its samples from."""
 
     def run(self, task: Task | RawBlocks) -> Outcome:
+        self._seconds = dict.fromkeys(("read", self._last_stage, "batch_map"), 0.0)
+        self._place.marker[BATCH], self._place.marker[SAMPLE] = 0, IDLE
+        if isinstance(task, Task):  # A task that is run again must find its own bad rows.
+            task = dataclasses.replace(task, skipped={}) if self._step.skips else task
+        outcome = self._run(task)
+        outcome.notes = Notes(
+            self._seconds, task.skipped if self._step.skips and isinstance(task, Task) else {}
+        )
+        return outcome
+
+    def _run(self, task: Task | RawBlocks) -> Outcome:
         if not self._user_code:
             # After any failure, going batch by batch finds the step that it belongs to.
             with contextlib.suppress(Exception):
                 if isinstance(task, Task) and (outcome := self._all_at_once(task)):
                     return outcome
             return self._one_by_one(task, None)
-        outer, current.info = current.info, self._info
+        outer = current.info, current.marker
+        current.info, current.marker = self._info, self._place.marker
         try:
             if self._place.executor == "thread":  # Threads share the generators and libraries.
                 return self._one_by_one(task, None)
             with one_math_thread(), BorrowedGenerators() as borrowed:
                 outcome = self._one_by_one(task, borrowed)
-            return self.run(task) if borrowed.missed_torch() else outcome
+            return self._run(task) if borrowed.missed_torch() else outcome
         finally:
-            current.info = outer
+            current.info, current.marker = outer
 
     def _all_at_once(self, task: Task) -> Outcome | None:
         if self._rule is None:
             return None
         began = time.perf_counter()
         columns = self._source.take(task.rows)
+        taken = time.perf_counter()
         size = len(task.rows.ids) * _ROW_OVERHEAD_BYTES
 
         def metered(wanted: int) -> Array:
             nonlocal size
             size += wanted
-            if size > _OVERLOAD * _IDEAL_BYTES and len(task) > 1:
+            if size > _MOST_BYTES and len(task) > 1:
                 raise MemoryError
             return self._place.alloc(wanted)
 
@@ -133,25 +166,28 @@ class _Runner:
             ]
         if name := self._step.valid:
             batches = [with_fields(b, {name: task.valid(index)}) for index, b in enumerate(batches)]
-        seconds = time.perf_counter() - began
-        return Outcome(batches, None, max(size / _IDEAL_BYTES, seconds / _IDEAL_NATIVE_SECONDS))
+        ended = time.perf_counter()
+        self._seconds.update({"read": taken - began, self._last_stage: ended - taken})
+        load = size / _IDEAL_BYTES[self._place.executor]
+        return Outcome(batches, None, max(load, (ended - began) / _IDEAL_NATIVE_SECONDS))
 
     def _one_by_one(self, task: Task | RawBlocks, borrowed: BorrowedGenerators | None) -> Outcome:
         outcome, began = Outcome([], None, 0.0), time.perf_counter()
         ideal = _IDEAL_SECONDS[self._place.executor]
         seed = borrowed.seed if borrowed else None
         for index in range(len(task.blocks) if isinstance(task, RawBlocks) else len(task)):
+            self._place.marker[BATCH] = index
             try:
                 if self._needs_init:
                     self._initialise()
                 if isinstance(task, Task):
                     outcome.batches.append(self._batch(task, index, seed))
                 else:
-                    rows, outcome.error = self._sifted(task.blocks[index], seed)
-                    outcome.batches.append(rows)
+                    rows, outcome.error, skipped = self._sifted(task.blocks[index], seed)
+                    outcome.batches.append((rows, skipped))
                     outcome.cut_short = outcome.error is not None
             except Exception as error:
-                outcome.error = checks.blame(error, _whereabouts(task, index))
+                outcome.error = checks.blame(error, whereabouts(task, index))
             outcome.load = (time.perf_counter() - began) / ideal
             if outcome.error is not None or outcome.load > _OVERLOAD:
                 break
@@ -166,7 +202,10 @@ class _Runner:
         assert self._sift is not None
         if seed and rows.records:  # Not by rank: all ranks must keep the same records.
             seed(derive(rows.seed, "sift", int(rows.epochs[0]), int(rows.positions[0])))
-        return self._sift.sift(rows)
+        sifted = self._sift.sift(rows)
+        if sifted.error is not None and self._step.skips:
+            return sifted_without_bad_rows(self._sift, rows)
+        return sifted
 
     def _batch(self, task: Task, index: int, seed: Callable[[int], None] | None) -> Any:
         step, rows = self._step, task.batch_rows(index)
@@ -176,31 +215,62 @@ class _Runner:
             key = derive(rows.seed, "batch", epoch, position, self._info.rank)
             if seed:
                 seed(key)
-        batch = self._collated(rows)
+        try:
+            batch = self._collated(rows, index == 0)
+        except Exception as error:
+            if not step.skips:
+                raise
+
+            def again(mended: Rows) -> Any:
+                if seed:
+                    seed(key)
+                return self._collated(mended, False)
+
+            batch, task.skipped[index] = collated_without_bad_rows(
+                self._source, rows, task.spares_for(index), again, error
+            )
         if step.valid:
             valid = task.valid(index)
             if step.ready_batches:
                 valid = valid.repeat(row_count(batch))
             batch = with_fields(batch, {step.valid: valid})
         if step.batch_map is not None:
+            began = time.perf_counter()
             batch = step.batch_map(batch, generator(key))
+            self._seconds["batch_map"] += time.perf_counter() - began
             if batch is None:
                 raise TypeError("batch_map returned None; it must return the batch")
         # User code may return views of the dataset, or write its next batch into the same buffer.
         return map_leaves(self._owned, batch) if self._from_user else batch
 
-    def _collated(self, rows: Rows) -> Any:
-        source, collate = self._source, self._step.collate
-        if self._rule is not None:
-            cuts = 0, len(rows.ids)
-            return collate_columns(source.take(rows), cuts, self._rule, self._place.alloc)[0]
+    def _collated(self, rows: Rows, measure_laziness: bool) -> Any:
+        source, collate, began = self._source, self._step.collate, time.perf_counter()
+        pulling = [0.0]
+        if self._rule is None:
+            given = self._for_function(rows)
+            taken = time.perf_counter()
+            batch = own_copy(given) if collate is None else collate(given)
+        else:
+            columns = source.take(rows)
+            if measure_laziness:
+                columns = _timed(columns, pulling) if isinstance(columns, Iterator) else columns
+            taken = time.perf_counter()
+            batch = self._collate(columns, (0, len(rows.ids)), self._rule, self._place.alloc)[0]
+        spent = time.perf_counter() - taken
+        if measure_laziness:
+            self._lazy_share = pulling[0] / max(spent, 1e-9)
+        self._seconds["read"] += taken - began + spent * self._lazy_share
+        self._seconds[self._last_stage] += spent * (1 - self._lazy_share)
+        return batch
+
+    def _for_function(self, rows: Rows) -> Any:
+        source = self._source
         if self._step.ready_batches:
             (ready,) = samples_of(source.take(rows))
-            return own_copy(ready) if collate is None else collate(ready)
-        assert collate is not None
-        if isinstance(source, UserSource):
-            return collate(source.for_collate_function(rows))
-        return collate(list(samples_of(source.take(rows))))
+            return ready
+        if hasattr(source, "for_collate_function"):
+            return source.for_collate_function(rows)
+        return list(samples_of(source.take(rows)))
 
     def _owned(self, value: Any) -> Any:
         if is_tensor(value):
@@ -217,7 +287,15 @@ class _Runner:
         return copy
 
 
-def _whereabouts(task: Task | RawBlocks, index: int) -> str:
+def _timed(samples: Iterator[Any], seconds: list[float]) -> Iterator[Any]:
+    began = time.perf_counter()
+    for sample in samples:
+        seconds[0] += time.perf_counter() - began
+        yield sample
+        began = time.perf_counter()
+
+
+def whereabouts(task: Task | RawBlocks, index: int) -> str:
     if isinstance(task, RawBlocks):
         return "before filtering a stream"
     cursor, ids = task.cursor(index), checks.brief(task.batch_rows(index).ids.tolist())

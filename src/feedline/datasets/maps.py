@@ -14,6 +14,8 @@ from feedline.datasets.base import RowByRow, Source
 from feedline.datasets.indexing import Selected
 from feedline.datasets.scan import scan
 from feedline.datasets.stored import array_column, is_array_like
+from feedline.execute.context import current
+from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.blocks import Blocks
 from feedline.plan.randomness import derive, digest, generators
 from feedline.plan.task import Rows
@@ -29,13 +31,16 @@ def apply(
     shown: object = None,
 ) -> Iterator[Any]:
     """Calls the function for each row, lazily, so that a large sample is freed before the next."""
+    marker, ids = current.marker, rows.ids.tolist()
     for index, row in enumerate(zip(samples_of(source.take(rows)), *more)):
         try:
+            marker[SAMPLE] = ids[index]
             result = function(*row)
         except Exception as error:
             name = checks.name_of(shown or function)
             raise checks.blame(error, f"by {label}({name}) on {source.name_row(rows, index)}")
         yield result
+    marker[SAMPLE] = IDLE
 
 
 class Map(RowByRow):

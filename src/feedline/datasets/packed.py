@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline import _native, checks
 from feedline.batch.casting import cast
-from feedline.batch.columns import Drawn, Record, offsets_of
+from feedline.batch.columns import Drawn, Record, Slices, offsets_of
 from feedline.batch.structure import Layout
 from feedline.datasets.base import Source
 from feedline.datasets.documents import column_of, flat_tokens
@@ -67,109 +67,122 @@ class Packing(NamedTuple):
         )
 
 
-class Pieces(NamedTuple):
-    """Row r holds the pieces from cuts[r] to cuts[r + 1], less `skips[r]` tokens at first."""
+class Line(NamedTuple):
+    """Documents end to end, and the stretch of them that each row shows."""
 
-    documents: Ids
-    counts: Ids
-    cuts: Ids
-    skips: Ids
+    offsets: Ids
+    spans: Ids
+    """For each row, its first document, its start and its stop."""
+    order: Ids | None = None
+    """Which document lies at each place, unless they are in their own order."""
 
-
-class Arrangement:
-    """Lays the documents on one line, and says where each row begins."""
-
-    def __init__(self, sizes: Ids, packing: Packing, skip: int = 0) -> None:
-        self._length, self._skip = packing.length, skip
-        self._order: Ids | None = None
+    @classmethod
+    def arranged(cls, sizes: Ids, packing: Packing, skip: int = 0) -> "Line":
         if packing.strategy == "fit":
-            self._order, cuts = _native.best_fit(sizes, packing.length)
-            sizes = sizes[self._order]
-        self.offsets = offsets_of(sizes)
-        self.rows = -(-(int(self.offsets[-1]) - skip) // packing.length)
-        if self._order is not None:
-            self._starts, self.rows = self.offsets[cuts], len(cuts) - 1
+            order, firsts = _native.best_fit(sizes, packing.length)
+            offsets = offsets_of(sizes[order])
+            edges = offsets[firsts]
+            return cls(offsets, np.stack([firsts[:-1], edges[:-1], edges[1:]], axis=1), order)
+        offsets = offsets_of(sizes)
+        starts = np.arange(skip, offsets[-1], packing.length)
+        firsts = np.searchsorted(offsets, starts, side="right") - 1
+        stops = np.minimum(starts + packing.length, offsets[-1])
+        return cls(offsets, np.stack([firsts, starts, stops], axis=1))
 
-    def pieces(self, rows: Ids) -> tuple[Pieces, Ids]:
-        """Also each piece's place on the line."""
-        if self._order is None:
-            starts = rows * self._length + self._skip
-            pieces = Pieces(*_native.cut_pieces(self.offsets, starts, starts + self._length))
-            return pieces, pieces.documents
-        places, *rest = _native.cut_pieces(self.offsets, self._starts[rows], self._starts[rows + 1])
-        return Pieces(self._order.take(places), *rest), places
+    def in_order(self, values: Ids) -> Ids:
+        return values if self.order is None else values[self.order]
+
+    def part(self, rows: Ids) -> "Line":
+        """A short line of only the documents that these rows need."""
+        firsts, starts, stops = self.spans[rows].T
+        counts = np.searchsorted(self.offsets, stops) - firsts
+        cuts = offsets_of(counts)[:-1]
+        places = np.arange(counts.sum()) + (firsts - cuts).repeat(counts)
+        offsets = offsets_of(self.offsets[places + 1] - self.offsets[places])
+        shifts = offsets[cuts] - self.offsets[firsts]
+        spans = np.stack([cuts, starts + shifts, stops + shifts], axis=1)
+        return Line(offsets, spans, places if self.order is None else self.order[places])
 
 
 def packed_rows(
-    pieces: Pieces, tokens: tuple[Array, Ids, Ids], length: int, specials: tuple[bytes, bytes]
+    offsets: Ids, spans: Ids, values: Array, starts: Ids, length: int, specials: tuple[bytes, bytes]
 ) -> Record:
-    """`tokens` has a start and a length for each piece's document."""
-    _, counts, cuts, skips = pieces
+    def tokens(out: Array, slots: Ids) -> None:
+        _native.pack_tokens(out, slots, spans, offsets, values, starts, *specials)
 
-    def write_tokens(out: Array, slots: Ids) -> None:
-        _native.pack_tokens(out, slots, cuts, counts, skips, *tokens, *specials)
+    def segments(out: Array, slots: Ids) -> None:
+        _native.pack_numbers(out, slots, spans, offsets, False)
 
-    def write_numbers(positions: bool, out: Array, slots: Ids) -> None:
-        _native.pack_numbers(out, slots, cuts, counts, positions)
+    def positions(out: Array, slots: Ids) -> None:
+        _native.pack_numbers(out, slots, spans, offsets, True)
 
-    shape = len(skips), length
-    numbers = [
-        Drawn(shape, _INT32, functools.partial(write_numbers, each)) for each in (False, True)
-    ]
-    return Record(_LAYOUT, [Drawn(shape, tokens[0].dtype, write_tokens), *numbers], len(skips))
+    shape = len(spans), length
+    numbers = Drawn(shape, _INT32, segments), Drawn(shape, _INT32, positions)
+    return Record(_LAYOUT, [Drawn(shape, values.dtype, tokens), *numbers], len(spans))
 
 
 class Packed(Source):
-    """Keeps a few integers for each document, and takes its tokens from the parent when asked."""
+    """Keeps a few integers for each document, and no tokens."""
 
     def __init__(self, parent: Source, packing: Packing) -> None:
-        self._packing, found, dtypes = packing, [np.empty(0, np.int64)], set()
+        nothing = np.empty(0, np.int64)
+        sizes, all_starts, dtypes = [nothing], [nothing], set()
+        stored: Array | None = None
         for rows, columns in chunks(parent, "pack", located=True):
-            name_row = functools.partial(parent.name_row, rows)
-            values, _, lengths = flat_tokens(column_of(columns, packing.field), name_row)
-            found.append(packing.sizes(lengths, name_row))
+            name_row, column = (
+                functools.partial(parent.name_row, rows),
+                column_of(columns, packing.field),
+            )
+            values, starts, lengths = flat_tokens(column, name_row)
+            is_in_place = isinstance(column, Slices) and values is column.arrays[0]
+            stored = values if is_in_place and (values is stored or not rows.ids[0]) else None
+            sizes.append(packing.sizes(lengths, name_row))
+            all_starts.append(starts)
             dtypes |= {values.dtype} if values.size else set()
-        self._dtype = np.result_type(*dtypes or [np.int64])
+        self._packing, self._dtype = packing, np.result_type(*dtypes or [np.int64])
         self._specials = packing.specials(self._dtype)
-        self._arrangement = Arrangement(np.concatenate(found), packing)
-        self._checksum = digest(self._arrangement.offsets)
-        super().__init__(self._arrangement.rows, parent)
+        self._line = Line.arranged(np.concatenate(sizes), packing)
+        self._checksum = digest(self._line.offsets)
+        # Tokens that all lie in one array are read from there, without asking the parent again.
+        self._stored = None
+        if stored is not None and stored.dtype == self._dtype:
+            self._stored = stored, self._line.in_order(np.concatenate(all_starts))
+        super().__init__(len(self._line.spans), parent)
         if packing.strategy == "fit" and parent.blocks():
             checks.warn(f"strategy='fit' joins documents from anywhere. {SCATTERED_READS}")
 
     def take(self, rows: Rows) -> Record:
-        parent, packing = self.inputs[0], self._packing
-        pieces, places = self._arrangement.pieces(rows.ids)
-        documents = Rows.by_hand(pieces.documents)
+        parent, packing, line = self.inputs[0], self._packing, self._line
+        if self._stored:
+            spans = line.spans.take(rows.ids, axis=0)
+            return packed_rows(line.offsets, spans, *self._stored, packing.length, self._specials)
+        offsets, spans, needed = line.part(rows.ids)
+        assert needed is not None
+        documents = Rows.by_hand(needed)
         name_row = functools.partial(parent.name_row, documents)
         values, starts, lengths = flat_tokens(
             column_of(parent.take(documents), packing.field), name_row
         )
-        if self._runs_user_code:
-            offsets = self._arrangement.offsets
-            before = offsets[places + 1] - offsets[places] - (packing.eos is not None)
-            for row in np.flatnonzero(lengths != before)[:1].tolist():
-                raise RuntimeError(
-                    f"{name_row(row)} had {before[row]} tokens when it was packed, and now has "
-                    f"{lengths[row]}. It must be the same every time; cache() makes it so"
-                )
-        tokens = cast(values, self._dtype, "the tokens"), starts, lengths
-        return packed_rows(pieces, tokens, packing.length, self._specials)
-
-    @functools.cached_property
-    def _runs_user_code(self) -> bool:
-        return any(node.user_code for node in self.walk())
+        before = np.diff(offsets) - (packing.eos is not None)
+        for row in np.flatnonzero(lengths != before)[:1].tolist():
+            raise RuntimeError(
+                f"{name_row(row)} had {before[row]} tokens when it was packed, and now has "
+                f"{lengths[row]}. It must be the same every time; cache() makes it so"
+            )
+        values = cast(values, self._dtype, "the tokens")
+        return packed_rows(offsets, spans, values, starts, packing.length, self._specials)
 
     def blocks(self) -> Blocks | None:
         blocks = super().blocks()
         if blocks is None or self._packing.strategy == "fit":
             return None
-        firsts = -(-self._arrangement.offsets[blocks.firsts] // self._packing.length)
+        firsts = -(-self._line.offsets[blocks.firsts] // self._packing.length)
         # A row may run on into the next block.
         return Blocks(firsts, max(1, blocks.window // 2))
 
     def locate(self, row: Rows) -> str:
-        documents = Rows.by_hand(self._arrangement.pieces(row.ids)[0].documents)
+        places, order = self._line.spans[row.ids, 0], self._line.order
+        documents = Rows.by_hand(places if order is None else order[places])
         return f"which begins with {self.inputs[0].name_row(documents, 0)}"
 
     def describe(self) -> str:

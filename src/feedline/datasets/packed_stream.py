@@ -9,7 +9,7 @@ import numpy as np
 from feedline.batch.columns import samples_of
 from feedline.datasets.base import Source
 from feedline.datasets.documents import as_tokens, field_of, flat_tokens
-from feedline.datasets.packed import Arrangement, Packing, packed_rows
+from feedline.datasets.packed import Line, Packing, packed_rows
 from feedline.datasets.resumable import Point, resumable_pass
 from feedline.datasets.streamed import Opening, Origin, origin_of
 from feedline.plan.randomness import derive
@@ -68,26 +68,22 @@ class _Packer:
             if held:
                 values, starts, lengths = flat_tokens([tokens for _, tokens in held], str)
                 dtype = values.dtype if values.size else dtype
-                arrangement = Arrangement(packing.sizes(lengths, str), packing, self._skip)
-                full = (int(arrangement.offsets[-1]) - self._skip) // packing.length
-                count = arrangement.rows if has_ended or packing.strategy == "fit" else full
-                if count > self._given:
-                    pieces, _ = arrangement.pieces(np.arange(self._given, count, dtype=np.int64))
-                    tokens = (
-                        values.astype(dtype, copy=False),
-                        starts[pieces.documents],
-                        lengths[pieces.documents],
-                    )
-                    for row in samples_of(
-                        packed_rows(pieces, tokens, packing.length, packing.specials(dtype))
-                    ):
-                        self._given += 1
-                        yield row
+                line = Line.arranged(packing.sizes(lengths, str), packing, self._skip)
+                full = (int(line.offsets[-1]) - self._skip) // packing.length
+                count = len(line.spans) if has_ended or packing.strategy == "fit" else full
+                tokens = values.astype(dtype, copy=False), line.in_order(starts)
+                spans = line.spans[self._given : count]
+                rows = packed_rows(
+                    line.offsets, spans, *tokens, packing.length, packing.specials(dtype)
+                )
+                for row in samples_of(rows):
+                    self._given += 1
+                    yield row
             if error:
                 raise error
             if has_ended:
                 return
-            held = self._carried(held, arrangement, count)
+            held = self._carried(held, line, count)
 
     def _read(self, held: list[tuple[Point, Array]]) -> tuple[bool, Exception | None]:
         """Whether the stream has ended, or else the error that is due after these documents."""
@@ -115,12 +111,12 @@ class _Packer:
         return False, None
 
     def _carried(
-        self, held: list[tuple[Point, Array]], arrangement: Arrangement, count: int
+        self, held: list[tuple[Point, Array]], line: Line, count: int
     ) -> list[tuple[Point, Array]]:
         first, used = len(held), self._skip + count * self._packing.length
         if self._packing.strategy == "concat":
-            first = int(np.searchsorted(arrangement.offsets, used, side="right")) - 1
+            first = int(np.searchsorted(line.offsets, used, side="right")) - 1
         self._given, self._skip, self._start = 0, 0, self._documents.point
         if first < len(held):
-            self._start, self._skip = held[first][0], used - int(arrangement.offsets[first])
+            self._start, self._skip = held[first][0], used - int(line.offsets[first])
         return held[first:]

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.batch.columns import samples_of
 from feedline.datasets.base import Source
 from feedline.datasets.reading import Reading
-from feedline.datasets.streamed import Opening, Origin, last_sift, origin_of
+from feedline.datasets.streamed import Opening, Origin, Sifted, last_sift, origin_of
 from feedline.plan.marks import Mark, Spot
 from feedline.plan.order import choose_order
 from feedline.plan.task import Rows
@@ -70,7 +70,7 @@ class _OverStream(Pass):
         reading = Reading(origin, opening.seed, opening.shuffle, opening.shard, part=opening.part)
         for block in reading.blocks(start, lambda: _BLOCK, lambda key: None):
             raw = block.rows(opening.seed, reading.rank)
-            rows, error = sift.sift(raw) if sift else (raw, None)
+            rows, error, _ = sift.sift(raw) if sift else Sifted(raw, None)
             if rows.records:
                 yield block.mark, samples_of(self._source.take(rows))
             if failure := error or block.error:

@@ -12,7 +12,7 @@ from feedline.batch.structure import copy_record
 from feedline.datasets.base import Source
 from feedline.datasets.iterables import History
 from feedline.datasets.maps import apply, expanded
-from feedline.plan.task import Rows
+from feedline.plan.task import Rows, Skipped
 
 DEFAULT_WINDOW = 1024
 
@@ -80,6 +80,7 @@ class Sifted(NamedTuple):
 
     rows: Rows
     error: Exception | None
+    skipped: Sequence[Skipped] = ()
 
 
 class Sift(Source):
@@ -100,7 +101,7 @@ class Sift(Source):
         return f"{self.inputs[0].describe()}.{self.operation}"
 
     def sift(self, raw: Rows) -> Sifted:
-        rows, error = self._earlier.sift(raw) if self._earlier else (raw, None)
+        rows, error, _ = self._earlier.sift(raw) if self._earlier else Sifted(raw, None)
         records: list[Any] = []
         counts = []
         try:

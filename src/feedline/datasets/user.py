@@ -12,6 +12,7 @@ from feedline.batch.columns import Columns, samples_of
 from feedline.batch.compare import checksum
 from feedline.datasets.base import Source
 from feedline.execute.context import current
+from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import BorrowedGenerators, derive
 from feedline.plan.task import Rows, runs_of
 
@@ -162,13 +163,16 @@ def _reads_batches(data: object) -> bool:
 
 
 def _read(data: Any, ids: list[int]) -> Iterator[Any]:
-    return _read_together(data, ids) if _reads_batches(data) else _read_each(data, ids)
+    return _read_together(data, ids) if _reads_batches(data) else read_each(data, ids)
 
 
-def _read_each(data: Any, ids: list[int]) -> Iterator[Any]:
+def read_each(data: Any, ids: list[int]) -> Iterator[Any]:
+    marker = current.marker
     try:
         for index in ids:
+            marker[SAMPLE] = index
             yield data[index]
+        marker[SAMPLE] = IDLE
     except Exception as error:
         raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
 
@@ -186,7 +190,7 @@ def _get_items(data: Any, ids: list[int]) -> Any:
 def _read_together(data: Any, ids: list[int]) -> Iterator[Any]:
     samples, name = _get_items(data, ids), type(data).__name__
     if not isinstance(samples, list):  # A finished batch, which cannot be taken apart for sure.
-        samples = _read_each(data, ids)
+        samples = read_each(data, ids)
     elif len(samples) != len(ids):
         raise ValueError(f"{name}.__getitems__ gave {len(samples)} samples for {len(ids)} indices")
     yield from samples

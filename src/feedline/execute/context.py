@@ -3,6 +3,8 @@
 import threading
 from typing import Any, NamedTuple
 
+from feedline.execute.watch import blank_marker
+
 
 class WorkerInfo(NamedTuple):
     id: int
@@ -18,6 +20,7 @@ class WorkerInfo(NamedTuple):
 
 class _Current(threading.local):
     info: WorkerInfo | None = None
+    marker = blank_marker()
 
 
 current = _Current()

@@ -3,8 +3,10 @@
 import contextlib
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 THREAD_VARIABLES = (
@@ -15,6 +17,13 @@ THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "OPENCV_FOR_THREADS_NUM",
 )
+_LOCAL_RANKS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+_CGROUPS = "/sys/fs/cgroup"
 
 
 def _words(path: str) -> list[str]:
@@ -27,16 +36,27 @@ def _words(path: str) -> list[str]:
 
 def usable_cpus() -> int:
     """This rank's share of the cores that affinity and the container's quota allow."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = os.cpu_count() or cpus
-    quota = _words("/sys/fs/cgroup/cpu.max") or [
-        *_words("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
-        *_words("/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
-    ]
-    if len(quota) == 2 and quota[0].isdigit():
-        share = min(share, math.ceil(int(quota[0]) / int(quota[1])))
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, min(cpus, share // max(1, int(ranks) if ranks.isdigit() else 1)))
+    own = shared = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        own = len(os.sched_getaffinity(0))
+        # Ranks that are each pinned to their own cores have a launcher that may use them all.
+        with contextlib.suppress(OSError):
+            shared = max(own, len(os.sched_getaffinity(os.getppid())))
+    counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
+    ranks = next((int(count[0]) for count in counts if count), 1)
+    return max(1, min(own, int(min(shared, _quota()) / max(ranks, 1))))
+
+
+def _quota() -> float:
+    """The least of the limits on this process's control group and those above it."""
+    group = next((line[3:] for line in _words("/proc/self/cgroup") if line.startswith("0::")), "/")
+    folders = (f"{_CGROUPS}{each}" for each in (group, *PurePosixPath(group).parents))
+    limits = [_words(f"{folder}/cpu.max") for folder in folders]
+    limits.append(
+        [w for n in ("quota", "period") for w in _words(f"{_CGROUPS}/cpu/cpu.cfs_{n}_us")]
+    )
+    pairs = (limit for limit in limits if len(limit) == 2 and limit[0].isdigit())
+    return min((math.ceil(int(time) / int(period)) for time, period in pairs), default=math.inf)
 
 
 def spare_memory() -> float:

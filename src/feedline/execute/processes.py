@@ -1,130 +1,163 @@
-"""Runs tasks in fresh Python processes.
+"""Runs tasks in fresh Python processes, and makes them again if one is lost."""
 
-They are started with subprocess, not multiprocessing: nothing is forked, the user's script is
-not run again, and a daemon process may have them.
-"""
-
+import collections
 import contextlib
 import itertools
-import os
-import signal
-import socket
-import subprocess
-import sys
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
 
+from feedline import checks
 from feedline.execute import wire
 from feedline.execute.buffers import over_cap
+from feedline.execute.child import Child
 from feedline.execute.errors import unpack_error
-from feedline.execute.machine import THREAD_VARIABLES
 from feedline.execute.pristine import Pristine
-from feedline.execute.protocol import Finished, Future, Job, Outcome, Unsendable
-from feedline.execute.replies import Receiver, Reply
+from feedline.execute.protocol import MOST_ATTEMPTS, Finished, Future, Job, Outcome, Unsendable
+from feedline.execute.replies import Reply
 from feedline.execute.snapshot import Snapshot
+from feedline.execute.watch import SAMPLE, STALL_SECONDS, Marker, Watch
 from feedline.execute.worker import Request, Start
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[6:]; "
-    "from feedline.execute.worker import main; main(*map(int, sys.argv[1:6]))"
-)
-_DEFAULTS = {
-    # glibc would otherwise hand each large sample's pages back, and fault them in for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
-    "PYTHONHASHSEED": "0",  # so that all workers agree on hash() and on the order of sets
-}
+_MOST_FAILED_STARTS = 5
 
 
 class _Worker:
-    def __init__(self, index: int, shared_files: list[int], classes: list[type]) -> None:
-        self.index = index
-        self.started = False
-        self.classes_known = len(classes)
-        self.receiver = Receiver(classes)
-        self.replies: dict[int, Reply] = {}
-        self.unwanted: set[int] = set()
-        self.newly_cancelled: list[int] = []
-        ours, theirs = socket.socketpair()
-        descriptors = theirs.fileno(), *shared_files, self.receiver.file.fileno()
-        arguments = [*map(str, (os.getpid(), *descriptors)), *map(str, sys.path)]
-        with theirs:
-            process = self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                env={**_DEFAULTS, **os.environ, **dict.fromkeys(THREAD_VARIABLES, "1")},
-                process_group=0,  # Ctrl-C goes to the training process alone
-            )
-        self.channel = wire.Channel(ours, lambda: process.poll() is None)
+    """One place in the pool. It outlives its processes, and knows what they still owe."""
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[wire.Channel]:
-        try:
-            yield self.channel
-        except EOFError:
-            raise RuntimeError(f"worker process {self.index} {self._fate()}") from None
+    def __init__(self, start: Start, shared_files: list[int], classes: list[type]) -> None:
+        self._start, self._shared_files = start, shared_files
+        self._classes, self._classes_in_job = classes, len(classes)
+        self.owed: dict[int, bytes] = {}
+        self.halted: dict[int, Outcome] = {}
+        self._deaths: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self.restarts = self._failed_starts = 0
+        self._spawn()
+
+    def _spawn(self) -> None:
+        self.child = Child(self._start.id, self._shared_files, self._classes)
+        self.is_ready, self._classes_known = False, self._classes_in_job
+        self.replies: dict[int, Reply] = {}
+        self._cancelled: list[int] = []
+
+    def begin(self) -> None:
+        """Once the snapshot is written."""
+        self._send(self._start)
+        for serial in self.owed:
+            self._request(serial)
+
+    def submit(self, serial: int, task: bytes) -> None:
+        self.owed[serial] = task
+        self._request(serial)
+
+    def _request(self, serial: int) -> None:
+        unknown, self._classes_known = self._classes[self._classes_known :], len(self._classes)
+        classes = cloudpickle.dumps(unknown) if unknown else None
+        cancelled, self._cancelled = self._cancelled, []
+        self._send(
+            Request(serial, self.owed[serial], classes, self.child.receiver.returns(), cancelled)
+        )
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(EOFError):  # A death is dealt with when a reply is awaited.
+            self.child.channel.send(message)
+
+    def cancel(self, serial: int) -> None:
+        self.owed.pop(serial, None)
+        self.halted.pop(serial, None)
+        if reply := self.replies.pop(serial, None):
+            self.child.receiver.discard(reply)
+        else:
+            self._cancelled.append(serial)
 
     def collect(self) -> None:
-        with self.watched() as channel:
-            reply: Reply = channel.receive()
-        if reply.serial in self.unwanted:
-            self.unwanted.remove(reply.serial)
-            self.receiver.discard(reply)
-        else:
-            self.replies[reply.serial] = reply
-
-    def close(self) -> None:
-        self.process.wait()
-        self.channel.close()
-        self.receiver.close()
-
-    def _fate(self) -> str:
         try:
-            code = self.process.wait(timeout=2)
-        except subprocess.TimeoutExpired:
-            return "closed its connection"
-        if code >= 0:
-            return f"exited with code {code}"
-        hint = ", which is how the system ends one when memory runs out" * (code == -signal.SIGKILL)
-        return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+            message = self.child.channel.receive()
+        except EOFError:
+            self._mourn()
+            return
+        if not self.is_ready:
+            if message:
+                raise unpack_error(message)
+            self.is_ready, self._failed_starts = True, 0
+        elif message.serial in self.owed:
+            self.replies[message.serial] = message
+        else:
+            self.child.receiver.discard(message)
+
+    def wait(self, watch: Watch) -> None:
+        """For one message, or a little while."""
+        if self.child.channel.has_news(watch.pause):
+            self.collect()
+        elif not self.is_ready:
+            if error := watch.check(Marker(), self.child.stack):
+                raise error
+        elif error := watch.check(marker := self.child.marker(), self.child.stack):
+            self._replace(marker, error)
+
+    def _mourn(self) -> None:
+        fate, marker = self.child.fate(), self.child.marker()
+        self._failed_starts += not self.is_ready
+        if self._failed_starts == _MOST_FAILED_STARTS:
+            raise RuntimeError(f"{fate} while loading the dataset, {self._failed_starts} times")
+        self._deaths[marker[:SAMPLE]] += marker.task in self.owed
+        if self._deaths[marker[:SAMPLE]] < MOST_ATTEMPTS:
+            self._replace(marker, None)
+            checks.warn(f"{fate.capitalize()}{marker.at_sample}. Another now makes its batches")
+            return
+        error = RuntimeError(f"{fate}. That has happened {MOST_ATTEMPTS} times{marker.at_sample}")
+        if self.child.process.poll() is not None and (stack := self.child.stack()):
+            error.add_note(stack)
+        self._replace(marker, error)
+
+    def _replace(self, marker: Marker, error: Exception | None) -> None:
+        if error and self.owed.pop(marker.task, None):
+            self.halted[marker.task] = Outcome([], error, halted_at=marker)
+        self.child.close()
+        self.restarts += 1
+        self._spawn()
+        self.begin()
 
 
 class _Pending:
-    def __init__(self, workers: list[_Worker], worker: _Worker, serial: int) -> None:
-        self._workers, self._worker, self._serial = workers, worker, serial
+    def __init__(self, pool: "Processes", worker: _Worker, serial: int) -> None:
+        self._pool, self._worker, self._serial = pool, worker, serial
+
+    def _has_come(self) -> bool:
+        return self._serial in self._worker.replies or self._serial in self._worker.halted
 
     def done(self) -> bool:
-        while self._serial not in self._worker.replies and self._worker.channel.has_news():
+        while not self._has_come() and self._worker.child.channel.has_news():
             self._worker.collect()
-        return self._serial in self._worker.replies
+        return self._has_come()
 
     def result(self) -> Outcome:
-        while self._serial not in self._worker.replies:
-            self._worker.collect()
-        slabs = size = 0
-        for worker in self._workers:
-            worker.receiver.count_returns()
-            slabs, size = slabs + worker.receiver.slabs_held, size + worker.receiver.bytes_held
-        reply = self._worker.replies.pop(self._serial)
-        return self._worker.receiver.unpack(reply, copy_out=over_cap(slabs, size))
+        worker, child, watch = self._worker, None, None
+        while not self._has_come():
+            if worker.child is not child or watch is None:
+                self._pool.await_start(worker)
+                child, watch = worker.child, Watch(self._pool.timeout, worker.child.name)
+            worker.wait(watch)
+        if halted := worker.halted.pop(self._serial, None):
+            return halted
+        del worker.owed[self._serial]
+        return worker.child.receiver.unpack(worker.replies.pop(self._serial), self._pool.is_full())
 
     def cancel(self) -> None:
-        if reply := self._worker.replies.pop(self._serial, None):
-            self._worker.receiver.discard(reply)
-        else:
-            self._worker.unwanted.add(self._serial)
-            self._worker.newly_cancelled.append(self._serial)
+        self._worker.cancel(self._serial)
 
 
 class Processes:
     name = "process"
 
     def __init__(
-        self, job: Job, workers: int, memory_limit: float, pristine: Pristine | None
+        self,
+        job: Job,
+        workers: int,
+        timeout: float | None,
+        memory_limit: float,
+        pristine: Pristine | None,
     ) -> None:
         snapshot = Snapshot(job, pristine)
         if snapshot.size > memory_limit:
@@ -132,7 +165,7 @@ class Processes:
                 f"sharing the data with worker processes would take {snapshot.size / 1e9:.1f} GB "
                 "more memory. Keep large arrays in a memmap, which workers share at no cost"
             )
-        self.workers = workers
+        self.workers, self.timeout = workers, timeout
         self._classes = snapshot.classes
         self._serials = itertools.count()
         self._workers: list[_Worker] = []
@@ -143,20 +176,23 @@ class Processes:
         try:
             shared_files = [self._file.fileno(), self._shelves.fileno()]
             for index in range(workers):
-                self._workers.append(_Worker(index, shared_files, snapshot.classes))
+                start = Start(index, workers, snapshot.index_offset, wire.Settings.here())
+                self._workers.append(_Worker(start, shared_files, snapshot.classes))
             self._writer.start()
         except BaseException:
             self.close()
             raise
 
+    @property
+    def restarts(self) -> int:
+        return sum(worker.restarts for worker in self._workers)
+
     def _share(self, snapshot: Snapshot) -> None:
         """Copies the data while the workers boot, then tells them to load it."""
         try:
             snapshot.write(self._file.fileno(), self._stop)
-            settings = wire.Settings.here()
             for worker in self._workers:
-                with worker.watched() as channel:
-                    channel.send(Start(worker.index, self.workers, snapshot.index_offset, settings))
+                worker.begin()
         except Exception as error:
             self._failure = error
 
@@ -167,13 +203,26 @@ class Processes:
         if self._failure:
             raise self._failure
         for worker in self._workers:
-            if not worker.started and (wait or worker.channel.has_news()):
-                with worker.watched() as channel:
-                    failure = channel.receive()
-                if failure:
-                    raise unpack_error(failure)
-                worker.started = True
-        return all(worker.started for worker in self._workers)
+            if wait:
+                self.await_start(worker)
+            elif not worker.is_ready and worker.child.channel.has_news():
+                worker.collect()
+        return all(worker.is_ready for worker in self._workers)
+
+    def await_start(self, worker: _Worker) -> None:
+        """Imports may take far longer than a batch, so a short timeout does not apply."""
+        watch = Watch(self.timeout and max(self.timeout, STALL_SECONDS), worker.child.name)
+        while not worker.is_ready:
+            worker.wait(watch)
+
+    def is_full(self) -> bool:
+        """Whether the user keeps so many batches that more should be copied out."""
+        slabs = size = 0
+        for worker in self._workers:
+            receiver = worker.child.receiver
+            receiver.count_returns()
+            slabs, size = slabs + receiver.slabs_held, size + receiver.bytes_held
+        return over_cap(slabs, size)
 
     def submit(self, task: Any) -> Future:
         pickler = wire.TaskPickler(self._classes)
@@ -183,24 +232,16 @@ class Processes:
             return Finished(Outcome([], Unsendable.because(error)))
         serial = next(self._serials)
         worker = self._workers[serial % self.workers]
-        unknown, worker.classes_known = self._classes[worker.classes_known :], len(self._classes)
-        classes = cloudpickle.dumps(unknown) if unknown else None
-        cancelled, worker.newly_cancelled = worker.newly_cancelled, []
-        # A dead worker is reported by result(), at the step that it failed to make.
-        with contextlib.suppress(EOFError):
-            returns = worker.receiver.returns()
-            worker.channel.send(
-                Request(serial, pickler.file.getvalue(), classes, returns, cancelled)
-            )
-        return _Pending(self._workers, worker, serial)
+        worker.submit(serial, pickler.file.getvalue())
+        return _Pending(self, worker, serial)
 
     def close(self) -> None:
         self._stop.set()
         for worker in self._workers:
-            worker.process.kill()
+            worker.child.process.kill()
         if self._writer.is_alive() and self._writer is not threading.current_thread():
             self._writer.join()
         while self._workers:
-            self._workers.pop().close()
+            self._workers.pop().child.close()
         self._file.close()
         self._shelves.close()

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from feedline.execute.watch import Marker
 from feedline.tensors import Alloc
 
 _LONGEST_RUN = 256
@@ -22,6 +23,10 @@ class Outcome:
     """The work done, as a multiple of what one task should ideally hold."""
     cut_short: bool = False
     """Whether the error arose within the last batch here, which holds the rows before it."""
+    halted_at: Marker | None = None
+    """Where the worker died or hung. The batches before that were lost with it."""
+    notes: Any = None
+    """Whatever else the job has to say of them."""
 
 
 def next_run(run: int, outcome: Outcome) -> int:
@@ -46,6 +51,8 @@ class Place(NamedTuple):
     id: int
     workers: int
     alloc: Alloc
+    marker: memoryview
+    """The job keeps its batch and sample up to date."""
 
 
 Job = Callable[[Place], Callable[[Any], Outcome]]
@@ -79,6 +86,9 @@ class Executor(Protocol):
     name: str
     workers: int
     """0 if tasks run only when their result is asked for."""
+
+    @property
+    def restarts(self) -> int: ...
 
     def ready(self, wait: bool) -> bool:
         """Whether tasks may be submitted. Raises if the workers cannot start."""

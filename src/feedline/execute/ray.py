@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from typing import Any
 
 import cloudpickle
@@ -21,6 +22,7 @@ from feedline.execute.protocol import (
     Unsendable,
 )
 from feedline.execute.shelf import Shelf
+from feedline.execute.watch import TASK, Marker, Watch, blank_marker, stack_of
 from feedline.tensors import Array
 
 _MOST_ACTORS = 32
@@ -42,12 +44,12 @@ class _Actor:
     def __init__(
         self, index: int, workers: int, settings: wire.Settings, job: tuple[bytes, list[Array]]
     ) -> None:
-        self._failure = None
+        self._failure, self._marker, self._thread = None, blank_marker(), 0
         try:
             settings.apply()
             reader = wire.Reader(job[0], array=job[1].__getitem__, shelf=lambda n, _: Shelf(n))
             make, self._classes = reader.load(), reader.load()
-            self._run = make(Place("ray", index, workers, Pool().alloc))
+            self._run = make(Place("ray", index, workers, Pool().alloc, self._marker))
         except Exception as error:
             error.add_note("Raised while a Ray actor was loading the dataset")
             self._failure = pack_error(error, cloudpickle.dumps)
@@ -55,7 +57,11 @@ class _Actor:
     def failure(self) -> Any:
         return self._failure
 
-    def run(self, message: tuple[bytes, bytes]) -> Any:
+    def report(self) -> tuple[Marker, str]:
+        return Marker(*self._marker), stack_of(self._thread)
+
+    def run(self, serial: int, message: tuple[bytes, bytes]) -> Any:
+        self._marker[TASK], self._thread = serial, threading.get_ident()
         try:
             outcome = self._run(_loads(message, self._classes))
             error, outcome.error = outcome.error, None
@@ -65,33 +71,46 @@ class _Actor:
 
 
 class _Pending:
-    def __init__(self, pool: "Actors", index: int, message: tuple[bytes, bytes]) -> None:
-        self._pool, self._index, self._message = pool, index, message
+    def __init__(self, pool: "Actors", serial: int, message: tuple[bytes, bytes]) -> None:
+        self._pool, self._serial, self._message = pool, serial, message
+        self._index = serial % pool.workers
         self._send()
 
     def _send(self) -> None:
         self._actor = self._pool.actors[self._index]
-        self._reference = self._actor.run.remote(self._message)
+        self._reference = self._actor.run.remote(self._serial, self._message)
 
     def done(self) -> bool:
         return bool(self._pool.ray.wait([self._reference], timeout=0)[0])
 
     def result(self) -> Outcome:
-        ray, attempts = self._pool.ray, 0
+        pool, attempts = self._pool, 0
         while True:
             try:
-                message, error = ray.get(self._reference)
-                break
-            except ray.exceptions.RayError as lost:
-                if self._actor is self._pool.actors[self._index]:
+                return self._await()
+            except pool.ray.exceptions.RayError as lost:
+                if self._actor is pool.actors[self._index]:
+                    pool.replace(self._index)
                     if (attempts := attempts + 1) == MOST_ATTEMPTS:
-                        raise RuntimeError(
-                            f"a Ray actor was lost {attempts} times: {lost}"
-                        ) from None
-                    checks.warn(f"Ray actor {self._index} was lost. Its batches are made again")
-                    self._pool.replace(self._index)
+                        return Outcome(
+                            [], RuntimeError(f"a Ray actor was lost {attempts} times: {lost}")
+                        )
+                    checks.warn(f"Ray actor {self._index} was lost. Another now makes its batches")
                 self._send()
-        outcome: Outcome = _loads(message, self._pool.classes) if message else Outcome([])
+
+    def _await(self) -> Outcome:
+        pool, watch = self._pool, None
+        while not pool.ray.wait([self._reference], timeout=watch.pause if watch else 0.1)[0]:
+            marker, stack = pool.ray.get(
+                self._actor.report.options(concurrency_group="report").remote()
+            )
+            watch = watch or Watch(pool.timeout, f"Ray actor {self._index}")
+            if stuck := watch.check(marker, stack.__str__):
+                pool.replace(self._index)
+                if marker.task == self._serial:
+                    return Outcome([], stuck, halted_at=marker)
+        message, error = pool.ray.get(self._reference)
+        outcome: Outcome = _loads(message, pool.classes) if message else Outcome([])
         outcome.error = error and unpack_error(error)
         return outcome
 
@@ -102,7 +121,8 @@ class _Pending:
 class Actors:
     name = "ray"
 
-    def __init__(self, job: Job, workers: int | None) -> None:
+    def __init__(self, job: Job, workers: int | None, timeout: float | None) -> None:
+        self.timeout, self.restarts = timeout, 0
         ray = self.ray = checks.needs("ray", "executor='ray'")
         if not ray.is_initialized():
             _join(ray)
@@ -117,12 +137,15 @@ class Actors:
 
     def _start(self, index: int) -> Any:
         # They reserve no CPU, so that a second loader never waits for the first to end.
-        kind = self.ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor)
+        kind = self.ray.remote(
+            num_cpus=0, scheduling_strategy="SPREAD", concurrency_groups={"report": 1}
+        )(_Actor)
         return kind.remote(index, self.workers, wire.Settings.here(), self._job)
 
     def replace(self, index: int) -> None:
         self.ray.kill(self.actors[index])
         self.actors[index] = self._start(index)
+        self.restarts += 1
 
     def ready(self, wait: bool) -> bool:
         for failure in filter(
@@ -137,7 +160,7 @@ class Actors:
         except Exception as error:
             return Finished(Outcome([], Unsendable.because(error)))
         self._sent += 1
-        return _Pending(self, self._sent % self.workers, message)
+        return _Pending(self, self._sent, message)
 
     def close(self) -> None:
         actors, self.actors = self.actors, []

@@ -28,6 +28,7 @@ class Reply(NamedTuple):
     error: PackedError | None
     load: float
     cut_short: bool
+    notes: Any
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -90,7 +91,9 @@ class Sender:
                 for good, batch in enumerate(outcome.batches):  # noqa: B007
                     self._dumps(batch, {})
             error.add_note("Raised while sending a batch from a worker process")
-            return self.pack(serial, Outcome(outcome.batches[:good], error, outcome.load))
+            return self.pack(
+                serial, Outcome(outcome.batches[:good], error, outcome.load, notes=outcome.notes)
+            )
         batches: bytes | tuple[int, int] = data
         if len(data) >= POOLED_FROM:  # a full socket would stall the worker until the loader reads
             root = self.pool.alloc(len(data))
@@ -101,7 +104,7 @@ class Sender:
         self.lent.update(roots)
         packed = None if outcome.error is None else pack_error(outcome.error, self._dumps)
         slabs = [(offset, len(root)) for offset, root in roots.items()]
-        return Reply(serial, slabs, batches, packed, outcome.load, outcome.cut_short)
+        return Reply(serial, slabs, batches, packed, outcome.load, outcome.cut_short, outcome.notes)
 
     def _dumps(self, value: object, roots: dict[int, Array] | None = None) -> bytes:
         pickler = _Pickler(self, roots)
@@ -139,7 +142,7 @@ class Receiver:
         data = reply.batches
         batches = loads(data if isinstance(data, bytes) else roots[data[0]][: data[1]])
         error = reply.error and unpack_error(reply.error, loads)
-        return Outcome(batches, error, reply.load, reply.cut_short)
+        return Outcome(batches, error, reply.load, reply.cut_short, notes=reply.notes)
 
     def discard(self, reply: Reply) -> None:
         self._returned += [offset for offset, _ in reply.slabs]

@@ -12,6 +12,7 @@ from feedline.execute.inline import Inline
 from feedline.execute.machine import spare_memory, usable_cpus
 from feedline.execute.pristine import Pristine
 from feedline.execute.protocol import Executor, Job, Outcome
+from feedline.execute.threads import Threads
 
 EXECUTORS = ("auto", "inline", "thread", "process", "ray")
 Work: TypeAlias = Literal["copying", "decoding", "user code"]
@@ -25,9 +26,10 @@ _CLEAR_GAIN = 0.92
 class Choice(NamedTuple):
     executor: str
     workers: int | None
+    timeout: float | None
 
     @classmethod
-    def checked(cls, executor: str, workers: Any, prefetch: int | None) -> "Choice":
+    def checked(cls, executor: str, workers: Any, prefetch: int | None, timeout: Any) -> "Choice":
         checks.one_of("executor", executor, EXECUTORS)
         count = checks.whole_or_auto("workers", workers)
         if executor == "inline" and count:
@@ -35,7 +37,11 @@ class Choice(NamedTuple):
         if executor == "process" and count != 0 and os.name != "posix":
             raise ValueError("worker processes need Linux or macOS; use executor='thread'")
         nothing_to_gain = (executor, count, prefetch) == ("auto", None, 0)
-        return cls("inline" if count == 0 or nothing_to_gain else executor, count)
+        return cls(
+            "inline" if count == 0 or nothing_to_gain else executor,
+            count,
+            checks.seconds("timeout", timeout),
+        )
 
 
 class Timing(NamedTuple):
@@ -84,7 +90,9 @@ class Tuner:
     ) -> None:
         self._job, self._same = job, same
         self._is_auto = choice.executor == "auto"
-        self.executor: Executor = Inline(job)
+        self._timeout, self._earlier_restarts = choice.timeout, 0
+        self.executor: Executor = Inline(job, choice.timeout, work == "user code")
+        self.reason = f"as asked, with workers={choice.workers or 0}"
         self._inline = self.executor
         self._workers: Executor | None = None
         self._measuring: _Measuring | None = None
@@ -97,7 +105,9 @@ class Tuner:
             return
         self._wanted = choice.workers
         self._count = choice.workers or min(usable_cpus(), _MOST_WORKERS[work])
-        if choice == ("auto", None):
+        self.reason = f"as asked, with workers={choice.workers or 'auto'}"
+        if choice[:2] == ("auto", None):
+            self.reason = "too little has been loaded yet for workers to pay"
             self._pristine = Pristine(job) if user_code else None
             self._measuring = self._measure()
             next(self._measuring)
@@ -107,10 +117,9 @@ class Tuner:
             workers.ready(wait=True)
             self.executor = workers
         except BaseException as error:
-            self.close()
-            if choice.executor != "auto" or not isinstance(error, Exception):
+            if not (isinstance(error, Exception) and self.give_up_workers(error)):
+                self.close()
                 raise
-            _warn_inline(error)
 
     @property
     def settled(self) -> bool:
@@ -129,15 +138,22 @@ class Tuner:
     def give_up_workers(self, reason: Exception) -> bool:
         """Goes inline for good, unless the user named the executor."""
         if self._is_auto:
-            self.close()
-            _warn_inline(reason)
+            self._measuring, self.reason = None, str(reason)
+            self._stop_workers()
+            checks.warn(f"Loading stays in this process, which may be slower: {reason}")
         return self._is_auto
+
+    @property
+    def restarts(self) -> int:
+        return self._earlier_restarts + (self._workers.restarts if self._workers else 0)
 
     def close(self) -> None:
         self._measuring = None
         self._stop_workers()
+        self._inline.close()
 
     def _stop_workers(self) -> None:
+        self._earlier_restarts = self.restarts
         workers, self._workers, self.executor = self._workers, None, self._inline
         if workers:
             workers.close()
@@ -145,17 +161,17 @@ class Tuner:
     def _start(self, memory_limit: float) -> Executor:
         # Imported late: most loaders need neither, and every import would pay for them.
         if self._kind == "thread":
-            from feedline.execute.threads import Threads
-
-            self._workers = Threads(self._job, self._count)
+            self._workers = Threads(self._job, self._count, self._timeout)
         elif self._kind == "ray":
             from feedline.execute.ray import Actors
 
-            self._workers = Actors(self._job, self._wanted)
+            self._workers = Actors(self._job, self._wanted, self._timeout)
         else:
             from feedline.execute.processes import Processes
 
-            self._workers = Processes(self._job, self._count, memory_limit, self._pristine)
+            self._workers = Processes(
+                self._job, self._count, self._timeout, memory_limit, self._pristine
+            )
         return self._workers
 
     def _measure(self) -> _Measuring:
@@ -165,7 +181,9 @@ class Tuner:
         while True:
             inline = yield from self._time_inline(patience)
             if inline.waited < _NEGLIGIBLE_SHARE * inline.elapsed:
+                self.reason = "loading takes too little of the time for workers to pay"
                 continue
+            self.reason = f"trying {self._kind} workers"
             workers = self._start(spare_memory() / 2)
             while not workers.ready(wait=False):
                 yield
@@ -173,7 +191,12 @@ class Tuner:
                 for task in (yield).probes():
                     yield from self._verify(workers, task)
             self.executor = workers
-            if (yield from self._time_workers(workers)).cost < _CLEAR_GAIN * inline.cost:
+            cost = (yield from self._time_workers(workers)).cost
+            self.reason = (
+                f"a batch meant a wait of {inline.cost * 1e3:.3g} ms inline, and "
+                f"{cost * 1e3:.3g} ms with {self._kind} workers"
+            )
+            if cost < _CLEAR_GAIN * inline.cost:
                 return
             self._stop_workers()
             patience *= 20  # The loss may have been noise, so there is another try, much later.
@@ -223,7 +246,3 @@ class Tuner:
 
     def _agree(self, one: Outcome, other: Outcome) -> bool:
         return self._same(one.batches, other.batches)
-
-
-def _warn_inline(reason: Exception) -> None:
-    checks.warn(f"Loading stays in this process, which may be slower: {reason}")

@@ -68,11 +68,11 @@ class Channel:
         (size,) = _HEADER.unpack(self._read(_HEADER.size))
         return pickle.loads(self._read(size))
 
-    def has_news(self) -> bool:
+    def has_news(self, seconds: float = 0) -> bool:
         """Whether `receive` would return or raise without waiting for the peer."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
-        return bool(poll.poll(0)) or not self._peer_lives()
+        return bool(poll.poll(1000 * seconds)) or not self._peer_lives()
 
     def close(self) -> None:
         self._socket.close()

@@ -1,5 +1,6 @@
 """The main program of a worker process."""
 
+import faulthandler
 import os
 import queue
 import signal
@@ -9,10 +10,12 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from feedline import _native
 from feedline.execute import snapshot, wire
 from feedline.execute.errors import pack_error
 from feedline.execute.protocol import Outcome, Place
 from feedline.execute.replies import Sender
+from feedline.execute.watch import IDLE, TASK, blank_marker
 
 
 class Start(NamedTuple):
@@ -39,6 +42,8 @@ def main(parent: int, connection: int, *files: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for descriptor in (connection, *files):
         os.set_inheritable(descriptor, False)
+    faulthandler.enable(files[-1])
+    faulthandler.register(signal.SIGUSR1, files[-1])
     channel = wire.Channel(socket.socket(fileno=connection), lambda: os.getppid() == parent)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     cancelled: set[int] = set()
@@ -68,6 +73,7 @@ def _serve(
     snapshot_file: int,
     shelf_file: int,
     batch_file: int,
+    report_file: int,
 ) -> None:
     start: Start = inbox.get()
     try:
@@ -78,11 +84,13 @@ def _serve(
         channel.send(pack_error(error, cloudpickle.dumps))
         return
     sender = Sender(batch_file, classes)
-    run = job(Place("process", start.id, start.workers, sender.pool.alloc))
+    marker = _native.map_file(report_file, 0, blank_marker().nbytes, True).data.cast("q")
+    run = job(Place("process", start.id, start.workers, sender.pool.alloc, marker))
     channel.send(None)
     while True:
         request: Request = inbox.get()
         sender.take_back(request.returned)
+        marker[TASK] = request.serial
         try:
             if request.classes:
                 sender.learn(cloudpickle.loads(request.classes))
@@ -92,5 +100,6 @@ def _serve(
         except BaseException as error:  # such as SystemExit, or a record that cannot be loaded
             outcome = Outcome([], error)
         channel.send(sender.pack(request.serial, outcome))
+        marker[TASK] = IDLE
         cancelled.difference_update(request.cancelled)
         del outcome

@@ -8,7 +8,7 @@ import numpy as np
 from feedline.plan import state
 from feedline.plan.batching import Batching, EmptyEpoch
 from feedline.plan.order import Order
-from feedline.plan.task import Cursor, Rows, Task
+from feedline.plan.task import Cursor, Rows, Task, joined
 from feedline.tensors import Ids
 
 
@@ -136,5 +136,4 @@ class IndexedPlan:
             if stop < size:
                 break
             epoch, positions, stop = epoch + 1, positions[inside:] - size, stop - size
-        ids, epochs, positions = map(np.concatenate, list(zip(*pieces))[:3])
-        return Rows(ids, epochs, positions, self.order.seed), Cursor(epoch, stop)
+        return joined(pieces), Cursor(epoch, stop)

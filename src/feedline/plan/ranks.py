@@ -21,7 +21,7 @@ def resolve_shard(shard: Any, of_device: tuple[int, int] | None) -> tuple[int, i
     if shard is None or (isinstance(shard, str) and shard == "auto"):
         if of_device:
             return of_device
-        rank, world_size, origin = _of_job()
+        rank, world_size, origin = of_job()
         if shard is None and world_size > 1:
             checks.warn(
                 f"This process is one of {world_size} ranks, going by {origin}, but the loader has "
@@ -55,7 +55,7 @@ def _checked(shard: Any, origin: str) -> tuple[int, int]:
     return rank, world_size
 
 
-def _of_job() -> tuple[int, int, str]:
+def of_job() -> tuple[int, int, str]:
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size(), "torch.distributed"

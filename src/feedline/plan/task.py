@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 from feedline.plan.marks import Place
 from feedline.tensors import Ids
+
+SPARES = 8
 
 
 class Cursor(NamedTuple):
@@ -49,17 +52,37 @@ class Rows(NamedTuple):
         return Rows(ids, self.epochs, self.positions, self.seed)
 
 
+def joined(parts: Sequence[Rows]) -> Rows:
+    ids, epochs, positions = (np.concatenate([part[n] for part in parts]) for n in range(3))
+    records = (
+        None if parts[0].records is None else [r for part in parts for r in part.records or ()]
+    )
+    return Rows(ids, epochs, positions, parts[0].seed, records)
+
+
 def runs_of(values: Ids) -> list[tuple[int, slice]]:
     """Each stretch of equal values, with that value."""
     changes = (values[1:] != values[:-1]).nonzero()[0].tolist()
+    if not changes:
+        return [(int(values[0]), slice(None))] if len(values) else []
     cuts = [0, *(change + 1 for change in changes), len(values)]
-    return [(int(values[a]), slice(a, b)) for a, b in itertools.pairwise(cuts) if a < b]
+    return [(int(values[a]), slice(a, b)) for a, b in itertools.pairwise(cuts)]
 
 
 class RawBlocks(NamedTuple):
     """The other kind of task: a stream's records, to pass through `filter` and `flat_map`."""
 
     blocks: list[Rows]
+
+
+class Skipped(NamedTuple):
+    """A sample that raised, under `on_error=fl.Skip(limit)`."""
+
+    id: int
+    epoch: int
+    path: str | None
+    """Its file and its place there, if it has one."""
+    error: str
 
 
 class Info(NamedTuple):
@@ -93,6 +116,10 @@ class Task:
     """The rows from here on are filler."""
     cursors: list[Cursor] | None = None
     """The cursor before each batch, where arithmetic cannot give it."""
+    spares: Rows | None = None
+    """A stream's first rows, to stand in for a batch that has no good one."""
+    skipped: dict[int, dict[int, Skipped]] = dataclasses.field(default_factory=dict)
+    """By batch and row. Records that a stream's filter lost have negative rows."""
 
     def __len__(self) -> int:
         return len(self.cuts) - 1
@@ -109,7 +136,17 @@ class Task:
         return self.rows.pick(slice(self.cuts[index], self.cuts[index + 1]))
 
     def valid(self, index: int) -> NDArray[np.bool_]:
-        return np.arange(self.cuts[index], self.cuts[index + 1]) < self.real
+        valid = np.arange(self.cuts[index], self.cuts[index + 1]) < self.real
+        if index in self.skipped:
+            valid[[row for row in self.skipped[index] if row >= 0]] = False
+        return valid
+
+    def spares_for(self, index: int) -> Rows | None:
+        """The same however the steps fall into tasks."""
+        if self.spares is None:
+            return None
+        earlier = self.rows.pick(slice(min(self.cuts[index], SPARES - len(self.spares.ids))))
+        return joined([self.spares, earlier])
 
     def part(self, first: int, last: int) -> "Task":
         """The task of the batches from `first` up to `last`."""
@@ -122,6 +159,8 @@ class Task:
             [cut - base for cut in self.cuts[first : last + 1]],
             min(self.real, top) - base,
             self.cursors and self.cursors[first:last],
+            self.spares_for(first),
+            {n - first: rows for n, rows in self.skipped.items() if first <= n < last},
         )
 
     def info(self, index: int, fraction: float) -> Info:

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.execute.protocol import Executor
 from feedline.plan.batching import EmptyEpoch
 from feedline.plan.marks import Mark, Place
+from feedline.plan.task import Skipped
 from feedline.streams.sifting import Run, Sifter
 from feedline.tensors import Ids
 
@@ -79,15 +80,19 @@ class Backlog:
             self._cycle_had_rows = False
         return True
 
-    def drop(self, count: int, times: int, epoch_size: int | None) -> list[Place]:
-        """Removes the first `count` rows several times, and gives the place after each."""
+    def drop(
+        self, count: int, times: int, epoch_size: int | None
+    ) -> list[tuple[Place, list[Skipped]]]:
+        """Removes `count` rows several times. Gives the place after each, and the records lost."""
         del self.records[: count * times]
         self.keys = self.keys[:, count * times :]
         places, runs = [], self._runs
         for _ in range(times):
             self._skip += count
+            skipped: list[Skipped] = []
             while runs and runs[0].error is None and self._skip >= len(runs[0].rows.ids):
                 run = runs.popleft()
                 self._mark, self._skip = run.block.end, self._skip - len(run.rows.ids)
-            places.append(Place(self._mark, self._skip, epoch_size))
+                skipped += run.skipped
+            places.append((Place(self._mark, self._skip, epoch_size), skipped))
         return places

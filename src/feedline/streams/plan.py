@@ -11,6 +11,7 @@ from feedline.datasets.base import Source
 from feedline.datasets.reading import Reading
 from feedline.datasets.streamed import last_sift
 from feedline.execute.protocol import Executor
+from feedline.execute.tuning import Choice
 from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.marks import Mark, Place
@@ -43,22 +44,25 @@ class StreamPlan:
         source: Source,
         reading: Reading,
         batching: Batching,
-        executor: str,
+        choice: Choice,
         prefetch: int | None,
+        skips: bool,
     ) -> None:
         origin = reading.origin
         self._batching, self._reading = batching, reading
+        self._skips = skips
+        self._spares: Rows | None = None
         self._own_parts = reading.world_size > 1
         self._sifts = last_sift(source) is not None
         unit = batching.batch_size if self._own_parts else batching.stride
         if self._sifts:  # Global generators are seeded for each block, so its size must be fixed.
-            self._options = TapeOptions(_SIFTED_BLOCK, 1, executor, prefetch)
+            self._options = TapeOptions(_SIFTED_BLOCK, 1, choice, prefetch)
         elif unit == 1 and not reading.copies:  # Single samples are wanted as they come.
-            self._options = TapeOptions(1, 1, executor, prefetch)
+            self._options = TapeOptions(1, 1, choice, prefetch)
         else:
             allowed = _MOST_UNITS if prefetch is None else min(_MOST_UNITS, prefetch // 4)
             most = max(1, min(allowed, _MOST_RECORDS // unit))
-            self._options = TapeOptions(unit, most, executor, prefetch)
+            self._options = TapeOptions(unit, most, choice, prefetch)
         order = f"shuffled in windows of {origin.window}" if reading.shuffle else "sequential"
         structure = state.abridge(source.describe())
         self._identity = state.Identity(origin.epoch_size, reading.seed, order, structure)
@@ -101,7 +105,7 @@ class StreamPlan:
         backlog, stride = self._backlog, self._batching.stride
         records: list[Any] = []
         keys, cursors, cuts, real = [], [cursor], [0], 0
-        deadline = math.inf
+        deadline, skipped = math.inf, {}
         while len(cursors) <= batches and time.perf_counter() < deadline:
             step = self._step(cursors[-1], executor, wait and len(cursors) == 1)
             if step is None:
@@ -118,7 +122,9 @@ class StreamPlan:
             cuts += range(cuts[-1] + size, len(records) + 1, size)
             epoch, position, number, _ = step.after
             places = backlog.drop(step.used, times, _place(cursor).epoch_size)
-            for index, place in enumerate(places):
+            for index, (place, lost) in enumerate(places):
+                if lost:
+                    skipped[len(cursors) - 1] = dict(enumerate(lost, -len(lost)))
                 cursors.append(Cursor(epoch, position + index * stride, number + index, place))
             if epoch != cursor.epoch:
                 break
@@ -127,7 +133,11 @@ class StreamPlan:
             return None
         ids, cycles, positions = np.concatenate(keys, axis=1)
         rows = Rows(ids, cycles, positions, self._reading.seed, records)
-        return Task(cursor, cursors.pop(), stride, rows, cuts, real, cursors)
+        task = Task(cursor, cursors.pop(), stride, rows, cuts, real, cursors, None, skipped)
+        if self._skips:
+            task.spares = self._spares or rows.pick(slice(0))
+            self._spares = task.spares_for(len(task))
+        return task
 
     def _repeats(self, step: _Step, before: Cursor) -> int:
         """How many steps just like this one the backlog holds, well short of the epoch's end."""

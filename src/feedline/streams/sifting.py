@@ -2,12 +2,13 @@
 
 import collections
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from feedline.datasets.reading import Block
-from feedline.execute.protocol import Executor, Future, next_run
+from feedline.execute.protocol import Executor, Finished, Future, Outcome, next_run
 from feedline.plan.marks import Mark
-from feedline.plan.task import RawBlocks, Rows
+from feedline.plan.task import RawBlocks, Rows, Skipped
 from feedline.streams.tape import Tape
 
 _READING_SECONDS = 0.004
@@ -19,6 +20,7 @@ class Run(NamedTuple):
     block: Block
     rows: Rows
     error: BaseException | None
+    skipped: Sequence[Skipped] = ()
 
 
 class Sifter:
@@ -77,8 +79,14 @@ class Sifter:
     def _collect(self, executor: Executor) -> None:
         outcome = self._ring[0][1].result()
         blocks, _ = self._ring.popleft()
-        for block, rows in zip(blocks, outcome.batches):
-            self._ready.append(Run(block, rows, block.error))
+        if outcome.halted_at and outcome.halted_at.batch:  # The blocks before it are made again.
+            good, rest = blocks[: outcome.halted_at.batch], blocks[outcome.halted_at.batch :]
+            self._ring.appendleft((rest, Finished(Outcome([], outcome.error))))
+            self._ring.appendleft((good, self._submit(executor, good)))
+            self._collect(executor)
+            return
+        for block, (rows, skipped) in zip(blocks, outcome.batches):
+            self._ready.append(Run(block, rows, block.error, skipped))
         done = len(outcome.batches)
         if outcome.error is not None:
             if done and outcome.cut_short:

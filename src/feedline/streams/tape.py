@@ -17,6 +17,8 @@ from typing import NamedTuple
 from feedline import checks
 from feedline.batch.structure import leaves
 from feedline.datasets.reading import Block, Reading
+from feedline.execute.tuning import Choice
+from feedline.execute.watch import Marker, Watch, stack_of
 from feedline.plan.marks import Mark
 from feedline.plan.randomness import OwnGenerators
 
@@ -32,7 +34,7 @@ class TapeOptions(NamedTuple):
     unit: int
     """Records that one step takes. A block holds one unit, or several if they come quickly."""
     most_units: int
-    executor: str
+    choice: Choice
     prefetch: int | None
 
 
@@ -94,7 +96,8 @@ _Job = Callable[[], list[Block]]
 class _Thread:
     """Runs jobs in order. A generator stays on the thread it began on, as database handles need."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
         self.jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self.results: queue.SimpleQueue[list[Block] | BaseException] = queue.SimpleQueue()
         self.pending: collections.deque[int] = collections.deque()
@@ -108,7 +111,13 @@ class _Thread:
         self.jobs.put(job)
 
     def result(self) -> list[Block]:
-        result = self.results.get()
+        result, watch = None, Watch(self._timeout, "the stream")
+        while result is None:
+            try:
+                result = self.results.get(timeout=watch.pause)
+            except queue.Empty:
+                if error := watch.check(Marker(), lambda: stack_of(self._thread.ident)):
+                    raise error from None
         self.pending.popleft()
         if isinstance(result, BaseException):
             raise result
@@ -227,12 +236,14 @@ class Tape:
         options = self._options
         head = self._head = _Head(self._reading, self._end, options)
         self._opened_cycle, self._ahead = self._end.cycle, 0
-        if options.executor != "inline" and options.prefetch != 0:
-            self._thread = _Thread()
+        executor, _, timeout = options.choice
+        reads_ahead = executor != "inline" and options.prefetch != 0
+        if reads_ahead or timeout:
+            self._thread = _Thread(timeout)
         # On threads by the user's choice, the global generators are not managed at all.
-        blocks = self._run(head.one if options.executor == "thread" else lambda: head.burst(1))
+        blocks = self._run(head.one if executor == "thread" else lambda: head.burst(1))
         # A stream that draws from them can only be exact while the caller's code stands still.
-        if self._thread and not head.generators.drawn_from:
+        if reads_ahead and not head.generators.drawn_from:
             self._ahead = options.prefetch or self._room_for(blocks[0])
             self._top_up()
         return blocks
@@ -242,7 +253,7 @@ class Tape:
         assert head is not None
         most = _AHEAD_UNITS[1] if self._options.prefetch is None else self._options.prefetch
         blocks = self._run(lambda: head.burst(most))
-        if self._thread:
+        if self._thread and head.generators.drawn_from:
             before = self._seconds_in_step
             self._seconds_in_step += time.perf_counter() - began
             if before < 2 <= self._seconds_in_step:

@@ -5,8 +5,6 @@ from typing import Any
 
 from feedline import checks
 
-__all__ = ["BatchSize", "StreamSampler"]
-
 _KEY = "examples_retrieved_so_far"
 
 

@@ -1,0 +1,225 @@
+"""A stand-in for `torch.utils.data.DataLoader`."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch.utils import data as torch_data
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from feedline import checks
+from feedline.compat.torch import replay
+from feedline.compat.torch.engines import Engine, Turns, engines_for, fingerprint
+from feedline.plan.ranks import of_job
+from feedline.stats import Stats
+
+T = TypeVar("T", covariant=True)
+FORMAT = 1
+
+
+class DataLoader(Generic[T]):
+    """Takes the arguments of PyTorch's, has its attributes, and yields the batches that it would.
+
+    It adds `state_dict`, `load_state_dict`, `stats` and `close`.
+    """
+
+    _left_out_of_workers = True
+
+    def __init__(self, dataset: Any, *arguments: Any, **options: Any) -> None:
+        # PyTorch's own checks the arguments and holds the attributes. It is never iterated.
+        self._settings = torch_data.DataLoader(dataset, *arguments, **options)
+        self._idle: list[tuple[object, list[Engine]]] = []
+        self._engines: list[Engine] = []
+        self._progress: _Progress | None = None
+        self._loaded: dict[str, Any] | None = None
+        _warn_if_unsharded(self._settings)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_settings" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._settings, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = vars(self).get("_settings")
+        if not name.startswith("_") and name in getattr(settings, "__dict__", ()):
+            setattr(settings, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle": [], "_engines": [], "_progress": None}
+
+    def __len__(self) -> int:
+        return len(self._settings)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Epoch(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest iterator stands."""
+        if self._loaded:
+            return copy.deepcopy(self._loaded)
+        progress = self._progress
+        if progress and progress.given and not progress.has_ended:
+            return {**self._identity(), **progress.saved()}
+        return {**self._identity(), "given": 0, "samplers": replay.own_states(self._settings)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """The next iterator goes on from there."""
+        if not isinstance(state_dict, Mapping) or "feedline dataloader" not in state_dict:
+            raise ValueError(f"this is no state of a DataLoader: {checks.brief(state_dict)}")
+        differences = [
+            f"{key} {state_dict.get(key)!r} in the state, but {value!r} here"
+            for key, value in self._identity().items()
+            if state_dict.get(key) != value
+        ]
+        if differences:
+            raise ValueError(f"the state is from another loader: {'; '.join(differences)}")
+        self._loaded, self._progress = copy.deepcopy(dict(state_dict)), None
+        if not state_dict["given"]:
+            replay.restore_own(self._settings, state_dict["samplers"], epochs_too=False)
+            self._loaded = None
+
+    def stats(self) -> Stats:
+        """As `Loader.stats`. For an IterableDataset, those of the first worker."""
+        return (self._engines or engines_for(self._settings))[0].feed.stats()
+
+    def close(self) -> None:
+        """Stop the workers. Iterating starts new ones."""
+        for engine in itertools.chain(self._engines, *(engines for _, engines in self._idle)):
+            engine.feed.close()
+        self._idle.clear()
+
+    def _identity(self) -> dict[str, Any]:
+        settings = self._settings
+        is_iterable = isinstance(settings.dataset, torch_data.IterableDataset)
+        has_length = hasattr(settings.dataset, "__len__") and not is_iterable
+        return {
+            "feedline dataloader": FORMAT,
+            "length": len(settings.dataset) if has_length else None,
+            "batch_size": settings.batch_size,
+            "iterating workers": max(settings.num_workers, 1) if is_iterable else None,
+            "kinds": [[s["type"], "generator" in s] for s in replay.own_states(settings)[1:]],
+        }
+
+
+class _Progress:
+    """One epoch's keys and position, apart from its engines."""
+
+    def __init__(self, settings: Any, loaded: Mapping[str, Any] | None) -> None:
+        self.given: int = loaded["given"] if loaded else 0
+        self.turns: list[Any] | Turns = loaded["turns"] if loaded else []
+        self.has_ended = False
+        if loaded:
+            replay.restore_own(settings, loaded["samplers"], epochs_too=True)
+        self._samplers = replay.own_states(settings)
+        with replay.with_globals(loaded["globals"]) if loaded else contextlib.nullcontext():
+            before = replay.global_states()
+            self.keys = self._draw(settings)
+            after = replay.global_states()
+            skipped = sum(1 for _ in itertools.islice(self.keys, self.given))
+        self._globals = {name: state for name, state in before.items() if state != after[name]}
+        if loaded and (self._first != loaded["first"] or skipped < self.given):
+            raise RuntimeError(
+                "the sampler now gives another order than when the state was saved, so samples "
+                "would repeat or be missed. Give it a seed, a torch.Generator or a state_dict"
+            )
+
+    def _draw(self, settings: Any) -> Iterator[Any]:
+        """In PyTorch's order, so that a seed gives the same batches."""
+        is_batched = settings.batch_sampler is not None
+        keys = iter(settings.batch_sampler) if is_batched else zip(settings.sampler)
+        self.seed = int(torch.empty((), dtype=torch.int64).random_(generator=settings.generator))
+        first = list(map(list, itertools.islice(keys, 1)))
+        self._first = replay.checksum(itertools.chain(*first))
+        return itertools.chain(first, keys)
+
+    def saved(self) -> dict[str, Any]:
+        turns = self.turns
+        return copy.deepcopy(
+            {
+                "given": self.given,
+                "turns": [turns.given, turns.turn] if isinstance(turns, Turns) else turns,
+                "first": self._first,
+                "samplers": self._samplers,
+                "globals": self._globals,
+            }
+        )
+
+
+class _Epoch:
+    """It begins at its first `next`. Any number may run at once, each with engines of its own."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader, self._settings = loader, loader._settings
+        self._held: tuple[object, list[Engine]] | None = None
+        self._batches: Any = None
+        self._progress: _Progress | None = None
+        self._pins = self._settings.pin_memory and torch.accelerator.is_available()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._settings)
+
+    def __next__(self) -> Any:
+        progress = self._progress or self._begin()
+        try:
+            if self._batches is None:
+                assert self._held is not None
+                self._batches = self._held[1][0].batches_from(progress.given)
+            batch = next(self._batches)
+        except StopIteration:
+            self._end()
+            raise
+        except Exception:  # As in PyTorch, the next call goes on with the next batch.
+            progress.given += 1
+            self._batches = self._batches if isinstance(self._batches, Turns) else None
+            raise
+        progress.given += 1
+        if getattr(self._batches, "finished", False):
+            self._end()
+        return pin_memory(batch) if self._pins else batch
+
+    def _begin(self) -> _Progress:
+        loader, settings = self._loader, self._settings
+        progress = _Progress(settings, loader._loaded)
+        now = fingerprint(settings)
+        while loader._idle and not self._held:
+            mark, engines = loader._idle.pop()
+            self._held = (mark, engines) if mark == now else None
+        self._held = self._held or (now, engines_for(settings))
+        engines = loader._engines = self._held[1]
+        if isinstance(settings.dataset, torch_data.IterableDataset):
+            assert isinstance(progress.turns, list)
+            given, turn = progress.turns or ([0] * len(engines), 0)
+            self._batches = progress.turns = Turns(engines, progress.seed, given, turn)
+        else:
+            engines[0].begin(progress.keys, progress.seed, progress.given)
+        self._progress = loader._progress = progress
+        loader._loaded = None
+        return progress
+
+    def _end(self) -> None:
+        if self._progress:
+            self._progress.has_ended = True
+        self.__del__()
+
+    def __del__(self) -> None:
+        if self._held:
+            self._loader._idle.append(self._held)
+        self._held, self._batches = None, iter(())
+
+
+def _warn_if_unsharded(settings: Any) -> None:
+    sampler = getattr(settings.batch_sampler, "sampler", None)
+    _, world_size, origin = of_job()
+    if world_size > 1 and type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):
+        checks.warn(
+            f"This process is one of {world_size} ranks, going by {origin}, and will load all of "
+            "the data. Lightning and Accelerate do not shard this loader: pass a DistributedSampler"
+        )

@@ -1,0 +1,88 @@
+"""Records what a sampler's order depends on, so that an epoch can be drawn again."""
+
+import base64
+import contextlib
+import copy
+import random
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.datasets.iterables import has_state
+from feedline.plan.randomness import BorrowedGenerators
+
+
+def _holders(loader: Any) -> list[Any]:
+    """The loader, and its samplers from the outside in."""
+    holders = [loader]
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while sampler is not None and not any(sampler is each for each in holders):
+        holders.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return holders
+
+
+def _text(generator: Any) -> str:
+    return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
+
+
+def _set(generator: Any, text: str) -> None:
+    generator.set_state(torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8))
+
+
+def own_states(loader: Any) -> list[dict[str, Any]]:
+    states = []
+    for holder in _holders(loader):
+        state: dict[str, Any] = {"type": type(holder).__name__}
+        if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
+            state["generator"] = _text(generator)
+        if type(getattr(holder, "epoch", None)) is int:
+            state["epoch"] = holder.epoch
+        if has_state(holder):
+            state["own"] = copy.deepcopy(holder.state_dict())
+        states.append(state)
+    return states
+
+
+def restore_own(loader: Any, states: list[dict[str, Any]], epochs_too: bool) -> None:
+    for holder, state in zip(_holders(loader), states):
+        if "generator" in state:
+            _set(holder.generator, state["generator"])
+        if "epoch" in state and epochs_too:
+            holder.epoch = state["epoch"]
+        if "own" in state:
+            holder.load_state_dict(copy.deepcopy(state["own"]))
+
+
+def global_states() -> dict[str, Any]:
+    name, words, *rest = np.random.get_state()
+    version, state, spare = random.getstate()
+    return {
+        "torch": _text(torch.default_generator),
+        "numpy": [name, np.asarray(words).tolist(), *rest],
+        "random": [version, list(state), spare],
+    }
+
+
+@contextlib.contextmanager
+def with_globals(states: dict[str, Any]) -> Iterator[None]:
+    """The caller's own are put back afterwards."""
+    with BorrowedGenerators():
+        if "torch" in states:
+            _set(torch.default_generator, states["torch"])
+        if "numpy" in states:
+            np.random.set_state(tuple(states["numpy"]))
+        if "random" in states:
+            version, state, spare = states["random"]
+            random.setstate((version, tuple(state), spare))
+        yield
+
+
+def checksum(keys: Any) -> int:
+    plain = (key.tolist() if hasattr(key, "tolist") else key for key in keys)
+    return zlib.crc32(
+        ascii([key for key in plain if isinstance(key, int | str | list | tuple)]).encode()
+    )

@@ -1,0 +1,86 @@
+"""A plan whose batches come from one of PyTorch's samplers."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.plan.task import Cursor, Rows, Task
+
+
+class SamplerPlan:
+    """Each pass is given its iterator of lists of keys. Those are kept until they are delivered."""
+
+    first = Cursor()
+    rows = None
+    can_drift = False
+    read_seconds = 0.0
+
+    def __init__(self) -> None:
+        self._epoch, self._seed, self._position = 0, 0, 0
+        self._batches: Iterator[Any] = iter(())
+        self._kept: collections.deque[Any] = collections.deque()
+        self._error: Exception | None = None
+
+    def begin(self, batches: Iterator[Any], seed: int, position: int) -> Cursor:
+        """`batches` starts at that position."""
+        self._epoch += 2  # A finished pass stands at the start of the next epoch.
+        self._batches, self._seed, self._position, self._error = batches, seed, position, None
+        self._kept.clear()
+        return Cursor(self._epoch, position, position)
+
+    def has(self, position: int) -> bool:
+        """Whether there is a batch there. Raises what the sampler raised in making it."""
+        self._draw(position + 1)
+        if self._error and position >= self._position + len(self._kept):
+            error, self._error = self._error, None
+            raise error
+        return position < self._position + len(self._kept)
+
+    def _draw(self, stop: int) -> None:
+        wanted = stop - self._position - len(self._kept)
+        try:
+            # Copied, as some samplers fill the same list again.
+            self._kept += map(list, itertools.islice(self._batches, max(wanted, 0)))
+        except Exception as error:
+            self._error = error
+
+    def next(self, cursor: Cursor, batches: int, executor: object, wait: bool) -> Task | None:
+        if cursor.epoch != self._epoch:
+            return None
+        start = cursor.position - self._position
+        self._draw(cursor.position + batches + 1)
+        lists = list(itertools.islice(self._kept, start, start + batches))
+        if not lists:
+            if wait:
+                self.has(cursor.position)
+            return None
+        keys = list(itertools.chain.from_iterable(lists))
+        is_plain = set(map(type, keys)) <= {int} and max(map(abs, keys), default=0) < 2**63
+        ids = np.array(keys, np.int64) if is_plain else np.arange(len(keys))
+        rows = Rows(
+            ids, np.full_like(ids, self._epoch), ids, self._seed, None if is_plain else keys
+        )
+        stop = cursor.position + len(lists)
+        goes_on = start + len(lists) < len(self._kept) or self._error
+        end = Cursor(self._epoch, stop, stop) if goes_on else Cursor(self._epoch + 1)
+        return Task(cursor, end, 1, rows, [0, *itertools.accumulate(map(len, lists))], len(ids))
+
+    def delivered(self, cursor: Cursor) -> None:
+        while self._kept and self._position < cursor.position:
+            self._kept.popleft()
+            self._position += 1
+
+    def length(self, cursor: Cursor) -> None:
+        return None
+
+    def load(self, saved: Cursor) -> Cursor:
+        return saved
+
+    def probes(self, task: Task) -> list[Any]:
+        return [task.part(0, 1)]
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,105 @@
+"""What a loader has measured of itself, and what that suggests."""
+
+import collections
+import dataclasses
+
+from feedline.execute.machine import usable_cpus
+from feedline.plan.task import Skipped
+
+_NEGLIGIBLE_WAIT = 0.05
+_ADVICE = {
+    "plan": "use larger batches",
+    "stream": "move its heavy work into a map after any pack or mix, where workers share it",
+    "read": "cache() what is the same every epoch, or work on whole batches with batched=True",
+    "collate": "use larger batches, or fl.Collate in place of a function",
+    "decode and collate": "store smaller images, or decode once and cache() before the crop",
+    "batch_map": "move that work to the device",
+    "deliver": "send narrower dtypes, and set to_device=False on fields that the model skips",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Since the loader was made. Only the time within passes counts."""
+
+    rows: int
+    batches: int
+    seconds: float
+    rows_per_second: float
+    wait_share: float
+    """Of that time, how much the loop spent waiting for batches."""
+    stages: dict[str, float]
+    """Seconds in each stage, summed over the workers."""
+    executor: str
+    workers: int
+    reason: str
+    """Why that executor."""
+    restarts: int
+    skipped: list[Skipped]
+    advice: str
+    """The bottleneck, and what to try."""
+
+    def __str__(self) -> str:
+        total = sum(self.stages.values()) or 1
+        lines = {
+            "rows": f"{self.rows:,} in {self.seconds:.2f} s, {self.rows_per_second:,.0f} a second",
+            "waited": f"{self.wait_share:.0%} of the time",
+            "executor": f"{self.executor}{f' x {self.workers}' * bool(self.workers)}: {self.reason}",
+            **{name: f"{time:.3f} s, {time / total:.0%}" for name, time in self.stages.items()},
+            "restarts": self.restarts,
+            "skipped": len(self.skipped),
+        }
+        width = max(map(len, lines))
+        return "\n".join(
+            [*(f"{name:{width}}  {value}" for name, value in lines.items()), self.advice]
+        )
+
+    __repr__ = __str__
+
+
+@dataclasses.dataclass
+class Tally:
+    """Added to once for each run of batches, so that it costs next to nothing."""
+
+    rows: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+    stages: collections.defaultdict[str, float] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(float)
+    )
+    restarts: int = 0
+    executor: tuple[str, int, str] = ("inline", 0, "no batch has been made yet")
+    skipped: dict[object, Skipped] = dataclasses.field(default_factory=dict)
+
+    def stats(self) -> Stats:
+        stages = {name: self.stages[name] for name in _ADVICE if self.stages.get(name)}
+        share = min(self.waited / self.seconds, 1.0) if self.seconds else 0.0
+        rate = self.rows / self.seconds if self.seconds else 0.0
+        counts = self.rows, self.batches, self.seconds, rate, share, stages
+        return Stats(
+            *counts,
+            *self.executor,
+            self.restarts,
+            [*self.skipped.values()],
+            self._advice(share, stages),
+        )
+
+    def _advice(self, share: float, stages: dict[str, float]) -> str:
+        if not stages:
+            return "Nothing is measured yet: iterate first."
+        if share < _NEGLIGIBLE_WAIT:
+            return "The bottleneck is the loop itself: it hardly waits, so tune the model."
+        _, workers, reason = self.executor
+        # Workers share their stages, and the loop's own thread has the rest to itself.
+        in_loop = ("plan", "stream", "deliver")
+        slowest = max(stages, key=lambda n: stages[n] / (1 if n in in_loop else max(workers, 1)))
+        fix = _ADVICE[slowest]
+        if slowest not in in_loop and max(workers, 1) < usable_cpus() and "workers=" in reason:
+            fix = f"raise workers to {usable_cpus()}, or {fix}"
+        elif workers and sum(stages.values()) < self.waited / 2:
+            return (
+                "The bottleneck is starting the workers or moving batches from them: keep the "
+                "loader for longer, and give it arrays rather than Python objects."
+            )
+        return f"The bottleneck is the {slowest} stage: {fix}."
