@@ -25,6 +25,12 @@ if(NOT MSVC)
   target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 endif()
 
+option(FEEDLINE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(FEEDLINE_SANITIZE)
+  target_compile_options(_native PRIVATE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_native PRIVATE -fsanitize=address,undefined)
+endif()
+
 option(FEEDLINE_JPEG "Decode JPEG with libjpeg-turbo, if it is installed" ON)
 if(FEEDLINE_JPEG)
   find_package(JPEG)

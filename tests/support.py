@@ -54,7 +54,8 @@ def assert_same(actual, expected):
         assert_same(vars(actual), vars(expected))
     elif hasattr(expected, "dtype"):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        np.testing.assert_equal(actual.tolist(), expected.tolist())
+        if actual.tolist() != expected.tolist():  # The slow way takes NaN for equal.
+            np.testing.assert_equal(actual.tolist(), expected.tolist())
     else:
         assert actual == expected
 

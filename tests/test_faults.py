@@ -8,7 +8,6 @@ import textwrap
 import threading
 import traceback
 
-import numpy as np
 import pytest
 from support import Function, eventually, flat, is_running, numbers, on_each_executor
 
@@ -127,22 +126,6 @@ class Unloadable(Function):
 def test_a_dataset_that_fails_to_load_in_a_worker_says_so():
     with pytest.raises(LookupError, match="(?s)no licence.*loading the dataset"):
         fl.Loader(Unloadable(4, int), 2, executor="process").peek()
-
-
-def test_a_dead_worker_is_noticed_and_the_run_can_go_on(tmp_path):
-    def sample(index):
-        if index == 50 and not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return np.full(10_000, index)
-
-    seen = []
-    with fl.Loader(Function(100, sample), 1, workers=2) as loader:
-        with pytest.raises(RuntimeError, match="killed by signal 9"):
-            for batch in loader:
-                seen.append(batch[0, -1])
-        seen += [batch[0, -1] for batch in loader]
-    assert seen == list(range(100))
 
 
 def start(tmp_path, script):

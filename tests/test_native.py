@@ -1,6 +1,7 @@
 """The kernels check what they are given: bad input raises, and never crashes."""
 
 import contextlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,3 +112,95 @@ def test_samples_nested_without_end_are_declined():
     sample = {}
     sample["self"] = sample
     assert _native.stack_nested([sample], alloc, bytes) is None
+
+
+SMALL = st.lists(EDGES, max_size=5).map(lambda values: ids(*values))
+SPANS = st.lists(st.tuples(EDGES, EDGES, EDGES), max_size=2).map(
+    lambda rows: ids(*rows).reshape(-1, 3)
+)
+
+
+@settings(max_examples=1500)
+@given(SPANS, SMALL | SMALL.map(np.sort), st.data(), st.sampled_from([b"", bytes(4)]))
+def test_packing_stays_inside_its_rows_whatever_the_offsets(spans, offsets, data, eos):
+    guarded = np.full((4, 6), -7, np.int32)
+    out, slots = guarded[1:3], np.arange(len(spans)) + data.draw(st.integers(-1, 1))
+    starts = ids(*(data.draw(EDGES) for _ in offsets[1:]))
+    for call in (
+        lambda: _native.pack_numbers(out, slots, spans, offsets, bool(eos)),
+        lambda: _native.pack_tokens(
+            out, slots, spans, offsets, SOURCE.ravel(), starts, eos, bytes(4)
+        ),
+    ):
+        with contextlib.suppress(*REFUSALS):
+            call()
+    assert (guarded[[0, 3]] == -7).all() and out.min() >= -7 and out.max() < 12
+
+
+@given(SMALL, EDGES)
+def test_best_fit_places_every_document_or_refuses(lengths, capacity):
+    if 0 < capacity < 8 and all(0 <= length <= capacity for length in lengths):
+        order, cuts = _native.best_fit(lengths, capacity)
+        assert sorted(order) == np.flatnonzero(lengths).tolist()
+        assert all(row.sum() <= capacity for row in np.split(lengths[order], cuts))
+    else:
+        with pytest.raises(REFUSALS):
+            _native.best_fit(lengths, capacity)
+
+
+@settings(max_examples=500)
+@given(st.lists(EDGES, max_size=5), EDGES)
+def test_a_place_in_a_mix_lies_within_its_quota(quotas, position):
+    if min(quotas, default=0) >= 0 <= position < sum(quotas) < 2**63:
+        (source,), (place,) = _native.mix_places(5, quotas, ids(position))
+        assert 0 <= place < quotas[source]
+    else:
+        with pytest.raises(REFUSALS):
+            _native.mix_places(5, quotas, ids(position))
+
+
+@given(st.lists(st.tuples(st.integers(-1, 1), EDGES, st.integers(-1, 7)), max_size=4))
+def test_ranges_of_a_file_are_read_or_reported(ranges):
+    whole = Path(__file__).read_bytes()
+    which, starts, lengths = ids(*ranges).reshape(-1, 3).T
+    arguments = [__file__.encode()], ids(len(whole)), which, starts, lengths
+    if all(part == 0 and 0 <= start <= start + size < 2**63 for part, start, size in ranges):
+        data, errors = _native.read_ranges(*arguments)
+        expected = [whole[start : start + size] for _, start, size in ranges]
+        is_whole = list(map(len, expected)) == lengths.tolist()
+        assert data.tobytes() == b"".join(expected) if is_whole else errors.any()
+    else:
+        with pytest.raises(REFUSALS):
+            _native.read_ranges(*arguments)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"images": [np.zeros((0, 4, 3), np.uint8)]},
+        {"images": [np.zeros((4, 4, 3), np.uint8)[::-1]]},
+        {"images": [np.zeros((4, 4, 2), np.uint8)]},
+        {"words": np.zeros(3, np.uint64)},
+        {"slots": ids(1)},
+        {"out": np.zeros((1, 2, 2, 3), np.float32)},
+        {"out": np.broadcast_to(np.uint8(0), (1, 2, 2, 3))},
+        {"tables": np.zeros(256, np.uint8)},
+        {"scale": (np.nan, 1)},
+    ],
+)
+def test_render_refuses_what_does_not_fit(change):
+    sound = {
+        "images": [np.ones((4, 4, 3), np.uint8)],
+        "words": np.zeros(_native.RANDOM_WORDS, np.uint64),
+        "out": np.zeros((1, 2, 2, 3), np.uint8),
+        "slots": ids(0),
+        "tables": None,
+        "crop": 2,
+        "resize": 0,
+        "scale": (0.5, 1),
+        "ratio": (1, 1),
+        **dict.fromkeys(["flip", "exif", "native_jpeg", "simd"], True),
+    }
+    assert _native.render(**sound) == [] and sound["out"].all()
+    with pytest.raises(REFUSALS):
+        _native.render(**sound | change)

@@ -46,6 +46,8 @@ class Loader:
 
     # For a dataset or a method whose owner also holds the loader.
     _left_out_of_workers = True
+    # Lightning reads this of any loader that has a sampler.
+    batch_sampler = None
 
     def __init__(
         self,

@@ -101,6 +101,12 @@ class Feed:
         self._move_to(self.plan.load(saved))
         self._resumed_at = self.cursor
 
+    def start_afresh(self, cursor: Cursor) -> None:
+        """For a plan that now gives other batches from the same cursors."""
+        self._drop_task(cursor)
+        self._move_to(cursor)
+        self._pipeline.discard()
+
     def set_epoch(self, epoch: int, size: int | None) -> None:
         cursor = self.cursor
         stays = cursor.epoch == epoch and (cursor.step == 0 or cursor == self._resumed_at)

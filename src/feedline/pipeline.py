@@ -37,7 +37,7 @@ class Pipeline:
         if failure and failure[0] == cursor:
             raise failure[1]
         if self._ring and self._ring[0][0].start != cursor:
-            self._cancel()
+            self.discard()
         if self._tuner is None:
             self._tuner = Tuner(self._step, self._choice, self._step.work, same)
         tuner, began, read_before = self._tuner, time.perf_counter(), plan.read_seconds
@@ -91,7 +91,7 @@ class Pipeline:
         tuner, self._tuner, self._failure = self._tuner, None, None
         self._earlier_restarts = self._tally.restarts
         if self._process == os.getpid():
-            self._cancel()
+            self.discard()
             if tuner:
                 tuner.close()
         else:  # This is a fork, and the workers are the parent's.
@@ -111,7 +111,7 @@ class Pipeline:
             if not tuner.give_up_workers(outcome.error) and len(task) == 1:
                 outcome.error.add_note(f"Raised for one of the records {task.rows.ids.tolist()}")
                 return task, outcome
-        self._cancel()
+        self.discard()
         self._run = 1
         return self._sendable(plan, cursor, tuner)
 
@@ -184,6 +184,7 @@ class Pipeline:
         if tuner.executor is not executor:
             self._ring.clear()
 
-    def _cancel(self) -> None:
+    def discard(self) -> None:
+        self._failure = None
         while self._ring:
             self._ring.pop()[1].cancel()

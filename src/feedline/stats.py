@@ -41,10 +41,11 @@ class Stats:
 
     def __str__(self) -> str:
         total = sum(self.stages.values()) or 1
+        workers = f" x {self.workers}" if self.workers else ""
         lines = {
             "rows": f"{self.rows:,} in {self.seconds:.2f} s, {self.rows_per_second:,.0f} a second",
             "waited": f"{self.wait_share:.0%} of the time",
-            "executor": f"{self.executor}{f' x {self.workers}' * bool(self.workers)}: {self.reason}",
+            "executor": f"{self.executor}{workers}: {self.reason}",
             **{name: f"{time:.3f} s, {time / total:.0%}" for name, time in self.stages.items()},
             "restarts": self.restarts,
             "skipped": len(self.skipped),
@@ -70,7 +71,7 @@ class Tally:
     )
     restarts: int = 0
     executor: tuple[str, int, str] = ("inline", 0, "no batch has been made yet")
-    skipped: dict[object, Skipped] = dataclasses.field(default_factory=dict)
+    skipped: dict[str | int, Skipped] = dataclasses.field(default_factory=dict)
 
     def stats(self) -> Stats:
         stages = {name: self.stages[name] for name in _ADVICE if self.stages.get(name)}

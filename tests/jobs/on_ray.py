@@ -68,4 +68,10 @@ with fl.Loader(
     assert first + rest == list(range(40))
     with pytest.raises(KeyError, match="sample 41"):
         next(batches)
+
+sleepy = fl.source(range(9)).map(lambda i: time.sleep(99 * (i == 5)) or i)
+with fl.Loader(sleepy, 2, executor="ray", workers=1, timeout=1) as loader:
+    with pytest.raises(TimeoutError, match="(?s)sample 5.*lambda"):
+        list(loader)
+    assert loader.state_dict()["position"] == 4
 ray.shutdown()

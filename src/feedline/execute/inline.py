@@ -51,5 +51,5 @@ class Inline:
             self._marker[TASK] = IDLE
 
     def close(self) -> None:
-        for helper in filter(None, (self._stand_in, self._watchdog)):
+        if helper := self._stand_in or self._watchdog:
             helper.close()

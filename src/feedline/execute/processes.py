@@ -104,7 +104,7 @@ class _Worker:
         self._deaths[marker[:SAMPLE]] += marker.task in self.owed
         if self._deaths[marker[:SAMPLE]] < MOST_ATTEMPTS:
             self._replace(marker, None)
-            checks.warn(f"{fate.capitalize()}{marker.at_sample}. Another now makes its batches")
+            checks.warn(f"W{fate[1:]}{marker.at_sample}. Another now makes its batches")
             return
         error = RuntimeError(f"{fate}. That has happened {MOST_ATTEMPTS} times{marker.at_sample}")
         if self.child.process.poll() is not None and (stack := self.child.stack()):

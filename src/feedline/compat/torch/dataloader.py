@@ -28,9 +28,30 @@ class DataLoader(Generic[T]):
 
     _left_out_of_workers = True
 
-    def __init__(self, dataset: Any, *arguments: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Any = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Any = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name != "self"}
         # PyTorch's own checks the arguments and holds the attributes. It is never iterated.
-        self._settings = torch_data.DataLoader(dataset, *arguments, **options)
+        self._settings = torch_data.DataLoader(**options)
         self._idle: list[tuple[object, list[Engine]]] = []
         self._engines: list[Engine] = []
         self._progress: _Progress | None = None
@@ -199,7 +220,7 @@ class _Epoch:
             given, turn = progress.turns or ([0] * len(engines), 0)
             self._batches = progress.turns = Turns(engines, progress.seed, given, turn)
         else:
-            engines[0].begin(progress.keys, progress.seed, progress.given)
+            engines[0].plan.begin(progress.keys, progress.seed, progress.given)
         self._progress = loader._progress = progress
         loader._loaded = None
         return progress

@@ -64,15 +64,11 @@ class Engine:
             tally=tally,
             skip_limit=None,
         )
-        self._start = Cursor()
-
-    def begin(self, batches: Iterator[Any], seed: int, position: int) -> None:
-        self._start = self.plan.begin(batches, seed, position)
 
     def batches_from(self, position: int) -> Iterator[Any]:
         if not self.plan.has(position):
             return iter(())
-        self.feed.restore(Cursor(self._start.epoch, position, position))
+        self.feed.start_afresh(Cursor(0, position, position))
         return Pass(self.feed, None)
 
 
@@ -137,7 +133,7 @@ class Turns:
     def __init__(self, engines: list[Engine], seed: int, given: list[int], turn: int) -> None:
         self._engines, self.given, self.turn = engines, given, turn
         for engine, position in zip(engines, given):
-            engine.begin(([index] for index in itertools.count(position)), seed, position)
+            engine.plan.begin(([index] for index in itertools.count(position)), seed, position)
         self._running = {n: each.batches_from(given[n]) for n, each in enumerate(engines)}
         if len(engines) > 1:  # so that the workers start side by side
             with ThreadPoolExecutor(len(engines)) as pool:

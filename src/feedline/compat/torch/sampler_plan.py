@@ -19,17 +19,16 @@ class SamplerPlan:
     read_seconds = 0.0
 
     def __init__(self) -> None:
-        self._epoch, self._seed, self._position = 0, 0, 0
+        self._pass, self._seed, self._position = 0, 0, 0
         self._batches: Iterator[Any] = iter(())
         self._kept: collections.deque[Any] = collections.deque()
         self._error: Exception | None = None
 
-    def begin(self, batches: Iterator[Any], seed: int, position: int) -> Cursor:
+    def begin(self, batches: Iterator[Any], seed: int, position: int) -> None:
         """`batches` starts at that position."""
-        self._epoch += 2  # A finished pass stands at the start of the next epoch.
+        self._pass += 1
         self._batches, self._seed, self._position, self._error = batches, seed, position, None
         self._kept.clear()
-        return Cursor(self._epoch, position, position)
 
     def has(self, position: int) -> bool:
         """Whether there is a batch there. Raises what the sampler raised in making it."""
@@ -48,7 +47,7 @@ class SamplerPlan:
             self._error = error
 
     def next(self, cursor: Cursor, batches: int, executor: object, wait: bool) -> Task | None:
-        if cursor.epoch != self._epoch:
+        if cursor.epoch:  # Every pass counts as epoch 0, with a seed of its own.
             return None
         start = cursor.position - self._position
         self._draw(cursor.position + batches + 1)
@@ -60,12 +59,10 @@ class SamplerPlan:
         keys = list(itertools.chain.from_iterable(lists))
         is_plain = set(map(type, keys)) <= {int} and max(map(abs, keys), default=0) < 2**63
         ids = np.array(keys, np.int64) if is_plain else np.arange(len(keys))
-        rows = Rows(
-            ids, np.full_like(ids, self._epoch), ids, self._seed, None if is_plain else keys
-        )
+        rows = Rows(ids, np.full_like(ids, self._pass), ids, self._seed, None if is_plain else keys)
         stop = cursor.position + len(lists)
         goes_on = start + len(lists) < len(self._kept) or self._error
-        end = Cursor(self._epoch, stop, stop) if goes_on else Cursor(self._epoch + 1)
+        end = Cursor(0, stop, stop) if goes_on else Cursor(1)
         return Task(cursor, end, 1, rows, [0, *itertools.accumulate(map(len, lists))], len(ids))
 
     def delivered(self, cursor: Cursor) -> None:
@@ -75,9 +72,6 @@ class SamplerPlan:
 
     def length(self, cursor: Cursor) -> None:
         return None
-
-    def load(self, saved: Cursor) -> Cursor:
-        return saved
 
     def probes(self, task: Task) -> list[Any]:
         return [task.part(0, 1)]

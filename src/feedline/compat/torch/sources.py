@@ -24,7 +24,7 @@ from feedline.tensors import from_tensor
 
 
 class Workers(NamedTuple):
-    count: int
+    total: int
     init: Callable[[int], object] | None
     persistent: bool
 
