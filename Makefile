@@ -4,7 +4,7 @@ EXTRAS_test := [tables,images,remote,cluster]
 EXTRAS_bench := [tables,images]
 EXTRAS_bench-images := [images]
 
-.PHONY: demo test bench bench-images clean
+.PHONY: demo test sanitize bench bench-images clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -14,7 +14,15 @@ test: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest $(ARGS)
+	.venv-test/bin/pytest $(or $(ARGS),-n 2 --dist worksteal)
+	$(if $(ARGS),,$(MAKE) sanitize)
+
+# A second build of the kernels, in a folder that comes first on the path. CPython leaks by design.
+sanitize: .venv-test/installed
+	.venv-test/bin/python -m pip install --quiet --no-deps --upgrade --target build/sanitized \
+		-C cmake.define.FEEDLINE_SANITIZE=ON .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-test/bin/python tests/sanitized.py
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(ARGS)

@@ -28,8 +28,13 @@ def plain_loop(x: Any, y: Any, batch_size: int) -> Epoch:
     return epoch
 
 
-def pytorch(data: Any, batch_size: int, workers: int, collate: Any = None) -> Epoch:
-    from torch.utils.data import DataLoader
+def pytorch(
+    data: Any, batch_size: int, workers: int, collate: Any = None, stand_in: bool = False
+) -> Epoch:
+    if stand_in:
+        from feedline.compat.torch import DataLoader
+    else:
+        from torch.utils.data import DataLoader
 
     return DataLoader(
         data,

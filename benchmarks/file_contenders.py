@@ -23,10 +23,9 @@ def _listed(folder: Path) -> tuple[list[str], list[int]]:
     return [row["path"] for row in rows], [int(row["label"]) for row in rows]
 
 
-def feedline_images(folder: Path, batch_size: int, normalised: bool) -> Epoch:
+def decoded(folder: Path, normalised: bool) -> Any:
     options: Any = {"mean": MEAN, "std": STD, "layout": "CHW"} if normalised else {}
-    data = fl.vision.decode(fl.read(folder), size=SIDE, crop="random", flip=True, **options)
-    return contenders.feedline(data, batch_size)
+    return fl.vision.decode(fl.read(folder), size=SIDE, crop="random", flip=True, **options)
 
 
 def mlx_images(folder: Path, batch_size: int, mode: str) -> Epoch:

@@ -1,5 +1,6 @@
 """Prints how time and memory behave as data and epochs grow, as Markdown. Needs Linux."""
 
+import collections
 import concurrent.futures
 import itertools
 import multiprocessing
@@ -7,14 +8,19 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
+import tracemalloc
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import corpora
 import numpy as np
+import token_contenders
 from user_datasets import LargeImages, Rows
 
 import feedline as fl
+from feedline.pipeline import Pipeline
 
 
 def megabytes(key: str, file: str = "/proc/self/status") -> float:
@@ -138,6 +144,80 @@ def overlap() -> str:
     return "\n".join(lines)
 
 
+def _medians(*cases: Callable[[], object]) -> list[float]:
+    """Microseconds for each, taking turns."""
+    times = [[timeit.timeit(case, number=1) * 1e6 for case in cases] for _ in range(100)]
+    return list(map(statistics.median, zip(*times)))
+
+
+def token_batches() -> str:
+    texts = token_contenders.three_sources()
+    data = token_contenders.mixed(texts)
+
+    def resume(step: int) -> Callable[[], object]:
+        def run() -> object:
+            loader = fl.Loader(data, 16, shuffle=True)
+            epoch, within = divmod(step, len(loader))
+            place = {"epoch": epoch, "step": within, "position": 16 * within}
+            loader.load_state_dict(loader.state_dict() | place)
+            return next(iter(loader))
+
+        return run
+
+    early, late = _medians(resume(10), resume(10**6))
+    tracemalloc.start()
+    fitted = fl.arrays(texts[0]).pack(2048, strategy="fit")
+    held = tracemalloc.get_traced_memory()[0] / len(texts[0])
+    tracemalloc.stop()
+    tokens = len(texts[0].values)
+    budgeted = fl.Loader(
+        texts[0], fl.Budget(4096, 0), shuffle=True, collate=fl.Collate(pad_value=0)
+    )
+    loader, sizes = fl.Loader(data, 16, shuffle=True), []
+    for steps in 5_000, 50_000:
+        collections.deque(loader.steps(steps), 0)
+        sizes.append(megabytes("RssAnon"))
+    return (
+        f"| Resume a mixed, packed pipeline at step 10^6 against 10 | {late:.0f} us against "
+        f"{early:.0f} us ({late / early:.2f}x) | at most 2x |\n"
+        f"| Its memory at steps 5k and 55k | {sizes[0]:.0f} MB, then {sizes[1]:.0f} MB | level |\n"
+        f'| `"fit"` into rows of 2,048 | {1 - tokens / (2048 * len(fitted)):.2%} padding; '
+        f"{held:.0f} bytes a document | under 2% |\n"
+        f"| `Budget(4096)` | {1 - tokens / sum(batch.size for batch in budgeted):.2%} padding "
+        "| under 5% |"
+    )
+
+
+def many_ranks() -> str:
+    def steps(ranks: int) -> Callable[[], object]:
+        data = np.broadcast_to(np.arange(8), (10**11, 8))
+        loader = fl.Loader(data, 32, shuffle=True, shard=(1, ranks), workers=0)
+        return lambda: list(loader.steps(1024))
+
+    few, many = (each / 1024 for each in _medians(steps(2), steps(1024)))
+    return (
+        "| A batch of 10^11 rows on one of 1,024 ranks, against one of 2 "
+        f"| {many:.2f} us against {few:.2f} us | level |"
+    )
+
+
+def cost_of_stats() -> str:
+    """Too small to show in throughput, so the work that it does is counted and timed."""
+    loader = fl.Loader(fl.arrays(*corpora.fashion_mnist()), 32, shuffle=True)
+    for _ in range(5):
+        seconds = timeit.timeit(lambda: collections.deque(loader, 0), number=4)
+    clock, note, calls, spent = time.perf_counter, Pipeline._note, itertools.count(), []
+    time.perf_counter = lambda: (next(calls), clock())[1]
+    Pipeline._note = lambda *given: spent.append(timeit.timeit(lambda: note(*given), number=1))
+    for _ in range(4):
+        collections.deque(loader, 0)
+    each = timeit.timeit(
+        "sums['a'] += clock() - 1.0", "sums = {'a': 0}", number=10**5, globals={"clock": clock}
+    )
+    share = (sum(spent) + next(calls) * each / 10**5) / seconds
+    return f"| The counting behind `stats()`, arrays at batch 32 | {share:.2%} | under 2% |"
+
+
 def in_fresh_process(function: Callable[..., str], *arguments: Any) -> None:
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
@@ -152,3 +232,6 @@ if __name__ == "__main__":
     in_fresh_process(shared_array, True)
     in_fresh_process(endless_stream)
     in_fresh_process(overlap)
+    in_fresh_process(token_batches)
+    in_fresh_process(many_ranks)
+    in_fresh_process(cost_of_stats)

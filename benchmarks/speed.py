@@ -6,7 +6,7 @@ import os
 import platform
 
 from harness import Result, measure
-from workloads import FEEDLINE, WORKLOADS
+from workloads import FEEDLINE, FIXED, STAND_IN, WORKLOADS
 
 PACKAGES = {
     *("feedline", "numpy", "pyarrow", "pillow", "torch", "torchvision"),
@@ -25,9 +25,12 @@ def report(name: str, results: dict[tuple[str, str], Result]) -> None:
     print("| --- | --- | ---: | ---: | ---: | --- |")
     for loader, (setting, result) in best.items():
         ratio = best[FEEDLINE][1].median / result.median
-        target = workload.targets.get(loader)
-        verdict = f"{target}x, {'met' if ratio >= target else 'MISSED'}" if target else ""
+        target = 0.9 if loader == FIXED else workload.targets.get(loader)
         shown = "" if loader.startswith(FEEDLINE) else f"{ratio:.2f}x"
+        if loader == STAND_IN and "PyTorch" in best:
+            ratio = result.median / best["PyTorch"][1].median
+            shown = f"{ratio:.2f}x PyTorch"
+        verdict = f"{target}x, {'met' if ratio >= target else 'MISSED'}" if target else ""
         spread = f"{result.lowest:,.0f} to {result.highest:,.0f}"
         cells = loader, setting, f"{result.median:,.0f}", spread, shown, verdict
         print(f"| {' | '.join(cells)} |", flush=True)

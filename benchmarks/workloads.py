@@ -18,6 +18,12 @@ import feedline as fl
 from feedline.compat.chainer import concat_examples
 
 FEEDLINE = "Feedline"
+FIXED, STAND_IN = "fixed settings", "Feedline's DataLoader"
+FIXED_SETTINGS: dict[str, dict[str, Any]] = {
+    "inline": {"workers": 0},
+    "2 threads": {"executor": "thread", "workers": 2},
+    "2 processes": {"executor": "process", "workers": 2},
+}
 GRAIN_MODES = ("no threads", "2 threads", "2 processes")
 MLX_MODES = ("no prefetch", "prefetch", "ordered prefetch")
 
@@ -43,6 +49,7 @@ def _feedline(prepare: Callable[[Any], Any], size: int, **options: Any) -> Setup
     return {
         (FEEDLINE, "defaults"): setup,
         ("Feedline, as tensors", "framework='torch'"): functools.partial(setup, framework="torch"),
+        **{(FIXED, name): functools.partial(setup, **how) for name, how in FIXED_SETTINGS.items()},
     }
 
 
@@ -100,12 +107,30 @@ def _user(title: str, load: Callable[[], Any], size: int, target: float) -> Work
         **_feedline(lambda data: data, size),
         **_map_style_peers(size),
         **_each("mlx-data", MLX_MODES, lambda data, m: contenders.mlx_from_getitem(data, size, m)),
+        **_each(STAND_IN, (0, 2), lambda data, n: contenders.pytorch(data, size, n, stand_in=True)),
     }
-    return Workload(f"{title}, batch {size}", load, setups, {"PyTorch": target})
+    return Workload(f"{title}, batch {size}", load, setups, {"PyTorch": target, STAND_IN: 2.5})
+
+
+def _tensor_dataset(size: int) -> Workload:
+    def setup(data: Rows, workers: int, stand_in: bool) -> Epoch:
+        import torch
+
+        dataset = torch.utils.data.TensorDataset(torch.from_numpy(data.x), torch.from_numpy(data.y))
+        return contenders.pytorch(dataset, size, workers, stand_in=stand_in)
+
+    setups = {
+        (FEEDLINE, "DataLoader, 0 workers"): lambda data: setup(data, 0, True),
+        **_each("PyTorch", (0, 2), lambda data, workers: setup(data, workers, False)),
+    }
+    return Workload(
+        f"A TensorDataset of Fashion-MNIST, batch {size}", _fashion, setups, {"PyTorch": 10}
+    )
 
 
 def _pure_python(size: int) -> Workload:
     workload = _user("__getitem__ of 100 us of pure Python", _100_microseconds, size, 1.5)
+    del workload.targets[STAND_IN]
     workload.setups["the limit", "2 bare processes"] = lambda data: contenders.bare(data, size)
     return workload
 
@@ -145,9 +170,7 @@ def _concat_examples(size: int) -> Workload:
 
 
 def _jpeg(size: int, normalised: bool) -> Workload:
-    setups = {
-        (FEEDLINE, "defaults"): lambda folder: files.feedline_images(folder, size, normalised)
-    }
+    setups = _feedline(lambda folder: files.decoded(folder, normalised), size)
     if normalised:
         peer = "PyTorch with Pillow"
         setups |= _each(peer, (0, 2), lambda folder, n: files.pillow_images(folder, size, n))
@@ -186,7 +209,7 @@ def _json_lines(size: int) -> Workload:
 
 def _packed(size: int) -> Workload:
     setups = {
-        (FEEDLINE, "defaults"): lambda texts: contenders.feedline(tokens.mixed(texts), size),
+        **_feedline(tokens.mixed, size),
         ("copying the output", "np.copyto"): lambda texts: tokens.copying(size),
         **_each("Grain", GRAIN_MODES, lambda texts, mode: tokens.grain(texts, size, mode)),
     }
@@ -222,6 +245,7 @@ WORKLOADS = {
     "light": _user("__getitem__ of (x[i], y[i])", _fashion, 32, 3),
     "large": _user("__getitem__ computing 3x224x224 float32", LargeImages, 64, 3.5),
     "python": _pure_python(32),
+    "tensors": _tensor_dataset(32),
     "generator": _generator(32),
     "concat": _concat_examples(32),
     "packed": _packed(16),

@@ -2,13 +2,15 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import numbers
+from support import assert_same, numbers
 
 import feedline as fl
+from feedline import storage
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -42,7 +44,35 @@ def own_parts():
     return records.random_map(lambda x, rng: [x, raw(rng)])
 
 
+def documents():
+    return [[n] * (n * 7 % 6) for n in range(1, 60)]
+
+
+def packed_mix(wrap):
+    sources = {"a": wrap(documents()).pack(6, eos=0), "b": wrap(documents()).pack(6, None, "fit")}
+    mixed = fl.mix({**sources, "c": fl.arrays([[99]]).pack(6)}, {"a": 5, "b": 3, "c": 0.1}, 20)
+    return mixed.random_map(lambda row, rng: [*row["tokens"], raw(rng)])
+
+
+def crops():
+    ramp = np.arange(240, dtype=np.uint8).reshape(12, 20)
+    return fl.vision.decode([ramp] * 9, size=(1, 2), crop="random", flip=True)
+
+
 LOADERS = {
+    "mix": lambda: fl.Loader(packed_mix(fl.source), 3, shuffle=True),
+    "mix of streams": lambda: fl.Loader(
+        packed_mix(lambda d: fl.stream(lambda: d, window=5)), 3, shuffle=True
+    ),
+    "budget": lambda: fl.Loader(
+        numbers(99), fl.Budget(200, np.arange(99) % 60), shuffle=True, shard=(1, 2), last="wrap"
+    ),
+    "crops": lambda: fl.Loader(crops(), 2),
+    "blocks": lambda: fl.Loader(
+        fl.read(FIXTURES / "numbers.txt.gz", window=4).map(lambda row: int(row["text"])),
+        3,
+        shuffle=True,
+    ),
     "stream": lambda: fl.Loader(sifted(), 3, shuffle=True),
     "stream of own parts": lambda: fl.Loader(
         own_parts(), 2, shuffle=True, shard=(1, 2), last="wrap"
@@ -76,3 +106,31 @@ def test_a_state_of_format_1_goes_on_with_the_same_batches(name):
     case, loader = fixture("state-format-1.json")[name], LOADERS[name]()
     loader.load_state_dict(case["state"])
     assert [batch.tolist() for batch in loader.steps(5)] == case["batches"]
+
+
+def cached(path):
+    def sample(n):
+        return {"tokens": np.arange(n, dtype=np.uint16), "text": "é" * n, "odd": (n, [None] * n)}
+
+    return fl.arrays(np.arange(5)).map(lambda n: sample(int(n))).cache(path)
+
+
+def test_a_cache_of_format_1_opens(tmp_path):
+    path = shutil.copy(FIXTURES / "format-1.cache", tmp_path)
+    assert_same(list(cached(path)), list(cached(None)))
+    assert Path(path).read_bytes() == (FIXTURES / "format-1.cache").read_bytes()
+
+
+def test_an_index_of_format_1_is_used(cache_folder):
+    def index():
+        fl.read(FIXTURES / "numbers.txt.gz")
+        (path,) = (cache_folder / "index-1").iterdir()
+        return path, storage.parse(np.fromfile(path, np.uint8), verify=True)
+
+    path, (facts, _) = index()
+    # The file's times differ in every clone, so the old index is given today's.
+    old = storage.parse(np.fromfile(FIXTURES / "format-1.index", np.uint8), verify=True)
+    with open(path, "wb") as file:
+        storage.write(file, {**old.facts, "index": facts["index"], "is old": True}, old.arrays)
+    assert [int(row["text"]) for row in fl.read(FIXTURES / "numbers.txt.gz")] == list(range(200))
+    assert index()[1].facts["is old"]

@@ -6,32 +6,52 @@ The names below and those of `feedline.compat` are the public API. All else is p
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from feedline.batch.collate import Collate
-from feedline.batch.field import Field
-from feedline.batch.split import split
-from feedline.datasets.combine import concat, mix, zip
-from feedline.datasets.dataset import arrays, source, windows
-from feedline.datasets.ragged import Ragged
-from feedline.datasets.stream import stream
-from feedline.deliver.transfer import collate, to_device
-from feedline.execute.context import worker_info
-from feedline.loader import Loader
-from feedline.plan.budget import Budget
-from feedline.plan.order import Weighted
-from feedline.skipping import Skip
+# Each is imported on first use, so that a program pays only for what it needs.
+_HOMES = {
+    "Budget": "plan.budget",
+    "Collate": "batch.collate",
+    "Field": "batch.field",
+    "Loader": "loader",
+    "Ragged": "datasets.ragged",
+    "Skip": "skipping",
+    "Weighted": "plan.order",
+    "read": "formats.read",
+    "split": "batch.split",
+    "stream": "datasets.stream",
+    "vision": "vision",
+    "worker_info": "execute.context",
+    **dict.fromkeys(("arrays", "source", "windows"), "datasets.dataset"),
+    **dict.fromkeys(("collate", "to_device"), "deliver.transfer"),
+    **dict.fromkeys(("concat", "mix", "zip"), "datasets.combine"),
+}
 
 if TYPE_CHECKING:
     from feedline import vision
+    from feedline.batch.collate import Collate
+    from feedline.batch.field import Field
+    from feedline.batch.split import split
+    from feedline.datasets.combine import concat, mix, zip
+    from feedline.datasets.dataset import arrays, source, windows
+    from feedline.datasets.ragged import Ragged
+    from feedline.datasets.stream import stream
+    from feedline.deliver.transfer import collate, to_device
+    from feedline.execute.context import worker_info
     from feedline.formats.read import read
+    from feedline.loader import Loader
+    from feedline.plan.budget import Budget
+    from feedline.plan.order import Weighted
+    from feedline.skipping import Skip
 else:
 
     def __getattr__(name: str) -> Any:
-        # Imported on first use, so that programs which need neither don't wait for them.
-        if name == "vision":
-            return importlib.import_module("feedline.vision")
-        if name == "read":
-            return importlib.import_module("feedline.formats.read").read
-        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+        home = importlib.import_module(f"feedline.{_HOMES[name]}")
+        globals()[name] = home if name == "vision" else getattr(home, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
 
 
 __all__ = [
