@@ -89,6 +89,12 @@ def test_a_change_to_data_in_memory_is_noticed(tmp_path, wrap):
         fl.source(wrap(values)).cache(tmp_path / "a")
 
 
+def test_a_stream_with_other_parts_is_refused(tmp_path):
+    fl.stream(lambda part: [part] * 20, ["en", "de"]).cache(tmp_path / "a")
+    with pytest.raises(ValueError, match="the data has changed"):
+        fl.stream(lambda part: [part] * 20, ["en", "fr"]).cache(tmp_path / "a")
+
+
 def test_a_batched_map_that_looks_at_its_neighbours_passes_the_check(tmp_path):
     data = fl.arrays(np.arange(600)).map(lambda x: x - x.max(), batched=True)
     assert list(data.cache(tmp_path / "a")) == list(data.cache(tmp_path / "a"))

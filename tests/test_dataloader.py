@@ -114,6 +114,7 @@ CASES = {
         {"batch_size": 2, "collate_fn": lambda rows: (np.array(rows), rows)},
     ),
     "getitems": lambda: (Batched(5, int), {"batch_size": 2}),
+    "random draws": lambda: (Function(5, lambda i: torch.rand(1)), {"shuffle": True}),
     "empty": lambda: ([], {}),
 }
 
@@ -186,6 +187,67 @@ def spawned(options):
     return {"multiprocessing_context": "spawn"} if options.get("num_workers") else {}
 
 
+class Halved(torch_data.IterableDataset):
+    def __init__(self):
+        self.values = list(range(12))
+
+    def __iter__(self):
+        return iter(
+            random.sample(self.values, len(self.values))[torch_data.get_worker_info().id :: 2]
+        )
+
+
+def narrow(worker):
+    random.seed(42)
+    del torch_data.get_worker_info().dataset.values[-2:]
+
+
+def test_worker_init_fn_seeds_and_changes_a_fresh_copy_in_every_epoch():
+    loader = DataLoader(Halved(), 2, num_workers=2, worker_init_fn=narrow)
+    assert [sorted(torch.cat(list(loader)).tolist()) for _ in "12"] == [list(range(10))] * 2
+    loader.close()
+
+
+class Counting(torch_data.IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_without_workers_nothing_is_read_ahead_and_a_datasets_own_state_is_used():
+    loader, resumed = DataLoader(Counting(), None), DataLoader(Counting(), None)
+    assert [value for _ in "123" for value in itertools.islice(loader, 9)] == list(range(1, 28))
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    assert next(iter(resumed)) == 28
+
+
+SCALE = 1
+
+
+class Scaled(Function):
+    def __getitem__(self, index):
+        return SCALE * int(self.function)
+
+
+def test_workers_see_module_settings_and_shared_tensors(monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", 10)
+    data = Scaled(1, torch.ones(()).share_memory_())
+    loader = DataLoader(data, num_workers=1, persistent_workers=True)
+    assert list(loader) == [10]
+    data.function += 1
+    assert list(loader) == [20]
+    loader.close()
+
+
 def test_workers_see_changes_between_epochs_unless_they_persist():
     values = np.zeros(5000, np.int64)
     data = Function(2, lambda i: (values[i], os.getpid()))
@@ -202,6 +264,9 @@ def test_workers_see_changes_between_epochs_unless_they_persist():
 class Shuffling(torch_data.Sampler):
     def __iter__(self):
         return iter(random.sample(range(10), 10))
+
+    def __len__(self):
+        return 10
 
 
 @pytest.mark.parametrize(
@@ -227,8 +292,7 @@ def test_resume_at_every_step_with_the_same_random_draws(options):
         if done < len(states):
             assert resumed.state_dict() == state
             assert_same(tuple(resumed), batches[done:])
-        if loader.generator:
-            assert_same(list(resumed), following)
+        assert_same(list(resumed), following)
     with pytest.raises(ValueError, match="batch_size 3 in the state, but 4"):
         DataLoader(data, 4, **options()).load_state_dict(states[0])
 

@@ -181,6 +181,16 @@ def test_ranks_read_their_own_parts_of_every_source():
         fl.Loader(data, 40).load_state_dict(loader.state_dict())
 
 
+def test_a_state_knows_the_windows_within_and_ranks_draw_apart():
+    def make(window, rank=0):
+        noise = fl.stream(lambda part: range(9), 2, window=window).map(lambda x: random.random())
+        return fl.Loader(fl.mix({"a": noise}, epoch_size=8), 2, shuffle=True, shard=(rank, 2))
+
+    with pytest.raises(ValueError, match="by 4.*by 5"):
+        make(5).load_state_dict(make(4).state_dict())
+    assert not set(flat(make(4))) & set(flat(make(4, 1)))
+
+
 def test_an_error_names_the_source():
     data = fl.mix({"good": [1], "bad": Function(3, lambda i: i)}).map(lambda x: 1 / x)
     with pytest.raises(ZeroDivisionError, match="from 'bad', sample 0"):
@@ -204,6 +214,7 @@ def test_an_error_names_the_source():
         (lambda: fl.mix({"a": [1]}, {"a": 1, "c": 1}), ValueError, "weight for 'c'"),
         (lambda: fl.mix({"a": [1]}, {"a": 0}), ValueError, "all weights are 0"),
         (lambda: fl.mix({"a": [[1]]}).pack(4), ValueError, "pack cannot follow mix"),
+        (lambda: fl.mix({"a": [1, 2]}).random_split([1, 1]), ValueError, "would overlap"),
         (lambda: fl.mix({"a": [1]}).cache(), ValueError, "cache cannot follow mix"),
         (
             lambda: fl.mix({"a": [{"x": 1}]}, source_field="x")[0],

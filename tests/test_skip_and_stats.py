@@ -84,6 +84,15 @@ def test_a_bad_file_is_listed_with_its_path_and_unmarked_filler_warns(tmp_path):
     assert loader.stats().skipped[0].path == str(tmp_path / "b.png")
 
 
+def test_filler_is_found_for_a_streams_first_batch_and_keeps_within_a_budget():
+    options = {"valid": "valid", "on_error": fl.Skip(9)}
+    batches = fl.Loader(fl.stream(lambda: range(3)).map(lambda x: 2 // x), 1, **options)
+    assert [valid.item() for _, valid in batches] == [False, True, True]
+    lengths = [1, 2, 2, 2, 2, 2, 8]
+    data = Function(7, lambda i: np.ones(lengths[i] + 0 // (i in (0, 6))))
+    assert max(rows.size for rows, _ in fl.Loader(data, fl.Budget(8, lengths), **options)) == 8
+
+
 def test_what_cannot_be_skipped():
     with pytest.raises(ValueError, match="cannot be stacked"):
         fl.Loader([np.ones(1), np.ones(2)], 2, on_error=fl.Skip(9)).peek()

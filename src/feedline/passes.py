@@ -36,6 +36,9 @@ class Pass:
         self.epoch: int | None = None
         self.finished = False
 
+    def __del__(self) -> None:
+        self._feed.stop_clock(self)
+
     def __iter__(self) -> Self:
         return self
 
@@ -165,6 +168,11 @@ class Feed:
         self._tally.waited += now - began
         self._tally.seconds += now - (self._clock or began)
         self._clock = 0.0 if current.finished else now
+
+    def stop_clock(self, dropped: Pass) -> None:
+        if self._clock and dropped.ready is self._ready:
+            self._tally.seconds += time.perf_counter() - self._clock
+            self._clock = 0.0
 
     def stats(self) -> Stats:
         tally, waiting = copy.copy(self._tally), len(self._ready)

@@ -11,7 +11,7 @@ from feedline.batch.compare import same
 from feedline.execute.protocol import Executor, Finished, Future, Outcome, Unsendable, next_run
 from feedline.execute.tuning import Choice, Timing, Tuner
 from feedline.execute.watch import Marker
-from feedline.plan.protocol import Plan
+from feedline.plan.protocol import Exhausted, Plan
 from feedline.plan.task import Cursor, Task
 from feedline.stats import Tally
 from feedline.step import Step, whereabouts
@@ -29,6 +29,10 @@ class Pipeline:
         self._run = 1
         self._process = os.getpid()
 
+    def start(self) -> Tuner:
+        self._tuner = self._tuner or Tuner(self._step, self._choice, self._step.work, same)
+        return self._tuner
+
     def take(self, plan: Plan, cursor: Cursor) -> tuple[Task, list[Any]]:
         """At least one batch from the cursor on, with the task that they are the start of."""
         if self._process != os.getpid():
@@ -38,9 +42,7 @@ class Pipeline:
             raise failure[1]
         if self._ring and self._ring[0][0].start != cursor:
             self.discard()
-        if self._tuner is None:
-            self._tuner = Tuner(self._step, self._choice, self._step.work, same)
-        tuner, began, read_before = self._tuner, time.perf_counter(), plan.read_seconds
+        tuner, began, read_before = self.start(), time.perf_counter(), plan.read_seconds
         plan.delivered(cursor)
         try:
             task, outcome = self._sendable(plan, cursor, tuner)
@@ -48,6 +50,8 @@ class Pipeline:
                 reading = plan.read_seconds - read_before
                 waits = time.perf_counter() - began - reading, reading
                 self._observe(tuner, plan, task, len(outcome.batches), waits)
+        except Exhausted:
+            raise
         except BaseException:
             self.close()  # A dead worker or a Ctrl-C may have left a message half sent.
             raise

@@ -16,7 +16,7 @@ from feedline.plan.batching import Batching
 from feedline.plan.blocks import SCATTERED_READS
 from feedline.plan.budget import Budget, BudgetPlan
 from feedline.plan.indexed import IndexedPlan
-from feedline.plan.order import choose_order
+from feedline.plan.order import SHUFFLED_WITHIN, choose_order
 from feedline.plan.protocol import Plan
 from feedline.tensors import Ids
 
@@ -44,10 +44,14 @@ def choose_plan(
         reading = Reading(origin, seed, shuffle, shard, copies=batch_size is None)
         return StreamPlan(source, reading, batching, choice, prefetch, skips)
     if isinstance(batch_size, Budget):
-        lengths = _lengths(source, batch_size)
-        if order is not None:
+        if order is not None and order is not SHUFFLED_WITHIN:
             raise ValueError("a Budget orders the rows by length, so it cannot take order=")
-        return BudgetPlan(batch_size, lengths, batching, source.describe(), seed, shuffle)
+
+        def make() -> BudgetPlan:
+            lengths = _lengths(source, batch_size)
+            return BudgetPlan(batch_size, lengths, batching, source.describe(), seed, shuffle, make)
+
+        return make()
     return IndexedPlan(
         lambda: choose_order(len(source), source.blocks(), seed, shuffle, order),
         batching,

@@ -85,8 +85,8 @@ def collated_without_bad_rows(
 
 
 def _others(source: Source, row: Rows, spares: Rows | None) -> Iterator[Rows]:
-    if row.records is not None:
-        return _singly(spares) if spares else iter(())
+    if spares is not None:
+        return _singly(spares)
     steps = range(1, min(_SPARES, len(source)))
     return (row.at((row.ids + step) % len(source)) for step in steps)
 

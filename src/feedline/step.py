@@ -59,6 +59,8 @@ class Step:
     batch_map: Callable[..., Any] | None
     worker_init: Callable[..., Any] | None
     skips: bool
+    seeds: bool = True
+    """Whether user code gets seeded global generators, rather than the caller's."""
 
     @property
     def user_code(self) -> bool:
@@ -134,7 +136,8 @@ class _Runner:
         outer = current.info, current.marker
         current.info, current.marker = self._info, self._place.marker
         try:
-            if self._place.executor == "thread":  # Threads share the generators and libraries.
+            # Threads share the generators and libraries.
+            if self._place.executor == "thread" or not self._step.seeds:
                 return self._one_by_one(task, None)
             with one_math_thread(), BorrowedGenerators() as borrowed:
                 outcome = self._one_by_one(task, borrowed)
@@ -210,7 +213,7 @@ class _Runner:
     def _batch(self, task: Task, index: int, seed: Callable[[int], None] | None) -> Any:
         step, rows = self._step, task.batch_rows(index)
         key = 0
-        if self._user_code:
+        if seed or step.batch_map:
             epoch, position, _, _ = task.cursor(index)
             key = derive(rows.seed, "batch", epoch, position, self._info.rank)
             if seed:
@@ -227,7 +230,7 @@ class _Runner:
                 return self._collated(mended, False)
 
             batch, task.skipped[index] = collated_without_bad_rows(
-                self._source, rows, task.spares_for(index), again, error
+                self._source, rows, task.spares, again, error
             )
         if step.valid:
             valid = task.valid(index)

@@ -51,7 +51,8 @@ def mix(
     The result is a stream if any of them is one.
 
     weights: by name, in any unit. Equal by default.
-    epoch_size: by default the sum of the lengths.
+    epoch_size: by default the sum of the lengths. If a stream has none, a pass ends once every
+        dataset has run out, by when some have begun again.
     source_field: the name of a field to add, which holds the name of the row's dataset.
     """
     from feedline.datasets.mixed import Mix
@@ -69,7 +70,7 @@ def mix(
     parts = {
         name: as_source(datasets[name]) for name, share in builtins.zip(names, shares) if share
     }
-    sizes = {n: origin.epoch_size if (origin := origin_of(p)) else len(p) for n, p in parts.items()}
+    sizes = {n: each.epoch_size if (each := origin_of(p)) else len(p) for n, p in parts.items()}
     for name in (name for name, size in sizes.items() if size == 0):
         raise ValueError(
             f"{name!r} is empty, so it cannot be mixed. Leave it out, or give it weight 0"
@@ -82,6 +83,7 @@ def mix(
     shares = [share / sum(shares) for share in shares if share]
     described = (
         f"{name!r}: {share} of {sizes[name]} x {part.describe()}"
+        + (f" by {origin.window}" if (origin := origin_of(part)) else "")
         for (name, part), share in builtins.zip(parts.items(), shares)
     )
     structure, schedule = (

@@ -205,6 +205,11 @@ def _require_in_range(ids: Sequence[int], length: int) -> None:
 
 def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
     length = len(parent)
+    if any(node.varies == "mix" for node in parent.walk()):
+        raise ValueError(
+            "a mix has other rows at each place in every epoch, so its parts would overlap. "
+            "Split each dataset, and mix the parts"
+        )
     shares = np.asarray(fractions)
     if shares.ndim != 1 or not shares.size or shares.dtype.kind not in "iuf":
         raise TypeError(f"fractions must be a list like [0.9, 0.1], not {checks.brief(fractions)}")

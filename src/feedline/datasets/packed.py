@@ -42,7 +42,8 @@ class Packing(NamedTuple):
         )
 
     def describe(self) -> str:
-        return f"pack({self.length}, {self.strategy}{', eos' * (self.eos is not None)})"
+        field = "" if self.field is None else f", {self.field!r}"
+        return f"pack({self.length}{field}, {self.strategy}{', eos' * (self.eos is not None)})"
 
     def sizes(self, lengths: Ids, name_row: Callable[[int], str]) -> Ids:
         """What each document takes of a row."""

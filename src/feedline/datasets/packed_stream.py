@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline.batch.casting import cast
 from feedline.batch.columns import samples_of
 from feedline.datasets.base import Source
 from feedline.datasets.documents import as_tokens, field_of, flat_tokens
@@ -42,6 +43,7 @@ class _Packer:
         self._packing, self._documents = packing, resumable_pass(source, opening)
         self._start = self._documents.point
         """Where the documents of the rows now going out begin."""
+        self._dtype: str | None = None
         self._skip = self._given = 0
         """The first one's tokens that earlier rows hold, and how many of these rows are gone."""
         self._rows = self._all_rows()
@@ -53,25 +55,35 @@ class _Packer:
         return next(self._rows)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"documents": self._start.saved(), "tokens": self._skip, "rows": self._given}
+        return {
+            "documents": self._start.saved(),
+            "tokens": self._skip,
+            "rows": self._given,
+            "dtype": self._dtype,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._dtype = state["dtype"]
         self._documents.load_state_dict(state["documents"])
         self._start, self._skip, self._given = self._documents.point, state["tokens"], state["rows"]
         self._rows = self._all_rows()
 
     def _all_rows(self) -> Iterator[Any]:
         packing, held = self._packing, list[tuple[Point, Array]]()
-        dtype = np.dtype(np.int64)
         while True:
             has_ended, error = self._read(held)
             if held:
                 values, starts, lengths = flat_tokens([tokens for _, tokens in held], str)
-                dtype = values.dtype if values.size else dtype
+                if self._dtype is None and values.size:
+                    self._dtype = values.dtype.name
+                dtype = np.dtype(self._dtype or np.int64)
                 line = Line.arranged(packing.sizes(lengths, str), packing, self._skip)
                 full = (int(line.offsets[-1]) - self._skip) // packing.length
                 count = len(line.spans) if has_ended or packing.strategy == "fit" else full
-                tokens = values.astype(dtype, copy=False), line.in_order(starts)
+                tokens = (
+                    cast(values, dtype, "the tokens", advice="Give all documents one dtype"),
+                    line.in_order(starts),
+                )
                 spans = line.spans[self._given : count]
                 rows = packed_rows(
                     line.offsets, spans, *tokens, packing.length, packing.specials(dtype)

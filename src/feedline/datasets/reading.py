@@ -161,7 +161,9 @@ class _Records:
     def _open(self) -> Iterator[Any]:
         reading, number = self._reading, self._numbers[self._part]
         parts = reading.origin.parts
-        self._seed_globals(derive(reading.seed, "stream", self._cycle, number))
+        self._seed_globals(
+            derive(reading.seed, "stream", self._cycle, reading.rank if parts is None else number)
+        )
         part = None if parts is None else parts[number]
         shard = (reading.rank, reading.world_size) if parts is None else (0, 1)
         iterable = reading.origin.open(

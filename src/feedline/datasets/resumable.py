@@ -74,6 +74,7 @@ class _OverStream(Pass):
             if rows.records:
                 yield block.mark, samples_of(self._source.take(rows))
             if failure := error or block.error:
+                failure.add_note("It arose where the stream is read, so fl.Skip does not apply")
                 raise failure
             if block.ends_cycle:
                 return

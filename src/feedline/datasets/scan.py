@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,12 @@ def chunks(source: Source, operation: str, located: bool = False) -> Iterator[tu
         ):
             yield rows, columns
             bar.update(len(rows.ids))
+
+
+def counted(samples: Iterable[Any], operation: str) -> Iterator[Any]:
+    from tqdm.auto import tqdm
+
+    return iter(tqdm(samples, operation, unit="row", delay=_QUIET_SECONDS))
 
 
 def _on_threads(read: Callable[[int], Any], starts: range) -> Iterator[Any]:

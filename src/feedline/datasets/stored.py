@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline import checks
 from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of
-from feedline.batch.compare import array_checksum
+from feedline.batch.compare import array_checksum, checksum
 from feedline.batch.structure import Layout
 from feedline.datasets.base import Source
 from feedline.datasets.ragged import Ragged, describe_rows
@@ -63,6 +63,9 @@ class Objects(Source):
 
     def describe(self) -> str:
         return "object"
+
+    def checksum(self) -> str:
+        return checksum(list(self.values))
 
 
 class Fields(Source):

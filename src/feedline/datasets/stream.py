@@ -13,7 +13,7 @@ from feedline.datasets.flatten import flatten
 from feedline.datasets.packed import Packing
 from feedline.datasets.packed_stream import packed_origin
 from feedline.datasets.resumable import resumable_pass
-from feedline.datasets.scan import require_steady, seeded
+from feedline.datasets.scan import counted, require_steady, seeded
 from feedline.datasets.streamed import (
     DEFAULT_WINDOW,
     Opening,
@@ -80,19 +80,26 @@ class Stream:
         eos: int | None = None,
         pad_value: Any = 0,
     ) -> "Stream":
-        """Rows of `length` tokens, as for indexable data. Each part is packed by itself."""
+        """Rows of `length` tokens, as for indexable data. Each part is packed by itself.
+
+        The stream's `epoch_size` then counts these rows, not documents.
+        """
         packing = Packing.checked(length, field, strategy, eos, pad_value)
         return Stream(packed_origin(self._source, packing))
 
     def cache(self, path: str | os.PathLike[str] | None = None) -> Dataset:
         """Read one pass now, and keep it in memory or in the file `path`. It is then indexable."""
         require_steady(self._source, "cache")
+
+        def samples() -> Iterator[Any]:
+            return counted(self, "cache")
+
         with seeded(0):
             if path is None:
-                return Dataset(flatten(self))
+                return Dataset(flatten(samples()))
             from feedline.datasets.cache_file import cached_in_file, of_stream
 
-            return Dataset(cached_in_file(path, of_stream(self._source, self.__iter__)))
+            return Dataset(cached_in_file(path, of_stream(self._source, samples)))
 
 
 def stream(

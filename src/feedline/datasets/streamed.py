@@ -1,6 +1,7 @@
 """The sources of a stream. They form a chain from an `Origin`, and read rows that tasks carry."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from feedline import _native, checks
 from feedline.batch.columns import Columns, samples_of
+from feedline.batch.compare import checksum
 from feedline.batch.structure import copy_record
 from feedline.datasets.base import Source
 from feedline.datasets.iterables import History
@@ -56,6 +58,13 @@ class Origin(Source):
     def take(self, rows: Rows) -> Columns:
         assert rows.records is not None
         return rows.records
+
+    def checksum(self) -> str:
+        """Of the parts, and the sizes of those that are files."""
+        names = [os.fspath(p) if isinstance(p, os.PathLike) else p for p in self.parts or ()]
+        return checksum(
+            [(n, isinstance(n, str) and os.path.isfile(n) and os.path.getsize(n)) for n in names]
+        )
 
     def describe(self) -> str:
         parts = "" if self.parts is None else f"{len(self.parts)} parts"

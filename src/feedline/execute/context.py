@@ -1,6 +1,7 @@
 """Tells user code where it runs."""
 
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.execute.watch import blank_marker
@@ -24,6 +25,8 @@ class _Current(threading.local):
 
 
 current = _Current()
+fresh_job: Callable[[], Any]
+"""In a worker process: loads the job again, as it was sent."""
 
 
 def worker_info() -> WorkerInfo | None:

@@ -23,10 +23,11 @@ class Marker(NamedTuple):
     task: int = IDLE
     batch: int = 0
     sample: int = IDLE
+    """Below IDLE, it counts steps of long work that is no hang."""
 
     @property
     def at_sample(self) -> str:
-        return "" if self.sample == IDLE else f" at sample {self.sample}"
+        return "" if self.sample <= IDLE else f" at sample {self.sample}"
 
 
 def blank_marker() -> memoryview:
@@ -44,10 +45,10 @@ class Watch:
         self._since, self._has_warned = time.monotonic(), False
 
     def check(self, marker: Marker, stack: Callable[[], str]) -> TimeoutError | None:
-        now = time.monotonic()
-        if self._seen not in (None, marker[:SAMPLE]):
+        now, place = time.monotonic(), (*marker[:SAMPLE], min(marker.sample, IDLE))
+        if self._seen not in (None, place):
             self._since, self._has_warned = now, False
-        self._seen, stuck = marker[:SAMPLE], now - self._since
+        self._seen, stuck = place, now - self._since
         if self._timeout and stuck > self._timeout:
             return TimeoutError(
                 f"{self._who} made no batch within timeout={self._timeout:g} s, and is "

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from feedline import _native
-from feedline.execute import snapshot, wire
+from feedline.execute import context, snapshot, wire
 from feedline.execute.errors import pack_error
 from feedline.execute.protocol import Outcome, Place
 from feedline.execute.replies import Sender
@@ -83,6 +83,7 @@ def _serve(
         error.add_note("Raised while a worker process was loading the dataset")
         channel.send(pack_error(error, cloudpickle.dumps))
         return
+    context.fresh_job = lambda: snapshot.restore(snapshot_file, start.index_offset, shelf_file)[0]
     sender = Sender(batch_file, classes)
     marker = _native.map_file(report_file, 0, blank_marker().nbytes, True).data.cast("q")
     run = job(Place("process", start.id, start.workers, sender.pool.alloc, marker))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from feedline.plan.batching import Batching
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import choose_order
 from feedline.plan.randomness import derive, digest
-from feedline.plan.task import Cursor, Rows, Task, runs_of
+from feedline.plan.task import SPARES, Cursor, Rows, Task, runs_of
 from feedline.tensors import Ids
 
 # Rows within 1/24 of each other's length count as equal, so that batches differ between epochs.
@@ -57,6 +58,7 @@ class BudgetPlan(IndexedPlan):
         structure: str,
         seed: int,
         shuffle: bool,
+        remake: Callable[[], "BudgetPlan"],
     ) -> None:
         if len(lengths) and lengths[longest := int(lengths.argmax())] > budget._limit:
             raise ValueError(
@@ -65,6 +67,7 @@ class BudgetPlan(IndexedPlan):
             )
         self._sorted = np.argsort(lengths, kind="stable")
         self._buckets, self._firsts = _cut(np.maximum(lengths[self._sorted], 1), budget)
+        self._shortest, self._remake = Rows.by_hand(self._sorted[:SPARES]), remake
         self._shuffle, self._recent = shuffle, dict[int, Ids]()
         structure += f" in batches {digest(lengths)} {digest(self._firsts)}"
         count = len(self._firsts) - 1
@@ -85,10 +88,11 @@ class BudgetPlan(IndexedPlan):
         for epoch, run in runs_of(epochs):
             ids[run] = self._line(epoch).take(positions[run])
         rows = Rows(ids, epochs, positions, self.order.seed)
+        task.spares = self._shortest
         return dataclasses.replace(task, rows=rows, cuts=cuts.tolist(), real=int(cuts[task.real]))
 
     def renewed(self) -> "BudgetPlan":
-        return self
+        return self._remake()
 
     def _line(self, epoch: int) -> Ids:
         if not self._shuffle:

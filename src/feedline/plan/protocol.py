@@ -5,6 +5,10 @@ from typing import Any, Protocol
 from feedline.plan.task import Cursor, Task
 
 
+class Exhausted(Exception):
+    """Raised by a plan that learns only by asking that it has no further step."""
+
+
 class Plan(Protocol):
     first: Cursor
     rows: int | None

@@ -117,7 +117,7 @@ class Task:
     cursors: list[Cursor] | None = None
     """The cursor before each batch, where arithmetic cannot give it."""
     spares: Rows | None = None
-    """A stream's first rows, to stand in for a batch that has no good one."""
+    """Rows to stand in for a batch that has no good one, where its neighbours will not do."""
     skipped: dict[int, dict[int, Skipped]] = dataclasses.field(default_factory=dict)
     """By batch and row. Records that a stream's filter lost have negative rows."""
 
@@ -141,13 +141,6 @@ class Task:
             valid[[row for row in self.skipped[index] if row >= 0]] = False
         return valid
 
-    def spares_for(self, index: int) -> Rows | None:
-        """The same however the steps fall into tasks."""
-        if self.spares is None:
-            return None
-        earlier = self.rows.pick(slice(min(self.cuts[index], SPARES - len(self.spares.ids))))
-        return joined([self.spares, earlier])
-
     def part(self, first: int, last: int) -> "Task":
         """The task of the batches from `first` up to `last`."""
         base, top = self.cuts[first], self.cuts[last]
@@ -159,7 +152,7 @@ class Task:
             [cut - base for cut in self.cuts[first : last + 1]],
             min(self.real, top) - base,
             self.cursors and self.cursors[first:last],
-            self.spares_for(first),
+            self.spares,
             {n - first: rows for n, rows in self.skipped.items() if first <= n < last},
         )
 

@@ -15,7 +15,7 @@ from feedline.execute.tuning import Choice
 from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.marks import Mark, Place
-from feedline.plan.task import Cursor, Rows, Task
+from feedline.plan.task import SPARES, Cursor, Rows, Task
 from feedline.streams.backlog import Backlog
 from feedline.streams.sifting import Sifter
 from feedline.streams.tape import Tape, TapeOptions
@@ -90,6 +90,8 @@ class StreamPlan:
         expected, self._expected = self._expected, None  # An exception leaves it to be rewound.
         if expected != (cursor, executor):
             self._backlog.seek(_place(cursor))
+        if self._skips and self._spares is None:
+            self._spares = self._first_rows(executor)
         task = self._cut(cursor, batches, executor, wait)
         self._expected = task.end if task else cursor, executor
         if task is None and wait:
@@ -100,6 +102,14 @@ class StreamPlan:
                 self._tape.close()
             raise error
         return task
+
+    def _first_rows(self, executor: Executor) -> Rows:
+        backlog = self._backlog
+        while len(backlog.records) < SPARES and backlog.rows_in_cycle() is None:
+            if not backlog.pull(executor, True, True):
+                break
+        ids, cycles, positions = backlog.keys[:, :SPARES]
+        return Rows(ids, cycles, positions, self._reading.seed, backlog.records[:SPARES])
 
     def _cut(self, cursor: Cursor, batches: int, executor: Executor, wait: bool) -> Task | None:
         backlog, stride = self._backlog, self._batching.stride
@@ -133,11 +143,7 @@ class StreamPlan:
             return None
         ids, cycles, positions = np.concatenate(keys, axis=1)
         rows = Rows(ids, cycles, positions, self._reading.seed, records)
-        task = Task(cursor, cursors.pop(), stride, rows, cuts, real, cursors, None, skipped)
-        if self._skips:
-            task.spares = self._spares or rows.pick(slice(0))
-            self._spares = task.spares_for(len(task))
-        return task
+        return Task(cursor, cursors.pop(), stride, rows, cuts, real, cursors, self._spares, skipped)
 
     def _repeats(self, step: _Step, before: Cursor) -> int:
         """How many steps just like this one the backlog holds, well short of the epoch's end."""

@@ -1,6 +1,5 @@
 """A stand-in for `torch.utils.data.DataLoader`."""
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from feedline import checks
 from feedline.compat.torch import replay
 from feedline.compat.torch.engines import Engine, Turns, engines_for, fingerprint
+from feedline.compat.torch.progress import Progress
+from feedline.plan.randomness import derive
 from feedline.plan.ranks import of_job
 from feedline.stats import Stats
 
@@ -54,8 +55,10 @@ class DataLoader(Generic[T]):
         self._settings = torch_data.DataLoader(**options)
         self._idle: list[tuple[object, list[Engine]]] = []
         self._engines: list[Engine] = []
-        self._progress: _Progress | None = None
+        self._progress: Progress | None = None
         self._loaded: dict[str, Any] | None = None
+        self._seeds: list[int] = []
+        """Of the latest epoch, once persistent workers have had one."""
         _warn_if_unsharded(self._settings)
 
     def __getattr__(self, name: str) -> Any:
@@ -80,16 +83,29 @@ class DataLoader(Generic[T]):
         return _Epoch(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest iterator stands."""
+        """Where the latest iterator stands, with the global generators as they are now."""
         if self._loaded:
             return copy.deepcopy(self._loaded)
+        state = {**self._identity(), "generators": replay.global_states(), "seeds": [*self._seeds]}
         progress = self._progress
-        if progress and progress.given and not progress.has_ended:
-            return {**self._identity(), **progress.saved()}
-        return {**self._identity(), "given": 0, "samplers": replay.own_states(self._settings)}
+        if progress and progress.given and not (progress.has_ended or self._is_through(progress)):
+            latest = None if progress.workers else self._engines[0].plan.keys_at(progress.given - 1)
+            return state | progress.saved(progress.latest if latest is None else latest)
+        return state | {"given": 0, "samplers": replay.own_states(self._settings)}
+
+    def _is_through(self, progress: Progress) -> bool:
+        """Trainers stop at the length, without asking for one more batch."""
+        try:
+            return (
+                not progress.workers
+                and progress.given == len(self)
+                and not self._engines[0].plan.has(progress.given)
+            )
+        except TypeError:
+            return False
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next iterator goes on from there."""
+        """The next iterator goes on from there, and sets the global generators as saved."""
         if not isinstance(state_dict, Mapping) or "feedline dataloader" not in state_dict:
             raise ValueError(f"this is no state of a DataLoader: {checks.brief(state_dict)}")
         differences = [
@@ -100,9 +116,8 @@ class DataLoader(Generic[T]):
         if differences:
             raise ValueError(f"the state is from another loader: {'; '.join(differences)}")
         self._loaded, self._progress = copy.deepcopy(dict(state_dict)), None
-        if not state_dict["given"]:
-            replay.restore_own(self._settings, state_dict["samplers"], epochs_too=False)
-            self._loaded = None
+        # Now, so that a later set_epoch has the last word between epochs.
+        replay.restore_own(self._settings, state_dict["samplers"], epochs_too=True)
 
     def stats(self) -> Stats:
         """As `Loader.stats`. For an IterableDataset, those of the first worker."""
@@ -113,6 +128,16 @@ class DataLoader(Generic[T]):
         for engine in itertools.chain(self._engines, *(engines for _, engines in self._idle)):
             engine.feed.close()
         self._idle.clear()
+
+    def _next_seed(self) -> int:
+        """Drawn just when PyTorch would, so that one seed gives the same epochs."""
+        settings = self._settings
+        if self._seeds:
+            self._seeds = [derive(self._seeds[0], "epoch") >> 1]
+            return self._seeds[0]
+        seed = int(torch.empty((), dtype=torch.int64).random_(generator=settings.generator))
+        self._seeds = [seed] if settings.persistent_workers else []
+        return seed
 
     def _identity(self) -> dict[str, Any]:
         settings = self._settings
@@ -127,50 +152,6 @@ class DataLoader(Generic[T]):
         }
 
 
-class _Progress:
-    """One epoch's keys and position, apart from its engines."""
-
-    def __init__(self, settings: Any, loaded: Mapping[str, Any] | None) -> None:
-        self.given: int = loaded["given"] if loaded else 0
-        self.turns: list[Any] | Turns = loaded["turns"] if loaded else []
-        self.has_ended = False
-        if loaded:
-            replay.restore_own(settings, loaded["samplers"], epochs_too=True)
-        self._samplers = replay.own_states(settings)
-        with replay.with_globals(loaded["globals"]) if loaded else contextlib.nullcontext():
-            before = replay.global_states()
-            self.keys = self._draw(settings)
-            after = replay.global_states()
-            skipped = sum(1 for _ in itertools.islice(self.keys, self.given))
-        self._globals = {name: state for name, state in before.items() if state != after[name]}
-        if loaded and (self._first != loaded["first"] or skipped < self.given):
-            raise RuntimeError(
-                "the sampler now gives another order than when the state was saved, so samples "
-                "would repeat or be missed. Give it a seed, a torch.Generator or a state_dict"
-            )
-
-    def _draw(self, settings: Any) -> Iterator[Any]:
-        """In PyTorch's order, so that a seed gives the same batches."""
-        is_batched = settings.batch_sampler is not None
-        keys = iter(settings.batch_sampler) if is_batched else zip(settings.sampler)
-        self.seed = int(torch.empty((), dtype=torch.int64).random_(generator=settings.generator))
-        first = list(map(list, itertools.islice(keys, 1)))
-        self._first = replay.checksum(itertools.chain(*first))
-        return itertools.chain(first, keys)
-
-    def saved(self) -> dict[str, Any]:
-        turns = self.turns
-        return copy.deepcopy(
-            {
-                "given": self.given,
-                "turns": [turns.given, turns.turn] if isinstance(turns, Turns) else turns,
-                "first": self._first,
-                "samplers": self._samplers,
-                "globals": self._globals,
-            }
-        )
-
-
 class _Epoch:
     """It begins at its first `next`. Any number may run at once, each with engines of its own."""
 
@@ -178,8 +159,9 @@ class _Epoch:
         self._loader, self._settings = loader, loader._settings
         self._held: tuple[object, list[Engine]] | None = None
         self._batches: Any = None
-        self._progress: _Progress | None = None
+        self._progress: Progress | None = None
         self._pins = self._settings.pin_memory and torch.accelerator.is_available()
+        self._seed = None if loader._loaded else loader._next_seed()
 
     def __iter__(self) -> Self:
         return self
@@ -197,28 +179,40 @@ class _Epoch:
         except StopIteration:
             self._end()
             raise
-        except Exception:  # As in PyTorch, the next call goes on with the next batch.
+        except Exception as error:  # As in PyTorch, the next call goes on with the next batch.
+            _advise(error)
             progress.given += 1
             self._batches = self._batches if isinstance(self._batches, Turns) else None
             raise
         progress.given += 1
-        if getattr(self._batches, "finished", False):
-            self._end()
         return pin_memory(batch) if self._pins else batch
 
-    def _begin(self) -> _Progress:
+    def _begin(self) -> Progress:
         loader, settings = self._loader, self._settings
-        progress = _Progress(settings, loader._loaded)
-        now = fingerprint(settings)
+        loaded = loader._loaded
+        if loaded:
+            loader._seeds = loaded["seeds"]
+            replay.set_globals(loaded["generators"])
+            if not loaded["given"]:
+                replay.restore_own(settings, loaded["samplers"], epochs_too=False)
+                loaded, self._seed = None, None
+        seed = (
+            loaded["seed"] if loaded else loader._next_seed() if self._seed is None else self._seed
+        )
+        progress = Progress(settings, seed, loaded)
+        try:
+            now = fingerprint(settings)
+        except TypeError as error:
+            _advise(error)
+            raise
         while loader._idle and not self._held:
             mark, engines = loader._idle.pop()
             self._held = (mark, engines) if mark == now else None
         self._held = self._held or (now, engines_for(settings))
         engines = loader._engines = self._held[1]
         if isinstance(settings.dataset, torch_data.IterableDataset):
-            assert isinstance(progress.turns, list)
-            given, turn = progress.turns or ([0] * len(engines), 0)
-            self._batches = progress.turns = Turns(engines, progress.seed, given, turn)
+            before = progress.at_start if loaded and not settings.num_workers else None
+            self._batches = Turns(engines, seed, progress.workers, before)
         else:
             engines[0].plan.begin(progress.keys, progress.seed, progress.given)
         self._progress = loader._progress = progress
@@ -234,6 +228,11 @@ class _Epoch:
         if self._held:
             self._loader._idle.append(self._held)
         self._held, self._batches = None, iter(())
+
+
+def _advise(error: Exception) -> None:
+    if "cannot be sent to worker" in str(error):
+        error.add_note("With this DataLoader: open it in worker_init_fn, or pass num_workers=0")
 
 
 def _warn_if_unsharded(settings: Any) -> None:

@@ -1,23 +1,27 @@
 """Feedline's loop, set up to run one of PyTorch's loaders."""
 
+import contextlib
 import itertools
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 from torch.utils import data as torch_data
 
-from feedline.batch.compare import array_checksum
+from feedline import checks
+from feedline.batch.compare import array_checksum, checksum
 from feedline.compat.torch.collation import DefaultCollate
 from feedline.compat.torch.sampler_plan import SamplerPlan
-from feedline.compat.torch.sources import Iterated, MapStyle, Workers, tensor_rows
+from feedline.compat.torch.sources import Iterated, MapStyle, Workers, module_settings, tensor_rows
 from feedline.datasets.base import Source
 from feedline.deliver.transfer import Delivery
 from feedline.execute.pickling import pickle_job
 from feedline.execute.tuning import Choice
 from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
+from feedline.plan.protocol import Exhausted
 from feedline.plan.task import Cursor
 from feedline.stats import Tally
 from feedline.step import Step
@@ -43,20 +47,34 @@ class Engine:
         unbatched: bool = False,
     ) -> None:
         self.plan, tally, self.source = SamplerPlan(), Tally(), source
-        step = Step(loader.dataset, source, (0, 1), collate, unbatched, None, None, None, False)
+        step = Step(
+            loader.dataset,
+            source,
+            (0, 1),
+            collate,
+            unbatched,
+            None,
+            None,
+            None,
+            False,
+            seeds=bool(workers),
+        )
         executor = "auto" if workers is None else "process" if workers else "inline"
         factor = loader.prefetch_factor
         ahead = factor * workers if workers and factor != _DEFAULT_PREFETCH else None
+        if workers == 0:  # The loop may change the dataset or the sampler at any step.
+            ahead = 0
         choice = Choice.checked(
             executor, "auto" if workers is None else workers, ahead, loader.timeout or None
         )
         delivery = Delivery("numpy" if step.rule is None else "torch", None, None)
         plan: Any = self.plan
+        self.pipeline = Pipeline(step, choice, ahead, tally)
         self.feed = Feed(
             source,
             0,
             plan,
-            Pipeline(step, choice, ahead, tally),
+            self.pipeline,
             delivery,
             with_info=False,
             marks_filler=True,
@@ -66,15 +84,20 @@ class Engine:
         )
 
     def batches_from(self, position: int) -> Iterator[Any]:
-        if not self.plan.has(position):
-            return iter(())
         self.feed.start_afresh(Cursor(0, position, position))
-        return Pass(self.feed, None)
+        batches = Pass(self.feed, None)
+        with contextlib.suppress(Exhausted):
+            yield from batches
 
 
 def engines_for(loader: Any) -> list[Engine]:
     dataset, collate, count = loader.dataset, loader.collate_fn, loader.num_workers
-    workers = Workers(count, loader.worker_init_fn, loader.persistent_workers)
+    workers = Workers(
+        count,
+        loader.worker_init_fn,
+        loader.persistent_workers,
+        module_settings(loader) if count else {},
+    )
     if isinstance(dataset, torch_data.IterableDataset):
         # Each worker has an iterator of its own, and so an engine.
         how = loader.batch_size, loader.drop_last, collate
@@ -112,7 +135,7 @@ def _as_columns(loader: Any) -> Source | None:
 def fingerprint(loader: Any) -> object:
     """Differs whenever PyTorch's next epoch would see something that running engines would not."""
     names = ("dataset", "collate_fn", "worker_init_fn", "num_workers", "timeout", "prefetch_factor")
-    settings = [
+    settings: list[Any] = [
         value if isinstance(value, int | float) else id(value)
         for value in map(vars(loader).get, names)
     ]
@@ -121,37 +144,70 @@ def fingerprint(loader: Any) -> object:
             node.array.__array_interface__ for node in columns.walk() if hasattr(node, "array")
         )
         return settings, columns.describe(), list(places)
-    if not loader.num_workers or loader.persistent_workers:
+    if not loader.num_workers:
         return settings
+    if loader.persistent_workers:
+        return settings, _shared_values(loader.dataset)
+    settings.append(module_settings(loader))
     pickler = pickle_job((loader.dataset, loader.collate_fn, loader.worker_init_fn), None)
     return settings, zlib.crc32(pickler.file.getvalue()), list(map(array_checksum, pickler.arrays))
+
+
+def _shared_values(dataset: Any) -> list[Any]:
+    """Forked workers would see changes to these."""
+    attributes = getattr(dataset, "__dict__", {})
+    inner = [attributes["dataset"]] if "dataset" in attributes else attributes.get("datasets", ())
+    shared = (
+        v for v in attributes.values() if isinstance(v, torch.Tensor) and v.is_cpu and v.is_shared()
+    )
+    return [*map(checksum, shared), *map(_shared_values, inner)]
 
 
 class Turns:
     """The batches of an IterableDataset's workers, one from each in turn until all have ended."""
 
-    def __init__(self, engines: list[Engine], seed: int, given: list[int], turn: int) -> None:
-        self._engines, self.given, self.turn = engines, given, turn
-        for engine, position in zip(engines, given):
-            engine.plan.begin(([index] for index in itertools.count(position)), seed, position)
-        self._running = {n: each.batches_from(given[n]) for n, each in enumerate(engines)}
+    def __init__(
+        self, engines: list[Engine], seed: int, state: dict[str, Any], before: Any
+    ) -> None:
+        """`state` is kept up to date. `before` has the generators for reading up to it inline."""
+        state.setdefault("turn", 0)
+        places = state.setdefault(
+            "places", [{"given": 0, "first": None, "own": None} for _ in engines]
+        )
+        self._engines, self._state, self._places = engines, state, places
+        for engine, place in zip(engines, places):
+            base = itertools.repeat((place["given"], place["own"], before))
+            keys = zip(zip(itertools.count(place["given"]), base))
+            engine.plan.begin(keys, seed, place["given"])
+        self._running = {n: each.batches_from(places[n]["given"]) for n, each in enumerate(engines)}
         if len(engines) > 1:  # so that the workers start side by side
             with ThreadPoolExecutor(len(engines)) as pool:
                 for engine in engines:
-                    pool.submit(engine.feed.peek)
+                    pool.submit(engine.pipeline.start)
 
     def __next__(self) -> Any:
         while self._running:
-            number, self.turn = self.turn, (self.turn + 1) % len(self._engines)
+            number = self._state["turn"]
+            self._state["turn"] = (number + 1) % len(self._engines)
             if number not in self._running:
                 continue
-            self.given[number] += 1
+            place = self._places[number]
+            place["given"] += 1
             try:
-                boxed = next(self._running[number])
+                made = next(self._running[number])
             except Exception:
-                self._running[number] = self._engines[number].batches_from(self.given[number])
+                self._running[number] = self._engines[number].batches_from(place["given"])
                 raise
-            if boxed:
-                return boxed[0]
-            del self._running[number]
+            if not made:
+                place["given"] -= 1
+                del self._running[number]
+                continue
+            batch, first, place["own"] = made
+            if None not in (first, place["first"]) and first != place["first"]:
+                checks.warn(
+                    "The IterableDataset began with another record when it was read again, so "
+                    "records may repeat or be missed. Give it a fixed seed, or a state_dict"
+                )
+            place["first"] = first
+            return batch
         raise StopIteration

@@ -41,7 +41,7 @@ def own_states(loader: Any) -> list[dict[str, Any]]:
             state["generator"] = _text(generator)
         if type(getattr(holder, "epoch", None)) is int:
             state["epoch"] = holder.epoch
-        if has_state(holder):
+        if has_state(holder) and holder is not loader:
             state["own"] = copy.deepcopy(holder.state_dict())
         states.append(state)
     return states
@@ -67,17 +67,18 @@ def global_states() -> dict[str, Any]:
     }
 
 
+def set_globals(states: dict[str, Any]) -> None:
+    _set(torch.default_generator, states["torch"])
+    np.random.set_state(tuple(states["numpy"]))
+    version, state, spare = states["random"]
+    random.setstate((version, tuple(state), spare))
+
+
 @contextlib.contextmanager
 def with_globals(states: dict[str, Any]) -> Iterator[None]:
     """The caller's own are put back afterwards."""
     with BorrowedGenerators():
-        if "torch" in states:
-            _set(torch.default_generator, states["torch"])
-        if "numpy" in states:
-            np.random.set_state(tuple(states["numpy"]))
-        if "random" in states:
-            version, state, spare = states["random"]
-            random.setstate((version, tuple(state), spare))
+        set_globals(states)
         yield
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.plan.protocol import Exhausted
 from feedline.plan.task import Cursor, Rows, Task
 
 
@@ -38,6 +39,10 @@ class SamplerPlan:
             raise error
         return position < self._position + len(self._kept)
 
+    def keys_at(self, position: int) -> list[Any] | None:
+        index = position - self._position
+        return self._kept[index] if 0 <= index < len(self._kept) else None
+
     def _draw(self, stop: int) -> None:
         wanted = stop - self._position - len(self._kept)
         try:
@@ -47,26 +52,23 @@ class SamplerPlan:
             self._error = error
 
     def next(self, cursor: Cursor, batches: int, executor: object, wait: bool) -> Task | None:
-        if cursor.epoch:  # Every pass counts as epoch 0, with a seed of its own.
-            return None
         start = cursor.position - self._position
-        self._draw(cursor.position + batches + 1)
+        self._draw(cursor.position + batches)
         lists = list(itertools.islice(self._kept, start, start + batches))
         if not lists:
-            if wait:
-                self.has(cursor.position)
+            if wait and not self.has(cursor.position):
+                raise Exhausted
             return None
         keys = list(itertools.chain.from_iterable(lists))
         is_plain = set(map(type, keys)) <= {int} and max(map(abs, keys), default=0) < 2**63
         ids = np.array(keys, np.int64) if is_plain else np.arange(len(keys))
         rows = Rows(ids, np.full_like(ids, self._pass), ids, self._seed, None if is_plain else keys)
         stop = cursor.position + len(lists)
-        goes_on = start + len(lists) < len(self._kept) or self._error
-        end = Cursor(0, stop, stop) if goes_on else Cursor(1)
+        end = Cursor(0, stop, stop)  # Every pass is epoch 0, with a seed of its own.
         return Task(cursor, end, 1, rows, [0, *itertools.accumulate(map(len, lists))], len(ids))
 
     def delivered(self, cursor: Cursor) -> None:
-        while self._kept and self._position < cursor.position:
+        while self._kept and self._position < cursor.position - 1:
             self._kept.popleft()
             self._position += 1
 

@@ -1,6 +1,10 @@
 """PyTorch's datasets as sources, with the worker set-up that they expect."""
 
+import contextlib
+import copy
+import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,14 +15,17 @@ from torch.utils.data._utils import worker as torch_worker
 
 from feedline import checks
 from feedline.batch.columns import Columns
+from feedline.batch.compare import checksum
 from feedline.batch.structure import Layout
+from feedline.compat.torch import replay
 from feedline.datasets.base import Source
 from feedline.datasets.indexing import select
-from feedline.datasets.iterables import onward
+from feedline.datasets.iterables import has_state, onward
 from feedline.datasets.stored import Dense, Fields
 from feedline.datasets.user import read_each
-from feedline.execute.context import current
-from feedline.plan.randomness import BorrowedGenerators, derive
+from feedline.execute import context
+from feedline.execute.watch import IDLE, SAMPLE
+from feedline.plan.randomness import OwnGenerators, derive
 from feedline.plan.task import Rows
 from feedline.tensors import from_tensor
 
@@ -27,6 +34,34 @@ class Workers(NamedTuple):
     total: int
     init: Callable[[int], object] | None
     persistent: bool
+    settings: dict[str, dict[str, Any]]
+
+
+def module_settings(loader: Any) -> dict[str, dict[str, Any]]:
+    """The plain variables of the user's modules around the dataset, which a fork would inherit."""
+    dataset, names = loader.dataset, {getattr(loader.collate_fn, "__module__", None)}
+    while dataset is not None:
+        names.update(kind.__module__ for kind in type(dataset).__mro__)
+        dataset = getattr(dataset, "__dict__", {}).get("dataset")
+    near = [sys.modules[name] for name in names if name in sys.modules]
+    near += [v for m in filter(_is_users, near) for v in vars(m).values() if inspect.ismodule(v)]
+    return {
+        module.__name__: {
+            name: value
+            for name, value in vars(module).items()
+            if type(value) in (int, float, bool, str) and not name.startswith("__")
+        }
+        for module in near
+        if _is_users(module) and module.__name__ != "__main__"
+    }
+
+
+def _is_users(module: Any) -> bool:
+    path = getattr(module, "__file__", None) or sys.prefix
+    is_installed = path.startswith((sys.prefix, sys.base_prefix)) or "-packages" in path
+    return module.__name__ == "__main__" or not (
+        is_installed or module.__name__.startswith("feedline")
+    )
 
 
 class _InWorker(Source):
@@ -36,23 +71,28 @@ class _InWorker(Source):
         super().__init__(0)
         self.dataset, self._workers = dataset, workers
         self._seed: int | None = None
+        self._generators: OwnGenerators | None = None
 
     def _enter(self, seed: int, number: int | None = None) -> None:
         """Without persistent workers, PyTorch sets them up again for every epoch's seed."""
-        count, init, persistent = self._workers
+        count, init, persistent, settings = self._workers
         if not count or self._seed == seed or (persistent and self._seed is not None):
             return
-        assert current.info is not None
-        number = current.info.id if number is None else number
+        assert context.current.info is not None
+        if self._seed is not None:  # What the last epoch did to this copy is forgotten.
+            self.dataset = context.fresh_job().source.dataset
+        for name in settings.keys() & sys.modules.keys():
+            vars(sys.modules[name]).update(settings[name])
+        number = context.current.info.id if number is None else number
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=number, num_workers=count, seed=seed + number, dataset=self.dataset
         )
-        if init:
-            with BorrowedGenerators() as borrowed:
-                borrowed.seed(derive(seed, "worker", number))
-                torch.default_generator.manual_seed(seed + number)
+        with (own := OwnGenerators()):
+            own.seed(derive(seed, "worker", number))
+            torch.default_generator.manual_seed(seed + number)
+            if init:
                 init(number)
-        self._seed = seed
+        self._seed, self._generators = seed, own
 
     def describe(self) -> str:
         return "source"
@@ -88,9 +128,9 @@ class MapStyle(_InWorker):
 
 
 class Iterated(_InWorker):
-    """Row k is one worker's k-th batch, in a list; or an empty list past its last.
+    """Row k is one worker's k-th batch, with what tells its place; or empty past its last.
 
-    So a worker that is replaced or resumed finds its place by reading up to it.
+    A worker that is replaced or resumed finds its place by reading up to it.
     """
 
     def __init__(
@@ -105,6 +145,7 @@ class Iterated(_InWorker):
         super().__init__(dataset, workers)
         self._number, self._size, self._drop_last, self._collate = number, size, drop_last, collate
         self._iterator: Iterator[Any] = iter(())
+        self._first: str | None = None
         self._next: tuple[int, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,21 +153,43 @@ class Iterated(_InWorker):
 
     def take(self, rows: Rows) -> Columns:
         self._enter(rows.seed, self._number)
-        epoch, wanted = int(rows.epochs[0]), int(rows.ids[0])
-        goes_on = self._next is not None and self._next[0] == epoch and self._next[1] <= wanted
-        start = self._next[1] if self._next and goes_on else 0
-        with BorrowedGenerators() as borrowed:
-            for index in range(start, wanted + 1):
-                borrowed.seed(derive(rows.seed, "iterable", self._number, index))
-                if index == 0:
-                    self._iterator = onward(iter(self.dataset))
-                self._next = epoch, index + 1
-                samples = list(itertools.islice(self._iterator, self._size or 1))
-                if len(samples) < (self._size or 1):
-                    self._iterator = iter(())
+        assert rows.records is not None
+        epoch, (wanted, (base, own, before)) = int(rows.epochs[0]), rows.records[0]
+        is_fresh = self._next is None or self._next[0] != epoch or self._next[1] > wanted
+        # Its draws go on from batch to batch, as a shuffle that all workers share needs.
+        with self._generators or contextlib.nullcontext():
+            if is_fresh:
+                with replay.with_globals(before) if before else contextlib.nullcontext():
+                    self._open(epoch, own, base)
+                    self._skip_to(wanted)
+            self._skip_to(wanted)
+            samples = self._read()
             if not samples or (self._drop_last and len(samples) < (self._size or 1)):
                 return [[]]
-            return [[self._collate(samples if self._size else samples[0])]]
+            state = copy.deepcopy(self.dataset.state_dict()) if has_state(self.dataset) else None
+            return [[self._collate(samples if self._size else samples[0]), self._first, state]]
+
+    def _open(self, epoch: int, own: Any, base: int) -> None:
+        if own is not None:
+            self.dataset.load_state_dict(copy.deepcopy(own))
+        self._iterator, self._first = onward(iter(self.dataset)), None
+        self._next = epoch, 0 if own is None else base
+
+    def _skip_to(self, wanted: int) -> None:
+        while self._next and self._next[1] < wanted:
+            context.current.marker[SAMPLE] = IDLE - 1 - self._next[1]
+            self._read()
+
+    def _read(self) -> list[Any]:
+        assert self._next is not None
+        epoch, index = self._next
+        self._next = epoch, index + 1
+        samples = list(itertools.islice(self._iterator, self._size or 1))
+        if len(samples) < (self._size or 1):
+            self._iterator = iter(())
+        if samples and not index:
+            self._first = checksum(samples[0])
+        return samples
 
 
 def tensor_rows(dataset: Any) -> Source | None:

@@ -1,0 +1,49 @@
+"""Where one epoch of a DataLoader stands, and how it is drawn again."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from feedline.compat.torch import replay
+
+
+class Progress:
+    def __init__(self, settings: Any, seed: int, loaded: Mapping[str, Any] | None) -> None:
+        self.seed = seed
+        self.given: int = loaded["given"] if loaded else 0
+        self.workers: dict[str, Any] = loaded["workers"] if loaded else {}
+        """Of an IterableDataset: whose turn it is, and where each stands."""
+        self.has_ended = False
+        if loaded:
+            replay.restore_own(settings, loaded["samplers"], epochs_too=True)
+        self._samplers = replay.own_states(settings)
+        with replay.with_globals(loaded["at the start"]) if loaded else contextlib.nullcontext():
+            self.at_start = replay.global_states()
+            keys = _lists_of_keys(settings)
+            # The first is drawn now, while the generators are as they were.
+            drawn = list(map(list, itertools.islice(keys, 1)))
+            self.keys = itertools.chain(drawn, keys)
+            self.latest: list[Any] = []
+            for skipped in itertools.islice(self.keys, self.given):
+                self.latest = list(skipped)
+        if loaded and replay.checksum(self.latest) != loaded["latest keys"]:
+            raise RuntimeError(
+                "the sampler now gives another order than when the state was saved, so samples "
+                "would repeat or be missed. Give it a seed, a torch.Generator or a state_dict. "
+                "Each rank needs its own state"
+            )
+
+    def saved(self, latest: list[Any] | None) -> dict[str, Any]:
+        return {
+            "given": self.given,
+            "seed": self.seed,
+            "latest keys": replay.checksum(self.latest if latest is None else latest),
+            **copy.deepcopy({"workers": self.workers, "samplers": self._samplers}),
+            "at the start": self.at_start,
+        }
+
+
+def _lists_of_keys(settings: Any) -> Iterator[Any]:
+    return zip(settings.sampler) if settings.batch_sampler is None else iter(settings.batch_sampler)
