@@ -1,5 +1,6 @@
 """A stand-in for `torch.utils.data.DataLoader`."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
@@ -88,21 +89,10 @@ class DataLoader(Generic[T]):
             return copy.deepcopy(self._loaded)
         state = {**self._identity(), "generators": replay.global_states(), "seeds": [*self._seeds]}
         progress = self._progress
-        if progress and progress.given and not (progress.has_ended or self._is_through(progress)):
+        if progress and progress.given and not progress.has_ended:
             latest = None if progress.workers else self._engines[0].plan.keys_at(progress.given - 1)
             return state | progress.saved(progress.latest if latest is None else latest)
         return state | {"given": 0, "samplers": replay.own_states(self._settings)}
-
-    def _is_through(self, progress: Progress) -> bool:
-        """Trainers stop at the length, without asking for one more batch."""
-        try:
-            return (
-                not progress.workers
-                and progress.given == len(self)
-                and not self._engines[0].plan.has(progress.given)
-            )
-        except TypeError:
-            return False
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next iterator goes on from there, and sets the global generators as saved."""
@@ -159,6 +149,7 @@ class _Epoch:
         self._loader, self._settings = loader, loader._settings
         self._held: tuple[object, list[Engine]] | None = None
         self._batches: Any = None
+        self._length: int | None = None
         self._progress: Progress | None = None
         self._pins = self._settings.pin_memory and torch.accelerator.is_available()
         self._seed = None if loader._loaded else loader._next_seed()
@@ -185,6 +176,13 @@ class _Epoch:
             self._batches = self._batches if isinstance(self._batches, Turns) else None
             raise
         progress.given += 1
+        # Trainers stop at the length, without asking for one more batch.
+        if (
+            progress.given == self._length
+            and self._held
+            and self._held[1][0].plan.ends_at(progress.given)
+        ):
+            self._end()
         return pin_memory(batch) if self._pins else batch
 
     def _begin(self) -> Progress:
@@ -215,6 +213,8 @@ class _Epoch:
             self._batches = Turns(engines, seed, progress.workers, before)
         else:
             engines[0].plan.begin(progress.keys, progress.seed, progress.given)
+            with contextlib.suppress(TypeError, NotImplementedError):
+                self._length = len(settings)
         self._progress = loader._progress = progress
         loader._loaded = None
         return progress

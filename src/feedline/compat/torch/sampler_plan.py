@@ -39,6 +39,10 @@ class SamplerPlan:
             raise error
         return position < self._position + len(self._kept)
 
+    def ends_at(self, position: int) -> bool:
+        self._draw(position + 1)
+        return self.keys_at(position) is None and self._error is None
+
     def keys_at(self, position: int) -> list[Any] | None:
         index = position - self._position
         return self._kept[index] if 0 <= index < len(self._kept) else None
