@@ -55,7 +55,8 @@ def test_the_demo_trains_on_a_folder_of_idx_files(tmp_path):
     assert "images: 100.0%" in done.stdout and "weights equal" in done.stdout, done.stderr
 
 
-def test_the_image_example_learns(tmp_path):
+def test_the_image_example_learns(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for label, name in enumerate(["astronaut", "chelsea", "rocket"]):
         photo = getattr(skimage.data, name)()
         for index in range(50):
@@ -66,7 +67,8 @@ def test_the_image_example_learns(tmp_path):
     assert float(re.findall(r"([\d.]+)%", done.stdout)[-1]) > 90
 
 
-def test_the_language_model_example_learns(tmp_path):
+def test_the_language_model_example_learns(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name, pattern in ("prose", "docs/*.md"), ("code", "src/feedline/plan/*.py"):
         texts = (text for path in ROOT.glob(pattern) for text in path.read_text().split("\n\n"))
         write(tmp_path / f"{name}.jsonl", json_lines({"text": text} for text in texts))

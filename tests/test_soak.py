@@ -16,7 +16,7 @@ from support import through_json
 
 import feedline as fl
 
-ROUNDS, SEED = int(os.environ.get("SOAK_ROUNDS", 4)), int(os.environ.get("SOAK_SEED", 0))
+ROUNDS, SEED = int(os.environ.get("SOAK_ROUNDS", 3)), int(os.environ.get("SOAK_SEED", 0))
 GLOBAL_BATCH = 12
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ _IDEAL_NATIVE_SECONDS = 0.02
 _ROW_OVERHEAD_BYTES = 128
 # A task this many times its ideal size stops early, because the rows have become costlier.
 _OVERLOAD = 16
+_MEASURED_EVERY = 64
 
 
 def rule_of(collate: Any) -> Rule | None:
@@ -112,7 +113,7 @@ class _Runner:
             "decode and collate" if any(n.decodes for n in step.source.walk()) else "collate"
         )
         self._seconds: dict[str, float] = {}
-        self._lazy_share = 0.0
+        self._counter, self._lazy_share = itertools.count(), 0.0
         """Of collating, how much goes to the user code that it pulls its samples from."""
 
     def run(self, task: Task | RawBlocks) -> Outcome:
@@ -165,7 +166,9 @@ class _Runner:
         else:
             batches = [
                 collate_columns(part, (0, last - first), self._rule, metered)[0]
-                for part, (first, last) in zip(cut(columns, task.cuts), pairwise(task.cuts))
+                for part, (first, last) in zip(
+                    cut(columns, task.cuts), itertools.pairwise(task.cuts)
+                )
             ]
         if name := self._step.valid:
             batches = [with_fields(b, {name: task.valid(index)}) for index, b in enumerate(batches)]
@@ -219,7 +222,7 @@ class _Runner:
             if seed:
                 seed(key)
         try:
-            batch = self._collated(rows, index == 0)
+            batch = self._collated(rows, next(self._counter) % _MEASURED_EVERY == 0)
         except Exception as error:
             if not step.skips:
                 raise

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
+import numpy as np
+
 from feedline import checks
 from feedline.batch.collate import Collate
 from feedline.batch.field import Field, Options, Rule, root_rule
@@ -36,8 +38,7 @@ class Delivery:
         if type(self._backend) is Backend:
             return batches
         if not self.transfers and not self._rule.keeps_lists:
-            converted: list[Any] = map_leaves(self._backend.on_host, batches)
-            return converted
+            return [_on_host(self._backend.on_host, batch) for batch in batches]
         return list(map(self._finish, batches))
 
     def stage(self, upcoming: list[Any]) -> None:
@@ -55,6 +56,13 @@ class Delivery:
             return _begin(self._backend, batch, self._rule)()
         self._staged = None
         return staged[1]()
+
+
+def _on_host(convert: Callable[[Any], Any], batch: Any) -> Any:
+    kind = type(batch)
+    if (kind is tuple or kind is list) and set(map(type, batch)) == {np.ndarray}:
+        return kind(map(convert, batch))  # the usual batch, without the general walk
+    return map_leaves(convert, batch)
 
 
 def _begin(backend: Backend, batch: Any, rule: Rule) -> Callable[[], Any]:

@@ -1,6 +1,6 @@
 """PyTorch's default collation, through the native kernels wherever they give the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,39 +14,48 @@ from feedline.batch.eager import WHOLE_SAMPLE, drain
 from feedline.batch.field import Rule
 from feedline.tensors import Alloc, Array
 
+_Finish = Callable[[Array], Any]
 _NUMBERS = (int, float, bool, np.ndarray, np.number, np.bool_)
 
 
 class DefaultCollate(Collate):
-    """Leaves NumPy arrays, for delivery to turn into tensors."""
+    """By default it leaves NumPy arrays, for delivery to turn into tensors."""
 
     @staticmethod
     def _collate_columns(
-        columns: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc
+        columns: Columns,
+        cuts: Sequence[int],
+        rule: Rule,
+        alloc: Alloc,
+        finish: _Finish = np.asarray,
     ) -> list[Any]:
         samples, stacked = drain(iter(samples_of(columns)), cuts[-1], rule, alloc)
-        return [
-            stacked[WHOLE_SAMPLE] if WHOLE_SAMPLE in stacked else _collated(samples, alloc, stacked)
-        ]
+        if WHOLE_SAMPLE in stacked:
+            return [finish(stacked[WHOLE_SAMPLE])]
+        return [_collated(samples, alloc, finish, stacked)]
 
 
-def _collated(values: Sequence[Any], alloc: Alloc, stacked: dict[Any, Array]) -> Any:
+def _collated(
+    values: Sequence[Any], alloc: Alloc, finish: _Finish, stacked: dict[Any, Array]
+) -> Any:
     first = values[0]
     kind = type(first)
     if (kind is tuple or kind is list) and len(set(map(len, values))) == 1:
-        fields = enumerate(zip(*values))
-        return [stacked[n] if n in stacked else _collated(field, alloc, {}) for n, field in fields]
+        return [
+            finish(stacked[n]) if n in stacked else _collated(field, alloc, finish, {})
+            for n, field in enumerate(zip(*values))
+        ]
     if kind is dict:
         return {
-            key: stacked[key]
+            key: finish(stacked[key])
             if key in stacked
-            else _collated([each[key] for each in values], alloc, {})
+            else _collated([each[key] for each in values], alloc, finish, {})
             for key in first
         }
     if isinstance(first, _NUMBERS):
         batch = _native.stack(values, alloc)
         if batch is not None and batch.dtype.kind in "biufc" and batch.dtype.isnative:
-            return batch
+            return finish(batch)
     kinds = set(map(type, values))
     if kinds == {torch.Tensor} and first.layout == torch.strided and not first.is_nested:
         return torch.stack(values)  # default_collate would put it in /dev/shm, in a worker

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,14 @@ import torch
 from torch.utils import data as torch_data
 
 from feedline import checks
+from feedline.batch.collate import Collate
 from feedline.batch.compare import array_checksum, checksum
 from feedline.compat.torch.collation import DefaultCollate
 from feedline.compat.torch.sampler_plan import SamplerPlan
 from feedline.compat.torch.sources import Iterated, MapStyle, Workers, module_settings, tensor_rows
 from feedline.datasets.base import Source
 from feedline.deliver.transfer import Delivery
+from feedline.execute.buffers import Pool
 from feedline.execute.pickling import pickle_job
 from feedline.execute.tuning import Choice
 from feedline.passes import Feed, Pass
@@ -47,6 +50,7 @@ class Engine:
         unbatched: bool = False,
     ) -> None:
         self.plan, tally, self.source = SamplerPlan(), Tally(), source
+        self.tally = tally
         step = Step(
             loader.dataset,
             source,
@@ -90,6 +94,34 @@ class Engine:
             yield from batches
 
 
+class Unbuffered(Engine):
+    """Without workers nothing may be made ahead, so the ring and its bookkeeping are left out."""
+
+    def batches_from(self, position: int) -> Iterator[Any]:
+        assert isinstance(self.source, MapStyle)
+        plan, tally, alloc = self.plan, self.tally, Pool().alloc
+        collate, rule, to_tensor = (
+            DefaultCollate._collate_columns,
+            Collate()._rule,
+            torch.from_numpy,
+        )
+        tally.executor, ended = ("inline", 0, "as asked, with num_workers=0"), time.perf_counter()
+        while True:
+            began = time.perf_counter()
+            if (keys := plan.take(position)) is None:
+                return
+            batch = collate(self.source.read(keys), (0, len(keys)), rule, alloc, to_tensor)[0]
+            now, position = time.perf_counter(), position + 1
+            tally.rows, tally.batches = tally.rows + len(keys), tally.batches + 1
+            tally.stages["read"] += now - began
+            tally.waited, tally.seconds, ended = (
+                tally.waited + now - began,
+                tally.seconds + now - ended,
+                now,
+            )
+            yield batch
+
+
 def engines_for(loader: Any) -> list[Engine]:
     dataset, collate, count = loader.dataset, loader.collate_fn, loader.num_workers
     workers = Workers(
@@ -110,8 +142,9 @@ def engines_for(loader: Any) -> list[Engine]:
     is_default = collate is torch_data.default_collate
     if is_default and (columns := _as_columns(loader)):
         return [Engine(loader, columns, None, None)]
+    kind = Unbuffered if is_default and not count else Engine
     return [
-        Engine(
+        kind(
             loader,
             MapStyle(dataset, workers, True),
             DefaultCollate() if is_default else collate,

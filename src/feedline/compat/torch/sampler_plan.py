@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline import _native
 from feedline.plan.protocol import Exhausted
 from feedline.plan.task import Cursor, Rows, Task
+from feedline.tensors import heap
 
 
 class SamplerPlan:
@@ -39,6 +41,13 @@ class SamplerPlan:
             raise error
         return position < self._position + len(self._kept)
 
+    def take(self, position: int) -> list[Any] | None:
+        """The keys there, for a caller that has delivered all before."""
+        while self._kept and self._position < position:
+            self._kept.popleft()
+            self._position += 1
+        return self._kept[0] if self.has(position) else None
+
     def ends_at(self, position: int) -> bool:
         self._draw(position + 1)
         return self.keys_at(position) is None and self._error is None
@@ -64,8 +73,9 @@ class SamplerPlan:
                 raise Exhausted
             return None
         keys = list(itertools.chain.from_iterable(lists))
-        is_plain = set(map(type, keys)) <= {int} and max(map(abs, keys), default=0) < 2**63
-        ids = np.array(keys, np.int64) if is_plain else np.arange(len(keys))
+        stacked = _native.stack(keys, heap) if keys and type(keys[0]) is int else None
+        is_plain = stacked is not None and stacked.dtype == np.int64
+        ids = stacked if stacked is not None and is_plain else np.arange(len(keys))
         rows = Rows(ids, np.full_like(ids, self._pass), ids, self._seed, None if is_plain else keys)
         stop = cursor.position + len(lists)
         end = Cursor(0, stop, stop)  # Every pass is epoch 0, with a seed of its own.

@@ -106,8 +106,8 @@ class MapStyle(_InWorker):
         self._is_batched = is_batched
 
     def take(self, rows: Rows) -> Columns:
-        samples = self._read(rows)
-        return samples if isinstance(samples, Iterator) else iter(samples)
+        samples: Iterator[Any] = iter(self._read(rows))
+        return samples
 
     def for_collate_function(self, rows: Rows) -> Any:
         samples = self._read(rows)
@@ -116,15 +116,26 @@ class MapStyle(_InWorker):
     def _read(self, rows: Rows) -> Any:
         self._enter(rows.seed)
         keys = rows.ids.tolist() if rows.records is None else rows.records
-        if self._is_batched and getattr(self.dataset, "__getitems__", None):
-            with checks.blaming(
-                f"by {type(self.dataset).__name__} while reading {checks.brief(keys)}"
-            ):
-                return self.dataset.__getitems__(keys)
-        if rows.records is None:
-            return read_each(self.dataset, keys)
+        if rows.records is None and not self._reads_batches():
+            return read_each(self.dataset, keys)  # which tells where a worker is
+        return self.read(keys)
+
+    def _reads_batches(self) -> bool:
+        return self._is_batched and bool(getattr(self.dataset, "__getitems__", None))
+
+    def read(self, keys: list[Any]) -> Any:
+        if not self._reads_batches():
+            return _each(self.dataset, keys)
         with checks.blaming(f"by {type(self.dataset).__name__} while reading {checks.brief(keys)}"):
-            return [self.dataset[key] for key in keys]
+            return self.dataset.__getitems__(keys)
+
+
+def _each(dataset: Any, keys: list[Any]) -> Iterator[Any]:
+    try:
+        for key in keys:
+            yield dataset[key]
+    except Exception as error:
+        raise checks.blame(error, f"by {type(dataset).__name__} while reading sample {key!r}")
 
 
 class Iterated(_InWorker):
