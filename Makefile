@@ -3,6 +3,8 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 EXTRAS_test := [tables,images,remote,cluster]
 EXTRAS_bench := [tables,images]
 EXTRAS_bench-images := [images]
+# Packages are compiled as they are first imported, which is far less than all of them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test sanitize bench bench-images clean
 
@@ -36,7 +38,7 @@ bench-images: .venv-bench-images/installed
 .venv-%/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet "pip>=25.1"
-	.venv-$*/bin/python -m pip install --quiet --group $* --editable ".$(EXTRAS_$*)"
+	.venv-$*/bin/python -m pip install --quiet --no-compile --group $* --editable ".$(EXTRAS_$*)"
 	touch $@
 
 clean:

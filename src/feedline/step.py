@@ -56,10 +56,10 @@ class Step:
     collate: Callable[[list[Any]], Any] | None
     ready_batches: bool
     """Whether each sample is a batch already, or with `collate` a list of samples."""
-    valid: str | None
-    batch_map: Callable[..., Any] | None
-    worker_init: Callable[..., Any] | None
-    skips: bool
+    valid: str | None = None
+    batch_map: Callable[..., Any] | None = None
+    worker_init: Callable[..., Any] | None = None
+    skips: bool = False
     seeds: bool = True
     """Whether user code gets seeded global generators, rather than the caller's."""
 

@@ -12,8 +12,10 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline import checks
 from feedline.compat.torch import replay
-from feedline.compat.torch.engines import Engine, Turns, engines_for, fingerprint
+from feedline.compat.torch.engines import Engine, engines_for
+from feedline.compat.torch.inherited import fingerprint
 from feedline.compat.torch.progress import Progress
+from feedline.compat.torch.turns import Turns
 from feedline.plan.randomness import derive
 from feedline.plan.ranks import of_job
 from feedline.stats import Stats
@@ -23,7 +25,7 @@ FORMAT = 1
 
 
 class DataLoader(Generic[T]):
-    """Takes the arguments of PyTorch's, has its attributes, and yields the batches that it would.
+    """Takes the arguments of PyTorch's, has its attributes, and yields the same batches.
 
     It adds `state_dict`, `load_state_dict`, `stats` and `close`.
     """

@@ -1,26 +1,21 @@
 """Feedline's loop, set up to run one of PyTorch's loaders."""
 
 import contextlib
-import itertools
 import time
-import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.utils import data as torch_data
 
-from feedline import checks
 from feedline.batch.collate import Collate
-from feedline.batch.compare import array_checksum, checksum
 from feedline.compat.torch.collation import DefaultCollate
+from feedline.compat.torch.inherited import module_settings
 from feedline.compat.torch.sampler_plan import SamplerPlan
-from feedline.compat.torch.sources import Iterated, MapStyle, Workers, module_settings, tensor_rows
+from feedline.compat.torch.sources import Iterated, MapStyle, Workers, as_columns
 from feedline.datasets.base import Source
 from feedline.deliver.transfer import Delivery
 from feedline.execute.buffers import Pool
-from feedline.execute.pickling import pickle_job
 from feedline.execute.tuning import Choice
 from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
@@ -30,12 +25,6 @@ from feedline.stats import Tally
 from feedline.step import Step
 
 _DEFAULT_PREFETCH = 2
-_INTEGER_SAMPLERS = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.WeightedRandomSampler,
-    torch_data.DistributedSampler,
-)
 
 
 class Engine:
@@ -49,20 +38,8 @@ class Engine:
         workers: int | None,
         unbatched: bool = False,
     ) -> None:
-        self.plan, tally, self.source = SamplerPlan(), Tally(), source
-        self.tally = tally
-        step = Step(
-            loader.dataset,
-            source,
-            (0, 1),
-            collate,
-            unbatched,
-            None,
-            None,
-            None,
-            False,
-            seeds=bool(workers),
-        )
+        self.plan, self.tally, self.source = SamplerPlan(), Tally(), source
+        step = Step(loader.dataset, source, (0, 1), collate, unbatched, seeds=bool(workers))
         executor = "auto" if workers is None else "process" if workers else "inline"
         factor = loader.prefetch_factor
         ahead = factor * workers if workers and factor != _DEFAULT_PREFETCH else None
@@ -73,7 +50,7 @@ class Engine:
         )
         delivery = Delivery("numpy" if step.rule is None else "torch", None, None)
         plan: Any = self.plan
-        self.pipeline = Pipeline(step, choice, ahead, tally)
+        self.pipeline = Pipeline(step, choice, ahead, self.tally)
         self.feed = Feed(
             source,
             0,
@@ -83,7 +60,7 @@ class Engine:
             with_info=False,
             marks_filler=True,
             progress=False,
-            tally=tally,
+            tally=self.tally,
             skip_limit=None,
         )
 
@@ -100,25 +77,19 @@ class Unbuffered(Engine):
     def batches_from(self, position: int) -> Iterator[Any]:
         assert isinstance(self.source, MapStyle)
         plan, tally, alloc = self.plan, self.tally, Pool().alloc
-        collate, rule, to_tensor = (
-            DefaultCollate._collate_columns,
-            Collate()._rule,
-            torch.from_numpy,
-        )
+        collate, rule = DefaultCollate._collate_columns, Collate()._rule
         tally.executor, ended = ("inline", 0, "as asked, with num_workers=0"), time.perf_counter()
         while True:
             began = time.perf_counter()
             if (keys := plan.take(position)) is None:
                 return
-            batch = collate(self.source.read(keys), (0, len(keys)), rule, alloc, to_tensor)[0]
+            samples = self.source.read(keys)
+            (batch,) = collate(samples, (0, len(keys)), rule, alloc, torch.from_numpy)
             now, position = time.perf_counter(), position + 1
             tally.rows, tally.batches = tally.rows + len(keys), tally.batches + 1
             tally.stages["read"] += now - began
-            tally.waited, tally.seconds, ended = (
-                tally.waited + now - began,
-                tally.seconds + now - ended,
-                now,
-            )
+            tally.waited += now - began
+            tally.seconds, ended = tally.seconds + now - ended, now
             yield batch
 
 
@@ -140,7 +111,7 @@ def engines_for(loader: Any) -> list[Engine]:
     if loader.batch_sampler is None:
         return [Engine(loader, MapStyle(dataset, workers, False), collate, count, True)]
     is_default = collate is torch_data.default_collate
-    if is_default and (columns := _as_columns(loader)):
+    if is_default and (columns := as_columns(loader)):
         return [Engine(loader, columns, None, None)]
     kind = Unbuffered if is_default and not count else Engine
     return [
@@ -155,92 +126,3 @@ def engines_for(loader: Any) -> list[Engine]:
 
 def _as_it_is(batch: Any) -> Any:
     return batch
-
-
-def _as_columns(loader: Any) -> Source | None:
-    batches = loader.batch_sampler
-    is_usual = (
-        type(batches) is torch_data.BatchSampler and type(batches.sampler) in _INTEGER_SAMPLERS
-    )
-    return tensor_rows(loader.dataset) if is_usual and not loader.worker_init_fn else None
-
-
-def fingerprint(loader: Any) -> object:
-    """Differs whenever PyTorch's next epoch would see something that running engines would not."""
-    names = ("dataset", "collate_fn", "worker_init_fn", "num_workers", "timeout", "prefetch_factor")
-    settings: list[Any] = [
-        value if isinstance(value, int | float) else id(value)
-        for value in map(vars(loader).get, names)
-    ]
-    if loader.batch_sampler is not None and (columns := _as_columns(loader)):
-        places = (
-            node.array.__array_interface__ for node in columns.walk() if hasattr(node, "array")
-        )
-        return settings, columns.describe(), list(places)
-    if not loader.num_workers:
-        return settings
-    if loader.persistent_workers:
-        return settings, _shared_values(loader.dataset)
-    settings.append(module_settings(loader))
-    pickler = pickle_job((loader.dataset, loader.collate_fn, loader.worker_init_fn), None)
-    return settings, zlib.crc32(pickler.file.getvalue()), list(map(array_checksum, pickler.arrays))
-
-
-def _shared_values(dataset: Any) -> list[Any]:
-    """Forked workers would see changes to these."""
-    attributes = getattr(dataset, "__dict__", {})
-    inner = [attributes["dataset"]] if "dataset" in attributes else attributes.get("datasets", ())
-    shared = (
-        v for v in attributes.values() if isinstance(v, torch.Tensor) and v.is_cpu and v.is_shared()
-    )
-    return [*map(checksum, shared), *map(_shared_values, inner)]
-
-
-class Turns:
-    """The batches of an IterableDataset's workers, one from each in turn until all have ended."""
-
-    def __init__(
-        self, engines: list[Engine], seed: int, state: dict[str, Any], before: Any
-    ) -> None:
-        """`state` is kept up to date. `before` has the generators for reading up to it inline."""
-        state.setdefault("turn", 0)
-        places = state.setdefault(
-            "places", [{"given": 0, "first": None, "own": None} for _ in engines]
-        )
-        self._engines, self._state, self._places = engines, state, places
-        for engine, place in zip(engines, places):
-            base = itertools.repeat((place["given"], place["own"], before))
-            keys = zip(zip(itertools.count(place["given"]), base))
-            engine.plan.begin(keys, seed, place["given"])
-        self._running = {n: each.batches_from(places[n]["given"]) for n, each in enumerate(engines)}
-        if len(engines) > 1:  # so that the workers start side by side
-            with ThreadPoolExecutor(len(engines)) as pool:
-                for engine in engines:
-                    pool.submit(engine.pipeline.start)
-
-    def __next__(self) -> Any:
-        while self._running:
-            number = self._state["turn"]
-            self._state["turn"] = (number + 1) % len(self._engines)
-            if number not in self._running:
-                continue
-            place = self._places[number]
-            place["given"] += 1
-            try:
-                made = next(self._running[number])
-            except Exception:
-                self._running[number] = self._engines[number].batches_from(place["given"])
-                raise
-            if not made:
-                place["given"] -= 1
-                del self._running[number]
-                continue
-            batch, first, place["own"] = made
-            if None not in (first, place["first"]) and first != place["first"]:
-                checks.warn(
-                    "The IterableDataset began with another record when it was read again, so "
-                    "records may repeat or be missed. Give it a fixed seed, or a state_dict"
-                )
-            place["first"] = first
-            return batch
-        raise StopIteration

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils import data as torch_data
 from torch.utils.data import Subset, TensorDataset
 from torch.utils.data._utils import worker as torch_worker
 
@@ -29,6 +29,13 @@ from feedline.plan.randomness import OwnGenerators, derive
 from feedline.plan.task import Rows
 from feedline.tensors import from_tensor
 
+_INTEGER_SAMPLERS = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
+)
+
 
 class Workers(NamedTuple):
     total: int
@@ -37,49 +44,23 @@ class Workers(NamedTuple):
     settings: dict[str, dict[str, Any]]
 
 
-def module_settings(loader: Any) -> dict[str, dict[str, Any]]:
-    """The plain variables of the user's modules around the dataset, which a fork would inherit."""
-    dataset, names = loader.dataset, {getattr(loader.collate_fn, "__module__", None)}
-    while dataset is not None:
-        names.update(kind.__module__ for kind in type(dataset).__mro__)
-        dataset = getattr(dataset, "__dict__", {}).get("dataset")
-    near = [sys.modules[name] for name in names if name in sys.modules]
-    near += [v for m in filter(_is_users, near) for v in vars(m).values() if inspect.ismodule(v)]
-    return {
-        module.__name__: {
-            name: value
-            for name, value in vars(module).items()
-            if type(value) in (int, float, bool, str) and not name.startswith("__")
-        }
-        for module in near
-        if _is_users(module) and module.__name__ != "__main__"
-    }
-
-
-def _is_users(module: Any) -> bool:
-    path = getattr(module, "__file__", None) or sys.prefix
-    is_installed = path.startswith((sys.prefix, sys.base_prefix)) or "-packages" in path
-    return module.__name__ == "__main__" or not (
-        is_installed or module.__name__.startswith("feedline")
-    )
-
-
 class _InWorker(Source):
     user_code = True
 
     def __init__(self, dataset: Any, workers: Workers) -> None:
         super().__init__(0)
         self.dataset, self._workers = dataset, workers
-        self._seed: int | None = None
+        self._pass: int | None = None
         self._generators: OwnGenerators | None = None
 
-    def _enter(self, seed: int, number: int | None = None) -> None:
-        """Without persistent workers, PyTorch sets them up again for every epoch's seed."""
+    def _enter(self, rows: Rows, number: int | None = None) -> None:
+        """Without persistent workers, PyTorch sets them up again for every epoch."""
         count, init, persistent, settings = self._workers
-        if not count or self._seed == seed or (persistent and self._seed is not None):
+        seed, now = rows.seed, int(rows.epochs[0]) if len(rows.ids) else self._pass
+        if not count or self._pass == now or (persistent and self._pass is not None):
             return
         assert context.current.info is not None
-        if self._seed is not None:  # What the last epoch did to this copy is forgotten.
+        if self._pass is not None:  # What the last epoch did to this copy is forgotten.
             self.dataset = context.fresh_job().source.dataset
         for name in settings.keys() & sys.modules.keys():
             vars(sys.modules[name]).update(settings[name])
@@ -92,7 +73,7 @@ class _InWorker(Source):
             torch.default_generator.manual_seed(seed + number)
             if init:
                 init(number)
-        self._seed, self._generators = seed, own
+        self._pass, self._generators = now, own
 
     def describe(self) -> str:
         return "source"
@@ -114,7 +95,7 @@ class MapStyle(_InWorker):
         return list(samples) if isinstance(samples, Iterator) else samples
 
     def _read(self, rows: Rows) -> Any:
-        self._enter(rows.seed)
+        self._enter(rows)
         keys = rows.ids.tolist() if rows.records is None else rows.records
         if rows.records is None and not self._reads_batches():
             return read_each(self.dataset, keys)  # which tells where a worker is
@@ -163,7 +144,7 @@ class Iterated(_InWorker):
         return {**vars(self), "_iterator": None, "_next": None}
 
     def take(self, rows: Rows) -> Columns:
-        self._enter(rows.seed, self._number)
+        self._enter(rows, self._number)
         assert rows.records is not None
         epoch, (wanted, (base, own, before)) = int(rows.epochs[0]), rows.records[0]
         is_fresh = self._next is None or self._next[0] != epoch or self._next[1] > wanted
@@ -203,10 +184,18 @@ class Iterated(_InWorker):
         return samples
 
 
-def tensor_rows(dataset: Any) -> Source | None:
+def as_columns(loader: Any) -> Source | None:
+    batches = loader.batch_sampler
+    is_usual = (
+        type(batches) is torch_data.BatchSampler and type(batches.sampler) in _INTEGER_SAMPLERS
+    )
+    return _tensor_rows(loader.dataset) if is_usual and not loader.worker_init_fn else None
+
+
+def _tensor_rows(dataset: Any) -> Source | None:
     """A plain TensorDataset, or a subset of one, as columns for the native gather."""
     if type(dataset) is Subset:
-        inner = tensor_rows(dataset.dataset)
+        inner = _tensor_rows(dataset.dataset)
         return inner and select(inner, np.asarray(dataset.indices))
     if type(dataset) is not TensorDataset or not dataset.tensors:
         return None
