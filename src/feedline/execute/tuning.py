@@ -18,9 +18,12 @@ EXECUTORS = ("auto", "inline", "thread", "process", "ray")
 Work: TypeAlias = Literal["copying", "decoding", "user code"]
 _MOST_WORKERS = {"copying": 4, "decoding": 32, "user code": 16}
 # Loading time, in seconds, that must pass inline before workers are worth their start.
-_PATIENCE = {"thread": 0.01, "process": 0.25}
+_PATIENCE = {"thread": 0.02, "process": 0.25}
 _NEGLIGIBLE_SHARE = 0.02
-_CLEAR_GAIN = 0.92
+# The wait with workers, as a share of that inline, below which they are kept. Threads cost little
+# and overlap the user's step, so a tie goes to them.
+_WORTH_KEEPING = {"thread": 1.05, "process": 0.92}
+_RETRY_FACTOR = {"thread": 4, "process": 20}
 
 
 class Choice(NamedTuple):
@@ -196,10 +199,10 @@ class Tuner:
                 f"a batch meant a wait of {inline.cost * 1e3:.3g} ms inline, and "
                 f"{cost * 1e3:.3g} ms with {self._kind} workers"
             )
-            if cost < _CLEAR_GAIN * inline.cost:
+            if cost < _WORTH_KEEPING[self._kind] * inline.cost:
                 return
             self._stop_workers()
-            patience *= 20  # The loss may have been noise, so there is another try, much later.
+            patience *= _RETRY_FACTOR[self._kind]  # The loss may have been noise.
 
     def _time_inline(self, patience: float) -> _Measuring:
         window = _Window()
@@ -207,8 +210,10 @@ class Tuner:
             timing = yield
             window.add(timing)
             # An epoch that is long, or of unknown length, is reason enough to start sooner.
-            if window.waited > patience / 5 and (
-                window.cost * (timing.batches_per_epoch() or math.inf) > 8 * patience
+            if (
+                self._kind == "process"
+                and window.waited > patience / 5
+                and (window.cost * (timing.batches_per_epoch() or math.inf) > 8 * patience)
             ):
                 break
         return window
@@ -218,7 +223,7 @@ class Tuner:
         for _ in range(3 * in_flight):  # until the ring is full and its buffers are warm
             yield
         window = _Window()
-        while window.tasks < 4 * in_flight or window.elapsed < _PATIENCE[self._kind]:
+        while window.tasks < 4 * in_flight or window.elapsed < max(_PATIENCE[self._kind], 0.1):
             window.add((yield))
         return window
 
