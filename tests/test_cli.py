@@ -66,6 +66,18 @@ def test_check_lists_every_bad_record(run, folder, tmp_path):
     assert "row 0 (a): it is no image" in run("check", path)[1]
 
 
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
+def test_check_lists_every_row_with_the_wrong_number_of_fields(run, tmp_path, suffix, delimiter):
+    good = "1,x\n" * 6
+    texts = [f'n,w\n{good}5\n5\n\n2,"y"\n"z",3,4\n', f"n,w\n{good}", "n,w\n" + good * 12000 + "7"]
+    for number, text in enumerate(texts):
+        write(tmp_path / f"{number}.{suffix}", text.replace(",", delimiter))
+    status, out, _ = run("check", tmp_path)
+    assert status == 1 and "\n4 records have the wrong number of fields" in out
+    found = re.findall(r"line (\d+) of .*(\d)\..sv has (\d) fields", out)
+    assert found == [("8", "0", "1"), ("9", "0", "1"), ("12", "0", "3"), ("72002", "2", "1")]
+
+
 def test_errors_are_one_line(run, tmp_path):
     path = write(tmp_path / "a.csv", "a;b\n1,234;x\n")
     for arguments in (

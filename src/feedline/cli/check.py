@@ -12,13 +12,18 @@ from feedline import vision
 from feedline.cli.survey import files_of, image_columns, sound_rows, values
 from feedline.datasets.dataset import Dataset
 from feedline.execute.machine import usable_cpus
+from feedline.formats.reader import WrongFieldCount
 from feedline.formats.source import Files
 
 _LISTED_SINGLY = 100
 
 
 def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
-    files, total = files_of(read()), 0
+    try:
+        files = files_of(read())
+    except WrongFieldCount as error:
+        return _list_odd_rows(error)
+    total = 0
     # A damaged block spoils thousands of rows in one way, and they are given as a range.
     runs = itertools.groupby(enumerate(_problems(files)), lambda p: (p[1][0] - p[0], p[1][1]))
     for (_, problem), run in runs:
@@ -37,6 +42,18 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
         else f"all {len(files):,} records can be read"
     )
     return int(total > 0)
+
+
+def _list_odd_rows(error: WrongFieldCount) -> int:
+    total = 0
+    for problem in error.every():
+        print(problem)
+        total += 1
+    print(
+        f"{total:,} records have the wrong number of fields. Mend them, or give --delimiter or "
+        "--header, and check again"
+    )
+    return 1
 
 
 def _problems(files: Files) -> Iterator[tuple[int, str]]:

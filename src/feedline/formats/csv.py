@@ -22,7 +22,7 @@ from feedline.formats.file import File
 from feedline.formats.index import Index, indexes
 from feedline.formats.listing import Listing
 from feedline.formats.options import Options
-from feedline.formats.reader import differing
+from feedline.formats.reader import WrongFieldCount, differing
 from feedline.formats.table import Faults, Table
 
 _PART_BYTES = 2**18
@@ -110,8 +110,13 @@ def _parse(data: bytes, facts: dict[str, Any], odd_rows: list[Any] | None = None
     return table.filter(pc.invert(blank))
 
 
-def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
+def _scan(
+    text: Text, usual: str, quoted: bool, options: Options, problems: list[str] | None = None
+) -> Index:
+    """A row with the wrong number of fields is an error, unless there are `problems` to add to."""
     file, runs = text.content.file, text.runs()
+    if problems:
+        problems.clear()  # of a scan that guessed the encoding or the quoting wrong
     offset, head = next(runs, (0, b""))
     dialect = sniff(head.decode(errors="replace"), file, usual, quoted, options)
     names = dialect.names if dialect else []
@@ -122,10 +127,20 @@ def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
     if dialect:
         body = head.split(b"\n", dialect.lines)[dialect.lines :] or [b""]
         runs = itertools.chain([(offset + len(head) - len(body[0]), body[0])], runs)
+        may_be_unquoted = quoted and not options.quoted and dialect.delimiter == "\t"
         try:
             count = 0
             for start, data, line in _parts(runs, facts, dialect.lines + 1, file):
-                table = _checked(data, facts, line, file)
+                table, odd_rows = _checked(data, facts, line, file)
+                for row, problem in _placed(odd_rows, data, line, file):
+                    if may_be_unquoted and '"' in row.text:
+                        raise _BadQuotes
+                    if problems is None:
+                        raise WrongFieldCount(
+                            f"{problem}. Mend it, or check delimiter= and header=. "
+                            "`feedline check` lists all such rows"
+                        )
+                    problems.append(problem)
                 if options.quoted is None and _hides_rows(data, table.num_rows, facts):
                     raise _BadQuotes
                 for evidence, values in zip(columns, table.columns):
@@ -136,9 +151,9 @@ def _scan(text: Text, usual: str, quoted: bool, options: Options) -> Index:
                 if table.num_rows:
                     facts["ends in"] = table[0][-1].as_py()[:40]
         except _BadQuotes:
-            if options.quoted or dialect.delimiter != "\t":
+            if not may_be_unquoted:
                 raise
-            return _scan(text, usual, False, options)  # Much TSV has no quoting at all.
+            return _scan(text, usual, False, options, problems)  # Much TSV has no quoting at all.
     facts["columns"] = [[each.counts, each.examples] for each in columns]
     ranges, counts = np.array(places, np.int64).reshape(-1, 2), np.array(rows, np.int64)
     sizes = ranges[:, 1] + 4 * len(names) * counts
@@ -154,11 +169,12 @@ def _hides_rows(data: bytes, rows: int, facts: dict[str, Any]) -> bool:
     return len(lines) > rows and all(line.count(b"\t") == tabs for line in lines)
 
 
-def _checked(data: bytes, facts: dict[str, Any], line: int, file: File) -> Any:
+def _checked(data: bytes, facts: dict[str, Any], line: int, file: File) -> tuple[Any, list[Any]]:
+    """The table, and the rows left out of it for having the wrong number of fields."""
     odd_rows: list[Any] = []
     try:
         data.decode()
-        table = _parse(data, facts, odd_rows)
+        return _parse(data, facts, odd_rows), odd_rows
     except UnicodeDecodeError as error:
         line += data.count(b"\n", 0, error.start)
         raise ValueError(
@@ -168,15 +184,33 @@ def _checked(data: bytes, facts: dict[str, Any], line: int, file: File) -> Any:
         raise ValueError(
             f"{file} cannot be read from line {line} on: {first_line(error)}"
         ) from None
-    for row in odd_rows[:1]:
-        found = re.search(b"(?m)^" + re.escape(row.text.encode()) + rb"\r*$", data)
-        line += data.count(b"\n", 0, found.start() if found else 0)
-        kind = _BadQuotes if facts["quoted"] and '"' in row.text else ValueError
-        raise kind(
-            f"line {line} of {file} has {row.actual_columns} fields, and the header has "
-            f"{row.expected_columns}: {row.text[:60]!r}. Mend it, or check delimiter= and header="
-        )
-    return table
+
+
+def _placed(odd_rows: list[Any], data: bytes, line: int, file: File) -> Iterator[tuple[Any, str]]:
+    """Each with what is wrong, and on which line. Arrow counts records, not lines."""
+    start = end = 0
+    for row in odd_rows:
+        if found := re.compile(b"(?m)^" + re.escape(row.text.encode()) + rb"\r*$").search(
+            data, end
+        ):
+            line += data.count(b"\n", start, found.start())
+            start, end = found.span()
+        counts = f"{row.actual_columns} fields, and the header has {row.expected_columns}"
+        yield row, f"line {line} of {file} has {counts}: {row.text[:60]!r}"
+
+
+def _every_odd_row(files: list[File], usual: str, options: Options) -> Iterator[str]:
+    problems: list[str] = []
+    quoted = options.quoted is not False
+    scan = functools.partial(_scan, usual=usual, quoted=quoted, options=options, problems=problems)
+    for file in files:
+        try:
+            scan_text(file, options.encoding, lambda taken: None, scan)
+        except ValueError:  # Worse damage ends the list, after what was found before it.
+            yield from problems
+            raise
+        yield from problems
+        problems.clear()
 
 
 class _Delimited(PartReader):
@@ -187,9 +221,13 @@ class _Delimited(PartReader):
                 _scan, usual=usual, quoted=quoted is not False, options=chosen
             )
             settings = ["csv", usual, options.encoding, options.delimiter, options.header, quoted]
-            return indexes(
-                files, lambda f, seen: scan_text(f, options.encoding, seen, inner), settings
-            )
+            try:
+                return indexes(
+                    files, lambda f, seen: scan_text(f, options.encoding, seen, inner), settings
+                )
+            except WrongFieldCount as error:
+                error.every = functools.partial(_every_odd_row, files, usual, chosen)
+                raise
 
         files = [entry.file() for entry in listing.entries]
         found = scanned(options.quoted)

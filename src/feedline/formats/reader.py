@@ -2,7 +2,7 @@
 
 import abc
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -68,6 +68,13 @@ class Reader(abc.ABC):
     def identity(self) -> Ids:
         """What must be the same for a saved state to fit. Not paths: data may be moved."""
         return self.firsts
+
+
+class WrongFieldCount(ValueError):
+    """About the first such row of a delimited file."""
+
+    every: Callable[[], Iterator[str]]
+    """Scans again, to the end of all the files, and says what is wrong with each such row."""
 
 
 def differing(
