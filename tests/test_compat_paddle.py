@@ -275,3 +275,12 @@ def test_multiprocess_reader_loses_nothing_when_a_reader_imports_torch():
         yield from torch.arange(50).tolist()
 
     assert list(compat.multiprocess_reader([read])()) == list(range(50))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_py_reader_in_a_job_of_several_trainers_asks_for_no_shard(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINER_ID", "1")
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    reader = compat.PyReader([compat.data("x", [-1], "int64")])
+    reader.decorate_sample_generator(reader_of([0, 1, 2, 3]), 2)
+    assert [feeds[0]["x"].tolist() for feeds in reader()] == [[0, 1], [2, 3]]

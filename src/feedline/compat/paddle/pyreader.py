@@ -102,6 +102,7 @@ class PyReader:
             Loader,
             stream(read),
             None,
+            shard=(0, 1),  # Paddle's programs shard within their readers.
             executor="thread",
             workers=1,
             prefetch=self._capacity or "auto",
