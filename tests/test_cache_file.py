@@ -167,3 +167,12 @@ def test_building_takes_little_memory(tmp_path):
         print(tracemalloc.get_traced_memory()[1])
     """
     assert int(run_script(tmp_path, program).stdout) < os.path.getsize(tmp_path / "a") / 4
+
+
+def test_a_rank_that_may_not_replace_a_quicker_ones_file_uses_it(tmp_path, monkeypatch):
+    def replace(partial, path):
+        Path(path).write_bytes(Path(partial).read_bytes())
+        raise PermissionError("as on Windows")
+
+    monkeypatch.setattr(os, "replace", replace)
+    assert list(fl.arrays([4, 5]).cache(tmp_path / "a.cache")) == [4, 5]

@@ -240,3 +240,25 @@ def test_a_missing_extra_names_its_install_command(tmp_path):
     """
     said = run_script(tmp_path, program).stdout.splitlines()
     assert said == ["pip install pyarrow", "pip install fsspec aiohttp", "pip install pillow"]
+
+
+def test_files_and_caches_need_nothing_that_windows_lacks(tmp_path):
+    for name in "a.npy", "a.tar", "a.txt.gz":
+        shards(tmp_path / name, name, [30, 20])
+    shards(tmp_path / "a.txt", "a.txt", [70_000])  # Its index is large enough to be mapped.
+    source = """
+        import os, sys
+        sys.modules.update(fcntl=None, resource=None)
+        from feedline import _native
+        for name in "pread pwrite fork memfd_create sched_getaffinity map_file punch_hole".split():
+            vars(os).pop(name, None), vars(_native).pop(name, None)
+        import feedline as fl
+
+        for name in "a.npy", "a.tar", "a.txt.gz", "a.txt":
+            data = fl.read(name).select(slice(50))
+            for each in data, data.cache(), data.cache(name + ".cache"):
+                for how in {"workers": 0}, {"workers": 2, "executor": "thread"}:
+                    with fl.Loader(each, 10, shuffle=True, **how) as loader:
+                        assert len(list(loader)) == 5
+    """
+    run_script(tmp_path, source)

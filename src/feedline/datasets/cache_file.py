@@ -45,8 +45,13 @@ def cached_in_file(path: Any, original: Original) -> Source:
     if not path.exists():
         with storage.locked(path):
             if not path.exists():
-                _build(path, original)
-                return _open(path)[0]
+                try:
+                    _build(path, original)
+                    return _open(path)[0]
+                except PermissionError:
+                    # Windows has no such lock, and replaces no file that a quicker rank has mapped.
+                    if not path.exists():
+                        raise
     cached, facts = _open(path)
     if difference := _difference(facts, original.source) or original.first_difference(cached):
         raise ValueError(

@@ -70,7 +70,7 @@ def _load(path: Path, file: File) -> Index | None:
     try:
         with open(path, "rb") as stored:
             size = os.fstat(stored.fileno()).st_size
-            if size >= _MAPPED_FROM and os.name == "posix":
+            if size >= _MAPPED_FROM and hasattr(_native, "map_file"):
                 memory = _native.map_file(stored.fileno(), 0, size, False)
             else:
                 memory = np.fromfile(stored, np.uint8)

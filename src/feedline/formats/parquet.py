@@ -73,7 +73,7 @@ def _repeats(chunk: Any) -> bool:
 
 def _folders(entry: Entry) -> Sequence[str]:
     by_pattern = entry.folders is None and not entry.is_named
-    return entry.path.split("/")[:-1] if by_pattern else entry.folders or ()
+    return entry.path.replace(os.sep, "/").split("/")[:-1] if by_pattern else entry.folders or ()
 
 
 def _partitions(listing: Listing) -> list[dict[str, Any]]:
