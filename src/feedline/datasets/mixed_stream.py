@@ -73,7 +73,7 @@ class _Mixer:
         try:
             sample = next(self._passes[number])
         except StopIteration:
-            if not self._passes[number].point.skip:
+            if not self._passes[number]._point.skip:
                 raise ValueError(f"{self._names[number]!r} gave no rows to mix") from None
             self._cycles[number] += 1
             self._passes[number] = self._open(number)

@@ -41,7 +41,7 @@ class _Packer:
         if opening.part is not None:
             opening = opening._replace(seed=derive(opening.seed, "part", opening.part))
         self._packing, self._documents = packing, resumable_pass(source, opening)
-        self._start = self._documents.point
+        self._start = self._documents._point
         """Where the documents of the rows now going out begin."""
         self._dtype: str | None = None
         self._skip = self._given = 0
@@ -65,7 +65,11 @@ class _Packer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._dtype = state["dtype"]
         self._documents.load_state_dict(state["documents"])
-        self._start, self._skip, self._given = self._documents.point, state["tokens"], state["rows"]
+        self._start, self._skip, self._given = (
+            self._documents._point,
+            state["tokens"],
+            state["rows"],
+        )
         self._rows = self._all_rows()
 
     def _all_rows(self) -> Iterator[Any]:
@@ -105,11 +109,11 @@ class _Packer:
         wanted -= sum(len(tokens) + extra for _, tokens in held)
 
         def name(_: int = 0) -> str:
-            return f"a document near record {documents.point.block.index + documents.point.skip}"
+            return f"a document near record {documents._point.block.index + documents._point.skip}"
 
         try:
             while wanted > 0:
-                before = documents.point
+                before = documents._point
                 tokens = as_tokens(field_of(next(documents), packing.field), name)
                 if len(tokens) + extra > packing.length:
                     packing.sizes(np.array([len(tokens)]), name)
@@ -128,7 +132,7 @@ class _Packer:
         first, used = len(held), self._skip + count * self._packing.length
         if self._packing.strategy == "concat":
             first = int(np.searchsorted(line.offsets, used, side="right")) - 1
-        self._given, self._skip, self._start = 0, 0, self._documents.point
+        self._given, self._skip, self._start = 0, 0, self._documents._point
         if first < len(held):
             self._start, self._skip = held[first][0], used - int(line.offsets[first])
         return held[first:]

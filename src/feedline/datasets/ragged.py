@@ -15,7 +15,8 @@ from feedline.tensors import Array, Ids, from_tensor, is_plain, is_tensor
 class Ragged:
     """Variable-length rows: row i is `values[offsets[i]:offsets[i + 1]]`.
 
-    `values` is an array, a CPU tensor or bytes, and is not copied.
+    `values` is an array, a CPU tensor or bytes, and is not copied. Both are kept as NumPy arrays,
+    in the attributes `values` and `offsets`.
     """
 
     def __init__(self, values: Any, offsets: Any) -> None:

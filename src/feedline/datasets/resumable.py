@@ -33,7 +33,7 @@ class Pass(abc.ABC):
 
     def __init__(self, source: Source, opening: Opening) -> None:
         self._source, self._opening = source, opening
-        self.point = Point(Mark(opening.cycle), 0)
+        self._point = Point(Mark(opening.cycle), 0)
         self._samples: Iterator[Any] | None = None
 
     @abc.abstractmethod
@@ -44,22 +44,24 @@ class Pass(abc.ABC):
 
     def __next__(self) -> Any:
         if self._samples is None:
-            self._samples = self._from(*self.point)
+            self._samples = self._from(*self._point)
         return next(self._samples)
 
     def _from(self, start: Mark, skip: int) -> Iterator[Any]:
         for mark, samples in self._blocks(start):
             for count, sample in itertools.islice(enumerate(samples, 1), skip, None):
-                self.point = Point(mark, count)
+                self._point = Point(mark, count)
                 yield sample
             skip = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return self.point.saved()
+        """Where the pass stands."""
+        return self._point.saved()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from where `state_dict` was called."""
         spot = Spot(*(state[key] for key in Spot._fields))
-        self.point = Point(Mark(self._opening.cycle, state["index"], spot), state["skip"])
+        self._point = Point(Mark(self._opening.cycle, state["index"], spot), state["skip"])
         self._samples = None
 
 

@@ -65,6 +65,7 @@ class SerialIterator:
         return self
 
     def __next__(self) -> list[Any]:
+        """The next list of examples."""
         if not self._planned:
             self._plan()
         state, indices, drawn = self._planned[0]
@@ -81,26 +82,32 @@ class SerialIterator:
 
     @property
     def current_position(self) -> int:
+        """How many examples of this epoch have been given."""
         return self._state.current_position
 
     @property
     def epoch(self) -> int:
+        """How many epochs are complete."""
         return self._state.epoch
 
     @property
     def is_new_epoch(self) -> bool:
+        """Whether the last batch completed an epoch."""
         return self._state.is_new_epoch
 
     @property
     def epoch_detail(self) -> float:
+        """`epoch`, plus the fraction of this one that has been given."""
         order = self._state.order
         return self.epoch + self.current_position / len(self.dataset if order is None else order)
 
     @property
     def previous_epoch_detail(self) -> float | None:
+        """`epoch_detail` before the last batch, or None before the first."""
         return None if self._previous_epoch_detail < 0 else self._previous_epoch_detail
 
     def reset(self) -> None:
+        """Goes back to the start of epoch 0, and draws a new order."""
         self._forget_plans()
         order = None
         if self.order_sampler is not None:
@@ -133,7 +140,7 @@ class SerialIterator:
         self._state, self._previous_epoch_detail, self._generator = state, previous, generator
 
     def finalize(self) -> None:
-        pass
+        """Does nothing, as there are no workers to stop."""
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -197,6 +204,7 @@ class _ParallelIterator(SerialIterator):
         self._how: dict[str, Any] = {"executor": executor, "workers": workers}
 
     def __next__(self) -> list[Any]:
+        """The next list of examples."""
         # Chainer's programs assign to these attributes as they go. A copy has another id.
         wanted = id(self), id(self.dataset), len(self.dataset), self.batch_size
         if wanted != self._loader_for:
@@ -239,6 +247,7 @@ class _ParallelIterator(SerialIterator):
         super()._forget_plans()
 
     def finalize(self) -> None:
+        """Stops the workers."""
         if self._loader:
             self._loader.close()
 

@@ -13,6 +13,8 @@ OrderSampler = Callable[[Array, int], Any]
 
 
 class IteratorState(NamedTuple):
+    """Where an iterator stands. An `order` of None is the dataset's own."""
+
     current_position: int
     epoch: int
     is_new_epoch: bool

@@ -15,20 +15,22 @@ _COLLATE = Collate()
 
 
 class Variable(NamedTuple):
+    """One declared input. In `shape`, -1 is any length."""
+
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    @classmethod
-    def of(cls, variable: Any) -> "Variable":
-        try:
-            name, shape, dtype = variable.name, variable.shape, variable.dtype
-        except AttributeError:
-            raise TypeError(
-                f"a feed_list item needs a name, shape and dtype, and {checks.brief(variable)} has "
-                "not. Make one with data(name, shape, dtype)"
-            ) from None
-        return data(name, shape, dtype)
+
+def as_variable(variable: Any) -> Variable:
+    try:
+        name, shape, dtype = variable.name, variable.shape, variable.dtype
+    except AttributeError:
+        raise TypeError(
+            f"a feed_list item needs a name, shape and dtype, and {checks.brief(variable)} has "
+            "not. Make one with data(name, shape, dtype)"
+        ) from None
+    return data(name, shape, dtype)
 
 
 def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Variable:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from feedline import checks
-from feedline.compat.paddle.feeds import Variable, from_batch, from_samples
+from feedline.compat.paddle.feeds import as_variable, from_batch, from_samples
 from feedline.compat.paddle.readers import Reader, batch
 from feedline.datasets.stream import stream
 from feedline.deliver.transfer import to_device
@@ -36,7 +36,7 @@ class PyReader:
         iterable: bool = True,
         return_list: bool = False,
     ) -> None:
-        self._variables = list(map(Variable.of, feed_list or ()))
+        self._variables = list(map(as_variable, feed_list or ()))
         self._capacity = None if capacity is None else checks.whole("capacity", capacity, 1)
         self._use_double_buffer, self._return_list = use_double_buffer, return_list
         self.iterable = iterable
@@ -67,6 +67,7 @@ class PyReader:
     __call__ = __iter__
 
     def start(self) -> None:
+        """Begins an epoch for `read`. Needs `iterable=False`."""
         if self.iterable:
             raise RuntimeError("start() needs iterable=False; otherwise loop over the reader")
         self.reset()
@@ -82,6 +83,7 @@ class PyReader:
         return step
 
     def reset(self) -> None:
+        """Ends the epoch that `start` began."""
         if self._started is not None:
             self._started.close()
             self._started = None
@@ -91,7 +93,7 @@ class PyReader:
         self._places = list(places) if isinstance(places, list | tuple) else [places]
         if not self._places:
             raise ValueError("places is empty; give at least one place, or None")
-        self._drop_last = getattr(reader, "drop_last", None)
+        self._drop_last = getattr(reader, "_drop_last", None)
         variables = self._variables
 
         def read() -> Iterator[Any]:

@@ -40,7 +40,7 @@ def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
     def batches() -> Iterator[list[Any]]:
         return (chunk for chunk in _chunks(reader, size) if len(chunk) == size or not drop_last)
 
-    batches.drop_last = bool(drop_last)  # type: ignore[attr-defined]  # PyReader follows it over places.
+    batches._drop_last = bool(drop_last)  # type: ignore[attr-defined]  # PyReader follows it over places.
     return batches
 
 
@@ -72,6 +72,7 @@ def shuffle(reader: Reader, buf_size: int) -> Reader:
 
 
 def chain(*readers: Reader) -> Reader:
+    """The items of one reader after another."""
     return lambda: (item for reader in readers for item in reader())
 
 

@@ -15,6 +15,8 @@ _DTYPES = ("uint8", "float16", "float32", "float64")
 
 
 class Backend(NamedTuple):
+    """The JPEG decoder and the resize filter in use."""
+
     jpeg: str
     """libjpeg-turbo with its version, or "Pillow". Other formats always go through Pillow."""
     resize: str

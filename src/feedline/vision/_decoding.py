@@ -13,8 +13,9 @@ from feedline.datasets.combine import as_dataset, as_source
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
 from feedline.tensors import Array, Ids, heap
-from feedline.vision import pixels, recipe
-from feedline.vision.recipe import Recipe
+from feedline.vision import _pixels as pixels
+from feedline.vision import _recipe as recipe
+from feedline.vision._recipe import Recipe
 
 
 def decode(
