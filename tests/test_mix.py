@@ -147,6 +147,15 @@ def test_streams_without_a_size_end_when_all_have_been_through():
     assert sum(value < 0 for value in itertools.islice(endless, 1000)) == 500
 
 
+def test_streams_without_a_size_repeat_only_the_first_rows_of_those_that_ran_out():
+    values = np.array(list(mixed([3, 1], [30, 10], None, True)))
+    rows = [(values[values // BASE == n] % BASE).tolist() for n in range(2)]
+    extra = sorted([len(rows[0]) - 30, len(rows[1]) - 10])
+    assert extra[0] == 0 <= extra[1] <= 4
+    assert all(each == [i % n for i in range(len(each))] for each, n in zip(rows, [30, 10]))
+    assert sorted(mixed([30, 10], [30, 10])) == sorted(set(values))
+
+
 def test_resuming_a_mix_of_streams_runs_no_map_on_what_lies_behind():
     calls = []
     counted = fl.stream(itertools.count).map(lambda x: calls.append(x) or x)

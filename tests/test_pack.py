@@ -202,6 +202,12 @@ class TestBudget:
             real = [ids[info.valid].tolist() for ids, info in loader]
             assert len(real) == len(loader) and list(filter(None, real)) == alone[rank::ranks]
 
+    @pytest.mark.parametrize(("length", "shape"), [(5, (6, 8)), (8, (4, 8))])
+    def test_added_padding_counts_only_if_the_lengths_include_it(self, length, shape):
+        padding = fl.Collate(pad_value=0, pad_multiple=8)
+        budget = fl.Budget(32, [length] * 12)
+        assert fl.Loader(np.ones((12, 5)), budget, collate=padding).peek().shape == shape
+
     def test_little_padding_and_new_batches_every_epoch(self):
         lengths = natural_lengths(20_000, 2000)
         loader = self.loader(lengths, 4096, shuffle=True)

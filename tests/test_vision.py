@@ -207,6 +207,12 @@ def test_a_bad_file_is_an_error_with_its_path(each_decoder, tmp_path, monkeypatc
     assert ImageFile.LOAD_TRUNCATED_IMAGES
 
 
+def test_pillow_misses_damage_before_an_end_marker_as_the_manual_says(monkeypatch):
+    monkeypatch.setenv("FEEDLINE_JPEG", "pillow")
+    data = encoded(photo())
+    assert (one(data[: len(data) // 2] + b"\xff\xd9")[-1] == 128).all()
+
+
 def test_what_the_decoder_only_warns_of():
     data = encoded(photo())
     with pytest.raises(ValueError, match="damaged"):

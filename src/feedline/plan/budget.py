@@ -25,6 +25,8 @@ class Budget:
 
     lengths: each row's length, or the key or index of the field to measure.
     max_rows: the most rows in a batch, however short they are.
+
+    What `pad_to` or `pad_multiple` adds is not counted, unless `lengths` includes it.
     """
 
     def __init__(self, limit: int, lengths: Any, max_rows: int | None = None) -> None:
