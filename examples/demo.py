@@ -5,7 +5,6 @@ train on that instead of scikit-learn's digits.
 """
 
 import argparse
-import gzip
 import json
 import subprocess
 import sys
@@ -22,23 +21,18 @@ EPOCHS = 5
 Weights = dict[str, NDArray[np.float32]]
 
 
-def read_idx(folder: Path, name: str, header: int) -> NDArray[np.uint8]:
-    if (folder / name).exists():
-        return np.fromfile(folder / name, np.uint8, offset=header)
-    if (folder / f"{name}.gz").exists():
-        data = gzip.decompress((folder / f"{name}.gz").read_bytes())
-        return np.frombuffer(data, np.uint8, offset=header)
-    sys.exit(f"{folder} holds neither {name} nor {name}.gz. Give the Fashion-MNIST folder")
-
-
 def load_data(folder: Path | None) -> list[Any]:
     if folder is None:
         from sklearn.datasets import load_digits
 
         images, labels = load_digits(return_X_y=True)
     else:
-        images = read_idx(folder, "train-images-idx3-ubyte", 16).reshape(-1, 784)
-        labels = read_idx(folder, "train-labels-idx1-ubyte", 8)
+        try:
+            files = fl.read(folder / "train-*-ubyte*")
+        except FileNotFoundError as error:
+            sys.exit(f"{error}. Give the Fashion-MNIST folder")
+        whole = fl.Loader(files, len(files)).peek()
+        images, labels = whole["image"].reshape(len(files), -1), whole["label"]
     images = images.astype(np.float32)
     return fl.arrays(image=images / images.max(), label=labels).random_split([0.9, 0.1])
 
