@@ -12,13 +12,13 @@ from feedline.formats.arrow_reader import (
     common_types,
     first_line,
     is_damage,
+    opened,
     schema_bytes,
 )
 from feedline.formats.file import File
 from feedline.formats.index import Index, Progress, indexes
 from feedline.formats.listing import Listing
 from feedline.formats.options import Options
-from feedline.formats.parquet import opened
 
 _MAGIC = b"ARROW1"
 _FRAMES = (b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd")  # LZ4's and Zstandard's

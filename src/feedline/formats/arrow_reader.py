@@ -1,8 +1,10 @@
 """Formats whose files are made of parts that Arrow decodes whole."""
 
 import abc
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow as pa
 from feedline.batch.columns import offsets_of
 from feedline.formats import limits
 from feedline.formats.arrow_columns import in_words, normal, to_table
-from feedline.formats.file import File
+from feedline.formats.file import File, Seekable
 from feedline.formats.index import Index
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader, differing
@@ -79,6 +81,16 @@ class PartReader(Reader):
         faults.add(slice(low - first, high - first), problem)
         schema = self.stored_schema()
         return [pa.table([pa.nulls(high - low, field.type) for field in schema], schema=schema)]
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[Any]:
+    if file.remote:
+        yield pa.PythonFile(Seekable(file.read, file.size), "r")
+        return
+    with pa.OSFile(os.fsencode(file.path)) as stream:
+        file.require_unchanged(os.fstat(stream.fileno()))
+        yield stream
 
 
 def is_damage(error: Exception) -> bool:

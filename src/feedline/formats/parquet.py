@@ -3,7 +3,7 @@
 import contextlib
 import os
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,25 +15,16 @@ from feedline.formats.arrow_reader import (
     common_types,
     first_line,
     is_damage,
+    opened,
     schema_bytes,
 )
-from feedline.formats.file import File, Seekable
+from feedline.formats.file import File
 from feedline.formats.index import Index, indexes
 from feedline.formats.listing import Entry, Listing
 from feedline.formats.options import Options
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 16}
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-
-
-@contextlib.contextmanager
-def opened(file: File) -> Iterator[Any]:
-    if file.remote:
-        yield pa.PythonFile(Seekable(file.read, file.size), "r")
-        return
-    with pa.OSFile(os.fsencode(file.path)) as stream:
-        file.require_unchanged(os.fstat(stream.fileno()))
-        yield stream
 
 
 def _scan(file: File, columns: list[str] | None) -> Index:
