@@ -7,6 +7,10 @@
 
 #include "arrays.h"
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 namespace feedline {
 
 constexpr npy_intp kCacheLine = 64;
@@ -18,6 +22,49 @@ inline void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] npy_int
     __builtin_prefetch(data + at);
 #endif
 }
+
+// Copies long rows that lie far apart. Each line that it moves asks for one of the next row, as a
+// burst of such requests would only stall. Output too large to stay in the cache goes past it,
+// which saves reading every line before it is overwritten.
+class RowMover {
+ public:
+  static bool suits(npy_intp bytes) { return bytes >= 8 * kCacheLine && bytes <= 64 * 1024; }
+
+  explicit RowMover(npy_intp output_bytes) : past_cache_(output_bytes >= 4 * 1024 * 1024) {}
+
+  ~RowMover() {
+#if defined(__SSE2__)
+    if (past_cache_) _mm_sfence();
+#endif
+  }
+
+  // `next` has at least `next_bytes` to come.
+  void move(char* out, const char* in, npy_intp bytes, const char* next,
+            npy_intp next_bytes) const {
+    npy_intp at = -reinterpret_cast<uintptr_t>(out) % kCacheLine;
+    std::memcpy(out, in, at);
+    for (; at + kCacheLine <= bytes; at += kCacheLine) {
+      if (at < next_bytes) prefetch(next + at, 1);
+      move_line(out + at, in + at);
+    }
+    std::memcpy(out + at, in + at, bytes - at);
+  }
+
+ private:
+  void move_line(char* out, const char* in) const {
+#if defined(__SSE2__)
+    if (past_cache_) {
+      for (int i = 0; i < 4; ++i)
+        _mm_stream_si128(reinterpret_cast<__m128i*>(out) + i,
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(in) + i));
+      return;
+    }
+#endif
+    std::memcpy(out, in, kCacheLine);
+  }
+
+  bool past_cache_;
+};
 
 // One number for each axis. The usual few are held in place, as a batch has hundreds of these.
 class Axes {

@@ -100,27 +100,35 @@ auto number_copier(const Sources& sources) {
 // Shuffled rows miss the cache, so each copy first asks for a row further on.
 class RunCopier {
  public:
-  RunCopier(const Sources& sources, const std::vector<Run>& runs, npy_intp mean_run_bytes)
+  RunCopier(const Sources& sources, const std::vector<Run>& runs, npy_intp mean_run_bytes,
+            npy_intp output_bytes)
       : sources_(sources),
         runs_(runs),
+        mover_(output_bytes),
         ahead_(std::clamp<npy_intp>(4096 / (mean_run_bytes + 1), 1, 16)) {}
 
   char* copy(char* out, size_t i) const {
-    const npy_intp entry = sources_.entry_bytes;
+    const Run& run = runs_[i];
+    const npy_intp entry = sources_.entry_bytes, bytes = run.count * entry;
+    if (sources_.contiguous && RowMover::suits(bytes)) {
+      const Run& coming = runs_[std::min(i + ahead_, runs_.size() - 1)];
+      mover_.move(out, run.data, bytes, coming.data, coming.count * entry);
+      return out + bytes;
+    }
     if (i + ahead_ < runs_.size()) {
       const Run& coming = runs_[i + ahead_];
       if (coming.source->dense_from <= 1)
         prefetch(coming.data, (sources_.contiguous ? coming.count : 1) * entry);
     }
-    const Run& run = runs_[i];
     if (!sources_.contiguous) return copy_entries(out, run.data, *run.source, 0, run.count);
-    std::memcpy(out, run.data, run.count * entry);
-    return out + run.count * entry;
+    std::memcpy(out, run.data, bytes);
+    return out + bytes;
   }
 
  private:
   const Sources& sources_;
   const std::vector<Run>& runs_;
+  RowMover mover_;
   size_t ahead_;
 };
 
@@ -174,7 +182,8 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
 
   {
     WithoutGil unlocked(offsets.back() + 8 * wanted.size());
-    const RunCopier copier(sources, runs, bytes_read / std::max<npy_intp>(cuts.back(), 1));
+    const RunCopier copier(sources, runs, bytes_read / std::max<npy_intp>(cuts.back(), 1),
+                           offsets.back());
     for (size_t b = 0; b < batches; ++b) {
       char* out = base + offsets[b];
       if (copy_each_number) copy_each_number(out, wanted, cuts[b], cuts[b + 1]);

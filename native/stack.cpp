@@ -81,10 +81,13 @@ nb::object stack_arrays(const nb::tuple& values, nb::handle alloc) {
   nb::object result = view(buffer, out, dtype, shape);
   {
     WithoutGil unlocked(bytes);
+    const RowMover mover(bytes);
     for (size_t i = 0; i < starts.size(); ++i, out += row_bytes) {
-      if (i + 1 < starts.size() && !strided[i + 1]) prefetch(starts[i + 1], row_bytes);
+      const size_t next = std::min(i + 1, starts.size() - 1);
       if (strided[i])
         copy_entries(out, starts[i], *strided[i], 0, shape[1]);
+      else if (RowMover::suits(row_bytes))
+        mover.move(out, starts[i], row_bytes, starts[next], strided[next] ? 0 : row_bytes);
       else
         std::memcpy(out, starts[i], row_bytes);
     }
@@ -251,10 +254,10 @@ nb::object stack_nested(nb::handle sequence, nb::handle alloc, nb::handle paddin
 
 void prefetch_array(PyObject* value) {
   if (PyArray_CheckExact(value) && PyArray_IS_C_CONTIGUOUS(raw(value)))
-    prefetch(PyArray_BYTES(raw(value)), PyArray_NBYTES(raw(value)));
+    prefetch(PyArray_BYTES(raw(value)), std::min(PyArray_NBYTES(raw(value)), 4 * kCacheLine));
 }
 
-// Samples are often views of rows far apart, which can travel to the cache while more are made.
+// Samples are often views of rows far apart, whose starts can travel to the cache while more are made.
 void extend_prefetching(nb::list samples, nb::handle more) {
   for (nb::handle sample : more) {
     if (PyTuple_CheckExact(sample.ptr()))

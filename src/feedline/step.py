@@ -30,13 +30,13 @@ from feedline.skipping import collated_without_bad_rows, sifted_without_bad_rows
 from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_tensor
 
 # A task should outweigh its planning and hand-off, yet keep latency and cache use low.
-_IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.008, "ray": 0.05}
+_IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.06, "ray": 0.06}
 _IDEAL_BYTES = {"inline": 2**21, "thread": 2**23, "process": 2**22, "ray": 2**22}
 _MOST_BYTES = 2**25
 _IDEAL_NATIVE_SECONDS = 0.02
 _ROW_OVERHEAD_BYTES = 128
-# A task this many times its ideal size stops early, because the rows have become costlier.
-_OVERLOAD = 16
+# A task this much over its ideal time stops early, because the rows have become costlier.
+_OVERTIME_SECONDS = 0.1
 _MEASURED_EVERY = 64
 
 
@@ -194,8 +194,9 @@ class _Runner:
                     outcome.cut_short = outcome.error is not None
             except Exception as error:
                 outcome.error = checks.blame(error, whereabouts(task, index))
-            outcome.load = (time.perf_counter() - began) / ideal
-            if outcome.error is not None or outcome.load > _OVERLOAD:
+            spent = time.perf_counter() - began
+            outcome.load = spent / ideal
+            if outcome.error is not None or spent > ideal + _OVERTIME_SECONDS:
                 break
         return outcome
 

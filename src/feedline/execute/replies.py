@@ -18,6 +18,8 @@ from feedline.execute.errors import PackedError, pack_error, unpack_error
 from feedline.execute.protocol import Outcome
 from feedline.tensors import Array, empty, is_plain, is_tensor
 
+_IDEAL_BYTES = 2**24
+
 
 class Reply(NamedTuple):
     serial: int
@@ -104,7 +106,8 @@ class Sender:
         self.lent.update(roots)
         packed = None if outcome.error is None else pack_error(outcome.error, self._dumps)
         slabs = [(offset, len(root)) for offset, root in roots.items()]
-        return Reply(serial, slabs, batches, packed, outcome.load, outcome.cut_short, outcome.notes)
+        load = max(outcome.load, sum(size for _, size in slabs) / _IDEAL_BYTES)
+        return Reply(serial, slabs, batches, packed, load, outcome.cut_short, outcome.notes)
 
     def _dumps(self, value: object, roots: dict[int, Array] | None = None) -> bytes:
         pickler = _Pickler(self, roots)
