@@ -51,6 +51,9 @@ class _Worker:
         self.owed[serial] = task
         self._request(serial)
 
+    def backlog(self) -> int:
+        return len(self.owed) - len(self.replies) - self.child.channel.has_news()
+
     def _request(self, serial: int) -> None:
         unknown, self._classes_known = self._classes[self._classes_known :], len(self._classes)
         classes = cloudpickle.dumps(unknown) if unknown else None
@@ -231,7 +234,9 @@ class Processes:
         except Exception as error:
             return Finished(Outcome([], Unsendable.because(error)))
         serial = next(self._serials)
-        worker = self._workers[serial % self.workers]
+        # In turn among the least busy, since one of them may share its core with the loop.
+        first = serial % self.workers
+        worker = min(self._workers[first:] + self._workers[:first], key=_Worker.backlog)
         worker.submit(serial, pickler.file.getvalue())
         return _Pending(self, worker, serial)
 
