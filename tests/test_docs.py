@@ -1,7 +1,6 @@
 """The manual's examples and the demo run as a reader would run them."""
 
 import collections
-import gzip
 import re
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import skimage.data
 import tokenizers
-from files import encoded, json_lines, write
+from files import encoded, idx, json_lines, write
 from support import ROOT, run_script
 
 import feedline as fl
@@ -48,9 +47,8 @@ def test_the_demo_trains_on_a_folder_of_idx_files(tmp_path):
     assert "Give the Fashion-MNIST folder" in demo(tmp_path).stderr
     labels = np.arange(400, dtype=np.uint8) % 10
     images = (np.arange(784) % 10 == labels[:, None]).astype(np.uint8)
-    packed = gzip.compress(bytes(16) + images.tobytes())
-    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(packed)
-    (tmp_path / "train-labels-idx1-ubyte").write_bytes(bytes(8) + labels.tobytes())
+    write(tmp_path / "train-images-idx3-ubyte.gz", idx(images.reshape(-1, 28, 28)))
+    write(tmp_path / "train-labels-idx1-ubyte", idx(labels))
     done = demo(tmp_path)
     assert "images: 100.0%" in done.stdout and "weights equal" in done.stdout, done.stderr
 
