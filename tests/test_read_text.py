@@ -303,3 +303,15 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr("feedline.formats.limits.FREE_EXPANSION_BYTES", 2**25)
     with pytest.raises(ValueError, match="expands more than the limit"):
         fl.read(tmp_path / "b.txt.gz")
+
+
+def test_a_string_fills_empty_text_cells(tmp_path):
+    path = write(tmp_path / "a.csv", 'n,city,note\n1,Oslo,\n2,,x\n3,"",\n4,NA,y\n')
+
+    def texts(fill):
+        batch = fl.Loader(fl.read(path, fill=fill), 4).peek()
+        return batch["city"], batch["note"]
+
+    assert texts({"city": "?"}) == (["Oslo", "?", "?", "NA"], ["", "x", "", "y"])
+    assert texts("?") == (["Oslo", "?", "?", "NA"], ["?", "x", "?", "y"])
+    assert texts(0) == texts(None) == (["Oslo", "", "", "NA"], ["", "x", "", "y"])

@@ -258,6 +258,10 @@ class _Delimited(PartReader):
     def finish(self, arrow: Any, faults: Faults) -> Table:
         columns = self._columns.items()
         converted = {name: csv_types.convert(name, arrow[name], c, faults) for name, c in columns}
+        for name, column in columns:
+            # An empty text is a value like any other, until the user offers one in its place.
+            if column.kind == "string" and isinstance(fill := self.options.fill_for((name,)), str):
+                converted[name] = pc.if_else(pc.equal(arrow[name], ""), fill, arrow[name])
         return super().finish(pa.table(converted), faults)
 
 
