@@ -108,6 +108,8 @@ def test_a_fill_never_changes_the_dtype(read):
     for fill in (float("nan"), -1, 0.5, "x"):
         with pytest.raises(ValueError, match="does not fit uint8"):
             read(table, fill=fill)[1]
+    with pytest.raises(ValueError, match=r"Give one that does.*fill=\{'n': None\}"):
+        read(table, fill=0.5)[1]
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -315,3 +315,15 @@ def test_a_string_fills_empty_text_cells(tmp_path):
     assert texts({"city": "?"}) == (["Oslo", "?", "?", "NA"], ["", "x", "", "y"])
     assert texts("?") == (["Oslo", "?", "?", "NA"], ["?", "x", "?", "y"])
     assert texts(0) == texts(None) == (["Oslo", "", "", "NA"], ["", "x", "", "y"])
+
+
+@pytest.mark.parametrize("fill", [np.nan, 41.5])
+def test_a_float_fill_among_integers_names_the_fix(tmp_path, fill):
+    lines = write(tmp_path / "a.jsonl", json_lines([{"age": 1, "v": [1]}, {"v": [None]}]))
+    for path in write(tmp_path / "a.csv", "n,age\n1,1\n2,\n"), lines:
+        options = {"columns": ["age"], "fill": {"age": fill}}
+        with pytest.raises(ValueError, match=r"does not fit int64. Give types=\{'age': float\}"):
+            fl.read(path, **options)[1]
+        np.testing.assert_equal(fl.read(path, types={"age": float}, **options)[1], {"age": fill})
+    with pytest.raises(ValueError, match="Give one that does"):
+        fl.read(lines, columns=["v"], fill=fill)[1]

@@ -80,7 +80,9 @@ def _is_dense(kind: Any) -> bool:
 def to_table(arrow: Any, schema: Mapping[str, Any], options: Options, faults: Faults) -> Table:
     """`schema` holds normal types, which a column of nothing but nulls may lack."""
     columns = {
-        name: _Converter(options, (name,), faults.add).convert(_joined(arrow[name]), kind)
+        name: _Converter(options, (name,), faults.add, whole=True).convert(
+            _joined(arrow[name]), kind
+        )
         for name, kind in schema.items()
     }
     return Table(columns, faults)
@@ -96,8 +98,13 @@ def _joined(chunks: Any) -> Any:
 
 class _Converter:
     def __init__(
-        self, options: Options, path: tuple[str, ...], fault: Callable[[Ids, str], None]
+        self,
+        options: Options,
+        path: tuple[str, ...],
+        fault: Callable[[Ids, str], None],
+        whole: bool = False,
     ) -> None:
+        self._takes_types = whole and options.takes_types  # It cannot reach into lists or structs.
         self._options, self._path, self._fault = options, path, fault
         self._fill, self._name = options.fill_for(path), ".".join(path)
 
@@ -144,9 +151,21 @@ class _Converter:
     def _nulls(self, array: Any) -> Ids:
         return np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
 
-    def _unfilled(self, rows: Ids, example: str, why: str = "") -> None:
+    def _unfilled(self, rows: Ids, example: str) -> None:
         fix = f"fill={{{self._name!r}: {example}}}"
-        self._fault(rows, f"column {self._name!r} is null{why}. Give it a value, as in {fix}")
+        self._fault(rows, f"column {self._name!r} is null. Give it a value, as in {fix}")
+
+    def _misfilled(self, rows: Ids, example: str, dtype: np.dtype[Any]) -> None:
+        name, fill = repr(self._name), self._fill
+        fix = f"one that does, as in fill={{{name}: {example}}}"
+        if dtype.kind in "iu" and isinstance(fill, float | np.floating):
+            if self._takes_types:
+                fix = f"types={{{name}: float}} as well, to read the column as floats"
+            else:
+                fix += f", or keep the nulls with fill={{{name}: None}} and replace them in a map"
+        self._fault(
+            rows, f"column {name} is null, and fill={fill!r} does not fit {dtype}. Give {fix}"
+        )
 
     def _numbers(self, array: Any, dtype: np.dtype[Any]) -> Array:
         if types.is_decimal(array.type):  # Through text, as Arrow's own way rounds twice.
@@ -165,7 +184,7 @@ class _Converter:
             fill = np.asarray(self._fill, dtype if dtype.kind in "mM" else None)
             values[nulls] = cast(fill, dtype, self._name)
         except (TypeError, ValueError):
-            self._unfilled(nulls, example, f", and fill={self._fill!r} does not fit {dtype}")
+            self._misfilled(nulls, example, dtype)
         return values
 
     def _text(self, array: Any, is_string: bool) -> Runs:

@@ -33,6 +33,8 @@ class Options:
     quoted: bool | None
     keep_blank: bool
     classes: Any
+    takes_types: bool = dataclasses.field(default=False, init=False)
+    """Whether errors may advise `types`. Known once the format is."""
 
     def __post_init__(self) -> None:
         self.columns = None if self.columns is None else _names("columns", self.columns)
@@ -69,6 +71,7 @@ class Options:
         self.keep_blank = checks.flag("keep_blank", self.keep_blank)
 
     def require_fit(self, format: str) -> None:
+        self.takes_types = format in _APPLIES_TO["types"]
         for name, formats in _APPLIES_TO.items():
             value = getattr(self, name)
             is_set = bool(value) if name in ("types", "keep_blank") else value is not None

@@ -35,10 +35,15 @@ def read(
 ) -> Dataset:
     """Indexable data with dict samples, from a file, folder, pattern, URL or a list of them.
 
+    Images arrive as their files' bytes, which `fl.vision.decode` turns into pixels.
+
     format: npy, npz, idx, parquet, arrow, csv, tsv, jsonl, text, tar or images.
         By default it goes by the names and the contents.
     columns: read only these.
     fill: stands in for nulls, which are otherwise errors. One value, or a dict by column.
+        It must fit the column: NaN among integers needs types={"age": float} as well.
+        fill={"age": None} keeps that column as Python objects, with None for each null.
+        A string also fills a CSV file's empty text cells, which are otherwise "".
     window: how many rows a shuffle mixes at a time, where files are decoded in blocks.
     storage_options: for fsspec.
 
