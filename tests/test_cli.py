@@ -89,3 +89,18 @@ def test_errors_are_one_line(run, tmp_path):
         assert (status, out, error.count("\n")) == (2, "", 1) and error.startswith("feedline: ")
     done = subprocess.run([Path(sys.executable).with_name("feedline"), "look"], capture_output=True)
     assert done.returncode == 2 and done.stderr.count(b"\n") == 1
+
+
+def test_rows_with_nulls_are_counted_and_advised_on_once(run, tmp_path):
+    lines = [f"{'' if n % 10 == 3 else n},{'' if n == 5 else n},x\n" for n in range(50)]
+    path = write(tmp_path / "a.csv", "age,No. of,label\n" + "".join(lines))
+    summary = "  in 5, column 'age' is null. Give it a value, as in fill={'age': 0}\n  in 1, "
+    status, out, _ = run("inspect", path)
+    assert status == 0 and "6 of 50 rows cannot be read" in out and summary in out
+    assert "over 44 rows" in out and "cannot" not in run("inspect", path, "--fill", 0)[1]
+    status, out, _ = run("check", path)
+    assert status == 1 and summary in out and out.count("Give") == 2
+    found = re.findall(r"row (\d+): column '.*' is null\n", out)
+    assert found == ["3", "5", "13", "23", "33", "43"]
+    path = write(tmp_path / "b.jsonl", json_lines({"a": n % 2 or None} for n in range(3000)))
+    assert "768 of 1,536 sampled rows cannot be read\n" in run("inspect", path)[1]

@@ -1,6 +1,7 @@
 """Lists every record that cannot be read."""
 
 import argparse
+import collections
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from feedline import vision
-from feedline.cli.survey import files_of, image_columns, sound_rows, values
+from feedline.cli.survey import files_of, image_columns, sound_rows, values, without_advice
 from feedline.datasets.dataset import Dataset
 from feedline.execute.machine import usable_cpus
 from feedline.formats.reader import WrongFieldCount
@@ -23,12 +24,14 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
         files = files_of(read())
     except WrongFieldCount as error:
         return _list_odd_rows(error)
-    total = 0
+    total, advised = 0, collections.Counter[str]()
     # A damaged block spoils thousands of rows in one way, and they are given as a range.
     runs = itertools.groupby(enumerate(_problems(files)), lambda p: (p[1][0] - p[0], p[1][1]))
-    for (_, problem), run in runs:
+    for (_, message), run in runs:
         ids = [index for _, (index, _) in run]
         total += len(ids)
+        if (problem := without_advice(message)) != message:
+            advised[message] += len(ids)
         if len(ids) > _LISTED_SINGLY:
             tqdm.write(
                 f"{files.reader.locate(ids[0])} to {files.reader.locate(ids[-1])}: {problem}"
@@ -41,6 +44,8 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
         if total
         else f"all {len(files):,} records can be read"
     )
+    for message, count in advised.most_common():
+        print(f"  in {count:,}, {message}")
     return int(total > 0)
 
 

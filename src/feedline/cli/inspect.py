@@ -3,7 +3,7 @@
 import argparse
 import collections
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from feedline.tensors import Array
 
 _SAMPLE_BLOCKS = 8
 _MOST_CLASSES = 20
+_MOST_PROBLEMS = 5
 _BINS = 8
 _BAR = 40
 _GRID = (4, 8)
@@ -45,7 +46,10 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
         _bars(dict(zip(files.classes[:_MOST_CLASSES], counts.tolist())))
         if len(counts) > _MOST_CLASSES:
             print(f"  and more, with from {counts.min():,} to {counts.max():,} rows each")
-    for name, lengths in _lengths(files).items():
+    sample = _sample(files)
+    if sample.problems:
+        _list_problems(sample, len(files))
+    for name, lengths in sample.lengths.items():
         print(f"\nlength of {name}, over {len(lengths):,} rows")
         _bars(_histogram(lengths))
     if arguments.grid:
@@ -53,14 +57,32 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _lengths(files: Files) -> dict[str, Array]:
+class _Sample(NamedTuple):
+    rows: int
+    lengths: dict[str, Array]
+    """Of the rows that can be read."""
+    problems: collections.Counter[str]
+
+
+def _sample(files: Files) -> _Sample:
     """Of rows spread over the data."""
-    found = collections.defaultdict(list)
+    rows, found, problems = 0, collections.defaultdict(list), collections.Counter[str]()
     for ids, table in files.sweep(_SAMPLE_BLOCKS):
+        rows += len(ids)
+        problems.update(problem for _, problem in table.faults)
         for name, lengths in _ragged(table.columns, ""):
             found[name].append(lengths[sound_rows(ids, table)])
     joined = {name: np.concatenate(each) for name, each in found.items()}
-    return {name: lengths for name, lengths in joined.items() if len(lengths)}
+    return _Sample(rows, {name: each for name, each in joined.items() if len(each)}, problems)
+
+
+def _list_problems(sample: _Sample, total: int) -> None:
+    among = f"{sample.rows:,} {'sampled ' * (sample.rows < total)}rows"
+    effect = ", and are left out of the lengths" * bool(sample.lengths)
+    print(f"\n{sample.problems.total():,} of {among} cannot be read{effect}")
+    for problem, count in sample.problems.most_common(_MOST_PROBLEMS):
+        print(f"  in {count:,}, {problem}")
+    print("  `feedline check` lists them all")
 
 
 def _ragged(columns: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Array]]:

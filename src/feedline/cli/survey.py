@@ -25,6 +25,10 @@ def sound_rows(ids: Ids, table: Table) -> Ids:
     return np.arange(len(ids), dtype=np.int64) if codes is None else np.flatnonzero(codes == 0)
 
 
+def without_advice(problem: str) -> str:
+    return problem.partition(". Give ")[0]
+
+
 def values(table: Table, name: str, rows: Ids) -> list[Any]:
     return list(samples_of(pick([table.columns[name]], np.zeros_like(rows), rows)))
 
