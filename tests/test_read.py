@@ -204,6 +204,10 @@ class TestIndex:
 
     def test_a_slow_scan_shows_progress(self, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr("feedline.formats.index._QUIET_SECONDS", 0)
+        monkeypatch.setattr("feedline.datasets.scan._QUIET_SECONDS", 0)
+        fl.read(write(tmp_path / "piped.txt", "a\n")).filter(bool)
+        assert not capsys.readouterr().err
+        monkeypatch.setattr("sys.stderr.isatty", lambda: True)
         shards(tmp_path, "a.txt", [5])
         fl.read(tmp_path)
         assert "indexing: 100%" in capsys.readouterr().err

@@ -63,7 +63,7 @@ def _list_odd_rows(error: WrongFieldCount) -> int:
 
 def _problems(files: Files) -> Iterator[tuple[int, str]]:
     images = image_columns(files)
-    bar = tqdm(total=len(files), unit="record", delay=1, leave=False)
+    bar = tqdm(total=len(files), unit="record", delay=1, leave=False, disable=None)
     with bar, ThreadPoolExecutor(usable_cpus()) as pool:
         for ids, table in files.sweep():
             found, rows = dict(table.faults), sound_rows(ids, table)

@@ -60,7 +60,7 @@ def chunks(source: Source, operation: str, located: bool = False) -> Iterator[tu
     starts = range(0, length, size)
     from tqdm.auto import tqdm
 
-    with tqdm(desc=operation, total=length, unit="row", delay=_QUIET_SECONDS) as bar:
+    with tqdm(desc=operation, total=length, unit="row", delay=_QUIET_SECONDS, disable=None) as bar:
         for rows, columns in (
             _on_threads(read, starts) if decodes and not user_code else map(read, starts)
         ):
@@ -71,7 +71,7 @@ def chunks(source: Source, operation: str, located: bool = False) -> Iterator[tu
 def counted(samples: Iterable[Any], operation: str) -> Iterator[Any]:
     from tqdm.auto import tqdm
 
-    return iter(tqdm(samples, operation, unit="row", delay=_QUIET_SECONDS))
+    return iter(tqdm(samples, operation, unit="row", delay=_QUIET_SECONDS, disable=None))
 
 
 def _on_threads(read: Callable[[int], Any], starts: range) -> Iterator[Any]:

@@ -35,7 +35,9 @@ def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
 
     total = sum(file.size for file, index in zip(files, found) if index is None)
     done, failures = 0, list[OSError]()
-    with tqdm(desc="indexing", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as bar:
+    with tqdm(
+        desc="indexing", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=None
+    ) as bar:
 
         def progress(taken: int) -> None:
             bar.update(max(done + taken - bar.n, 0))
