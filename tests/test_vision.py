@@ -202,8 +202,9 @@ def test_a_bad_file_is_an_error_with_its_path(each_decoder, tmp_path, monkeypatc
     for options in ({}, {"size": 8, "crop": "random", "scale": (0.01, 0.01)}):
         batches = iter(fl.Loader(decode(fl.read(tmp_path), **options), 1))
         next(batches)
-        with pytest.raises(ValueError, match=f"b.jpg.*{message}"):
+        with pytest.raises(ValueError, match=f"b.jpg.*{message}") as caught:
             next(batches)
+        assert caught.match(r"on_error=fl.Skip\(n\).*feedline check")
     assert ImageFile.LOAD_TRUNCATED_IMAGES
 
 
@@ -320,3 +321,12 @@ def test_bytes_come_from_any_source(folder, tmp_path):
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         one("a.jpg", **options)
+
+
+@pytest.mark.parametrize("size", [64, (64, 48)])
+def test_a_size_in_the_place_of_the_field(size):
+    image = np.zeros((4, 4, 3), np.uint8)
+    for sample in {"image": image}, (image, 0), image:
+        with pytest.raises(KeyError) as caught:
+            fl.Loader(decode([sample], size), 1).peek()
+        assert f"Did you mean size={size}?" in str(caught.value)

@@ -53,7 +53,13 @@ class Files(Source):
 
     def _picked(self, tables: Sequence[Table], which: Ids, rows: Ids, ids: Ids) -> Columns:
         if fault := first_fault(tables, which, rows):
-            raise ValueError(f"{self.reader.locate(int(ids[fault[0]]))}: {fault[1]}")
+            error = ValueError(f"{self.reader.locate(int(ids[fault[0]]))}: {fault[1]}")
+            if self.format == "images":  # An empty or missing file never gets to the decoder.
+                error.add_note(
+                    "To go on without such files, give the Loader on_error=fl.Skip(n). "
+                    "`feedline check PATH` lists them all"
+                )
+            raise error
         return pick([table.columns for table in tables], which, rows)
 
     def sweep(self, most: int | None = None) -> Iterator[tuple[Ids, Table]]:

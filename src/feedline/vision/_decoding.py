@@ -37,11 +37,13 @@ def decode(
     """The dataset or stream with one field turned into RGB pixels, lazily.
 
     field: a key or tuple index, holding files' bytes, Pillow images or arrays of pixels.
-    size: of the result, or (height, width). Without it, each image keeps its own.
+    size: of the result, or (height, width). Without it, each image keeps its own, and
+        images of different sizes need padding to make a batch.
     crop: None stretches the whole image, "center" keeps its proportions, and "random" is
         a random resized crop, with `scale` for its share of the area and `ratio` for its shape.
     flip: mirror half of the images, at random.
     mean, std: for each channel, of levels from 0 to 1.
+    layout: "HWC" is (height, width, channel). PyTorch's convolutions want "CHW", channels first.
     dtype: "uint8" or a float type. By default float32 if there is a mean or std, else uint8.
     resize: the length of the short side before a centre crop. By default, just enough.
     exif: turn each image upright as its EXIF orientation says.
@@ -82,10 +84,17 @@ class _Decode(RowByRow):
             samples = list(columns)
             columns = transpose(samples, "decode", True) or samples
         if self._field is None or not isinstance(columns, Record):
+            if question := _meant_as_size(self._field):
+                raise KeyError(
+                    f"decode has field={self._field!r}, but the samples have no fields{question}"
+                )
             return self._images(columns, rows)
         keys = columns.layout.keys
         if self._field not in keys:
-            raise KeyError(f"decode has field={self._field!r}, but the fields are {list(keys)}")
+            raise KeyError(
+                f"decode has field={self._field!r}, but the fields are {list(keys)}"
+                + _meant_as_size(self._field)
+            )
         fields = [
             self._images(column, rows) if key == self._field else column
             for key, column in zip(keys, columns.fields)
@@ -97,7 +106,7 @@ class _Decode(RowByRow):
         words = _native.random_words(key, rows.epochs, rows.positions, _native.RANDOM_WORDS)
         pictures = []
         for row, value in enumerate(_values(column)):
-            with self._blaming(rows, row):
+            with _Blaming(self.inputs[0], rows, row, is_damage=False):
                 pictures.append(pixels.as_picture(value, self._recipe.exif))
         if size := self._recipe.size:
             return self._drawn(pictures, words, rows, size)
@@ -144,7 +153,7 @@ class _Decode(RowByRow):
         )
 
     def _blaming(self, rows: Rows, row: int) -> "_Blaming":
-        return _Blaming(self.inputs[0], rows, row)
+        return _Blaming(self.inputs[0], rows, row, is_damage=True)
 
 
 @dataclasses.dataclass(slots=True)
@@ -154,6 +163,8 @@ class _Blaming:
     source: Source
     rows: Rows
     row: int
+    is_damage: bool
+    """Whether a failure lies in the file, rather than in what kind of value was given."""
 
     def __enter__(self) -> None:
         pass
@@ -161,7 +172,19 @@ class _Blaming:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, ImportError | MemoryError):
             message = f"cannot decode {self.source.name_row(self.rows, self.row)}: {error}"
-            raise (TypeError if kind is TypeError else ValueError)(message) from None
+            failure = (TypeError if kind is TypeError else ValueError)(message)
+            if self.is_damage:  # As a note, to keep it out of the lists of bad samples.
+                failure.add_note(
+                    "To go on without such images, give the Loader on_error=fl.Skip(n). "
+                    "`feedline check PATH` lists them all"
+                )
+            raise failure from None
+
+
+def _meant_as_size(field: Any) -> str:
+    """The second argument is easily taken for the size, which only the samples can disprove."""
+    could_be = field and isinstance(field, int | tuple | list)
+    return f". Did you mean size={field!r}?" if could_be else ""
 
 
 def _values(column: Columns) -> Iterable[Any]:
