@@ -298,3 +298,13 @@ def test_a_factory_runs_once_in_each_process(how, tmp_path):
         assert flat(loader.steps(18)) == list(range(12)) * 3
     opened = (tmp_path / "opened").read_text().split()
     assert len(opened) == len(set(opened)) == (3 if how.get("executor") == "process" else 1)
+
+
+@pytest.mark.parametrize("names", ["age", ["age"], ("age", "label")])
+def test_asking_for_columns_names_what_works(names):
+    data = fl.arrays(age=np.arange(3), label=np.arange(3))
+    for ask in data.__getitem__, data.select:
+        with pytest.raises(TypeError, match=r"len\(ds\)\).peek\(\)\['age'\].*columns=\['age'"):
+            ask(names)
+    with pytest.raises(TypeError, match=r"not columns.*map\(.*\['age'"):
+        fl.stream(lambda: data).select(names)

@@ -33,6 +33,8 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Any:
         """One sample, as an unshuffled first epoch with seed 0 would have it."""
+        if isinstance(index, str | list | tuple):
+            indexing.refuse_column_names(index, "a dataset's index")
         if isinstance(index, slice | list):
             raise TypeError(f"a dataset takes one index; for several, use .select({index!r})")
         rows = Rows.by_hand(np.array([row_index(index, len(self))], np.int64))

@@ -174,6 +174,21 @@ def take_from_each(
     return interleave(taken, slots, len(which))
 
 
+def column_names(wanted: Any) -> list[str]:
+    """The names, if columns were asked for where rows are picked."""
+    names = wanted if isinstance(wanted, list | tuple) else [wanted]
+    return list(names) if all(isinstance(name, str) for name in names) else []
+
+
+def refuse_column_names(wanted: Any, operation: str) -> None:
+    if names := column_names(wanted):
+        raise TypeError(
+            f"{operation} picks rows, not columns. For all of a column's values, use "
+            f"fl.Loader(ds, len(ds)).peek()[{names[0]!r}]. To keep only some columns, use "
+            f"fl.read(path, columns={names}) or a map"
+        )
+
+
 def select(parent: Source, wanted: Any) -> Source:
     length = len(parent)
     if isinstance(wanted, slice):
@@ -183,6 +198,7 @@ def select(parent: Source, wanted: Any) -> Source:
         return Sliced(parent, wanted)
     ids = np.asarray(wanted)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iub"):
+        refuse_column_names(wanted, "select")
         raise TypeError(
             f"select takes a slice, integer ids or a boolean mask, not {checks.brief(wanted)}"
         )

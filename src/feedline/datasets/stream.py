@@ -10,6 +10,7 @@ from feedline.datasets import maps
 from feedline.datasets.base import Source
 from feedline.datasets.dataset import Dataset
 from feedline.datasets.flatten import flatten
+from feedline.datasets.indexing import column_names
 from feedline.datasets.packed import Packing
 from feedline.datasets.packed_stream import packed_origin
 from feedline.datasets.resumable import resumable_pass
@@ -58,6 +59,11 @@ class Stream:
     def select(self, ids_or_slice: slice) -> "Stream":
         """Keep the first rows, as in `select(slice(100))`."""
         kept = ids_or_slice
+        if names := column_names(kept):
+            raise TypeError(
+                "select picks rows, not columns. To keep only some columns, use "
+                f".map(lambda row: {{name: row[name] for name in {names}}})"
+            )
         if not isinstance(kept, slice) or kept.start or kept.step not in (None, 1):
             raise TypeError(
                 f"a stream can select only a leading slice(n), not {checks.brief(kept)}. "
