@@ -11,6 +11,7 @@ from feedline import _native, checks
 from feedline.batch.columns import Columns, Record, interleave, offsets_of
 from feedline.batch.structure import Layout
 from feedline.datasets.base import Source
+from feedline.datasets.scan import MIX
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest
 from feedline.plan.task import Rows, runs_of
@@ -221,7 +222,7 @@ def _require_in_range(ids: Sequence[int], length: int) -> None:
 
 def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
     length = len(parent)
-    if any(node.varies == "mix" for node in parent.walk()):
+    if any(node.varies == MIX for node in parent.walk()):
         raise ValueError(
             "a mix has other rows at each place in every epoch, so its parts would overlap. "
             "Split each dataset, and mix the parts"

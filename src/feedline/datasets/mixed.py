@@ -11,6 +11,7 @@ from feedline.batch.structure import Layout, with_fields
 from feedline.datasets.base import Source
 from feedline.datasets.indexing import take_from_each
 from feedline.datasets.ragged import Ragged
+from feedline.datasets.scan import MIX
 from feedline.plan.mixing import Schedule
 from feedline.plan.order import Order, choose_order
 from feedline.plan.randomness import derive
@@ -21,7 +22,7 @@ from feedline.tensors import Ids
 class Mix(Source):
     """Each source goes through cycles of its own, which it sees as its epochs."""
 
-    varies = "mix"
+    varies = MIX
 
     def __init__(
         self, parts: Mapping[str, Source], schedule: Schedule, label: str | None, structure: str

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.batch.structure import with_fields
 from feedline.datasets.base import Source
 from feedline.datasets.resumable import resumable_pass
+from feedline.datasets.scan import MIX
 from feedline.datasets.streamed import Opening, Origin, origin_of
 from feedline.plan.mixing import Schedule
 from feedline.plan.randomness import derive
@@ -32,7 +33,7 @@ def mixed_origin(
         epoch_size=schedule.size if is_counted else None,
         window=1,  # Each source shuffles itself, which keeps the quotas even.
         made_from=structure,
-        varies="mix",
+        varies=MIX,
         most_ranks=min(origin.most_ranks if origin else 1 for origin in origins),
     )
 

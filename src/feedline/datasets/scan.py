@@ -14,6 +14,8 @@ from feedline.execute.machine import usable_cpus
 from feedline.plan.randomness import BorrowedGenerators, derive
 from feedline.plan.task import Rows
 
+MIX = "mix"
+"""The `varies` of a mix, whose rows change places from epoch to epoch."""
 CHUNK = 256
 _LOCATED_CHUNK = 2**16
 _QUIET_SECONDS = 3
@@ -24,7 +26,7 @@ def require_steady(source: Source, operation: str) -> None:
         if node.varies:
             fix = f"Call {operation} before the part that changes"
             if operation == "Budget":
-                fix = "Give the lengths as an array" if node.varies != "mix" else "Use fl.concat"
+                fix = "Give the lengths as an array" if node.varies != MIX else "Use fl.concat"
             raise ValueError(
                 f"{operation} cannot follow {node.varies}: it reads the rows once, and these "
                 f"change every epoch. {fix}"
