@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <memory>
+#include <utility>
 
 #include "copy.h"
 
@@ -270,10 +271,24 @@ void extend_prefetching(nb::list samples, nb::handle more) {
   }
 }
 
+Shape runs_of_object(nb::list values, nb::handle kind) {
+  Shape cuts;
+  const PyObject* before = values.ptr();
+  npy_intp index = 0;
+  for (nb::handle value : values) {
+    const PyObject* const now = value.type().is(kind) ? value.ptr() : nullptr;
+    if (std::exchange(before, now) != now) cuts.push_back(index);
+    ++index;
+  }
+  cuts.push_back(index);
+  return cuts;
+}
+
 }  // namespace
 
 void bind_stack(nb::module_& module) {
   module.def("extend_prefetching", extend_prefetching);
+  module.def("runs_of_object", runs_of_object);
   module.def("stack", stack);
   module.def("stack_nested", stack_nested);
   module.def("stack_padded", stack_padded);

@@ -45,7 +45,8 @@ else:
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
-            raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+            hint = ". Use Loader, or feedline.compat.torch.DataLoader" * (name == "DataLoader")
+            raise AttributeError(f"module 'feedline' has no attribute {name!r}{hint}")
         home = importlib.import_module(f"feedline.{_HOMES[name]}")
         globals()[name] = home if name == "vision" else getattr(home, name)
         return globals()[name]

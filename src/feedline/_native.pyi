@@ -34,6 +34,9 @@ def gather(
 def extend_prefetching(samples: list[Any], more: Iterable[Any], /) -> None:
     """`samples.extend(more)`, asking the processor for each sample's arrays as it comes."""
 
+def runs_of_object(values: list[Any], kind: type, /) -> list[int]:
+    """Cuts the list into repeats of one object of that type, and stretches of other values."""
+
 def stack(values: Sequence[Any], alloc: _Alloc, /) -> _Array | None:
     """Stack numbers of one type, or arrays of one dtype and shape; None for anything else."""
 

@@ -1,6 +1,7 @@
 """Argument checks, and the wording that errors share."""
 
 import importlib
+import inspect
 import operator
 import reprlib
 import sys
@@ -64,6 +65,25 @@ def function(name: str, value: Any) -> Callable[..., Any]:
         raise TypeError(f"{name} must be a function, not {brief(value)}")
     checked: Callable[..., Any] = value
     return checked
+
+
+def function_or_none(name: str, value: Any, *parameters: str) -> Callable[..., Any] | None:
+    """Also checks that it takes these parameters, since in a worker that would fail far later."""
+    if value is None:
+        return None
+    try:
+        signature = inspect.signature(function(name, value), follow_wrapped=False)
+    except ValueError:  # as for many built-in functions
+        return function(name, value)
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        hint = f". Pass {value.__name__}(...), not the class" if isinstance(value, type) else ""
+        raise TypeError(
+            f"{name} is called as fn({', '.join(parameters)}), "
+            f"which {name_of(value)} does not take{hint}"
+        ) from None
+    return function(name, value)
 
 
 def field_name(name: str, value: Any) -> str:

@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from feedline import checks
-from feedline.datasets.combine import as_source
-from feedline.datasets.streamed import origin_of
 from feedline.deliver.transfer import Delivery
 from feedline.execute.tuning import Choice
+from feedline.habits import LOADER_HABITS, translating
 from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
 from feedline.plan.batching import Batching
 from feedline.plan.budget import Budget
-from feedline.plan.order import SHUFFLED_WITHIN, Weighted
+from feedline.plan.order import Weighted
 from feedline.plan.ranks import resolve_shard
-from feedline.planning import choose_plan
+from feedline.planning import arrange, choose_plan
 from feedline.skipping import Skip, skip_limit
-from feedline.stats import Stats, Tally
+from feedline.stats import Stats
 from feedline.step import Step, rule_of
 
 
@@ -49,6 +48,7 @@ class Loader:
     # Lightning reads this of any loader that has a sampler.
     batch_sampler = None
 
+    @translating(LOADER_HABITS)
     def __init__(
         self,
         data: Any,
@@ -73,49 +73,30 @@ class Loader:
         progress: bool = False,
         with_info: bool = False,
     ) -> None:
-        source = as_source(data)
         shuffle, seed = checks.flag("shuffle", shuffle), checks.whole("seed", seed)
-        shuffling = source.shuffling() if shuffle and order is None else None
-        source = shuffling or source
+        source, order = arrange(data, batch_size, shuffle, order)
         delivery = Delivery(framework, device, rule_of(collate))
         size = 1 if isinstance(batch_size, Budget) else batch_size
         batching = Batching.checked(size, last, resolve_shard(shard, delivery.shard))
-        ahead = checks.whole_or_auto("prefetch", prefetch)
-        choice = Choice.checked(executor, workers, ahead, timeout)
-        limit, tally = skip_limit(on_error), Tally()
+        choice = Choice.checked(executor, workers, prefetch, timeout)
         step = Step(
-            None if origin_of(source) else data,
+            data,
             source,
             (batching.rank, batching.world_size),
-            None if collate is None else checks.function("collate", collate),
+            checks.function_or_none("collate", collate, "samples"),
             batch_size is None,
             None if valid is None else checks.field_name("valid", valid),
-            None if batch_map is None else checks.function("batch_map", batch_map),
-            None if worker_init is None else checks.function("worker_init", worker_init),
-            limit is not None,
-        )
-        plan = choose_plan(
-            source,
-            batch_size,
-            batching,
-            SHUFFLED_WITHIN if shuffling else order,
-            shuffle,
-            seed,
-            choice,
-            ahead,
-            step.skips,
+            checks.function_or_none("batch_map", batch_map, "batch", "rng"),
+            checks.function_or_none("worker_init", worker_init, "worker_id"),
+            skip_limit(on_error),
         )
         self._feed = Feed(
-            source,
-            seed,
-            plan,
-            Pipeline(step, choice, ahead, tally),
+            choose_plan(step, batch_size, batching, order, shuffle, seed, choice),
+            Pipeline(step, choice),
             delivery,
+            seed,
             with_info=checks.flag("with_info", with_info),
-            marks_filler=with_info or valid is not None,
             progress=checks.flag("progress", progress),
-            tally=tally,
-            skip_limit=limit,
         )
 
     def __iter__(self) -> Iterator[Any]:

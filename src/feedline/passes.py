@@ -6,16 +6,15 @@ import copy
 import math
 import time
 import weakref
-from collections.abc import Iterable
 from typing import Any, Self
 
 from feedline import checks
 from feedline.batch.structure import copy_arrays
-from feedline.datasets.base import Source
 from feedline.deliver.transfer import Delivery
 from feedline.pipeline import Pipeline
 from feedline.plan.protocol import Plan
-from feedline.plan.task import Cursor, Skipped, Task
+from feedline.plan.task import Cursor, Task
+from feedline.skipping import note_skipped
 from feedline.stats import Stats, Tally
 
 
@@ -52,25 +51,20 @@ class Pass:
 class Feed:
     def __init__(
         self,
-        source: Source,
-        seed: int,
         plan: Plan,
         pipeline: Pipeline,
         delivery: Delivery,
+        seed: int = 0,
         *,
-        with_info: bool,
-        marks_filler: bool,
-        progress: bool,
-        tally: Tally,
-        skip_limit: int | None,
+        with_info: bool = False,
+        progress: bool = False,
     ) -> None:
-        self._tally, self._skip_limit = tally, skip_limit
+        self.plan, self._pipeline, self._delivery, self._seed = plan, pipeline, delivery, seed
+        self._source, self._tally = pipeline.step.source, pipeline.tally
+        self._with_info, self._progress = with_info, progress
+        self._marks_filler = with_info or pipeline.step.valid is not None
         self._clock = 0.0
         """Up to when the tally has counted, if a pass is under way."""
-        self._source, self.plan, self._pipeline = source, plan, pipeline
-        self._seed = seed
-        self._delivery, self._with_info = delivery, with_info
-        self._marks_filler, self._progress = marks_filler, progress
         self._start = plan.first
         """The position, while no task is at hand."""
         self._task: Task | None = None
@@ -175,26 +169,17 @@ class Feed:
             self._clock = 0.0
 
     def stats(self) -> Stats:
-        tally, waiting = copy.copy(self._tally), len(self._ready)
-        if self._task and waiting:
-            tally.rows -= self._task.cuts[self._handed] - self._task.cuts[self._handed - waiting]
-            tally.batches -= waiting
+        tally = copy.copy(self._tally)
+        self._uncount_waiting(tally)
         if self._clock:
             tally.seconds += time.perf_counter() - self._clock
         return tally.stats()
 
-    def _note_skipped(self, skipped: Iterable[Skipped]) -> None:
-        """A sample that fails in every epoch counts once."""
-        known = self._tally.skipped
-        new = {key: each for each in skipped if (key := each.path or each.id) not in known}
-        if len(known) + len(new) > (self._skip_limit or 0):
-            last = [*new.values()][(self._skip_limit or 0) - len(known)]
-            raise RuntimeError(
-                f"more samples are bad than fl.Skip({self._skip_limit}) allows. The latest is "
-                f"sample {last.id}{f' ({last.path})' * bool(last.path)}, with {last.error}. "
-                "The others are in loader.stats().skipped"
-            )
-        known.update(new)
+    def _uncount_waiting(self, tally: Tally) -> None:
+        """Batches are counted as they go to a pass, which may not have delivered them."""
+        if self._task and (count := len(self._ready)):
+            tally.rows -= self._task.cuts[self._handed] - self._task.cuts[self._handed - count]
+            tally.batches -= count
 
     def _begin(self, current: Pass) -> None:
         cursor = self.cursor
@@ -203,6 +188,14 @@ class Feed:
                 checks.warn(
                     f"Epoch {cursor.epoch} was left unfinished, so this rank goes on to the next. "
                     "Unless every rank did the same, they now disagree: call set_epoch on each"
+                )
+            elif (was := self._resumed_at) and (cursor.epoch, cursor.step - 1) == (
+                was.epoch,
+                was.step,
+            ):
+                checks.warn(
+                    f"The loop that resumed epoch {cursor.epoch} took one batch, so the rest of it "
+                    "is now skipped. To look at a batch without moving, call loader.peek()"
                 )
             cursor = self.plan.start_of(cursor.epoch + 1, cursor)
         self._move_to(cursor)
@@ -234,7 +227,7 @@ class Feed:
             count, is_last = (1 if singly else count - 1), False
         has_filler = task.real < task.cuts[first + count]
         if skipped := task.skipped.get(first):
-            self._note_skipped(skipped.values())
+            note_skipped(self._tally.skipped, skipped.values(), self._pipeline.step.skip_limit or 0)
             has_filler = has_filler or max(skipped) >= 0
         if has_filler and not self._marks_filler:
             self._marks_filler = True
@@ -277,12 +270,8 @@ class Feed:
         self._start, self._task, self._batches, self._handed = cursor, None, [], 0
 
     def _take_back(self) -> None:
-        if self._task and (count := len(self._ready)):
-            self._tally.rows -= (
-                self._task.cuts[self._handed] - self._task.cuts[self._handed - count]
-            )
-            self._tally.batches -= count
-            self._handed -= count
+        self._uncount_waiting(self._tally)
+        self._handed -= len(self._ready)
         self._ready.steps_left += len(self._ready)
         self._ready.clear()
 

@@ -20,8 +20,9 @@ from feedline.step import Step, whereabouts
 class Pipeline:
     """Holds no position of its own: whatever it has prefetched can be thrown away."""
 
-    def __init__(self, step: Step, choice: Choice, prefetch: int | None, tally: Tally) -> None:
-        self._step, self._choice, self._prefetch, self._tally = step, choice, prefetch, tally
+    def __init__(self, step: Step, choice: Choice) -> None:
+        self.step, self._choice, self._prefetch = step, choice, choice.prefetch
+        self.tally = Tally()
         self._earlier_restarts = 0
         self._tuner: Tuner | None = None
         self._ring: collections.deque[tuple[Task, Future]] = collections.deque()
@@ -30,7 +31,7 @@ class Pipeline:
         self._process = os.getpid()
 
     def start(self) -> Tuner:
-        self._tuner = self._tuner or Tuner(self._step, self._choice, self._step.work, same)
+        self._tuner = self._tuner or Tuner(self.step, self._choice, self.step.work, same)
         return self._tuner
 
     def take(self, plan: Plan, cursor: Cursor) -> tuple[Task, list[Any]]:
@@ -63,7 +64,7 @@ class Pipeline:
         return task, outcome.batches
 
     def _note(self, tuner: Tuner, task: Task, outcome: Outcome, reading: float) -> None:
-        tally = self._tally
+        tally = self.tally
         tally.executor = tuner.executor.name, tuner.executor.workers, tuner.reason
         tally.restarts = self._earlier_restarts + tuner.restarts
         tally.stages["stream"] += reading
@@ -93,7 +94,7 @@ class Pipeline:
 
     def close(self) -> None:
         tuner, self._tuner, self._failure = self._tuner, None, None
-        self._earlier_restarts = self._tally.restarts
+        self._earlier_restarts = self.tally.restarts
         if self._process == os.getpid():
             self.discard()
             if tuner:
@@ -128,7 +129,7 @@ class Pipeline:
         if executor.workers:
             self._fill(plan, executor)
         task, future = self._ring.popleft()
-        self._tally.stages["plan"] += time.perf_counter() - began
+        self.tally.stages["plan"] += time.perf_counter() - began
         outcome = future.result()
         if outcome.halted_at:
             outcome = self._up_to_halt(task, outcome.halted_at, outcome, executor)
@@ -145,7 +146,7 @@ class Pipeline:
         assert halted.error is not None
         rows = task.batch_rows(halt.batch)
         for row in np.flatnonzero(rows.ids == halt.sample)[:1].tolist():
-            halted.error.add_note(f"Raised at {self._step.source.name_row(rows, row)}")
+            halted.error.add_note(f"Raised at {self.step.source.name_row(rows, row)}")
         halted.error.add_note(f"Raised {whereabouts(task, halt.batch)}")
         if not halt.batch:
             return halted

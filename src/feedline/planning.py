@@ -7,31 +7,41 @@ import numpy as np
 
 from feedline import checks
 from feedline.datasets.base import Source
+from feedline.datasets.combine import as_source
 from feedline.datasets.documents import column_of, lengths_of
 from feedline.datasets.reading import Reading
 from feedline.datasets.scan import chunks, require_steady
 from feedline.datasets.streamed import origin_of
 from feedline.execute.tuning import Choice
+from feedline.habits import require_samples
 from feedline.plan.batching import Batching
 from feedline.plan.blocks import SCATTERED_READS
 from feedline.plan.budget import Budget, BudgetPlan
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import SHUFFLED_WITHIN, choose_order
 from feedline.plan.protocol import Plan
+from feedline.step import Step
 from feedline.tensors import Ids
 
 
+def arrange(data: Any, batch_size: Any, shuffle: bool, order: Any) -> tuple[Source, Any]:
+    """The source to read, and its order. Data that shuffles itself is then read in turn."""
+    require_samples(data, batch_size)
+    source = as_source(data)
+    twin = source.shuffling() if shuffle and order is None else None
+    return (source, order) if twin is None else (twin, SHUFFLED_WITHIN)
+
+
 def choose_plan(
-    source: Source,
+    step: Step,
     batch_size: Any,
     batching: Batching,
     order: Any,
     shuffle: bool,
     seed: int,
     choice: Choice,
-    prefetch: int | None,
-    skips: bool,
 ) -> Plan:
+    source = step.source
     if origin := origin_of(source):
         from feedline.streams.plan import StreamPlan
 
@@ -42,7 +52,7 @@ def choose_plan(
         apart = origin.epoch_size is not None and batching.world_size <= origin.most_ranks
         shard = (batching.rank, batching.world_size) if apart else (0, 1)
         reading = Reading(origin, seed, shuffle, shard, copies=batch_size is None)
-        return StreamPlan(source, reading, batching, choice, prefetch, skips)
+        return StreamPlan(step, reading, batching, choice)
     if isinstance(batch_size, Budget):
         if order is not None and order is not SHUFFLED_WITHIN:
             raise ValueError("a Budget orders the rows by length, so it cannot take order=")

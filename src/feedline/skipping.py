@@ -1,7 +1,7 @@
 """Replaces the samples that raise with filler."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from feedline import checks
@@ -32,6 +32,19 @@ def skip_limit(on_error: Any) -> int | None:
             f"on_error must be 'raise' or fl.Skip(limit), not {checks.brief(on_error)}"
         )
     return None
+
+
+def note_skipped(known: dict[str | int, Skipped], skipped: Iterable[Skipped], limit: int) -> None:
+    """A sample that fails in every epoch counts once."""
+    new = {key: each for each in skipped if (key := each.path or each.id) not in known}
+    if len(known) + len(new) > limit:
+        last = [*new.values()][limit - len(known)]
+        raise RuntimeError(
+            f"more samples are bad than fl.Skip({limit}) allows. The latest is "
+            f"sample {last.id}{f' ({last.path})' * bool(last.path)}, with {last.error}. "
+            "The others are in loader.stats().skipped"
+        )
+    known.update(new)
 
 
 def _entry(source: Source, row: Rows, error: BaseException) -> Skipped:

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from feedline import checks
 from feedline.batch.collate import Collate, collate_columns
@@ -17,8 +16,8 @@ from feedline.batch.leaves import own_copy
 from feedline.batch.split import row_count
 from feedline.batch.structure import map_leaves, with_fields
 from feedline.datasets.base import Source
-from feedline.datasets.streamed import Sifted, for_user_code, last_sift
-from feedline.execute.buffers import slab_under
+from feedline.datasets.streamed import Sifted, for_user_code, last_sift, origin_of
+from feedline.execute.buffers import owned
 from feedline.execute.context import WorkerInfo, current
 from feedline.execute.machine import one_math_thread
 from feedline.execute.protocol import Outcome, Place
@@ -27,7 +26,7 @@ from feedline.execute.watch import BATCH, IDLE, SAMPLE
 from feedline.plan.randomness import BorrowedGenerators, derive, generator
 from feedline.plan.task import RawBlocks, Rows, Skipped, Task
 from feedline.skipping import collated_without_bad_rows, sifted_without_bad_rows
-from feedline.tensors import Array, empty, from_tensor, is_plain, is_tensor, to_tensor
+from feedline.tensors import Array
 
 # A task should outweigh its planning and hand-off, yet keep latency and cache use low.
 _IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.06, "ray": 0.06}
@@ -59,9 +58,17 @@ class Step:
     valid: str | None = None
     batch_map: Callable[..., Any] | None = None
     worker_init: Callable[..., Any] | None = None
-    skips: bool = False
+    skip_limit: int | None = None
     seeds: bool = True
     """Whether user code gets seeded global generators, rather than the caller's."""
+
+    def __post_init__(self) -> None:
+        if origin_of(self.source):  # Workers get a stream's records, not the means to read them.
+            self.data = None
+
+    @property
+    def skips(self) -> bool:
+        return self.skip_limit is not None
 
     @property
     def user_code(self) -> bool:
@@ -107,6 +114,7 @@ class _Runner:
         copies = self._rule is None and step.collate is not None
         self._source = for_user_code(step.source) if copies else step.source
         self._from_user = step.batch_map is not None or step.rule is None
+        self._owned = functools.partial(owned, place.alloc)
         self._info = WorkerInfo(place.id, place.workers, place.executor, *step.shard, step.data)
         self._needs_init = step.worker_init is not None
         self._last_stage = (
@@ -278,20 +286,6 @@ class _Runner:
         if hasattr(source, "for_collate_function"):
             return source.for_collate_function(rows)
         return list(samples_of(source.take(rows)))
-
-    def _owned(self, value: Any) -> Any:
-        if is_tensor(value):
-            array = from_tensor(value) if value.is_cpu and not value.requires_grad else None
-            if array is None or type(value).__name__ != "Tensor":
-                return value.clone()
-            return to_tensor(self._owned(array))
-        if type(value) is not np.ndarray or slab_under(value.base):
-            return value
-        if not (value.flags.c_contiguous and is_plain(value.dtype)):
-            return value.copy(order="K")
-        copy = empty(self._place.alloc, value.shape, value.dtype)
-        copy[...] = value
-        return copy
 
 
 def _timed(samples: Iterator[Any], seconds: list[float]) -> Iterator[Any]:

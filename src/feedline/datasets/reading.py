@@ -3,7 +3,7 @@
 import collections
 import copy
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from feedline.datasets.streamed import Opening, Origin
 from feedline.plan.marks import Mark, Spot
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
+from feedline.tensors import Ids
 
 _CYCLES_IN_FLIGHT = 2**14
 
@@ -24,7 +25,7 @@ class Block(NamedTuple):
 
     mark: Mark
     end: Mark
-    ids: Sequence[int]
+    ids: Ids
     records: list[Any]
     error: BaseException | None = None
     """What stopped the stream after these records."""
@@ -34,7 +35,7 @@ class Block(NamedTuple):
         return self.end.cycle != self.mark.cycle
 
     def rows(self, seed: int, rank: int) -> Rows:
-        ids = np.array(self.ids, np.int64)
+        ids = self.ids
         # Ranks with their own parts count alike, but must not draw alike.
         positions = ids + (rank << 44) if rank else ids
         return Rows(ids, np.full_like(ids, self.mark.cycle), positions, seed, self.records)
@@ -80,10 +81,9 @@ class Reading:
             try:
                 while True:
                     size = next_size()
-                    ids: list[int] = []
                     taken: list[Any] = []
                     try:
-                        order.read(size, ids, taken)
+                        order.read(size, taken)
                         end = Mark(mark.cycle + 1)
                         if len(taken) == size:
                             end = Mark(mark.cycle, mark.index + size, order.spot())
@@ -91,9 +91,10 @@ class Reading:
                         where = f"by {self.origin.name} after {records.count} records"
                         if "thread" in str(error):
                             where += ". It is read on a thread of its own, unless workers=0"
-                        yield Block(mark, mark, ids, taken, checks.blame(error, where))
+                        blamed = checks.blame(error, where)
+                        yield Block(mark, mark, order.latest_ids(len(taken)), taken, blamed)
                         return
-                    block, mark = Block(mark, end, ids, taken), end
+                    block, mark = Block(mark, end, order.latest_ids(len(taken)), taken), end
                     yield block
                     if block.ends_cycle:
                         break
@@ -129,7 +130,7 @@ class _Records:
         self._keeper: Any = None
         """The iterator, or else the iterable, if it has a state of its own."""
 
-    def read(self, size: int, ids: list[int], into: list[Any]) -> None:
+    def read(self, size: int, into: list[Any]) -> None:
         """Appends up to `size` records. Those before an error are appended too."""
         full = len(into) + size
         while len(into) < full and self._part < len(self._numbers):
@@ -143,12 +144,14 @@ class _Records:
                 if got and not self._offset:
                     self._first = self._reading.firsts[self._cycle] = checksum(into[before])
                     self._reading.firsts.pop(self._cycle - _CYCLES_IN_FLIGHT, None)
-                ids += range(self.count, self.count + got)
                 self.count, self._offset = self.count + got, self._offset + got
             if len(into) < full:
                 self._reading.origin.history.finished(self._numbers[self._part])
                 self.close()
                 self._part, self._offset, self._first, self._own = self._part + 1, 0, None, None
+
+    def latest_ids(self, count: int) -> Ids:
+        return np.arange(self.count - count, self.count, dtype=np.int64)
 
     def spot(self) -> Spot:
         own = self._own if self._keeper is None else copy.deepcopy(self._keeper.state_dict())
@@ -214,17 +217,22 @@ class _Window:
         self._left: list[tuple[int, Any]] = []
         """What is still to go out of this window, last first."""
         self._next: list[Any] = []
+        self._latest: list[int] = []
         self._error: Exception | None = None
 
-    def read(self, size: int, ids: list[int], into: list[Any]) -> None:
+    def read(self, size: int, into: list[Any]) -> None:
+        self._latest = []
         while size and (self._left or self._turn()):
             going = self._left[: -size - 1 : -1]
             del self._left[-size:]
             new_ids, records = zip(*going)
-            ids += new_ids
+            self._latest += new_ids
             into += records
             size -= len(going)
             self._read_next(len(going))
+
+    def latest_ids(self, count: int) -> Ids:
+        return np.array(self._latest, np.int64)
 
     def spot(self) -> Spot:
         return self._spot if self._left else self._next_spot
@@ -232,7 +240,7 @@ class _Window:
     def _read_next(self, size: int) -> None:
         try:
             if self._error is None:
-                self._records.read(min(size, self._size - len(self._next)), [], self._next)
+                self._records.read(min(size, self._size - len(self._next)), self._next)
         except Exception as error:  # It is raised when its window is due.
             self._error = error
 

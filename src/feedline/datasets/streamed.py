@@ -14,6 +14,7 @@ from feedline.batch.structure import copy_record
 from feedline.datasets.base import Source
 from feedline.datasets.iterables import History
 from feedline.datasets.maps import apply, expanded
+from feedline.datasets.stacked import columns_of
 from feedline.plan.task import Rows, Skipped
 
 DEFAULT_WINDOW = 1024
@@ -57,7 +58,7 @@ class Origin(Source):
 
     def take(self, rows: Rows) -> Columns:
         assert rows.records is not None
-        return rows.records
+        return columns_of(rows.records, rows.ids)
 
     def checksum(self) -> str:
         """Of the parts, and the sizes of those that are files."""

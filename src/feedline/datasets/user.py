@@ -7,13 +7,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from feedline import checks
 from feedline.batch.columns import Columns, samples_of
 from feedline.batch.compare import checksum
 from feedline.datasets.base import Source
 from feedline.execute.context import current
 from feedline.execute.watch import IDLE, SAMPLE
-from feedline.plan.randomness import BorrowedGenerators, derive
+from feedline.plan.randomness import BorrowedGenerators, derive, digest
 from feedline.plan.task import Rows, runs_of
 
 
@@ -54,7 +56,8 @@ class UserSource(Source):
         return len(self.data)
 
     def describe(self) -> str:
-        return "source"
+        rows = subset_rows(None if self._factory else self._data)
+        return f"source({rows})" if rows else "source"
 
     def checksum(self) -> str | None:
         return checksum(self._data) if type(self._data) in (list, tuple) else None
@@ -85,6 +88,17 @@ class UserSource(Source):
         if _reads_batches(data) and not hasattr(data, "set_epoch"):
             return _get_items(data, rows.ids.tolist())
         return list(samples_of(self.take(rows)))
+
+
+def subset_rows(data: Any) -> str | None:
+    """Names the rows of PyTorch's Subset, as an unseeded random_split gives others in each run."""
+    if not any(kind.__name__ == "Subset" for kind in type(data).__mro__):
+        return None
+    ids = np.asarray(getattr(data, "indices", None))
+    if ids.dtype.kind not in "iu":
+        return None
+    inner = subset_rows(getattr(data, "dataset", None))
+    return f"subset {digest(ids.astype(np.int64))}" + (f" of {inner}" if inner else "")
 
 
 @contextlib.contextmanager

@@ -3,11 +3,11 @@
 import collections
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.tensors import Array, heap
+from feedline.tensors import Alloc, Array, empty, from_tensor, heap, is_plain, is_tensor, to_tensor
 
 POOLED_FROM = 32 * 1024
 _ALIGNMENT = 64
@@ -62,6 +62,22 @@ def slab_under(root: object) -> Slab | None:
         if type(reference) is _Lease:
             return reference.slab
     return None
+
+
+def owned(alloc: Alloc, value: Any) -> Any:
+    """An array or tensor that nothing else will write to: a copy, unless it lies in a slab."""
+    if is_tensor(value):
+        array = from_tensor(value) if value.is_cpu and not value.requires_grad else None
+        if array is None or type(value).__name__ != "Tensor":
+            return value.clone()
+        return to_tensor(owned(alloc, array))
+    if type(value) is not np.ndarray or slab_under(value.base):
+        return value
+    if not (value.flags.c_contiguous and is_plain(value.dtype)):
+        return value.copy(order="K")
+    copy = empty(alloc, value.shape, value.dtype)
+    copy[...] = value
+    return copy
 
 
 class Pool:

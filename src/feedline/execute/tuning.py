@@ -29,20 +29,23 @@ _RETRY_FACTOR = {"thread": 4, "process": 20}
 class Choice(NamedTuple):
     executor: str
     workers: int | None
+    prefetch: int | None
     timeout: float | None
 
     @classmethod
-    def checked(cls, executor: str, workers: Any, prefetch: int | None, timeout: Any) -> "Choice":
+    def checked(cls, executor: str, workers: Any, prefetch: Any, timeout: Any) -> "Choice":
+        ahead = checks.whole_or_auto("prefetch", prefetch)
         checks.one_of("executor", executor, EXECUTORS)
         count = checks.whole_or_auto("workers", workers)
         if executor == "inline" and count:
             raise ValueError(f"executor='inline' has no workers, but workers={count}; drop either")
         if executor == "process" and count != 0 and os.name != "posix":
             raise ValueError("worker processes need Linux or macOS; use executor='thread'")
-        nothing_to_gain = (executor, count, prefetch) == ("auto", None, 0)
+        nothing_to_gain = (executor, count, ahead) == ("auto", None, 0)
         return cls(
             "inline" if count == 0 or nothing_to_gain else executor,
             count,
+            ahead,
             checks.seconds("timeout", timeout),
         )
 

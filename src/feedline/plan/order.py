@@ -171,6 +171,8 @@ def choose_order(rows: int, blocks: Blocks | None, seed: int, shuffle: bool, ord
         checks.warn(f"order= may ask for rows from anywhere. {SCATTERED_READS}")
     if isinstance(order, Weighted):
         return _Drawn(rows, seed, order)
+    if hasattr(order, "weights") and hasattr(order, "num_samples"):
+        raise TypeError("order takes no sampler. Pass fl.Weighted(sampler.weights, len(sampler))")
     if not callable(order):
         raise TypeError(
             "order must be fl.Weighted(...) or a function order(epoch, n, rng) that returns ids, "

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.datasets.base import Source
 from feedline.datasets.reading import Reading
 from feedline.datasets.streamed import last_sift
 from feedline.execute.protocol import Executor
@@ -16,12 +15,13 @@ from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.marks import Mark, Place
 from feedline.plan.task import SPARES, Cursor, Rows, Task
+from feedline.step import Step
 from feedline.streams.backlog import Backlog
 from feedline.streams.sifting import Sifter
 from feedline.streams.tape import Tape, TapeOptions
 
 _SIFTED_BLOCK = 16
-_MOST_UNITS = 16
+_MOST_UNITS = 32
 _MOST_RECORDS = 1024
 _PLANNING_SECONDS = 0.001
 
@@ -39,30 +39,23 @@ class _Step(NamedTuple):
 class StreamPlan:
     """Unlike an indexed plan it has state, which a cursor other than the expected one rewinds."""
 
-    def __init__(
-        self,
-        source: Source,
-        reading: Reading,
-        batching: Batching,
-        choice: Choice,
-        prefetch: int | None,
-        skips: bool,
-    ) -> None:
-        origin = reading.origin
+    def __init__(self, step: Step, reading: Reading, batching: Batching, choice: Choice) -> None:
+        source, origin, prefetch = step.source, reading.origin, choice.prefetch
         self._batching, self._reading = batching, reading
-        self._skips = skips
+        self._skips = step.skips
         self._spares: Rows | None = None
         self._own_parts = reading.world_size > 1
         self._sifts = last_sift(source) is not None
         unit = batching.batch_size if self._own_parts else batching.stride
         if self._sifts:  # Global generators are seeded for each block, so its size must be fixed.
-            self._options = TapeOptions(_SIFTED_BLOCK, 1, choice, prefetch)
+            self._options = TapeOptions(_SIFTED_BLOCK, 1, choice, False)
         elif unit == 1 and not reading.copies:  # Single samples are wanted as they come.
-            self._options = TapeOptions(1, 1, choice, prefetch)
+            self._options = TapeOptions(1, 1, choice, False)
         else:
             allowed = _MOST_UNITS if prefetch is None else min(_MOST_UNITS, prefetch // 4)
             most = max(1, min(allowed, _MOST_RECORDS // unit))
-            self._options = TapeOptions(unit, most, choice, prefetch)
+            stacks = source is origin and step.rule is not None and not step.ready_batches
+            self._options = TapeOptions(unit, most, choice, stacks)
         order = f"shuffled in windows of {origin.window}" if reading.shuffle else "sequential"
         structure = state.abridge(source.describe())
         self._identity = state.Identity(origin.epoch_size, reading.seed, order, structure)

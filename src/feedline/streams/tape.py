@@ -17,12 +17,13 @@ from typing import NamedTuple
 from feedline import checks
 from feedline.batch.structure import leaves
 from feedline.datasets.reading import Block, Reading
+from feedline.datasets.stacked import stacked
 from feedline.execute.tuning import Choice
 from feedline.execute.watch import Marker, Watch, stack_of
 from feedline.plan.marks import Mark
 from feedline.plan.randomness import OwnGenerators
 
-_AHEAD_UNITS = (4, 64)
+_AHEAD_UNITS = (4, 128)
 _AHEAD_RECORDS = 8192
 _AHEAD_BYTES = 64 * 2**20
 _BURST_SECONDS = 0.002
@@ -35,7 +36,8 @@ class TapeOptions(NamedTuple):
     """Records that one step takes. A block holds one unit, or several if they come quickly."""
     most_units: int
     choice: Choice
-    prefetch: int | None
+    stacks: bool
+    """Whether the records go straight to collation, so that they may be kept as columns."""
 
 
 class _Head:
@@ -64,6 +66,8 @@ class _Head:
         # An iterator's own state is taken between blocks, and is wanted at every step.
         is_quick = time.perf_counter() - began < _QUICK_SECONDS and not self._reading.has_own_state
         self.units = min(2 * units, self._options.most_units) if is_quick else max(1, units // 2)
+        if self._options.stacks:
+            block = block._replace(records=stacked(block.records, block.ids))
         return [block]
 
     def burst(self, most: int) -> list[Block]:
@@ -236,22 +240,23 @@ class Tape:
         options = self._options
         head = self._head = _Head(self._reading, self._end, options)
         self._opened_cycle, self._ahead = self._end.cycle, 0
-        executor, _, timeout = options.choice
-        reads_ahead = executor != "inline" and options.prefetch != 0
+        executor, _, prefetch, timeout = options.choice
+        reads_ahead = executor != "inline" and prefetch != 0
         if reads_ahead or timeout:
             self._thread = _Thread(timeout)
         # On threads by the user's choice, the global generators are not managed at all.
         blocks = self._run(head.one if executor == "thread" else lambda: head.burst(1))
         # A stream that draws from them can only be exact while the caller's code stands still.
         if reads_ahead and not head.generators.drawn_from:
-            self._ahead = options.prefetch or self._room_for(blocks[0])
+            self._ahead = prefetch or self._room_for(blocks[0])
             self._top_up()
         return blocks
 
     def _read_in_step(self) -> list[Block]:
         head, began = self._head, time.perf_counter()
         assert head is not None
-        most = _AHEAD_UNITS[1] if self._options.prefetch is None else self._options.prefetch
+        prefetch = self._options.choice.prefetch
+        most = _AHEAD_UNITS[1] if prefetch is None else prefetch
         blocks = self._run(lambda: head.burst(most))
         if self._thread and head.generators.drawn_from:
             before = self._seconds_in_step

@@ -16,6 +16,7 @@ from feedline.compat.torch.engines import Engine, engines_for
 from feedline.compat.torch.inherited import fingerprint
 from feedline.compat.torch.progress import Progress
 from feedline.compat.torch.turns import Turns
+from feedline.datasets.user import subset_rows
 from feedline.plan.randomness import derive
 from feedline.plan.ranks import of_job
 from feedline.stats import Stats
@@ -56,6 +57,7 @@ class DataLoader(Generic[T]):
         options = {name: value for name, value in locals().items() if name != "self"}
         # PyTorch's own checks the arguments and holds the attributes. It is never iterated.
         self._settings = torch_data.DataLoader(**options)
+        self._rows = subset_rows(dataset)
         self._idle: list[tuple[object, list[Engine]]] = []
         self._engines: list[Engine] = []
         self._progress: Progress | None = None
@@ -138,6 +140,7 @@ class DataLoader(Generic[T]):
         return {
             "feedline dataloader": FORMAT,
             "length": len(settings.dataset) if has_length else None,
+            "rows": self._rows,
             "batch_size": settings.batch_size,
             "iterating workers": max(settings.num_workers, 1) if is_iterable else None,
             "kinds": [[s["type"], "generator" in s] for s in replay.own_states(settings)[1:]],

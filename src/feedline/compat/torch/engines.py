@@ -21,7 +21,6 @@ from feedline.passes import Feed, Pass
 from feedline.pipeline import Pipeline
 from feedline.plan.protocol import Exhausted
 from feedline.plan.task import Cursor
-from feedline.stats import Tally
 from feedline.step import Step
 
 _DEFAULT_PREFETCH = 2
@@ -38,11 +37,11 @@ class Engine:
         workers: int | None,
         unbatched: bool = False,
     ) -> None:
-        self.plan, self.tally, self.source = SamplerPlan(), Tally(), source
+        self.plan = SamplerPlan()
         step = Step(loader.dataset, source, (0, 1), collate, unbatched, seeds=bool(workers))
         executor = "auto" if workers is None else "process" if workers else "inline"
         factor = loader.prefetch_factor
-        ahead = factor * workers if workers and factor != _DEFAULT_PREFETCH else None
+        ahead = factor * workers if workers and factor != _DEFAULT_PREFETCH else "auto"
         if workers == 0:  # The loop may change the dataset or the sampler at any step.
             ahead = 0
         choice = Choice.checked(
@@ -50,19 +49,8 @@ class Engine:
         )
         delivery = Delivery("numpy" if step.rule is None else "torch", None, None)
         plan: Any = self.plan
-        self.pipeline = Pipeline(step, choice, ahead, self.tally)
-        self.feed = Feed(
-            source,
-            0,
-            plan,
-            self.pipeline,
-            delivery,
-            with_info=False,
-            marks_filler=True,
-            progress=False,
-            tally=self.tally,
-            skip_limit=None,
-        )
+        self.pipeline = Pipeline(step, choice)
+        self.feed = Feed(plan, self.pipeline, delivery)
 
     def batches_from(self, position: int) -> Iterator[Any]:
         self.feed.start_afresh(Cursor(0, position, position))
@@ -75,15 +63,16 @@ class Unbuffered(Engine):
     """Without workers nothing may be made ahead, so the ring and its bookkeeping are left out."""
 
     def batches_from(self, position: int) -> Iterator[Any]:
-        assert isinstance(self.source, MapStyle)
-        plan, tally, alloc = self.plan, self.tally, Pool().alloc
+        plan, source, tally = self.plan, self.pipeline.step.source, self.pipeline.tally
+        assert isinstance(source, MapStyle)
+        alloc = Pool().alloc
         collate, rule = DefaultCollate._collate_columns, Collate()._rule
         tally.executor, ended = ("inline", 0, "as asked, with num_workers=0"), time.perf_counter()
         while True:
             began = time.perf_counter()
             if (keys := plan.take(position)) is None:
                 return
-            samples = self.source.read(keys)
+            samples = source.read(keys)
             (batch,) = collate(samples, (0, len(keys)), rule, alloc, torch.from_numpy)
             now, position = time.perf_counter(), position + 1
             tally.rows, tally.batches = tally.rows + len(keys), tally.batches + 1
