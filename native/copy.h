@@ -41,7 +41,7 @@ class RowMover {
   // `next` has at least `next_bytes` to come.
   void move(char* out, const char* in, npy_intp bytes, const char* next,
             npy_intp next_bytes) const {
-    npy_intp at = -reinterpret_cast<uintptr_t>(out) % kCacheLine;
+    npy_intp at = (0 - reinterpret_cast<uintptr_t>(out)) % kCacheLine;
     std::memcpy(out, in, at);
     for (; at + kCacheLine <= bytes; at += kCacheLine) {
       if (at < next_bytes) prefetch(next + at, 1);

@@ -13,6 +13,8 @@
 
 #ifdef _WIN32
 #include <io.h>
+
+#include <filesystem>
 #else
 #include <unistd.h>
 #endif
@@ -23,15 +25,29 @@ namespace {
 // Beside errno's values, which are positive.
 constexpr int64_t kChanged = -1;
 
+// Windows needs other calls for paths beyond ASCII, and for sizes beyond 2 GB.
+#ifdef _WIN32
+using Status = struct _stat64;
+int open_file(const std::string& path) {
+  return _wopen(std::filesystem::u8path(path).c_str(), _O_RDONLY | _O_BINARY);
+}
+int status_of(int descriptor, Status* status) { return _fstat64(descriptor, status); }
+int status_of(const std::string& path, Status* status) {
+  return _wstat64(std::filesystem::u8path(path).c_str(), status);
+}
+#else
+using Status = struct stat;
+int open_file(const std::string& path) {
+  return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+}
+int status_of(int descriptor, Status* status) { return fstat(descriptor, status); }
+int status_of(const std::string& path, Status* status) { return stat(path.c_str(), status); }
+#endif
+
 class File {
  public:
-  explicit File(const std::string& path) {
-#ifdef _WIN32
-    descriptor_ = _open(path.c_str(), _O_RDONLY | _O_BINARY);
-#else
-    descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-#endif
-    error = descriptor_ < 0 || fstat(descriptor_, &status) != 0 ? errno : 0;
+  explicit File(const std::string& path) : descriptor_(open_file(path)) {
+    error = descriptor_ < 0 || status_of(descriptor_, &status) != 0 ? errno : 0;
   }
   File(const File&) = delete;
   ~File() {
@@ -55,7 +71,7 @@ class File {
   }
 
   int64_t error;
-  struct stat status;
+  Status status;
 
  private:
   int descriptor_;
@@ -72,9 +88,9 @@ nb::object file_sizes(const std::vector<nb::bytes>& encoded) {
   const Integers sizes(paths.size());
   {
     nb::gil_scoped_release unlocked;
-    struct stat status;
+    Status status;
     for (size_t i = 0; i < paths.size(); ++i)
-      sizes.data[i] = stat(paths[i].c_str(), &status) == 0 ? status.st_size : -errno;
+      sizes.data[i] = status_of(paths[i], &status) == 0 ? status.st_size : -errno;
   }
   return sizes.array;
 }

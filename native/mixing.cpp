@@ -15,17 +15,28 @@
 namespace feedline {
 namespace {
 
-using Wide = unsigned __int128;
-
 // The fractions of the golden ratio and of the roots of 2, 3, 7, 11 and 13.
 constexpr uint64_t kSteps[] = {kGolden,            0x6a09e667f3bcc909, 0xbb67ae8584caa73b,
                                0xa54ff53a5f1d36f1, 0x510e527fade682d1, 0x9b05688c2b3e6c1f};
 constexpr uint64_t kRun = 8, kRunStep = 0x5be0cd19137e2179;  // and of the root of 19
 
-// a * b / c, rounded down, or up if `up`.
+// The upper 64 bits of a * b. Not every compiler has 128-bit integers.
+uint64_t high_product(uint64_t a, uint64_t b) {
+  constexpr uint64_t kLow = 0xffffffff;
+  const uint64_t middle = (a >> 32) * (b & kLow) + ((a & kLow) * (b & kLow) >> 32);
+  return (a >> 32) * (b >> 32) + (middle >> 32) + (((a & kLow) * (b >> 32) + (middle & kLow)) >> 32);
+}
+
+// a * b / c, rounded down, or up if `up`. Both c and the result are under 2^63.
 uint64_t scaled(uint64_t a, uint64_t b, uint64_t c, bool up = false) {
-  const Wide product = Wide{a} * b + (up ? c - 1 : 0);
-  return static_cast<uint64_t>(product >> 64 ? product / c : static_cast<uint64_t>(product) / c);
+  uint64_t low = a * b, rest = high_product(a, b);
+  if (rest == 0) return low / c + (up && low % c);
+  for (int bit = 0; bit < 64; ++bit) {  // long division, whose quotient moves into `low`
+    rest = rest << 1 | low >> 63;
+    low = low << 1 | (rest >= c);
+    if (rest >= c) rest -= c;
+  }
+  return low + (up && rest);
 }
 
 struct Fork {
@@ -36,7 +47,7 @@ struct Fork {
     if (rare == 0) return {0, false};
     const uint64_t stratum = scaled(place, rare, all);
     const uint64_t start = scaled(stratum, all, rare, true), stop = scaled(stratum + 1, all, rare, true);
-    const uint64_t chosen = start + static_cast<uint64_t>(Wide{first_fraction + stratum * step} * (stop - start) >> 64);
+    const uint64_t chosen = start + high_product(first_fraction + stratum * step, stop - start);
     return {stratum + (place > chosen), place == chosen};
   }
 };
