@@ -242,6 +242,9 @@ def test_a_sources_set_epoch_is_called_on_every_copy(how):
         ({"collate": "pad"}, TypeError, "collate must be a function"),
         ({"valid": True}, TypeError, "valid names the field"),
         ({"framework": "keras"}, ValueError, "framework must be one of"),
+        ({"collate": fl.Collate}, TypeError, r"Pass Collate\(...\), not the class"),
+        ({"batch_map": lambda batch: batch}, TypeError, r"called as fn\(batch, rng\)"),
+        ({"num_workers": 2, "drop_last": True}, TypeError, "use workers=.*use last='drop'"),
         ({"data": []}, ValueError, "the dataset is empty"),
         ({"data": 5}, TypeError, "__len__ and __getitem__"),
         ({"data": "train.csv"}, TypeError, "'train.csv' is not a dataset"),
@@ -314,3 +317,13 @@ def test_refresh_runs_a_factory_again():
     values[0] = 2
     loader.refresh()
     assert flat(loader) == [2]
+
+
+def test_a_look_that_would_lose_a_resumed_epoch_warns():
+    loader = make()
+    list(loader.steps(1))
+    resumed = make()
+    resumed.load_state_dict(loader.state_dict())
+    next(iter(resumed))
+    with pytest.warns(UserWarning, match=r"resumed epoch 0 took one batch.*peek\(\)"):
+        assert lists(resumed) == epochs(2)[1]

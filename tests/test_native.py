@@ -99,6 +99,31 @@ def test_malformed_calls_raise(call):
         call()
 
 
+@pytest.mark.parametrize("width", [511, 512, 577, 3136, 65536, 65537])
+@pytest.mark.parametrize("total", [2**17, 5 * 2**20], ids=["in the cache", "past it"])
+def test_long_rows_are_copied_whole_at_any_alignment(width, total):
+    rng = np.random.default_rng(0)
+    source = rng.integers(256, size=(37, width), dtype=np.uint8)
+    ids = rng.integers(37, size=total // width + 1)
+
+    def odd(size):
+        return np.zeros(size + 3, np.uint8)[3:]
+
+    gathered = _native.gather((source,), None, ids, None, [0, 1, len(ids)], odd)
+    assert np.array_equal(np.concatenate(gathered), source[ids])
+    assert np.array_equal(_native.stack([source[n] for n in ids], odd), source[ids])
+
+
+@pytest.mark.parametrize("quotas", [[2**61, 2**62 + 1], [10**18 + 7, 3 * 10**18]])
+def test_a_mix_too_large_for_64_bit_products_keeps_its_proportions(quotas):
+    positions = np.arange(4000) + sum(quotas) // 24 * 8
+    sources, places = _native.mix_places(1, quotas, positions)
+    for source, quota in enumerate(quotas):
+        own = places[sources == source]
+        assert (np.diff(own) == 1).all()
+        assert abs(int(own[0]) - int(positions[0]) * quota // sum(quotas)) <= 2
+
+
 def test_mapping_past_the_end_of_a_file_raises(tmp_path):
     (tmp_path / "short").write_bytes(b"abc")
     with (tmp_path / "short").open("rb") as file:

@@ -8,6 +8,7 @@ from support import Function, assert_same, on_each_executor, run_script
 from torch.utils import data as tud
 
 import feedline as fl
+from feedline.compat.torch import DataLoader
 
 X, Y = torch.arange(120.0).reshape(10, 3, 4), torch.arange(10)
 
@@ -26,6 +27,26 @@ X, Y = torch.arange(120.0).reshape(10, 3, 4), torch.arange(10)
 def test_pytorch_datasets_give_what_pytorchs_loader_gives(dataset):
     expected = [b if isinstance(b, dict) else tuple(b) for b in tud.DataLoader(dataset, 4)]
     assert_same(list(fl.Loader(dataset, 4, framework="torch")), expected)
+
+
+@pytest.mark.parametrize("make", [fl.Loader, DataLoader])
+def test_a_state_is_refused_by_another_subset(make):
+    def loader(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return make(torch.utils.data.random_split(range(50), [40, 10], generator)[0], 8)
+
+    loader(0).load_state_dict(loader(0).state_dict())
+    with pytest.raises(ValueError, match="subset .* in the state"):
+        loader(1).load_state_dict(loader(0).state_dict())
+
+
+def test_pytorchs_loader_and_sampler_are_answered_with_the_fix():
+    batches = torch.utils.data.DataLoader(range(8), 4)
+    with pytest.raises(TypeError, match=r"Pass its \.dataset"):
+        fl.Loader(batches, 2)
+    assert [batch.tolist() for batch in fl.Loader(batches, None)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    with pytest.raises(TypeError, match=r"fl\.Weighted\(sampler"):
+        fl.Loader(range(2), 2, order=torch.utils.data.WeightedRandomSampler([1, 2], 2))
 
 
 def test_tensors_of_any_dtype_cross_to_workers_and_back():

@@ -10,7 +10,7 @@ from feedline.datasets.base import Source
 from feedline.datasets.combine import as_source
 from feedline.datasets.documents import column_of, lengths_of
 from feedline.datasets.reading import Reading
-from feedline.datasets.scan import chunks, require_steady
+from feedline.datasets.scan import MIX, chunks, require_steady
 from feedline.datasets.streamed import origin_of
 from feedline.execute.tuning import Choice
 from feedline.habits import require_samples
@@ -71,7 +71,7 @@ def choose_plan(
 
 def _lengths(source: Source, budget: Budget) -> Ids:
     for node in source.walk():
-        if node.varies == "mix":  # Its rows move, so not even given lengths would hold.
+        if node.varies == MIX:  # Its rows move, so not even given lengths would hold.
             require_steady(node, "Budget")
     if source.blocks():
         checks.warn(f"A Budget joins rows from anywhere. {SCATTERED_READS}")

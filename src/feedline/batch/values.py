@@ -111,7 +111,10 @@ def padding_for(arrays: Sequence[Array], shape: Sequence[int], rule: Rule) -> by
 
 
 def unpadded(rule: Rule, one: tuple[int, ...], other: tuple[int, ...]) -> ValueError:
+    is_image = len(one) == 3 and 3 in (one[0], one[-1])
     return ValueError(
         f"{rule}: shapes {one} and {other} cannot be stacked without padding. Set a pad_value, "
         "as in collate=fl.Collate(pad_value=0), or stack=False to get a list"
+        + ". For images, give fl.vision.decode a size="
+        * is_image
     )

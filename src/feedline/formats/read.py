@@ -10,12 +10,14 @@ from feedline.formats import kinds
 from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 from feedline.formats.source import Files
+from feedline.habits import READ_HABITS, translating
 
 # Each format's module, whose `open_<format>` gives its reader.
 _MODULES = {"npy": "arrays", "npz": "arrays", "idx": "arrays", "tsv": "csv"}
 _NEED_ARROW = ("parquet", "arrow", "csv", "tsv", "jsonl")
 
 
+@translating(READ_HABITS)
 def read(
     path: Any,
     format: str | None = None,
