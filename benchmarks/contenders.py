@@ -28,6 +28,20 @@ def plain_loop(x: Any, y: Any, batch_size: int) -> Epoch:
     return epoch
 
 
+def memcpy(x: Any, y: Any, batch_size: int) -> Epoch:
+    """No loader: one thread copies rows in order, into a buffer that stays in its cache."""
+    out = np.empty_like(x[:batch_size])
+    spans = [slice(start, start + batch_size) for start in range(0, len(x), batch_size)]
+    copies = [(out[: len(x[span])], x[span], y[span]) for span in spans]
+
+    def epoch() -> Iterable[Any]:
+        for target, rows, labels in copies:
+            target[...] = rows
+            yield target, labels
+
+    return epoch
+
+
 def pytorch(
     data: Any, batch_size: int, workers: int, collate: Any = None, stand_in: bool = False
 ) -> Epoch:

@@ -5,11 +5,15 @@ import itertools
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+BUILD = Path(__file__).parent.parent / "build/benchmarks"
+RESULTS = BUILD / "results"
 
 
 def _locate(variable: str, default: str, package: str) -> Path:
@@ -49,7 +53,7 @@ def token_rows(count: int, most: int = 128) -> list[NDArray[np.int32]]:
 
 def made(name: str, make: Callable[[Path], object]) -> Path:
     """Generated files are kept in the build folder for the next run."""
-    path = Path(__file__).parent.parent / "build/benchmarks" / name
+    path = BUILD / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         make(partial := path.with_name(f"partial-{os.getpid()}"))
@@ -57,10 +61,12 @@ def made(name: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def parquet_file(rows: int = 2_000_000) -> Path:
+def parquet_file(scale: int) -> Path:
     """Random float32 columns, written with pyarrow's defaults."""
     import pyarrow as pa
     import pyarrow.parquet as pq
+
+    rows = 2_000_000 * scale
 
     def make(path: Path) -> None:
         rng = np.random.default_rng(0)
@@ -70,7 +76,9 @@ def parquet_file(rows: int = 2_000_000) -> Path:
     return made(f"{rows}.parquet", make)
 
 
-def json_lines_file(rows: int = 200_000) -> Path:
+def json_lines_file(scale: int) -> Path:
+    rows = 200_000 * scale
+
     def make(path: Path) -> None:
         texts = zip(range(rows), itertools.cycle(paragraphs()))
         records = ({"id": n, "label": len(text) % 10, "text": text} for n, text in texts)
@@ -80,14 +88,18 @@ def json_lines_file(rows: int = 200_000) -> Path:
     return made(f"{rows}.jsonl", make)
 
 
-def jpeg_folder(count: int = 2048) -> Path:
+def jpeg_folder(scale: int) -> Path:
     """The folder in IMAGES, or crops of photographs with the sizes and sampling of ImageNet."""
     if chosen := os.environ.get("IMAGES"):
         return Path(chosen)
-    folder = made(f"{count}-images", lambda path: _write_crops(path, count))
-    sizes = [path.stat().st_size for path in folder.glob("*/*")]
-    print(f"\nThe {len(sizes)} images average {np.mean(sizes) / 1000:.0f} KB")
-    return folder
+    folder = made("2048-images", lambda path: _write_crops(path, 2048))
+
+    def repeat(larger: Path) -> None:
+        for path, number in itertools.product(folder.glob("*/*"), range(scale)):
+            (larger / path.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, larger / path.parent.name / f"{number}-{path.name}")
+
+    return made(f"{2048 * scale}-images", repeat)
 
 
 def _write_crops(folder: Path, count: int) -> None:

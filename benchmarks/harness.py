@@ -1,140 +1,131 @@
-"""Times set-ups in turn, each in a process of its own, and checks that they do the same work."""
+"""Times set-ups in turn, and checks that they do the same work."""
 
 import contextlib
 import multiprocessing
+import re
 import statistics
 import time
-import zlib
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from contenders import Epoch
-from workloads import WORKLOADS
+import psutil
+from timing import Work, serve
+from workloads import MEMCPY, WORKLOADS
 
-_PAUSE_SECONDS = 0.15  # for the last contender's prefetching to come to rest
+_PAUSE_SECONDS = 0.1
+_WARM_UP_SECONDS = 1.5
 
-
-class Work(NamedTuple):
-    """What an epoch delivered, whatever its order."""
-
-    batch_sizes: tuple[int, ...]
-    dtypes: frozenset[tuple[str, ...]]
-    checksum: int
+Setup = tuple[str, str]
 
 
 class Result(NamedTuple):
+    loader: str
+    setting: str
     median: float
+    """In rows a second, like the next two."""
     lowest: float
     highest: float
+    cpu_per_row: float
+    peak_bytes: int
 
 
-def _as_array(field: Any) -> Any:
-    is_text = isinstance(field, list) and isinstance(field[0], str)
-    return np.asarray([zlib.crc32(text.encode()) for text in field] if is_text else field)
+class _Remote:
+    def __init__(self, workload: str, setup: Setup, data: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=serve, args=(workload, setup, theirs))
+        self._process.start()
+        theirs.close()
+        self._tree = psutil.Process(self._process.pid)
+        self._pipe.send(data)
+
+    def ask(self, method: str, argument: Any) -> Any:
+        self._pipe.send((method, argument))
+        answer = self._pipe.recv()
+        for _ in range(20):  # until its prefetching has come to rest
+            before = self._cpu_seconds()
+            time.sleep(_PAUSE_SECONDS)
+            if self._cpu_seconds() - before < _PAUSE_SECONDS / 4:
+                break
+        return answer
+
+    def peak_bytes(self, seconds: float) -> int:
+        """In a run of its own, as looking slows it. Shared pages count once, and files not."""
+        self._pipe.send(("run", seconds))
+        peak = 0
+        while not self._pipe.poll(0.02):
+            reports = self._each(lambda each: Path(f"/proc/{each.pid}/smaps_rollup").read_text())
+            sizes = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", "".join(reports))
+            peak = max(peak, 1024 * sum(map(int, sizes)))
+        self._pipe.recv()
+        return peak
+
+    def _cpu_seconds(self) -> float:
+        return sum(self._each(lambda each: sum(each.cpu_times()[:4])))
+
+    def _each(self, read: Any) -> list[Any]:
+        found = []
+        for process in self._tree, *self._tree.children(recursive=True):
+            with contextlib.suppress(OSError, psutil.NoSuchProcess):
+                found.append(read(process))
+        return found
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._pipe.send(None)
+        self._process.join(10)
+        self._process.kill()
 
 
-def _inspect(epoch: Epoch, augmented: bool) -> tuple[Work, list[int]]:
-    sizes, dtypes, rows = [], set(), []
-    for batch in epoch():
-        if isinstance(batch, dict):
-            batch = [batch[key] for key in sorted(batch)]
-        fields = list(map(_as_array, batch if isinstance(batch, list | tuple) else [batch]))
-        sizes.append(len(fields[0]))
-        dtypes.add(tuple(field.dtype.name for field in fields))
-        if augmented:  # Each loader draws its own crops, so only their shape can be compared.
-            rows += [zlib.crc32(f"{x.shape} {y.item()}".encode()) for x, y in zip(*fields)]
-        elif all(field.ndim == 1 for field in fields):
-            rows += map(zlib.crc32, np.stack(fields, axis=1))
-        else:  # Padding depends on a row's neighbours, so trailing zeros are left out.
-            rows += [
-                zlib.crc32(b"".join(field.tobytes().rstrip(b"\0") for field in row))
-                for row in zip(*fields)
-            ]
-    return Work(tuple(sorted(sizes)), frozenset(dtypes), sum(rows)), rows
+def _require_same(workload: str, setup: Setup, work: Work, expected: Work) -> None:
+    for name in WORKLOADS[workload].same:
+        if getattr(work, name) != getattr(expected, name):
+            raise SystemExit(f"{setup} did not deliver the same {name} as Feedline")
 
 
-def _epochs_per_second(epoch: Epoch, seconds: float) -> float:
-    epochs, began = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - began) < seconds:
-        for _ in epoch():
-            pass
-        epochs += 1
-    return epochs / elapsed
-
-
-def _agree(workload: str, one: Work, other: Work) -> bool:
-    return all(getattr(one, name) == getattr(other, name) for name in WORKLOADS[workload].same)
-
-
-def _serve(workload: str, setup: tuple[str, str], data: Any, pipe: Connection) -> None:
-    # PyTorch's workers are then forked, as they are in a program started by hand.
-    multiprocessing.set_start_method(None, force=True)
-    epoch = WORKLOADS[workload].setups[setup](data)
-    while seconds := pipe.recv():
-        pipe.send(_epochs_per_second(epoch, seconds))
-    if seconds is None:
-        return
-    (work, order), (again, next_order) = (
-        _inspect(epoch, WORKLOADS[workload].augmented) for _ in "12"
-    )
-    pipe.send(
-        work
-        if _agree(workload, work, again) and (order != next_order) == WORKLOADS[workload].shuffled
-        else None
-    )
-
-
-@contextlib.contextmanager
-def _contender(workload: str, setup: tuple[str, str], data: Any) -> Iterator[Connection]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(workload, setup, data, theirs))
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        ours.close()
-        process.join(10)
-        process.kill()
-
-
-def _ask(pipe: Connection, seconds: float) -> Any:
-    time.sleep(_PAUSE_SECONDS)
-    pipe.send(seconds)
-    return pipe.recv()
+def _inspected(workload: str, setup: Setup, remote: _Remote) -> Work:
+    work, again = remote.ask("inspect", True), remote.ask("inspect", True)
+    _require_same(workload, setup, again, work)
+    if (work.order != again.order) != (WORKLOADS[workload].shuffled and setup[0] != MEMCPY):
+        raise SystemExit(f"{setup} did not order its epochs as the workload asks")
+    return work
 
 
 def measure(
-    workload: str, setups: list[tuple[str, str]], repeats: int, seconds: float
-) -> dict[tuple[str, str], Result]:
-    """Rows per second. After a warm-up, a peer's settings far behind its best are left out."""
-    data = WORKLOADS[workload].load()
+    workload: str, setups: list[Setup], scale: int, repeats: int, seconds: float
+) -> list[Result]:
+    """Each loader at its best setting. Those far behind that after a warm-up are left out."""
+    data = WORKLOADS[workload].load(scale)
     with contextlib.ExitStack() as stack:
-        pipes, trial = {}, {}
+        remotes, trial, works = {}, {}, {}
         for setup in setups:
-            pipes[setup] = stack.enter_context(_contender(workload, setup, data))
-            _ask(pipes[setup], seconds)
-            trial[setup] = _ask(pipes[setup], seconds / 2)
-        rates: dict[tuple[str, str], list[float]] = {
+            remote = remotes[setup] = _Remote(workload, setup, data)
+            stack.callback(remote.close)
+            if scale > 1:  # Values are compared at the usual size. This also warms every row.
+                works[setup] = remote.ask("inspect", False)
+            trial[setup] = remote.ask("run", _WARM_UP_SECONDS)[0]
+            if sum(loader == setup[0] for loader, _ in setups) > 1:
+                trial[setup] = remote.ask("run", seconds / 2)[0]
+        runs: dict[Setup, list[tuple[float, float]]] = {
             setup: []
-            for setup, rate in trial.items()
-            if rate > 0.6 * max(other for each, other in trial.items() if each[0] == setup[0])
+            for setup, cost in trial.items()
+            if 0.6 * cost < min(other for each, other in trial.items() if each[0] == setup[0])
         }
         for _ in range(repeats):
-            for setup in rates:
-                rates[setup].append(_ask(pipes[setup], seconds))
-        works = {setup: _ask(pipes[setup], 0) for setup in rates}
-        for setup in pipes.keys() - rates.keys():
-            pipes[setup].send(None)
-    expected = works[setups[0]]
-    for setup, work in works.items():
-        if work is None or not _agree(workload, work, expected):
-            raise SystemExit(f"{setup} did not deliver the same work as {setups[0]}")
-    rows = sum(expected.batch_sizes)
-    return {
-        setup: Result(*(rows * f(each) for f in (statistics.median, min, max)))
-        for setup, each in rates.items()
-    }
+            for setup in runs:
+                runs[setup].append(remotes[setup].ask("run", seconds))
+        by_speed = sorted(runs, key=lambda setup: -statistics.median(t for t, _ in runs[setup]))
+        best = {setup[0]: setup for setup in (*runs, *by_speed)}
+        results = []
+        for setup in best.values():
+            peak = remotes[setup].peak_bytes(seconds)
+            if setup not in works:
+                works[setup] = _inspected(workload, setup, remotes[setup])
+            _require_same(workload, setup, works[setup], works[setups[0]])
+            rows = statistics.fmean(works[setup].batch_sizes)
+            rates = [rows / each for each, _ in runs[setup]]
+            cpu = statistics.median(each for _, each in runs[setup]) / rows
+            results.append(
+                Result(*setup, statistics.median(rates), min(rates), max(rates), cpu, peak)
+            )
+    return results

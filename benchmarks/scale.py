@@ -2,10 +2,13 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -14,9 +17,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import contenders
 import corpora
 import numpy as np
 import token_contenders
+from corpora import RESULTS
 from user_datasets import LargeImages, Rows
 
 import feedline as fl
@@ -144,6 +149,47 @@ def overlap() -> str:
     return "\n".join(lines)
 
 
+def epoch_ends() -> str:
+    """Steps of 1 ms that wait, as for a GPU, over 1,000 epochs of 100 rows."""
+    data, lines = Rows(*(column[:100] for column in corpora.fashion_mnist())), []
+    loaders = {
+        "the default": fl.Loader(data, 32, shuffle=True),
+        "2 workers": fl.Loader(data, 32, shuffle=True, workers=2),
+        "PyTorch with 0 workers": contenders.pytorch(data, 32, 0).__self__,
+    }
+    waits: dict[str, list[float]] = {name: [] for name in loaders}
+    for _, (name, loader) in itertools.product(range(10), loaders.items()):
+        for _ in range(100):
+            waited, began = 0.0, time.perf_counter()
+            for _ in loader:
+                waited += time.perf_counter() - began
+                time.sleep(0.001)
+                began = time.perf_counter()
+            waits[name].append((waited + time.perf_counter() - began) * 1e3)
+    for name, each in waits.items():
+        median, rare = np.percentile(each, [50, 99])
+        lines.append(f"{name} {median:.2f} ms ({rare:.2f} at the 99th percentile)")
+    return (
+        "| All the waiting in an epoch of 100 rows, over 1,000 epochs with steps of 1 ms "
+        f"| {'; '.join(lines)} | no stall |"
+    )
+
+
+def importing() -> str:
+    def seconds(statement: str) -> float:
+        timed = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        return float(subprocess.check_output([sys.executable, "-c", timed]))
+
+    statements = "import numpy", "import feedline", "from feedline import Loader"
+    times = [list(map(seconds, statements)) for _ in range(21)]
+    numpy, bare, loader = map(statistics.median, zip(*times))
+    return (
+        f"| `import feedline`, against {numpy * 1e3:.0f} ms for `import numpy` "
+        f"| {bare / numpy:.2f}x, as names load on first use; {loader / numpy:.2f}x with `Loader` "
+        "and NumPy | at most 1.5x |"
+    )
+
+
 def _medians(*cases: Callable[[], object]) -> list[float]:
     """Microseconds for each, taking turns."""
     times = [[timeit.timeit(case, number=1) * 1e6 for case in cases] for _ in range(100)]
@@ -218,20 +264,29 @@ def cost_of_stats() -> str:
     return f"| The counting behind `stats()`, arrays at batch 32 | {share:.2%} | under 2% |"
 
 
-def in_fresh_process(function: Callable[..., str], *arguments: Any) -> None:
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        print(pool.submit(function, *arguments).result(), flush=True)
+def main() -> None:
+    lines = ["| Case | Measured | Target |\n| --- | --- | --- |"]
+    for case in (
+        importing,
+        epoch_ends,
+        huge_orders,
+        many_epochs,
+        functools.partial(shared_array, False),
+        functools.partial(shared_array, True),
+        endless_stream,
+        overlap,
+        token_batches,
+        many_ranks,
+        cost_of_stats,
+    ):
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
+            lines.append(pool.submit(case).result())
+        print(lines[-1], flush=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / "scale.md").write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":
-    print("\n### Scale\n\n| Case | Measured | Target |\n| --- | --- | --- |")
-    in_fresh_process(huge_orders)
-    in_fresh_process(many_epochs)
-    in_fresh_process(shared_array, False)
-    in_fresh_process(shared_array, True)
-    in_fresh_process(endless_stream)
-    in_fresh_process(overlap)
-    in_fresh_process(token_batches)
-    in_fresh_process(many_ranks)
-    in_fresh_process(cost_of_stats)
+    main()

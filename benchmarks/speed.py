@@ -1,39 +1,25 @@
-"""Prints each workload's throughput beside its peers', as Markdown."""
+"""Measures each workload beside its peers, then again at ten times its size."""
 
 import argparse
 import importlib.metadata
-import os
+import json
 import platform
 
-from harness import Result, measure
-from workloads import FEEDLINE, FIXED, STAND_IN, WORKLOADS
+import report
+from corpora import RESULTS
+from harness import measure
+from workloads import FEEDLINE, STAND_IN, WORKLOADS
 
 PACKAGES = {
-    *("feedline", "numpy", "pyarrow", "pillow", "torch", "torchvision"),
+    *("numpy", "pyarrow", "pillow", "torch", "torchvision"),
     *("grain", "mlx-data", "paddlepaddle", "nvidia-dali-cuda120"),
 }
 
 
-def report(name: str, results: dict[tuple[str, str], Result]) -> None:
-    workload = WORKLOADS[name]
-    best: dict[str, tuple[str, Result]] = {}
-    for (loader, setting), result in results.items():
-        if loader not in best or result.median > best[loader][1].median:
-            best[loader] = setting, result
-    print(f"\n### {workload.title}\n")
-    print("| Loader | Best setting | Rows/s | Range | Feedline's ratio | Target |")
-    print("| --- | --- | ---: | ---: | ---: | --- |")
-    for loader, (setting, result) in best.items():
-        ratio = best[FEEDLINE][1].median / result.median
-        target = 0.9 if loader == FIXED else workload.targets.get(loader)
-        shown = "" if loader.startswith(FEEDLINE) else f"{ratio:.2f}x"
-        if loader == STAND_IN and "PyTorch" in best:
-            ratio = result.median / best["PyTorch"][1].median
-            shown = f"{ratio:.2f}x PyTorch"
-        verdict = f"{target}x, {'met' if ratio >= target else 'MISSED'}" if target else ""
-        spread = f"{result.lowest:,.0f} to {result.highest:,.0f}"
-        cells = loader, setting, f"{result.median:,.0f}", spread, shown, verdict
-        print(f"| {' | '.join(cells)} |", flush=True)
+def versions() -> list[str]:
+    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+    found = [f"{name} {installed[name]}" for name in sorted(PACKAGES & set(installed))]
+    return [f"Python {platform.python_version()}", *found]
 
 
 def main() -> None:
@@ -43,19 +29,27 @@ def main() -> None:
         nargs="*",
         help=f"of {', '.join(WORKLOADS)}; by default all but those of images",
     )
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=1.5, help="the least length of one repeat")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.0, help="the least length of one repeat")
     parser.add_argument("--without", nargs="*", default=[], help="peers to leave out")
+    parser.add_argument("--quick", action="store_true", help="leave out the larger size")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {unknown.pop()}")
-    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
-    versions = ", ".join(f"{name} {installed[name]}" for name in sorted(PACKAGES & set(installed)))
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
-    print(versions)
+    RESULTS.mkdir(parents=True, exist_ok=True)
     for name in arguments.workloads or [n for n, each in WORKLOADS.items() if not each.augmented]:
-        setups = [s for s in WORKLOADS[name].setups if s[0] not in arguments.without]
-        report(name, measure(name, setups, arguments.repeats, arguments.seconds))
+        workload = WORKLOADS[name]
+        setups = [setup for setup in workload.setups if setup[0] not in arguments.without]
+        usual, larger = measure(name, setups, 1, arguments.repeats, arguments.seconds), []
+        print(report.table(name, usual), flush=True)
+        if not arguments.quick:
+            rivals = {*workload.targets, *workload.aims} - {STAND_IN}
+            closest = sorted((r for r in usual if r.loader in rivals), key=lambda r: r.median)[-1:]
+            setups = [r[:2] for r in usual if r.loader == FEEDLINE or r in closest]
+            larger = measure(name, setups, 10, min(arguments.repeats, 3), arguments.seconds)
+            print(report.larger_table({name: larger}), flush=True)
+        saved = {"versions": versions(), "usual": usual, "larger": larger}
+        (RESULTS / f"{name}.json").write_text(json.dumps(saved))
 
 
 if __name__ == "__main__":

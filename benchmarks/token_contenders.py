@@ -10,28 +10,34 @@ from contenders import Epoch
 
 import feedline as fl
 
-LENGTH, ROWS = 2048, 2048
+LENGTH, ROWS, DOCUMENTS = 2048, 2048, 80_000
 WEIGHTS = (0.6, 0.3, 0.1)
 
 
-def three_sources() -> list[fl.Ragged]:
-    rows = corpora.token_rows(240_000, LENGTH)
-    return [fl.Ragged.from_list(rows[start : start + 80_000]) for start in (0, 80_000, 160_000)]
+def three_sources(scale: int = 1) -> list[fl.Ragged]:
+    rows = corpora.token_rows(3 * DOCUMENTS, LENGTH)
+    starts = range(0, len(rows), DOCUMENTS)
+    return [fl.Ragged.from_list(rows[start : start + DOCUMENTS] * scale) for start in starts]
+
+
+def _epoch_size(texts: list[fl.Ragged]) -> int:
+    return ROWS * len(texts[0]) // DOCUMENTS
 
 
 def mixed(texts: list[fl.Ragged]) -> Any:
-    folder = corpora.made("tokens", lambda path: path.mkdir())
+    folder = corpora.made(f"{len(texts[0])}-tokens", lambda path: path.mkdir())
     packed = {
         str(n): fl.arrays(text).cache(folder / f"{n}.cache").pack(LENGTH)
         for n, text in enumerate(texts)
     }
-    return fl.mix(packed, dict(zip(packed, WEIGHTS)), ROWS)
+    return fl.mix(packed, dict(zip(packed, WEIGHTS)), _epoch_size(texts))
 
 
-def copying(batch_size: int) -> Epoch:
+def copying(texts: list[fl.Ragged], batch_size: int) -> Epoch:
     """No loader: finished batches, copied into one reused buffer."""
     rng = np.random.default_rng(0)
-    finished = rng.integers(0, 2**31, (ROWS // batch_size, 3, batch_size, LENGTH), np.int32)
+    shape = _epoch_size(texts) // batch_size, 3, batch_size, LENGTH
+    finished = rng.integers(0, 2**31, shape, np.int32)
     out = np.empty_like(finished[0])
     fields = tuple(out)
 
@@ -71,4 +77,4 @@ def grain(texts: list[fl.Ragged], batch_size: int, mode: str) -> Epoch:
     if mode == "2 processes":
         batches = batches.mp_prefetch(grain.MultiprocessingOptions(2, per_worker_buffer_size=2))
     iterator = iter(batches)
-    return lambda: itertools.islice(iterator, ROWS // batch_size)
+    return lambda: itertools.islice(iterator, _epoch_size(texts) // batch_size)

@@ -18,22 +18,23 @@ class Rows:
 
 
 class LargeImages:
-    def __init__(self) -> None:
+    def __init__(self, scale: int = 1) -> None:
+        self.scale = scale
         self.base = np.random.default_rng(0).random((3, 224, 224), np.float32)
 
     def __len__(self) -> int:
-        return 4096
+        return 4096 * self.scale
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         return self.base + index, index
 
 
 class PurePython:
-    def __init__(self, iterations: int) -> None:
-        self.iterations = iterations
+    def __init__(self, iterations: int, scale: int = 1) -> None:
+        self.iterations, self.scale = iterations, scale
 
     def __len__(self) -> int:
-        return 8192
+        return 8192 * self.scale
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         total = 0
@@ -43,8 +44,8 @@ class PurePython:
 
 
 class SmallSamples:
-    def __init__(self) -> None:
-        self.x = np.random.default_rng(0).random((64_000, 16), np.float32)
+    def __init__(self, scale: int = 1) -> None:
+        self.x = np.random.default_rng(0).random((64_000 * scale, 16), np.float32)
 
     def read(self, first: int = 0, step: int = 1) -> Iterator[tuple[Any, int]]:
         for index in range(first, len(self.x), step):

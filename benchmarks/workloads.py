@@ -3,7 +3,7 @@
 import functools
 import itertools
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import contenders
@@ -19,6 +19,8 @@ from feedline.compat.chainer import concat_examples
 
 FEEDLINE = "Feedline"
 FIXED, STAND_IN = "fixed settings", "Feedline's DataLoader"
+MEMCPY, BARE, COPYING, PLAIN_RAGGED = "memcpy", "no loader", "copying the output", "plain batches"
+NOT_PEERS = {FIXED, MEMCPY, BARE, COPYING, PLAIN_RAGGED}
 FIXED_SETTINGS: dict[str, dict[str, Any]] = {
     "inline": {"workers": 0},
     "2 threads": {"executor": "thread", "workers": 2},
@@ -32,12 +34,18 @@ Setups = dict[tuple[str, str], Callable[[Any], Epoch]]
 
 
 class Workload(NamedTuple):
+    label: str
     title: str
-    load: Callable[[], Any]
+    load: Callable[[int], Any]
+    """Gives the data, at that many times its usual size."""
     setups: Setups
     targets: dict[str, float]
+    aims: Mapping[str, float] = {}
+    """Near what the machine allows."""
     shuffled: bool = True
     augmented: bool = False
+    opens: bool = False
+    """Whether each epoch opens the data, so that only whole ones can be timed."""
     same: tuple[str, ...] = ("batch_sizes", "dtypes", "checksum")
     """What all set-ups must agree on."""
 
@@ -69,8 +77,12 @@ def _map_style_peers(size: int) -> Setups:
     }
 
 
-def _fashion() -> Rows:
-    return Rows(*corpora.fashion_mnist())
+def _fashion(scale: int) -> Rows:
+    return Rows(*(np.concatenate([column] * scale) for column in corpora.fashion_mnist()))
+
+
+def _token_rows(scale: int) -> list[Any]:
+    return corpora.token_rows(200_000) * scale
 
 
 def _arrays(size: int) -> Workload:
@@ -82,8 +94,10 @@ def _arrays(size: int) -> Workload:
         ("plain loop", "x[ids], y[ids]"): lambda data: contenders.plain_loop(data.x, data.y, size),
         **_map_style_peers(size),
         **_each("mlx-data", MLX_MODES, mlx),
+        (MEMCPY, "in order, one buffer"): lambda data: contenders.memcpy(data.x, data.y, size),
     }
-    return Workload(f"Fashion-MNIST arrays, batch {size}", _fashion, setups, {"plain loop": 1.2})
+    label, title = f"Arrays, batch {size}", f"Fashion-MNIST arrays, batch {size}"
+    return Workload(label, title, _fashion, setups, {"plain loop": 1.2}, {MEMCPY: 0.8})
 
 
 def _ragged(size: int) -> Workload:
@@ -99,17 +113,26 @@ def _ragged(size: int) -> Workload:
         ),
     }
     title = f"200k ragged token rows, padded, batch {size}"
-    return Workload(title, lambda: corpora.token_rows(200_000), setups, {"mlx-data": 2})
+    return Workload("Ragged, padded", title, _token_rows, setups, {"mlx-data": 2}, {"mlx-data": 4})
 
 
-def _user(title: str, load: Callable[[], Any], size: int, target: float) -> Workload:
+def _user(label: str, title: str, load: Callable[[int], Any], size: int, target: float) -> Workload:
     setups = {
         **_feedline(lambda data: data, size),
         **_map_style_peers(size),
         **_each("mlx-data", MLX_MODES, lambda data, m: contenders.mlx_from_getitem(data, size, m)),
         **_each(STAND_IN, (0, 2), lambda data, n: contenders.pytorch(data, size, n, stand_in=True)),
     }
-    return Workload(f"{title}, batch {size}", load, setups, {"PyTorch": target, STAND_IN: 2.5})
+    targets = {"PyTorch": target, STAND_IN: 2.5}
+    return Workload(label, f"{title}, batch {size}", load, setups, targets, {"PyTorch": 5})
+
+
+def _tiny(size: int) -> Workload:
+    def load(scale: int) -> Rows:
+        return Rows(*(column[: 100 * scale] for column in corpora.fashion_mnist()))
+
+    workload = _user("100 rows", "`__getitem__` of 100 rows, epoch after epoch", load, size, 1)
+    return workload._replace(targets={}, aims={"PyTorch": 1})
 
 
 def _tensor_dataset(size: int) -> Workload:
@@ -123,16 +146,15 @@ def _tensor_dataset(size: int) -> Workload:
         (FEEDLINE, "DataLoader, 0 workers"): lambda data: setup(data, 0, True),
         **_each("PyTorch", (0, 2), lambda data, workers: setup(data, workers, False)),
     }
-    return Workload(
-        f"A TensorDataset of Fashion-MNIST, batch {size}", _fashion, setups, {"PyTorch": 10}
-    )
+    title = f"A `TensorDataset` of Fashion-MNIST, batch {size}"
+    return Workload("TensorDataset", title, _fashion, setups, {"PyTorch": 10})
 
 
 def _pure_python(size: int) -> Workload:
-    workload = _user("__getitem__ of 100 us of pure Python", _100_microseconds, size, 1.5)
-    del workload.targets[STAND_IN]
-    workload.setups["the limit", "2 bare processes"] = lambda data: contenders.bare(data, size)
-    return workload
+    title = "`__getitem__` of 100 us of pure Python"
+    workload = _user("Pure Python", title, _100_microseconds, size, 1.5)
+    workload.setups[BARE, "2 bare processes"] = lambda data: contenders.bare(data, size)
+    return workload._replace(targets={"PyTorch": 1.5}, aims={BARE: 0.9})
 
 
 def _generator(size: int) -> Workload:
@@ -145,13 +167,13 @@ def _generator(size: int) -> Workload:
         **_each("Paddle", ("samples", "sample lists"), lambda d, m: contenders.paddle(d, size, m)),
         ("Feedline's PyReader", "samples"): lambda d: contenders.paddle(d, size, "samples", True),
     }
-    title = f"A generator of small samples, batch {size}"
-    return Workload(title, SmallSamples, setups, {"PyTorch": 3, "Paddle": 3}, shuffled=False)
+    title, targets = f"A generator of small samples, batch {size}", {"PyTorch": 3, "Paddle": 3}
+    return Workload("Generator", title, SmallSamples, setups, targets, shuffled=False)
 
 
 def _concat_examples(size: int) -> Workload:
-    def load() -> list[Any]:
-        examples = [(row, len(row)) for row in corpora.token_rows(20_000)]
+    def load(scale: int) -> list[Any]:
+        examples = [(row, len(row)) for row in corpora.token_rows(20_000 * scale)]
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
     def with_numpy(examples: list[Any]) -> Any:
@@ -165,8 +187,8 @@ def _concat_examples(size: int) -> Workload:
         (FEEDLINE, "concat_examples"): over(lambda batch: concat_examples(batch, padding=0)),
         ("NumPy", "stack-and-pad loop"): over(with_numpy),
     }
-    title = f"concat_examples of ragged tokens and a label, batch {size}"
-    return Workload(title, load, setups, {"NumPy": 2}, shuffled=False)
+    title = f"`concat_examples` of ragged tokens and a label, batch {size}"
+    return Workload("concat_examples", title, load, setups, {"NumPy": 2}, shuffled=False)
 
 
 def _jpeg(size: int, normalised: bool) -> Workload:
@@ -174,14 +196,20 @@ def _jpeg(size: int, normalised: bool) -> Workload:
     if normalised:
         peer = "PyTorch with Pillow"
         setups |= _each(peer, (0, 2), lambda folder, n: files.pillow_images(folder, size, n))
-        title, targets = "normalised to float32 CHW", {peer: 3.0}
+        label, title, targets, aims = (
+            "JPEG to float32",
+            "normalised to float32 CHW",
+            {peer: 3.0},
+            {},
+        )
     else:
         setups |= _each("mlx-data", MLX_MODES, lambda folder, m: files.mlx_images(folder, size, m))
         setups |= _each("DALI on CPU", (2, 3), lambda folder, n: files.dali_images(folder, size, n))
         setups |= _each("torchvision", (0, 2), lambda f, n: files.torchvision_images(f, size, n))
-        title, targets = "uint8", dict.fromkeys(("mlx-data", "DALI on CPU", "torchvision"), 1.4)
+        label, title, peers = "JPEG", "uint8", ("mlx-data", "DALI on CPU", "torchvision")
+        targets, aims = dict.fromkeys(peers, 1.4), dict.fromkeys(peers, 1.7)
     title = f"JPEG folder, random resized crop to 224 and flip, {title}, batch {size}"
-    return Workload(title, corpora.jpeg_folder, setups, targets, augmented=True)
+    return Workload(label, title, corpora.jpeg_folder, setups, targets, aims, augmented=True)
 
 
 def _parquet(size: int) -> Workload:
@@ -195,7 +223,7 @@ def _parquet(size: int) -> Workload:
         **_each(peer, ("by column", "as one matrix"), lambda p, m: files.read_table(p, size, m)),
     }
     title = f"Parquet, 2M rows of 20 numeric columns, opening included, batch {size}"
-    return Workload(title, corpora.parquet_file, setups, {peer: 1.3})
+    return Workload("Parquet", title, corpora.parquet_file, setups, {peer: 1.3}, opens=True)
 
 
 def _json_lines(size: int) -> Workload:
@@ -204,18 +232,18 @@ def _json_lines(size: int) -> Workload:
         **_each("PyTorch", (0, 2), lambda p, n: contenders.pytorch(files.JsonLines(p), size, n)),
     }
     title = f"JSON Lines, 200k records of text, index built, batch {size}"
-    return Workload(title, corpora.json_lines_file, setups, {"PyTorch": 2})
+    return Workload("JSON Lines", title, corpora.json_lines_file, setups, {"PyTorch": 2})
 
 
 def _packed(size: int) -> Workload:
     setups = {
         **_feedline(tokens.mixed, size),
-        ("copying the output", "np.copyto"): lambda texts: tokens.copying(size),
+        (COPYING, "np.copyto"): lambda texts: tokens.copying(texts, size),
         **_each("Grain", GRAIN_MODES, lambda texts, mode: tokens.grain(texts, size, mode)),
     }
     title = f"Rows of 2,048 packed from cached tokens, mixed from 3 sources, batch {size}"
-    targets = {"Grain": 10, "copying the output": 0.33}
-    return Workload(title, tokens.three_sources, setups, targets, same=("batch_sizes", "dtypes"))
+    targets, same = {"Grain": 10, COPYING: 0.33}, ("batch_sizes", "dtypes")
+    return Workload("Packed and mixed", title, tokens.three_sources, setups, targets, same=same)
 
 
 def _budget(limit: int) -> Workload:
@@ -224,27 +252,26 @@ def _budget(limit: int) -> Workload:
 
     setups = {
         (FEEDLINE, "Budget"): lambda rows: setup(rows, fl.Budget(limit, list(map(len, rows)))),
-        ("the plain ragged path", "batch 64"): lambda rows: setup(rows, 64),
+        (PLAIN_RAGGED, "batch 64"): lambda rows: setup(rows, 64),
     }
-    title, targets = f"200k ragged token rows, Budget({limit})", {"the plain ragged path": 0.5}
-    return Workload(
-        title, lambda: corpora.token_rows(200_000), setups, targets, same=("dtypes", "checksum")
-    )
+    title, targets = f"200k ragged token rows, `Budget({limit})`", {PLAIN_RAGGED: 0.5}
+    return Workload("Budget", title, _token_rows, setups, targets, same=("dtypes", "checksum"))
 
 
-def _100_microseconds() -> PurePython:
+def _100_microseconds(scale: int) -> PurePython:
     trial = PurePython(2000)
     seconds = min(timeit.repeat(lambda: trial[4000], number=50, repeat=9)) / 50
-    return PurePython(round(trial.iterations * 100e-6 / seconds))
+    return PurePython(round(trial.iterations * 100e-6 / seconds), scale)
 
 
 WORKLOADS = {
     "arrays32": _arrays(32),
     "arrays256": _arrays(256),
     "ragged": _ragged(64),
-    "light": _user("__getitem__ of (x[i], y[i])", _fashion, 32, 3),
-    "large": _user("__getitem__ computing 3x224x224 float32", LargeImages, 64, 3.5),
+    "light": _user("Light samples", "`__getitem__` of `(x[i], y[i])`", _fashion, 32, 3),
+    "large": _user("Large samples", "`__getitem__` of 3x224x224 float32", LargeImages, 64, 3.5),
     "python": _pure_python(32),
+    "tiny": _tiny(32),
     "tensors": _tensor_dataset(32),
     "generator": _generator(32),
     "concat": _concat_examples(32),
