@@ -3,10 +3,12 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 EXTRAS_test := [tables,images,remote,cluster]
 EXTRAS_bench := [tables,images]
 EXTRAS_bench-images := [images]
+CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
+	state stream_columns stream_state streams
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sanitize bench bench-images clean
+.PHONY: demo test test-core test-install sanitize bench bench-images bench-page clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -16,8 +18,17 @@ test: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest $(or $(ARGS),-n 2 --dist worksteal)
-	$(if $(ARGS),,$(MAKE) sanitize)
+	.venv-test/bin/pytest $(or $(ARGS),-n 3 --dist worksteal)
+	$(if $(ARGS),,$(MAKE) -j 2 sanitize test-install FROM=wheel)
+
+# What needs no extra and no framework, for another interpreter: make test-core PYTHON=python3.13
+test-core:
+	rm -rf .venv-core
+	$(MAKE) .venv-core/installed
+	.venv-core/bin/pytest -n 3 --dist worksteal $(CORE:%=tests/test_%.py)
+
+test-install: .venv-test/installed
+	.venv-test/bin/python tests/installed.py $(FROM)
 
 # A second build of the kernels, in a folder that comes first on the path. CPython leaks by design.
 sanitize: .venv-test/installed
@@ -33,6 +44,9 @@ bench: .venv-bench/installed
 # torchvision needs another build of PyTorch, of several GB.
 bench-images: .venv-bench-images/installed
 	.venv-bench-images/bin/python benchmarks/speed.py jpeg jpeg-float $(ARGS)
+
+bench-page: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/report.py
 
 # Each target has its own venv, holding the dependency group of the same name.
 .venv-%/installed: $(SOURCES)

@@ -23,6 +23,10 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    if page.name == "README.md":
+        write(tmp_path / "houses.csv", "rooms,area,price\n3,71.5,210\n2,,150\n")
+        for number in range(10):
+            write(tmp_path / f"photos/{number % 2}/{number}.jpg", encoded(skimage.data.chelsea()))
     run_script(tmp_path, examples(page), env={"PYTHONWARNINGS": "error::UserWarning"})
 
 

@@ -12,6 +12,7 @@ class BatchSize(int):
     """How many examples to take from the stream."""
 
     def size(self) -> int:
+        """The same number, as LibTorch asks for it."""
         return int(self)
 
 
@@ -37,6 +38,7 @@ class StreamSampler:
         return size
 
     def reset(self, new_size: int | None = None) -> None:
+        """Begins another epoch, of `new_size` examples if that is given."""
         if new_size is not None:
             self._epoch_size = checks.whole("new_size", new_size)
         self._retrieved = 0
@@ -46,6 +48,7 @@ class StreamSampler:
         archive[_KEY] = self._retrieved
 
     def load(self, archive: Mapping[str, Any]) -> None:
+        """Goes on from the count that `save` wrote."""
         if _KEY not in archive:
             raise ValueError(f"the archive has no {_KEY!r}, so no StreamSampler saved it")
         self._retrieved = checks.whole(_KEY, archive[_KEY])
