@@ -283,9 +283,7 @@ class _Runner:
         if self._step.ready_batches:
             (ready,) = samples_of(source.take(rows))
             return ready
-        if hasattr(source, "for_collate_function"):
-            return source.for_collate_function(rows)
-        return list(samples_of(source.take(rows)))
+        return source.for_collate_function(rows)
 
 
 def _timed(samples: Iterator[Any], seconds: list[float]) -> Iterator[Any]:

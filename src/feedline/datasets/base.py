@@ -3,8 +3,9 @@
 import abc
 import copy
 from collections.abc import Iterator
+from typing import Any
 
-from feedline.batch.columns import Columns
+from feedline.batch.columns import Columns, samples_of
 from feedline.plan.blocks import Blocks
 from feedline.plan.task import Rows
 
@@ -33,6 +34,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def describe(self) -> str:
         """The structure, as saved states record it. Never code, and never to be reworded."""
+
+    def for_collate_function(self, rows: Rows) -> Any:
+        """What a function of the user's is given to collate."""
+        return list(samples_of(self.take(rows)))
 
     def __len__(self) -> int:
         for each, before in zip(self.inputs, self._input_lengths):

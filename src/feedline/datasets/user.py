@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline import checks
-from feedline.batch.columns import Columns, samples_of
+from feedline.batch.columns import Columns
 from feedline.batch.compare import checksum
 from feedline.datasets.base import Source
 from feedline.execute.context import current
@@ -87,7 +87,7 @@ class UserSource(Source):
         data = self.data
         if _reads_batches(data) and not hasattr(data, "set_epoch"):
             return _get_items(data, rows.ids.tolist())
-        return list(samples_of(self.take(rows)))
+        return super().for_collate_function(rows)
 
 
 def subset_rows(data: Any) -> str | None:
