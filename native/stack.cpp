@@ -195,6 +195,17 @@ bool is_simple(PyObject* sample, int depth) {
   return PyArray_CheckExact(sample) || PyArray_IsAnyScalar(sample);
 }
 
+// Of two dicts of one size, the first of which has text for keys.
+bool same_keys_in_order(PyObject* first, PyObject* other) {
+  PyObject *key, *other_key;
+  for (Py_ssize_t at = 0, other_at = 0; PyDict_Next(first, &at, &key, nullptr);) {
+    if (!PyDict_Next(other, &other_at, &other_key, nullptr)) return false;
+    if (key != other_key && !(PyUnicode_CheckExact(other_key) && PyUnicode_Compare(key, other_key) == 0))
+      return false;
+  }
+  return true;
+}
+
 struct Output {
   nb::handle alloc, padding;
 };
@@ -225,6 +236,8 @@ nb::object stack_level(const nb::tuple& samples, const Output& output) {
     }
     return frozen(fields);
   }
+  for (nb::handle sample : samples)
+    if (!same_keys_in_order(first, sample.ptr())) return nb::none();
   nb::dict fields;
   for (nb::handle key : nb::borrow<nb::dict>(first).keys()) {
     nb::object field = stack_field(

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -330,3 +331,17 @@ def test_an_unsharded_loader_in_a_job_warns(monkeypatch):
     DataLoader(TENSORS, sampler=torch_data.DistributedSampler(TENSORS, 2, 0))
     with pytest.warns(UserWarning, match="DistributedSampler"):
         DataLoader(TENSORS, shuffle=True)
+
+
+def test_with_a_worker_init_fn_workers_take_batches_in_turn():
+    class Uneven:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            time.sleep(0.01 * (index % 4 == 0))
+            return torch.utils.data.get_worker_info().id
+
+    loader = DataLoader(Uneven(), num_workers=2, worker_init_fn=int)
+    assert [int(batch) for batch in loader] == [0, 1] * 20
+    loader.close()

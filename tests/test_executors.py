@@ -317,3 +317,12 @@ def test_a_scripts_cached_functions_properties_and_wrappers_reach_workers(tmp_pa
         print(fl.Loader(Wrapper(Data()), 4, executor="process", workers=1).peek())
     """
     assert run_script(tmp_path, script).stdout == "[100 101 103 106]\n"
+
+
+def test_all_workers_share_rows_that_have_become_costly():
+    def sample(index):
+        time.sleep(0.02 * (index >= 1030))
+        return fl.worker_info().id
+
+    with fl.Loader(Function(1130, sample), 1, executor="process", workers=3) as loader:
+        assert set(flat(loader)[1050:1100]) == {0, 1, 2}

@@ -19,6 +19,7 @@ RECORDS = [
     lambda n: {"x": np.full((2, 2), n), "more": (n, {"y": np.float16(n)})},
     lambda n: {"x": np.full((2, 2), n), "more": (str(n), {"y": [n]})},
     lambda n: [n, n + 1],
+    lambda n: {"x": n, "more": (n, n)} if n % 7 else {"more": (n, n), "x": n},
 ]
 OPTIONS = [
     {"pad_value": 0},
@@ -60,6 +61,23 @@ def test_batches_are_those_of_the_records_themselves(
             assert actual is expected
             break
         assert_same(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pad_to": 4, "pad_value": 0, "fields": {"x": fl.Field(shape=(1,))}},
+        {"fields": {"box": fl.Field(stack=False, lengths="n")}},
+    ],
+)
+@pytest.mark.parametrize("odd", [[], [3, 20, 45]])
+def test_field_options_and_key_order_hold(options, odd):
+    records = [{"x": n, "box": (n, n)} for n in range(400)]
+    for n in odd:
+        records[8 * n] = dict(reversed(records[8 * n].items()))
+    collate = fl.Collate(**options)
+    batches = list(fl.Loader(fl.stream(lambda: records), 8, collate=collate))
+    assert_same(batches, [collate(records[n : n + 8]) for n in range(0, 400, 8)])
 
 
 @on_each_executor

@@ -7,7 +7,7 @@ import reprlib
 import sys
 import warnings
 from collections.abc import Callable, Collection
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -71,18 +71,18 @@ def function_or_none(name: str, value: Any, *parameters: str) -> Callable[..., A
     """Also checks that it takes these parameters, since in a worker that would fail far later."""
     if value is None:
         return None
-    try:
-        signature = inspect.signature(function(name, value), follow_wrapped=False)
-    except ValueError:  # as for many built-in functions
-        return function(name, value)
-    try:
-        signature.bind(*parameters)
-    except TypeError:
-        hint = f". Pass {value.__name__}(...), not the class" if isinstance(value, type) else ""
-        raise TypeError(
-            f"{name} is called as fn({', '.join(parameters)}), "
-            f"which {name_of(value)} does not take{hint}"
-        ) from None
+    # The signatures that other objects claim are not always true.
+    if type(value) in (FunctionType, MethodType, type):
+        try:
+            inspect.signature(value, follow_wrapped=False).bind(*parameters)
+        except ValueError:  # Many built-in classes have none.
+            pass
+        except TypeError:
+            hint = f". Pass {value.__name__}(...), not the class" if type(value) is type else ""
+            raise TypeError(
+                f"{name} is called as fn({', '.join(parameters)}), "
+                f"which {name_of(value)} does not take{hint}"
+            ) from None
     return function(name, value)
 
 

@@ -1,6 +1,7 @@
 """The ring of tasks in flight. It gives them back in order, and outlives a change of executor."""
 
 import collections
+import math
 import os
 import time
 from typing import Any
@@ -137,9 +138,14 @@ class Pipeline:
         if outcome.error is None:
             self._run = next_run(self._run, outcome)
             if done < len(task):
-                rest = task.part(done, len(task))
-                self._ring.appendleft((rest, executor.submit(rest)))
+                self._resubmit(task, done, executor)
         return task, outcome
+
+    def _resubmit(self, task: Task, done: int, executor: Executor) -> None:
+        """The rest of a task that proved too costly, shared among the workers."""
+        size = max(self._run, math.ceil((len(task) - done) / max(executor.workers, 1)))
+        parts = [task.part(at, min(at + size, len(task))) for at in range(done, len(task), size)]
+        self._ring.extendleft(reversed([(part, executor.submit(part)) for part in parts]))
 
     def _up_to_halt(self, task: Task, halt: Marker, halted: Outcome, executor: Executor) -> Outcome:
         """Makes the batches before the one at fault again, so that the error has its own step."""
@@ -159,6 +165,8 @@ class Pipeline:
         return outcome
 
     def _run_length(self, executor: Executor) -> int:
+        if self._choice.in_turn:
+            return 1
         if self._prefetch is None:
             return self._run
         return max(1, min(self._run, (self._prefetch + 1) // (2 * executor.workers + 1)))

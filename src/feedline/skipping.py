@@ -11,7 +11,7 @@ from feedline.datasets.streamed import Sift, Sifted
 from feedline.plan.task import Rows, Skipped, joined
 
 _ROUNDS = 3
-_SPARES = 64
+_NEIGHBOURS = 64
 
 
 class Skip:
@@ -100,7 +100,7 @@ def collated_without_bad_rows(
 def _others(source: Source, row: Rows, spares: Rows | None) -> Iterator[Rows]:
     if spares is not None:
         return _singly(spares)
-    steps = range(1, min(_SPARES, len(source)))
+    steps = range(1, min(_NEIGHBOURS, len(source)))
     return (row.at((row.ids + step) % len(source)) for step in steps)
 
 

@@ -11,7 +11,7 @@ from feedline import _native, checks
 from feedline.batch.columns import Columns, Drawn, Record, Slices, Typed, samples_of
 from feedline.batch.eager import WHOLE_SAMPLE, drain
 from feedline.batch.field import Field, Options, Rule, root_rule
-from feedline.batch.leaves import Siblings, collate_values
+from feedline.batch.leaves import Siblings, collate_each, collate_values
 from feedline.batch.slices import collate_slices
 from feedline.batch.structure import Layout, layout_of, with_fields
 from feedline.batch.transpose import transpose
@@ -73,7 +73,7 @@ def _field(
         if not stays_whole:
             return _record(column, cuts, rule, alloc, {}), []
         samples = list(samples_of(column))
-        return [collate_values(samples[a:b], rule, alloc)[0] for a, b in pairwise(cuts)], []
+        return collate_each(samples, cuts, rule, alloc)
 
     stacked: dict[Any, Array] = {}
     are_samples = not (rule.path and isinstance(column, list))

@@ -1,6 +1,7 @@
 """Collates one field of Python values into one batch."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -48,6 +49,14 @@ def collate_values(values: list[Any], rule: Rule, alloc: Alloc) -> tuple[Any, Si
         require_no_axis_options(rule)
         return np.array(arrays), {}
     return _joined(arrays, rule, alloc) if rule.stack == "ragged" else _padded(arrays, rule, alloc)
+
+
+def collate_each(
+    values: list[Any], cuts: Sequence[int], rule: Rule, alloc: Alloc
+) -> tuple[list[Any], list[Siblings]]:
+    """One batch, and its siblings, for each pair of cuts."""
+    results = [collate_values(values[a:b], rule, alloc) for a, b in itertools.pairwise(cuts)]
+    return [batch for batch, _ in results], [siblings for _, siblings in results]
 
 
 def conform(batch: Array, rule: Rule, alloc: Alloc) -> Array:

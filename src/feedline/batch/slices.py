@@ -12,7 +12,7 @@ import numpy as np
 from feedline.batch.casting import cast
 from feedline.batch.columns import Slices, offsets_of
 from feedline.batch.field import Rule
-from feedline.batch.leaves import Siblings, collate_values, conform, describe_axes
+from feedline.batch.leaves import Siblings, collate_each, conform, describe_axes
 from feedline.batch.structure import RaggedBatch
 from feedline.batch.values import unpadded
 from feedline.tensors import Alloc, Ids, heap
@@ -25,10 +25,10 @@ def collate_slices(
     source = column.arrays[0]
     is_text = column.form in ("str", "bytes") or source.dtype.kind in "SU"
     if rule.stack is False or is_text:
-        return _value_by_value(column, cuts, rule, alloc)
+        return collate_each(column.values(), cuts, rule, alloc)
     if column.lengths is None:
-        if rule.uses_axis and (source.ndim > 1 or rule.own_axis_option()):
-            return _value_by_value(column, cuts, rule, alloc)
+        if rule.uses_axis and (source.ndim > 1 or rule.shape or rule.own_axis_option()):
+            return collate_each(column.values(), cuts, rule, alloc)
         if rule.own or rule.declared or not source.dtype.isnative:
             batches = column.gather(cuts, alloc if rule.dtype is None else heap)
             return [conform(batch, rule, alloc) for batch in batches], []
@@ -36,7 +36,7 @@ def collate_slices(
 
     longest = np.maximum.reduceat(column.lengths, cuts[:-1]).tolist()
     if rule.shape is not None or rule.axis != (0,) or 0 in longest:
-        return _value_by_value(column, cuts, rule, alloc)
+        return collate_each(column.values(), cuts, rule, alloc)
     lengths = column.lengths
     dtype = source.dtype.newbyteorder("=") if rule.dtype is None else rule.dtype
     if dtype != source.dtype:
@@ -70,11 +70,3 @@ def _padded(
         describe_axes(rule, lengths[a:b, None], (width,))
         for (a, b), width in zip(itertools.pairwise(cuts), widths)
     ]
-
-
-def _value_by_value(
-    column: Slices, cuts: Sequence[int], rule: Rule, alloc: Alloc
-) -> tuple[list[Any], list[Siblings]]:
-    values = column.values()
-    results = [collate_values(values[a:b], rule, alloc) for a, b in itertools.pairwise(cuts)]
-    return [batch for batch, _ in results], [siblings for _, siblings in results]

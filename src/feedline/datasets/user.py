@@ -94,7 +94,10 @@ def subset_rows(data: Any) -> str | None:
     """Names the rows of PyTorch's Subset, as an unseeded random_split gives others in each run."""
     if not any(kind.__name__ == "Subset" for kind in type(data).__mro__):
         return None
-    ids = np.asarray(getattr(data, "indices", None))
+    try:
+        ids = np.asarray(getattr(data, "indices", None))
+    except (TypeError, ValueError):  # Its keys may be of any kind.
+        return None
     if ids.dtype.kind not in "iu":
         return None
     inner = subset_rows(getattr(data, "dataset", None))

@@ -161,6 +161,7 @@ class Processes:
         timeout: float | None,
         memory_limit: float,
         pristine: Pristine | None,
+        in_turn: bool,
     ) -> None:
         snapshot = Snapshot(job, pristine)
         if snapshot.size > memory_limit:
@@ -168,7 +169,7 @@ class Processes:
                 f"sharing the data with worker processes would take {snapshot.size / 1e9:.1f} GB "
                 "more memory. Keep large arrays in a memmap, which workers share at no cost"
             )
-        self.workers, self.timeout = workers, timeout
+        self.workers, self.timeout, self._in_turn = workers, timeout, in_turn
         self._classes = snapshot.classes
         self._serials = itertools.count()
         self._workers: list[_Worker] = []
@@ -234,9 +235,9 @@ class Processes:
         except Exception as error:
             return Finished(Outcome([], Unsendable.because(error)))
         serial = next(self._serials)
-        # In turn among the least busy, since one of them may share its core with the loop.
-        first = serial % self.workers
-        worker = min(self._workers[first:] + self._workers[:first], key=_Worker.backlog)
+        worker = self._workers[serial % self.workers]
+        if not self._in_turn:  # One of them may be slowed by sharing its core with the loop.
+            worker = min(worker, *self._workers, key=_Worker.backlog)
         worker.submit(serial, pickler.file.getvalue())
         return _Pending(self, worker, serial)
 

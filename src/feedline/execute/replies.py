@@ -18,7 +18,7 @@ from feedline.execute.errors import PackedError, pack_error, unpack_error
 from feedline.execute.protocol import Outcome
 from feedline.tensors import Array, empty, is_plain, is_tensor
 
-_IDEAL_BYTES, _IDEAL_SLABS = 2**24, 128  # of one task
+_TASK_BYTES, _TASK_SLABS = 2**24, 128  # However quickly they are made.
 
 
 class Reply(NamedTuple):
@@ -107,7 +107,7 @@ class Sender:
         packed = None if outcome.error is None else pack_error(outcome.error, self._dumps)
         slabs = [(offset, len(root)) for offset, root in roots.items()]
         load = max(
-            outcome.load, sum(size for _, size in slabs) / _IDEAL_BYTES, len(slabs) / _IDEAL_SLABS
+            outcome.load, sum(size for _, size in slabs) / _TASK_BYTES, len(slabs) / _TASK_SLABS
         )
         return Reply(serial, slabs, batches, packed, load, outcome.cut_short, outcome.notes)
 

@@ -31,6 +31,8 @@ class Choice(NamedTuple):
     workers: int | None
     prefetch: int | None
     timeout: float | None
+    in_turn: bool = False
+    """Whether processes take single batches in strict turn, for code that has state in each."""
 
     @classmethod
     def checked(cls, executor: str, workers: Any, prefetch: Any, timeout: Any) -> "Choice":
@@ -95,7 +97,7 @@ class Tuner:
         self, job: Job, choice: Choice, work: Work, same: Callable[[Any, Any], bool]
     ) -> None:
         self._job, self._same = job, same
-        self._is_auto = choice.executor == "auto"
+        self._is_auto, self._in_turn = choice.executor == "auto", choice.in_turn
         self._timeout, self._earlier_restarts = choice.timeout, 0
         self.executor: Executor = Inline(job, choice.timeout, work == "user code")
         self.reason = f"as asked, with workers={choice.workers or 0}"
@@ -176,7 +178,7 @@ class Tuner:
             from feedline.execute.processes import Processes
 
             self._workers = Processes(
-                self._job, self._count, self._timeout, memory_limit, self._pristine
+                self._job, self._count, self._timeout, memory_limit, self._pristine, self._in_turn
             )
         return self._workers
 

@@ -240,7 +240,7 @@ class Tape:
         options = self._options
         head = self._head = _Head(self._reading, self._end, options)
         self._opened_cycle, self._ahead = self._end.cycle, 0
-        executor, _, prefetch, timeout = options.choice
+        executor, _, prefetch, timeout, _ = options.choice
         reads_ahead = executor != "inline" and prefetch != 0
         if reads_ahead or timeout:
             self._thread = _Thread(timeout)

@@ -46,7 +46,7 @@ class Engine:
             ahead = 0
         choice = Choice.checked(
             executor, "auto" if workers is None else workers, ahead, loader.timeout or None
-        )
+        )._replace(in_turn=loader.worker_init_fn is not None)
         delivery = Delivery("numpy" if step.rule is None else "torch", None, None)
         plan: Any = self.plan
         self.pipeline = Pipeline(step, choice)
