@@ -1,5 +1,6 @@
 """Writes the results of the latest runs into docs/benchmarks.md, and draws its chart."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -33,7 +34,7 @@ def _megabytes(result: Result) -> str:
     return f"{result.peak_bytes / 1e6:,.0f}"
 
 
-def _peers(results: list[Result]) -> list[Result]:
+def peers_in(results: list[Result]) -> list[Result]:
     return [r for r in results if r.loader not in NOT_PEERS and not r.loader.startswith(FEEDLINE)]
 
 
@@ -78,7 +79,7 @@ def larger_table(larger: Results) -> str:
             *_ratio_and_goals(name, other, results),
         )
         for name, results in larger.items()
-        for own, other in zip(results, results[1:])  # noqa: RUF007
+        for own, other in itertools.product(results[:1], results[1:])
     ]
     head = "Workload, Against, Rows/s, CPU us/row, Peak MB, Feedline's ratio, Target"
     return _markdown(head, "llrrrrl", rows)
@@ -87,7 +88,7 @@ def larger_table(larger: Results) -> str:
 def _losses(usual: Results, larger: Results) -> Iterator[tuple[str, ...]]:
     for suffix, each in ("", usual), (", ten times", larger):
         for name, results in each.items():
-            own, peers = results[0], _peers(results)
+            own, peers = results[0], peers_in(results)
             cells = (
                 [f"{p.loader} {_rate(p.median)}" for p in peers if p.median > own.median],
                 [
@@ -105,6 +106,12 @@ def _losses(usual: Results, larger: Results) -> Iterator[tuple[str, ...]]:
                 ours = _rate(own.median), _cpu(own), _megabytes(own)
                 shown = (c and f"{', '.join(c)}; Feedline {o}" for c, o in zip(cells, ours))
                 yield WORKLOADS[name].label + suffix, *(cell or "" for cell in shown)
+            for variant in (r for r in results[1:] if r.loader.startswith(FEEDLINE)):
+                if faster := [
+                    f"{p.loader} {_rate(p.median)}" for p in peers if p.median > variant.median
+                ]:
+                    shown_rates = f"{', '.join(faster)}; {variant.loader} {_rate(variant.median)}"
+                    yield WORKLOADS[name].label + suffix, shown_rates, "", ""
 
 
 def _draw(usual: Results, path: Path) -> None:
@@ -112,7 +119,7 @@ def _draw(usual: Results, path: Path) -> None:
 
     bars = {}
     for name, results in usual.items():
-        if peers := _peers(results):
+        if peers := peers_in(results):
             fastest = max(peers, key=lambda peer: peer.median)
             bars[WORKLOADS[name].label] = results[0].median / fastest.median, fastest.loader
     figure = matplotlib.figure.Figure((8, 0.32 * len(bars) + 0.9), layout="constrained")
@@ -133,7 +140,7 @@ def main() -> None:
         raise SystemExit(f"There are no results yet of {', '.join(missing)}")
     saved = {name: json.loads(path.read_text()) for name, path in paths.items()}
     usual, larger = (
-        {name: [Result(*row) for row in each[size]] for name, each in saved.items() if each[size]}
+        {name: [Result(*row) for row in each[size]] for name, each in saved.items()}
         for size in ("usual", "larger")
     )
     versions = sorted({v for each in saved.values() for v in each["versions"]}, key=str.lower)

@@ -7,7 +7,7 @@ import platform
 
 import report
 from corpora import RESULTS
-from harness import measure
+from harness import Result, Setup, measure
 from workloads import FEEDLINE, STAND_IN, WORKLOADS
 
 PACKAGES = {
@@ -20,6 +20,14 @@ def versions() -> list[str]:
     installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
     found = [f"{name} {installed[name]}" for name in sorted(PACKAGES & set(installed))]
     return [f"Python {platform.python_version()}", *found]
+
+
+def _for_the_larger_size(name: str, usual: list[Result]) -> list[Setup]:
+    """Feedline, the fastest peer, and the fastest that a goal is set against."""
+    goals = {*WORKLOADS[name].targets, *WORKLOADS[name].aims} - {STAND_IN}
+    groups = report.peers_in(usual), [result for result in usual if result.loader in goals]
+    fastest = [max(group, key=lambda result: result.median) for group in groups if group]
+    return [result[:2] for result in usual if result.loader == FEEDLINE or result in fastest]
 
 
 def main() -> None:
@@ -40,16 +48,16 @@ def main() -> None:
     for name in arguments.workloads or [n for n, each in WORKLOADS.items() if not each.augmented]:
         workload = WORKLOADS[name]
         setups = [setup for setup in workload.setups if setup[0] not in arguments.without]
-        usual, larger = measure(name, setups, 1, arguments.repeats, arguments.seconds), []
+        usual = measure(name, setups, 1, arguments.repeats, arguments.seconds)
         print(report.table(name, usual), flush=True)
-        if not arguments.quick:
-            rivals = {*workload.targets, *workload.aims} - {STAND_IN}
-            closest = sorted((r for r in usual if r.loader in rivals), key=lambda r: r.median)[-1:]
-            setups = [r[:2] for r in usual if r.loader == FEEDLINE or r in closest]
-            larger = measure(name, setups, 10, min(arguments.repeats, 3), arguments.seconds)
-            print(report.larger_table({name: larger}), flush=True)
-        saved = {"versions": versions(), "usual": usual, "larger": larger}
-        (RESULTS / f"{name}.json").write_text(json.dumps(saved))
+        if arguments.quick:
+            continue
+        setups = _for_the_larger_size(name, usual)
+        larger = measure(name, setups, 10, min(arguments.repeats, 3), arguments.seconds)
+        print(report.larger_table({name: larger}), flush=True)
+        if not arguments.without:
+            saved = {"versions": versions(), "usual": usual, "larger": larger}
+            (RESULTS / f"{name}.json").write_text(json.dumps(saved))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def _as_array(field: Any) -> Any:
 
 def _row_checksums(fields: list[Any], augmented: bool) -> list[int]:
     if augmented:  # Each loader draws its own crops, so only their shape can be compared.
-        return [zlib.crc32(f"{x.shape} {y.item()}".encode()) for x, y in zip(*fields)]
+        is_blank = fields[0].min() == fields[0].max()
+        return [zlib.crc32(f"{x.shape} {y.item()} {is_blank}".encode()) for x, y in zip(*fields)]
     if all(field.ndim == 1 for field in fields):
         return list(map(zlib.crc32, np.stack(fields, axis=1)))
     # Padding depends on a row's neighbours, so trailing zeros are left out.
@@ -99,6 +100,8 @@ class Contender:
 
 
 def serve(workload: str, setup: tuple[str, str], pipe: Connection) -> None:
+    this = psutil.Process()
+    this.cpu_affinity(this.cpu_affinity()[:2])  # The peers' settings are for two cores.
     # PyTorch's workers are then forked, as they are in a program started by hand.
     multiprocessing.set_start_method(None, force=True)
     # Unpickled arrays lack the huge pages that NumPy asks for, and repeated rows are one object.

@@ -100,6 +100,26 @@ def _arrays(size: int) -> Workload:
     return Workload(label, title, _fashion, setups, {"plain loop": 1.2}, {MEMCPY: 0.8})
 
 
+def _arrays_that_are_read(size: int) -> Workload:
+    """A loop that reads its batches gains if they were made on its own core, just before."""
+
+    def reading(setup: Callable[[Any], Epoch], data: Any) -> Epoch:
+        def read(batch: Any) -> Any:
+            np.asarray(batch["x" if isinstance(batch, dict) else 0]).max()
+            return batch
+
+        epoch = setup(data)
+        return lambda: map(read, epoch())
+
+    setups: Setups = {
+        name: functools.partial(reading, setup)
+        for name, setup in _arrays(size).setups.items()
+        if name[0] in (FEEDLINE, FIXED, "plain loop", "mlx-data")
+    }
+    title = f"Fashion-MNIST arrays, with the loop reading every value, batch {size}"
+    return Workload("Arrays, read by the loop", title, _fashion, setups, {})
+
+
 def _ragged(size: int) -> Workload:
     pad = contenders.pad_with_numpy
     setups = {
@@ -267,6 +287,7 @@ def _100_microseconds(scale: int) -> PurePython:
 WORKLOADS = {
     "arrays32": _arrays(32),
     "arrays256": _arrays(256),
+    "arrays-read": _arrays_that_are_read(256),
     "ragged": _ragged(64),
     "light": _user("Light samples", "`__getitem__` of `(x[i], y[i])`", _fashion, 32, 3),
     "large": _user("Large samples", "`__getitem__` of 3x224x224 float32", LargeImages, 64, 3.5),
