@@ -103,7 +103,7 @@ def measure(
             stack.callback(remote.close)
             if scale > 1:  # Values are compared at the usual size. This also warms every row.
                 works[setup] = remote.ask("inspect", False)
-            trial[setup] = remote.ask("run", _WARM_UP_SECONDS)[0]
+            trial[setup] = remote.ask("run", _WARM_UP_SECONDS * min(scale, 3))[0]
             if sum(loader == setup[0] for loader, _ in setups) > 1:
                 trial[setup] = remote.ask("run", seconds / 2)[0]
         runs: dict[Setup, list[tuple[float, float]]] = {
