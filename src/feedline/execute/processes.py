@@ -52,7 +52,10 @@ class _Worker:
         self._request(serial)
 
     def backlog(self) -> int:
-        return len(self.owed) - len(self.replies) - self.child.channel.has_news()
+        """The tasks that it has yet to finish."""
+        while self.is_ready and self.child.channel.has_news():
+            self.collect()
+        return len(self.owed) - len(self.replies)
 
     def _request(self, serial: int) -> None:
         unknown, self._classes_known = self._classes[self._classes_known :], len(self._classes)
