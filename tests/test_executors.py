@@ -144,6 +144,28 @@ def test_auto_gives_the_same_batches_while_it_tries_threads_on_arrays():
             assert np.array_equal(batch, x[info.ids])
 
 
+class SlowToWarm:
+    calls = 0
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, index):
+        if fl.worker_info().executor == "inline":
+            time.sleep(0.01)
+        else:
+            self.calls += 1
+            time.sleep(0.07 * (self.calls < 20))
+        return index
+
+
+def test_auto_keeps_workers_that_are_slow_only_at_first():
+    with fl.Loader(SlowToWarm(), 1) as loader:
+        next(True for _ in loader.steps() if "inline, and" in loader.stats().reason)
+        next(loader.steps())
+        assert loader.stats().executor == "process"
+
+
 def test_auto_stays_inline_if_a_fresh_process_would_give_other_data(monkeypatch):
     monkeypatch.setitem(globals(), "SETTING", 5)
     with (

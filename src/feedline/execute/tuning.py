@@ -199,12 +199,15 @@ class Tuner:
                 for task in (yield).probes():
                     yield from self._verify(workers, task)
             self.executor = workers
-            cost = (yield from self._time_workers(workers)).cost
+            enough = _WORTH_KEEPING[self._kind] * inline.cost
+            cost = yield from self._time_workers(workers)
+            if cost >= enough:  # Large buffers may still have been faulting their pages in.
+                cost = yield from self._time_workers(workers)
             self.reason = (
                 f"a batch meant a wait of {inline.cost * 1e3:.3g} ms inline, and "
                 f"{cost * 1e3:.3g} ms with {self._kind} workers"
             )
-            if cost < _WORTH_KEEPING[self._kind] * inline.cost:
+            if cost < enough:
                 return
             self._stop_workers()
             patience *= _RETRY_FACTOR[self._kind]  # The loss may have been noise.
@@ -230,7 +233,7 @@ class Tuner:
         window = _Window()
         while window.tasks < 4 * in_flight or window.elapsed < max(_PATIENCE[self._kind], 0.1):
             window.add((yield))
-        return window
+        return window.cost
 
     def _verify(self, workers: Executor, task: Any) -> _Measuring:
         """A fresh process lacks what the program set up at run time, which may change the data."""
