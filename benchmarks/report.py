@@ -12,6 +12,7 @@ from workloads import FEEDLINE, FIXED, NOT_PEERS, STAND_IN, WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 _WORTH_TELLING = 1.1
+_CHART_END = 16
 
 Results = dict[str, list[Result]]
 
@@ -124,12 +125,17 @@ def _draw(usual: Results, path: Path) -> None:
             bars[WORKLOADS[name].label] = results[0].median / fastest.median, fastest.loader
     figure = matplotlib.figure.Figure((8, 0.32 * len(bars) + 0.9), layout="constrained")
     axes = figure.add_subplot()
-    drawn = axes.barh(list(bars), [ratio for ratio, _ in bars.values()], color="#3b76af")
-    axes.bar_label(drawn, [f"{ratio:.1f}x {peer}" for ratio, peer in bars.values()], padding=4)
-    axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
+    for label, (ratio, peer) in bars.items():
+        axes.barh(label, ratio - 1, left=1, color="#3b76af" if ratio >= 1 else "#c44e52")
+        shown = f"{ratio:.2f}" if ratio < 100 else _rate(ratio)
+        axes.text(1.04 * min(max(ratio, 1), _CHART_END), label, f"{shown}x {peer}", va="center")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.5, _CHART_END))
+    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, _CHART_END], [f"{tick}x" for tick in ticks])
+    axes.minorticks_off()
     axes.set_xlabel("Feedline's throughput, as a multiple of the fastest peer's")
     axes.invert_yaxis()
-    axes.margins(x=0.25, y=0.02)
+    axes.margins(y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)
 

@@ -74,7 +74,8 @@ def many_epochs() -> str:
         return f"{private + shared_megabytes():.0f} MB and {descriptors} descriptors"
 
     with fl.Loader(LargeImages(), 64, shuffle=True) as loader:
-        return f"| Large samples after 8 epochs, then 80 | {after(8)}, then {after(80)} | level |"
+        sizes = f"{after(8)}, then {after(80)}; {len(workers())} workers"
+        return f"| Large samples after 8 epochs, then 80 | {sizes} | level |"
 
 
 def shared_array(mapped: bool) -> str:
