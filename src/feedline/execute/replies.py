@@ -18,7 +18,8 @@ from feedline.execute.errors import PackedError, pack_error, unpack_error
 from feedline.execute.protocol import Outcome
 from feedline.tensors import Array, empty, is_plain, is_tensor
 
-_TASK_BYTES, _TASK_SLABS = 2**24, 128  # However quickly they are made.
+# However quickly they are made. Each worker's pool may grow to hold all the tasks in flight.
+_TASK_BYTES, _TASK_SLABS = 2**24, 80
 
 
 class Reply(NamedTuple):
