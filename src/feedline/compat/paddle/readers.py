@@ -158,6 +158,10 @@ class _Pump:
         return sys.maxsize
 
     def __getitem__(self, index: int) -> _Box:
+        if index > 0 and self._items is None:
+            raise RuntimeError(
+                "a reader's process was lost, and starting it again would repeat its items"
+            )
         if index != self._last[0]:  # A loader may read a sample again.
             self._last = index, self._advance()
         return self._last[1]

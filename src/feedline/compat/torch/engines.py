@@ -44,9 +44,11 @@ class Engine:
         ahead = factor * workers if workers and factor != _DEFAULT_PREFETCH else "auto"
         if workers == 0:  # The loop may change the dataset or the sampler at any step.
             ahead = 0
+        # An iterator cannot go back, and the rest of a longer task could be run after later ones.
+        in_turn = loader.worker_init_fn is not None or isinstance(source, Iterated)
         choice = Choice.checked(
             executor, "auto" if workers is None else workers, ahead, loader.timeout or None
-        )._replace(in_turn=loader.worker_init_fn is not None)
+        )._replace(in_turn=in_turn)
         delivery = Delivery("numpy" if step.rule is None else "torch", None, None)
         plan: Any = self.plan
         self.pipeline = Pipeline(step, choice)
