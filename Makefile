@@ -25,7 +25,7 @@ test: .venv-test/installed
 test-core:
 	rm -rf .venv-core
 	$(MAKE) .venv-core/installed
-	.venv-core/bin/pytest -n 3 --dist worksteal $(CORE:%=tests/test_%.py)
+	.venv-core/bin/pytest -n 3 --dist worksteal $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
 
 test-install: .venv-test/installed
 	.venv-test/bin/python tests/installed.py $(FROM)

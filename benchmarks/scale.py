@@ -25,7 +25,7 @@ from corpora import RESULTS
 from user_datasets import LargeImages, Rows
 
 import feedline as fl
-from feedline.pipeline import Pipeline
+from feedline.engine.engine import Pipeline
 
 
 def megabytes(key: str, file: str = "/proc/self/status") -> float:

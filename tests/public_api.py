@@ -8,9 +8,9 @@ from pathlib import Path
 import feedline as fl
 from feedline.batch.field import Options
 from feedline.batch.structure import RaggedBatch
+from feedline.engine.stats import Stats
 from feedline.execute.context import WorkerInfo
 from feedline.plan.task import Info, Skipped
-from feedline.stats import Stats
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 MODULES = [

@@ -16,7 +16,7 @@ from feedline import _native  # noqa: E402
 with open(_native.__file__, "rb") as library:
     code = library.read()
 assert b"__asan_report" in code and b"__ubsan_handle" in code, _native.__file__
-files = [str(ROOT / f"tests/test_{name}.py") for name in ("native", "vision", "pack")]
+files = [str(next(ROOT.glob(f"tests/*/test_{name}.py"))) for name in ("native", "vision", "pack")]
 chosen = (
     "native.py or damaged or warns_of or any_shape or only_the_crop or exif or (keeps and ragged)"
 )

@@ -10,7 +10,7 @@ import pytest
 from support import assert_same, numbers
 
 import feedline as fl
-from feedline import storage
+from feedline.common import storage
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -13,7 +13,7 @@ _HOMES = {
     "Field": "batch.field",
     "Loader": "loader",
     "Ragged": "datasets.ragged",
-    "Skip": "skipping",
+    "Skip": "engine.skipping",
     "Weighted": "plan.order",
     "read": "formats.read",
     "split": "batch.split",
@@ -35,12 +35,12 @@ if TYPE_CHECKING:
     from feedline.datasets.ragged import Ragged
     from feedline.datasets.stream import stream
     from feedline.deliver.transfer import collate, to_device
+    from feedline.engine.skipping import Skip
     from feedline.execute.context import worker_info
     from feedline.formats.read import read
     from feedline.loader import Loader
     from feedline.plan.budget import Budget
     from feedline.plan.order import Weighted
-    from feedline.skipping import Skip
 else:
 
     def __getattr__(name: str) -> Any:

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
-from feedline import checks
+from feedline.common import checks
+from feedline.common.argument_hints import LOADER_HINTS, with_hints
 from feedline.deliver.transfer import Delivery
-from feedline.execute.tuning import Choice
-from feedline.habits import LOADER_HABITS, translating
-from feedline.passes import Feed, Pass
-from feedline.pipeline import Pipeline
+from feedline.engine.engine import Pipeline
+from feedline.engine.planning import arrange, choose_plan
+from feedline.engine.position import Feed, Pass
+from feedline.engine.skipping import Skip, skip_limit
+from feedline.engine.stats import Stats
+from feedline.engine.step import Step, rule_of
+from feedline.execute.tuning import ExecutorOptions
 from feedline.plan.batching import Batching
 from feedline.plan.budget import Budget
 from feedline.plan.order import Weighted
 from feedline.plan.ranks import resolve_shard
-from feedline.planning import arrange, choose_plan
-from feedline.skipping import Skip, skip_limit
-from feedline.stats import Stats
-from feedline.step import Step, rule_of
 
 
 class Loader:
@@ -48,7 +48,7 @@ class Loader:
     # Lightning reads this of any loader that has a sampler.
     batch_sampler = None
 
-    @translating(LOADER_HABITS)
+    @with_hints(LOADER_HINTS)
     def __init__(
         self,
         data: Any,
@@ -78,7 +78,7 @@ class Loader:
         delivery = Delivery(framework, device, rule_of(collate))
         size = 1 if isinstance(batch_size, Budget) else batch_size
         batching = Batching.checked(size, last, resolve_shard(shard, delivery.shard))
-        choice = Choice.checked(executor, workers, prefetch, timeout)
+        choice = ExecutorOptions.checked(executor, workers, prefetch, timeout)
         step = Step(
             data,
             source,

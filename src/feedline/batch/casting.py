@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.tensors import Alloc, Array, empty, heap
+from feedline.common.tensors import Alloc, Array, empty, heap
 
 _NUMERIC = "biufc"
 

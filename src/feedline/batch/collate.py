@@ -7,15 +7,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from feedline import _native, checks
-from feedline.batch.columns import Columns, Drawn, Record, Slices, Typed, samples_of
-from feedline.batch.eager import WHOLE_SAMPLE, drain
+from feedline import _native
+from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, Typed, samples_of
 from feedline.batch.field import Field, Options, Rule, root_rule
+from feedline.batch.incremental_stack import WHOLE_SAMPLE, drain
 from feedline.batch.leaves import Siblings, collate_each, collate_values
 from feedline.batch.slices import collate_slices
 from feedline.batch.structure import Layout, layout_of, with_fields
 from feedline.batch.transpose import transpose
-from feedline.tensors import Alloc, Array, heap
+from feedline.common import checks
+from feedline.common.tensors import Alloc, Array, heap
 
 
 class Collate:
@@ -52,7 +53,7 @@ def collate_columns(columns: Columns, cuts: Sequence[int], rule: Rule, alloc: Al
 def _field(
     column: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc
 ) -> tuple[list[Any], list[Siblings]]:
-    if isinstance(column, Drawn):
+    if isinstance(column, DeferredColumn):
         if rule.only_stacks:
             values = column.draw(alloc)
             return [values[a:b] for a, b in pairwise(cuts)], []

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline import _native
 from feedline.batch.structure import Layout
-from feedline.tensors import Alloc, Array, Ids, empty, heap, to_tensor
+from feedline.common.tensors import Alloc, Array, Ids, empty, heap, to_tensor
 
 Form: TypeAlias = Literal["array", "tensor", "python", "str", "bytes"]
 """The type that a stored value has when user code sees it."""
@@ -73,7 +73,7 @@ class Record:
 
 
 @dataclasses.dataclass(slots=True)
-class Drawn:
+class DeferredColumn:
     """Values of one shape that a kernel has yet to make, and will write straight into a buffer."""
 
     shape: tuple[int, ...]
@@ -101,7 +101,7 @@ class Typed(list[Any]):
         """Of the numbers in nested lists. None for values that never become arrays."""
 
 
-Columns: TypeAlias = Record | Slices | Drawn | list[Any] | Iterator[Any]
+Columns: TypeAlias = Record | Slices | DeferredColumn | list[Any] | Iterator[Any]
 """A list or an iterator holds one Python value for each row. Iterating may run user code."""
 
 
@@ -114,7 +114,7 @@ def offsets_of(lengths: Ids) -> Ids:
 def samples_of(columns: Columns) -> Iterable[Any]:
     if isinstance(columns, Record):
         return columns.layout.build_each(list(map(samples_of, columns.fields)), columns.count)
-    if isinstance(columns, Drawn):
+    if isinstance(columns, DeferredColumn):
         return list(columns.draw(heap))
     return columns.values() if isinstance(columns, Slices) else columns
 
@@ -123,7 +123,7 @@ def is_packed(columns: Columns) -> bool:
     """Whether all values lie in arrays, so that types cannot differ from batch to batch."""
     if isinstance(columns, Record):
         return all(map(is_packed, columns.fields))
-    return isinstance(columns, Slices | Drawn)
+    return isinstance(columns, Slices | DeferredColumn)
 
 
 def copied(columns: Columns) -> Columns:
@@ -150,7 +150,7 @@ def cut(columns: Columns, cuts: Sequence[int]) -> list[Columns]:
             Record(columns.layout, [field[index] for field in fields], span.stop - span.start)
             for index, span in enumerate(spans)
         ]
-    if isinstance(columns, Drawn):
+    if isinstance(columns, DeferredColumn):
         columns = columns.slices()
     if isinstance(columns, Slices):
         return list(map(columns.pick, spans))
@@ -175,15 +175,15 @@ def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Co
             whole[places] = piece
         return whole
 
-    drawn = [part for part in parts if isinstance(part, Drawn)]
+    drawn = [part for part in parts if isinstance(part, DeferredColumn)]
     if len(drawn) == len(parts) and len({(part.shape[1:], part.dtype) for part in drawn}) == 1:
 
         def write(out: Array, outer: Ids) -> None:
             for part, places in zip(drawn, slots):
                 part.write(out, outer[places])
 
-        return Drawn((count, *drawn[0].shape[1:]), drawn[0].dtype, write)
-    parts = [part.slices() if isinstance(part, Drawn) else part for part in parts]
+        return DeferredColumn((count, *drawn[0].shape[1:]), drawn[0].dtype, write)
+    parts = [part.slices() if isinstance(part, DeferredColumn) else part for part in parts]
     slices = [part for part in parts if isinstance(part, Slices)]
     if len(slices) < len(parts) or len(set(map(_kind, slices))) > 1:
         return _take_turns(parts, scatter(range(len(parts))))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.structure import layout_of, leaves
-from feedline.tensors import Array, from_tensor, is_tensor
+from feedline.common.tensors import Array, from_tensor, is_tensor
 
 _RUN_BYTES = 2**20
 _MOST_RUNS = 1025

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.casting import cast
 from feedline.batch.structure import Layout
+from feedline.common import checks
 
 
 class Options(TypedDict, total=False):

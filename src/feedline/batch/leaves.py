@@ -7,13 +7,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.casting import cast, fit_shape
 from feedline.batch.columns import offsets_of
 from feedline.batch.field import Rule
 from feedline.batch.structure import RaggedBatch, map_leaves
 from feedline.batch.values import as_array, as_arrays, declare, padding_for, unify
-from feedline.tensors import Alloc, Array, Ids, empty, from_tensor, heap, is_tensor, to_tensor
+from feedline.common import checks
+from feedline.common.tensors import (
+    Alloc,
+    Array,
+    Ids,
+    empty,
+    from_tensor,
+    heap,
+    is_tensor,
+    to_tensor,
+)
 
 Siblings: TypeAlias = dict[str, Any]
 """The masks and lengths that a field adds beside itself."""

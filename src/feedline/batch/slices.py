@@ -15,7 +15,7 @@ from feedline.batch.field import Rule
 from feedline.batch.leaves import Siblings, collate_each, conform, describe_axes
 from feedline.batch.structure import RaggedBatch
 from feedline.batch.values import unpadded
-from feedline.tensors import Alloc, Ids, heap
+from feedline.common.tensors import Alloc, Ids, heap
 
 
 def collate_slices(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.structure import RaggedBatch, is_list_of_fields, layout_of
+from feedline.common import checks
 
 
 def split(batch: Any, parts: int, axis: int = 0, even: bool = True) -> list[Any]:

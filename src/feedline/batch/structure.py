@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.tensors import is_tensor
+from feedline.common.tensors import is_tensor
 
 
 class RaggedBatch(NamedTuple):

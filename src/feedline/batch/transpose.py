@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from feedline import checks
 from feedline.batch.columns import Record
 from feedline.batch.structure import Layout, is_list_of_fields, layout_of
+from feedline.common import checks
 
 
 def transpose(samples: list[Any], where: object, lists_are_fields: bool) -> Record | None:

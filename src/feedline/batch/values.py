@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.casting import cast, common_dtype, fit_shape
 from feedline.batch.field import Rule
-from feedline.tensors import Array, from_tensor, heap, is_plain, is_tensor
+from feedline.common import checks
+from feedline.common.tensors import Array, from_tensor, heap, is_plain, is_tensor
 
 
 def as_array(value: Any, rule: Rule) -> Array | None:

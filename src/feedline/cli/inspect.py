@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import checks, vision
+from feedline import vision
 from feedline.cli.survey import files_of, image_columns, sound_rows
+from feedline.common import checks
+from feedline.common.tensors import Array
 from feedline.datasets.dataset import Dataset
 from feedline.formats.source import Files
 from feedline.formats.table import Lists, Runs
 from feedline.loader import Loader
-from feedline.tensors import Array
 
 _SAMPLE_BLOCKS = 8
 _MOST_CLASSES = 20

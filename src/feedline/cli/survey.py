@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.columns import samples_of
+from feedline.common.tensors import Ids
 from feedline.datasets.dataset import Dataset
 from feedline.formats.kinds import by_name, is_image
 from feedline.formats.source import Files
 from feedline.formats.table import Table, pick
-from feedline.tensors import Ids
 
 _PIXELS = re.compile(r"uint8\[\d+,\d+(,[134])?\]")
 

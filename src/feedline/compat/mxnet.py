@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.split import split
+from feedline.common import checks
 from feedline.deliver.transfer import to_device
 
 __all__ = ["split_and_load", "split_data"]

@@ -11,17 +11,17 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from feedline import checks, storage
 from feedline.batch.columns import samples_of
 from feedline.batch.compare import same
 from feedline.batch.structure import Layout
+from feedline.common import checks, storage
+from feedline.common.tensors import Array
 from feedline.datasets import scan
 from feedline.datasets.base import Source
 from feedline.datasets.encoded import Encoded
 from feedline.datasets.flatten import Heap, flatten
 from feedline.datasets.ragged import Ragged
 from feedline.datasets.stored import Dense, Fields, RaggedRows
-from feedline.tensors import Array
 
 FORMAT = 1
 SPOT_CHECKS = 16

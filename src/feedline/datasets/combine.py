@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from feedline import checks
+from feedline.common import checks
 from feedline.datasets import indexing
 from feedline.datasets.base import Source
 from feedline.datasets.dataset import Dataset, indexable_source

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
+from feedline.common import checks
 from feedline.datasets import indexing, maps
 from feedline.datasets.base import Source, classes_of
 from feedline.datasets.cache import Cached

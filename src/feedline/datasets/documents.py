@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
 from feedline.batch.field import root_rule
 from feedline.batch.structure import layout_of
 from feedline.batch.values import as_array, unify
-from feedline.tensors import Array, Ids
+from feedline.common import checks
+from feedline.common.tensors import Array, Ids
 
 _RULE = root_rule({}, None)
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.columns import Columns, samples_of
+from feedline.common.tensors import from_tensor, is_plain, is_tensor, to_tensor
 from feedline.datasets.base import Source
 from feedline.plan.task import Rows
-from feedline.tensors import from_tensor, is_plain, is_tensor, to_tensor
 
 
 class _Writer(pickle.Pickler):

@@ -12,12 +12,12 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Form, offsets_of, samples_of
 from feedline.batch.structure import Layout, layout_of
+from feedline.common.tensors import Array, Ids, from_tensor, heap, is_plain, is_tensor
 from feedline.datasets.base import Source
 from feedline.datasets.encoded import Encoded, encode
 from feedline.datasets.ragged import Ragged
 from feedline.datasets.scan import rows_from
 from feedline.datasets.stored import Dense, Fields, Objects, RaggedRows
-from feedline.tensors import Array, Ids, from_tensor, heap, is_plain, is_tensor
 
 _CHUNK = 256
 

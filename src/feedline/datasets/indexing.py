@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.columns import Columns, Record, interleave, offsets_of
 from feedline.batch.structure import Layout
+from feedline.common import checks
+from feedline.common.tensors import Ids
 from feedline.datasets.base import Source
 from feedline.datasets.scan import MIX
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest
 from feedline.plan.task import Rows, runs_of
-from feedline.tensors import Ids
 
 
 class _Reindexed(Source):

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.collate import Collate
-from feedline.batch.columns import Columns, Drawn, Record, Slices, offsets_of, samples_of
+from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, offsets_of, samples_of
 from feedline.batch.structure import layout_of
 from feedline.batch.transpose import transpose
+from feedline.common import checks
+from feedline.common.tensors import from_tensor, heap, is_tensor, to_tensor
 from feedline.datasets.base import RowByRow, Source
 from feedline.datasets.indexing import Selected
 from feedline.datasets.scan import scan
@@ -19,7 +21,6 @@ from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.blocks import Blocks
 from feedline.plan.randomness import derive, digest, generators
 from feedline.plan.task import Rows
-from feedline.tensors import from_tensor, heap, is_tensor, to_tensor
 
 
 def apply(
@@ -87,7 +88,7 @@ def _for_user(columns: Columns, whole_samples: bool) -> Any:
     """Columns as a batched function sees them: arrays where rows are alike, else lists."""
     if isinstance(columns, Record):
         return columns.layout.build([_for_user(field, False) for field in columns.fields])
-    if isinstance(columns, Drawn):
+    if isinstance(columns, DeferredColumn):
         return columns.draw(heap)
     if isinstance(columns, Slices):
         holds_lists = columns.form == "python" and columns.arrays[0].ndim > 1

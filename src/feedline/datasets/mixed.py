@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.structure import Layout, with_fields
+from feedline.common.tensors import Ids
 from feedline.datasets.base import Source
 from feedline.datasets.indexing import take_from_each
 from feedline.datasets.ragged import Ragged
@@ -16,7 +17,6 @@ from feedline.plan.mixing import Schedule
 from feedline.plan.order import Order, choose_order
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows, runs_of
-from feedline.tensors import Ids
 
 
 class Mix(Source):

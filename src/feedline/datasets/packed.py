@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.casting import cast
-from feedline.batch.columns import Drawn, Record, Slices, offsets_of
+from feedline.batch.columns import DeferredColumn, Record, Slices, offsets_of
 from feedline.batch.structure import Layout
+from feedline.common import checks
+from feedline.common.tensors import Array, Ids
 from feedline.datasets.base import Source
 from feedline.datasets.documents import column_of, flat_tokens
 from feedline.datasets.scan import chunks
 from feedline.plan.blocks import SCATTERED_READS, Blocks
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
-from feedline.tensors import Array, Ids
 
 _LAYOUT = Layout(dict, ("tokens", "segment_ids", "position_ids"))
 _INT32 = np.dtype(np.int32)
@@ -118,8 +119,8 @@ def packed_rows(
         _native.pack_numbers(out, slots, spans, offsets, True)
 
     shape = len(spans), length
-    numbers = Drawn(shape, _INT32, segments), Drawn(shape, _INT32, positions)
-    return Record(_LAYOUT, [Drawn(shape, values.dtype, tokens), *numbers], len(spans))
+    numbers = DeferredColumn(shape, _INT32, segments), DeferredColumn(shape, _INT32, positions)
+    return Record(_LAYOUT, [DeferredColumn(shape, values.dtype, tokens), *numbers], len(spans))
 
 
 class Packed(Source):

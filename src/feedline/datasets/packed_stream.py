@@ -8,13 +8,13 @@ import numpy as np
 
 from feedline.batch.casting import cast
 from feedline.batch.columns import samples_of
+from feedline.common.tensors import Array
 from feedline.datasets.base import Source
 from feedline.datasets.documents import as_tokens, field_of, flat_tokens
 from feedline.datasets.packed import Line, Packing, packed_rows
 from feedline.datasets.resumable import Point, resumable_pass
 from feedline.datasets.streamed import Opening, Origin, origin_of
 from feedline.plan.randomness import derive
-from feedline.tensors import Array
 
 # Rows' worth of tokens that are arranged together. Saved states depend on these.
 _ROWS_AT_ONCE = {"concat": 8, "fit": 256}

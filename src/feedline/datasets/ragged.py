@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.columns import Form, Slices, offsets_of
 from feedline.batch.field import root_rule
 from feedline.batch.values import as_array, unify
-from feedline.tensors import Array, Ids, from_tensor, is_plain, is_tensor
+from feedline.common import checks
+from feedline.common.tensors import Array, Ids, from_tensor, is_plain, is_tensor
 
 
 class Ragged:

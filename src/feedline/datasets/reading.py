@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.compare import checksum
+from feedline.common import checks
+from feedline.common.tensors import Ids
 from feedline.datasets.iterables import has_state, onward, unshared
 from feedline.datasets.streamed import Opening, Origin
-from feedline.plan.marks import Mark, Spot
 from feedline.plan.randomness import derive
+from feedline.plan.stream_position import ReadPosition, RecordPosition
 from feedline.plan.task import Rows
-from feedline.tensors import Ids
 
 _CYCLES_IN_FLIGHT = 2**14
 
@@ -23,8 +24,8 @@ _CYCLES_IN_FLIGHT = 2**14
 class Block(NamedTuple):
     """Consecutive records of one cycle."""
 
-    mark: Mark
-    end: Mark
+    mark: RecordPosition
+    end: RecordPosition
     ids: Ids
     records: list[Any]
     error: BaseException | None = None
@@ -70,7 +71,10 @@ class Reading:
         return not (self.origin.made_from and self.draws_globals)
 
     def blocks(
-        self, mark: Mark, next_size: Callable[[], int], seed_globals: Callable[[int], None]
+        self,
+        mark: RecordPosition,
+        next_size: Callable[[], int],
+        seed_globals: Callable[[int], None],
     ) -> Generator[Block, None, None]:
         """Blocks of `next_size()` records, cycle after cycle, until one holds an error."""
         while True:
@@ -84,9 +88,9 @@ class Reading:
                     taken: list[Any] = []
                     try:
                         order.read(size, taken)
-                        end = Mark(mark.cycle + 1)
+                        end = RecordPosition(mark.cycle + 1)
                         if len(taken) == size:
-                            end = Mark(mark.cycle, mark.index + size, order.spot())
+                            end = RecordPosition(mark.cycle, mark.index + size, order.spot())
                     except Exception as error:
                         where = f"by {self.origin.name} after {records.count} records"
                         if "thread" in str(error):
@@ -101,12 +105,12 @@ class Reading:
             finally:
                 records.close()
 
-    def mark_after(self, mark: Mark, records: int) -> Mark:
+    def mark_after(self, mark: RecordPosition, records: int) -> RecordPosition:
         """For a stream without parts or a state of its own, where a count says everything."""
         index = mark.index + records
         start = index - index % self.origin.window if self.shuffle else index
         first = (mark.spot.first or self.firsts.get(mark.cycle)) if start else None
-        return Mark(mark.cycle, index, Spot(start, 0, start, first))
+        return RecordPosition(mark.cycle, index, ReadPosition(start, 0, start, first))
 
     def part_numbers(self, cycle: int) -> list[int]:
         if self.origin.parts is None or self._part is not None:
@@ -122,7 +126,9 @@ class Reading:
 class _Records:
     """One cycle's records as they come, part after part."""
 
-    def __init__(self, reading: Reading, mark: Mark, seed_globals: Callable[[int], None]) -> None:
+    def __init__(
+        self, reading: Reading, mark: RecordPosition, seed_globals: Callable[[int], None]
+    ) -> None:
         self._reading, self._cycle, self._seed_globals = reading, mark.cycle, seed_globals
         self._numbers = reading.part_numbers(mark.cycle)
         self.count, self._part, self._offset, self._first, self._own = mark.spot
@@ -153,9 +159,9 @@ class _Records:
     def latest_ids(self, count: int) -> Ids:
         return np.arange(self.count - count, self.count, dtype=np.int64)
 
-    def spot(self) -> Spot:
+    def spot(self) -> ReadPosition:
         own = self._own if self._keeper is None else copy.deepcopy(self._keeper.state_dict())
-        return Spot(self.count, self._part, self._offset, self._first, own)
+        return ReadPosition(self.count, self._part, self._offset, self._first, own)
 
     def close(self) -> None:
         # Dropped, not closed: a generator that only we hold runs its cleanup now, on this thread.
@@ -209,7 +215,7 @@ class _Window:
     So one window's worth is held, and going on from a mark reads only its window again.
     """
 
-    def __init__(self, reading: Reading, records: _Records, mark: Mark) -> None:
+    def __init__(self, reading: Reading, records: _Records, mark: RecordPosition) -> None:
         self._reading, self._records, self._cycle = reading, records, mark.cycle
         self._size = reading.origin.window
         self._skip = mark.index - mark.spot.records
@@ -234,7 +240,7 @@ class _Window:
     def latest_ids(self, count: int) -> Ids:
         return np.array(self._latest, np.int64)
 
-    def spot(self) -> Spot:
+    def spot(self) -> ReadPosition:
         return self._spot if self._left else self._next_spot
 
     def _read_next(self, size: int) -> None:

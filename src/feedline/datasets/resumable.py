@@ -11,8 +11,8 @@ from feedline.batch.columns import samples_of
 from feedline.datasets.base import Source
 from feedline.datasets.reading import Reading
 from feedline.datasets.streamed import Opening, Origin, Sifted, last_sift, origin_of
-from feedline.plan.marks import Mark, Spot
 from feedline.plan.order import choose_order
+from feedline.plan.stream_position import ReadPosition, RecordPosition
 from feedline.plan.task import Rows
 
 _BLOCK = 32
@@ -21,7 +21,7 @@ _BLOCK = 32
 class Point(NamedTuple):
     """Between two samples."""
 
-    block: Mark
+    block: RecordPosition
     skip: int
 
     def saved(self) -> dict[str, Any]:
@@ -33,11 +33,11 @@ class Pass(abc.ABC):
 
     def __init__(self, source: Source, opening: Opening) -> None:
         self._source, self._opening = source, opening
-        self._point = Point(Mark(opening.cycle), 0)
+        self._point = Point(RecordPosition(opening.cycle), 0)
         self._samples: Iterator[Any] | None = None
 
     @abc.abstractmethod
-    def _blocks(self, start: Mark) -> Iterator[tuple[Mark, Iterable[Any]]]: ...
+    def _blocks(self, start: RecordPosition) -> Iterator[tuple[RecordPosition, Iterable[Any]]]: ...
 
     def __iter__(self) -> Self:
         return self
@@ -47,7 +47,7 @@ class Pass(abc.ABC):
             self._samples = self._from(*self._point)
         return next(self._samples)
 
-    def _from(self, start: Mark, skip: int) -> Iterator[Any]:
+    def _from(self, start: RecordPosition, skip: int) -> Iterator[Any]:
         for mark, samples in self._blocks(start):
             for count, sample in itertools.islice(enumerate(samples, 1), skip, None):
                 self._point = Point(mark, count)
@@ -60,13 +60,15 @@ class Pass(abc.ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from where `state_dict` was called."""
-        spot = Spot(*(state[key] for key in Spot._fields))
-        self._point = Point(Mark(self._opening.cycle, state["index"], spot), state["skip"])
+        spot = ReadPosition(*(state[key] for key in ReadPosition._fields))
+        self._point = Point(
+            RecordPosition(self._opening.cycle, state["index"], spot), state["skip"]
+        )
         self._samples = None
 
 
 class _OverStream(Pass):
-    def _blocks(self, start: Mark) -> Iterator[tuple[Mark, Iterable[Any]]]:
+    def _blocks(self, start: RecordPosition) -> Iterator[tuple[RecordPosition, Iterable[Any]]]:
         origin, sift, opening = origin_of(self._source), last_sift(self._source), self._opening
         assert isinstance(origin, Origin)
         reading = Reading(origin, opening.seed, opening.shuffle, opening.shard, part=opening.part)
@@ -83,7 +85,7 @@ class _OverStream(Pass):
 
 
 class _OverRows(Pass):
-    def _blocks(self, start: Mark) -> Iterator[tuple[Mark, Iterable[Any]]]:
+    def _blocks(self, start: RecordPosition) -> Iterator[tuple[RecordPosition, Iterable[Any]]]:
         source, (_, seed, cycle, shuffle, _) = self._source, self._opening
         if shuffle and (own := source.shuffling()):
             source, shuffle = own, False
@@ -93,7 +95,7 @@ class _OverRows(Pass):
             rows = Rows(
                 order.ids(cycle, positions), np.full_like(positions, cycle), positions, seed
             )
-            yield Mark(cycle, first), samples_of(source.take(rows))
+            yield RecordPosition(cycle, first), samples_of(source.take(rows))
 
 
 def resumable_pass(source: Source, opening: Opening) -> Pass:

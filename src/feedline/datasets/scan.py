@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.columns import Columns, samples_of
+from feedline.common import checks
 from feedline.datasets.base import Source
 from feedline.execute.machine import usable_cpus
 from feedline.plan.randomness import BorrowedGenerators, derive

@@ -12,7 +12,7 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Columns, Record, Slices, interleave
 from feedline.batch.structure import layout_of, leaves
-from feedline.tensors import Ids, heap
+from feedline.common.tensors import Ids, heap
 
 _FEWEST_RECORDS = 16
 _MOST_RECORD_BYTES = 1024  # Past this, the extra copy costs more than the objects.

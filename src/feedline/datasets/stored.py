@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of
 from feedline.batch.compare import array_checksum, checksum
 from feedline.batch.structure import Layout
+from feedline.common import checks
+from feedline.common.tensors import Array, from_tensor, is_plain, is_tensor
 from feedline.datasets.base import Source
 from feedline.datasets.ragged import Ragged, describe_rows
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
-from feedline.tensors import Array, from_tensor, is_plain, is_tensor
 
 
 class Dense(Source):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from feedline import checks
+from feedline.common import checks
 from feedline.datasets import maps
 from feedline.datasets.base import Source
 from feedline.datasets.dataset import Dataset

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.columns import Columns, samples_of
 from feedline.batch.compare import checksum
 from feedline.batch.structure import copy_record
+from feedline.common import checks
 from feedline.datasets.base import Source
 from feedline.datasets.iterables import History
 from feedline.datasets.maps import apply, expanded

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.columns import Columns
 from feedline.batch.compare import checksum
+from feedline.common import checks
 from feedline.datasets.base import Source
 from feedline.execute.context import current
 from feedline.execute.watch import IDLE, SAMPLE

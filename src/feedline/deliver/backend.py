@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.tensors import Array, from_tensor, is_tensor
+from feedline.common.tensors import Array, from_tensor, is_tensor
 
 _FRAMEWORK_OF_PACKAGE = {
     "torch": "torch",

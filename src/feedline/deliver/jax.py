@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from feedline.batch.casting import cast
+from feedline.common.tensors import Array, is_tensor
 from feedline.deliver.backend import Backend, numbers_in
-from feedline.tensors import Array, is_tensor
 
 
 class Jax(Backend):

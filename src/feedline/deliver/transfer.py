@@ -7,10 +7,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.collate import Collate
 from feedline.batch.field import Field, Options, Rule, root_rule
 from feedline.batch.structure import RaggedBatch, is_list_of_fields, layout_of, leaves, map_leaves
+from feedline.common import checks
 from feedline.deliver.backend import Backend, framework_of
 
 _PACKAGES = {"torch": "torch", "jax": "jax", "paddle": "paddlepaddle", "cupy": "cupy-cuda12x"}

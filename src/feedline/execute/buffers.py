@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.tensors import Alloc, Array, empty, from_tensor, heap, is_plain, is_tensor, to_tensor
+from feedline.common.tensors import (
+    Alloc,
+    Array,
+    empty,
+    from_tensor,
+    heap,
+    is_plain,
+    is_tensor,
+    to_tensor,
+)
 
 POOLED_FROM = 32 * 1024
 _ALIGNMENT = 64

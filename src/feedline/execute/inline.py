@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.execute.buffers import Pool
-from feedline.execute.protocol import Future, Job, Outcome, Place
+from feedline.execute.protocol import Future, Job, Outcome, WorkerContext
 from feedline.execute.threads import Threads
 from feedline.execute.watch import IDLE, TASK, Watchdog, blank_marker
 
@@ -28,7 +28,7 @@ class Inline:
 
     def __init__(self, job: Job, timeout: float | None, may_hang: bool) -> None:
         self._marker, self._serials = blank_marker(), itertools.count()
-        self._run = job(Place(self.name, 0, 1, Pool().alloc, self._marker))
+        self._run = job(WorkerContext(self.name, 0, 1, Pool().alloc, self._marker))
         # A wait can be given up only if the work is on another thread. The caller still stands by.
         self._stand_in = Threads(job, 1, timeout, self.name) if timeout else None
         self._watchdog = Watchdog(self._marker) if may_hang and not timeout else None

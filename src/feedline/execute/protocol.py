@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from feedline.common.tensors import Alloc
 from feedline.execute.watch import Marker
-from feedline.tensors import Alloc
 
 _LONGEST_RUN = 256
 MOST_ATTEMPTS = 3
@@ -46,7 +46,7 @@ class Unsendable(TypeError):
         )
 
 
-class Place(NamedTuple):
+class WorkerContext(NamedTuple):
     executor: str
     id: int
     workers: int
@@ -55,7 +55,7 @@ class Place(NamedTuple):
     """The job keeps its batch and sample up to date."""
 
 
-Job = Callable[[Place], Callable[[Any], Outcome]]
+Job = Callable[[WorkerContext], Callable[[Any], Outcome]]
 """Called once in each place that runs tasks. The function it returns never raises an Exception."""
 
 

@@ -7,23 +7,23 @@ from typing import Any
 
 import cloudpickle
 
-from feedline import checks
-from feedline.execute import wire
+from feedline.common import checks
+from feedline.common.tensors import Array
 from feedline.execute.buffers import Pool
-from feedline.execute.errors import pack_error, unpack_error
-from feedline.execute.pickling import pickle_job
+from feedline.execute.process import wire
+from feedline.execute.process.errors import pack_error, unpack_error
+from feedline.execute.process.pickling import pickle_job
 from feedline.execute.protocol import (
     MOST_ATTEMPTS,
     Finished,
     Future,
     Job,
     Outcome,
-    Place,
     Unsendable,
+    WorkerContext,
 )
-from feedline.execute.shelf import Shelf
+from feedline.execute.shared_block_cache import SharedBlockCache
 from feedline.execute.watch import TASK, Marker, Watch, blank_marker, stack_of
-from feedline.tensors import Array
 
 _MOST_ACTORS = 32
 
@@ -47,9 +47,11 @@ class _Actor:
         self._failure, self._marker, self._thread = None, blank_marker(), 0
         try:
             settings.apply()
-            reader = wire.Reader(job[0], array=job[1].__getitem__, shelf=lambda n, _: Shelf(n))
+            reader = wire.Reader(
+                job[0], array=job[1].__getitem__, shared_blocks=lambda n, _: SharedBlockCache(n)
+            )
             make, self._classes = reader.load(), reader.load()
-            self._run = make(Place("ray", index, workers, Pool().alloc, self._marker))
+            self._run = make(WorkerContext("ray", index, workers, Pool().alloc, self._marker))
         except Exception as error:
             error.add_note("Raised while a Ray actor was loading the dataset")
             self._failure = pack_error(error, cloudpickle.dumps)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.execute.buffers import Pool
-from feedline.execute.protocol import Future, Job, Outcome, Place
+from feedline.execute.protocol import Future, Job, Outcome, WorkerContext
 from feedline.execute.watch import IDLE, TASK, Marker, Watch, blank_marker, stack_of
 
 _CLOSE_SECONDS = 0.5
@@ -81,7 +81,7 @@ class Threads:
     def _start(self, index: int) -> _Worker:
         worker = _Worker(self._tasks, index)
         self.runners[index] = self._job(
-            Place(self.name, index, self.workers, self._alloc, worker.marker)
+            WorkerContext(self.name, index, self.workers, self._alloc, worker.marker)
         )
         worker.start()
         return worker

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from feedline import checks
+from feedline.common import checks
 from feedline.execute.inline import Inline
 from feedline.execute.machine import spare_memory, usable_cpus
-from feedline.execute.pristine import Pristine
+from feedline.execute.process.lazy_handles import LazyHandles
 from feedline.execute.protocol import Executor, Job, Outcome
 from feedline.execute.threads import Threads
 
@@ -26,7 +26,7 @@ _WORTH_KEEPING = {"thread": 1.05, "process": 0.92}
 _RETRY_FACTOR = {"thread": 4, "process": 20}
 
 
-class Choice(NamedTuple):
+class ExecutorOptions(NamedTuple):
     executor: str
     workers: int | None
     prefetch: int | None
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
     """Whether processes take single batches in strict turn, for code that has state in each."""
 
     @classmethod
-    def checked(cls, executor: str, workers: Any, prefetch: Any, timeout: Any) -> "Choice":
+    def checked(cls, executor: str, workers: Any, prefetch: Any, timeout: Any) -> "ExecutorOptions":
         ahead = checks.whole_or_auto("prefetch", prefetch)
         checks.one_of("executor", executor, EXECUTORS)
         count = checks.whole_or_auto("workers", workers)
@@ -94,7 +94,7 @@ class Tuner:
     """Owns the executors. `executor` may be another one after each call of `observe`."""
 
     def __init__(
-        self, job: Job, choice: Choice, work: Work, same: Callable[[Any, Any], bool]
+        self, job: Job, choice: ExecutorOptions, work: Work, same: Callable[[Any, Any], bool]
     ) -> None:
         self._job, self._same = job, same
         self._is_auto, self._in_turn = choice.executor == "auto", choice.in_turn
@@ -104,7 +104,7 @@ class Tuner:
         self._inline = self.executor
         self._workers: Executor | None = None
         self._measuring: _Measuring | None = None
-        self._pristine: Pristine | None = None
+        self._lazy_handles: LazyHandles | None = None
         # User code may not be thread-safe, so only the user may put it on threads.
         user_code = work == "user code"
         natural = "process" if user_code else "thread"
@@ -116,7 +116,7 @@ class Tuner:
         self.reason = f"as asked, with workers={choice.workers or 'auto'}"
         if choice[:2] == ("auto", None):
             self.reason = "too little has been loaded yet for workers to pay"
-            self._pristine = Pristine(job) if user_code else None
+            self._lazy_handles = LazyHandles(job) if user_code else None
             self._measuring = self._measure()
             next(self._measuring)
             return
@@ -175,10 +175,15 @@ class Tuner:
 
             self._workers = Actors(self._job, self._wanted, self._timeout)
         else:
-            from feedline.execute.processes import Processes
+            from feedline.execute.process.executor import Processes
 
             self._workers = Processes(
-                self._job, self._count, self._timeout, memory_limit, self._pristine, self._in_turn
+                self._job,
+                self._count,
+                self._timeout,
+                memory_limit,
+                self._lazy_handles,
+                self._in_turn,
             )
         return self._workers
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline import checks
+from feedline.common import checks
 
 STALL_SECONDS = 60.0
 _FRAMES = 12

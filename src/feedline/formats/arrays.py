@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import describe_rows
 from feedline.formats import limits
 from feedline.formats.content import DEFLATE, Content
@@ -21,7 +22,6 @@ from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader, differing
 from feedline.formats.table import Faults, Table
-from feedline.tensors import Array, Ids
 
 _HEADER_BYTES = 2**16
 _DEFLATE_BEST = 1032

@@ -11,10 +11,10 @@ from pyarrow import types
 
 from feedline.batch.casting import cast
 from feedline.batch.columns import offsets_of
+from feedline.common.tensors import Array, Ids
 from feedline.formats import limits
 from feedline.formats.options import NO_FILL, Options
 from feedline.formats.table import Column, Faults, Lists, Runs, Table
-from feedline.tensors import Array, Ids
 
 _EXACT_DIGITS = 15  # Decimals of this many digits come back from a float64 unchanged.
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.batch.columns import offsets_of
+from feedline.common.tensors import Array, Ids
 from feedline.formats import limits
 from feedline.formats.arrow_columns import in_words, normal, to_table
 from feedline.formats.file import File, Seekable
@@ -18,7 +19,6 @@ from feedline.formats.index import Index
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader, differing
 from feedline.formats.table import Faults, Table
-from feedline.tensors import Array, Ids
 
 
 class PartReader(Reader):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from feedline import checks
+from feedline.common import checks
 from feedline.formats import csv_types, limits
 from feedline.formats.arrow_reader import PartReader, arrow_input, first_line
 from feedline.formats.csv_dialect import sniff

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline import checks
+from feedline.common import checks
 from feedline.formats.table import Faults
 
 _NANS = ("NaN", "nan", "NAN")

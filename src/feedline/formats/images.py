@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline import _native
+from feedline.common.tensors import Ids
 from feedline.datasets.ragged import Ragged
 from feedline.formats import limits
 from feedline.formats.file import File
@@ -19,7 +20,6 @@ from feedline.formats.reader import Reader
 from feedline.formats.remote import shown
 from feedline.formats.table import Faults, Runs, Table, end_to_end
 from feedline.plan.randomness import digest
-from feedline.tensors import Ids
 
 _DOWNLOADS = 16
 

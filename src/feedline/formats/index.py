@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline import _native, checks, storage
+from feedline import _native
+from feedline.common import checks, storage
 from feedline.formats.file import File
 
 FORMAT = 1

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from feedline.common.tensors import Array, Ids
 from feedline.formats import json_kinds, limits
 from feedline.formats.arrow_columns import in_words, to_table
 from feedline.formats.arrow_reader import arrow_input
@@ -20,7 +21,6 @@ from feedline.formats.listing import Listing
 from feedline.formats.options import NO_FILL, Options
 from feedline.formats.reader import differing
 from feedline.formats.table import Faults, Runs, Table, check_text
-from feedline.tensors import Array, Ids
 
 _OPEN, _CLOSE = b"{}"
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')

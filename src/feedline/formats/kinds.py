@@ -3,7 +3,7 @@
 import collections
 import re
 
-from feedline import checks
+from feedline.common import checks
 from feedline.formats.content import Content
 from feedline.formats.listing import Entry, Listing
 from feedline.formats.remote import shown

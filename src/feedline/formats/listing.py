@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from feedline import checks
+from feedline.common import checks
 from feedline.formats.file import File
 from feedline.formats.remote import Remote, shown
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
+from feedline.common import checks
 
 _TYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
 _TEXT_FORMATS = ("csv", "tsv", "jsonl", "text")

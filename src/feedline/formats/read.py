@@ -4,20 +4,20 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from feedline import checks
+from feedline.common import checks
+from feedline.common.argument_hints import READ_HINTS, with_hints
 from feedline.datasets.dataset import Dataset
 from feedline.formats import kinds
 from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 from feedline.formats.source import Files
-from feedline.habits import READ_HABITS, translating
 
 # Each format's module, whose `open_<format>` gives its reader.
 _MODULES = {"npy": "arrays", "npz": "arrays", "idx": "arrays", "tsv": "csv"}
 _NEED_ARROW = ("parquet", "arrow", "csv", "tsv", "jsonl")
 
 
-@translating(READ_HABITS)
+@with_hints(READ_HINTS)
 def read(
     path: Any,
     format: str | None = None,

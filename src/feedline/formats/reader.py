@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from feedline.batch.columns import offsets_of
+from feedline.common.tensors import Ids
 from feedline.formats.file import File
 from feedline.formats.table import Table
-from feedline.tensors import Ids
 
 _READ_BYTES = 2**24
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from feedline import checks, storage
+from feedline.common import checks, storage
 
 T = TypeVar("T")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from feedline.batch.columns import Columns, copied, interleave
+from feedline.common.tensors import Ids
 from feedline.datasets.base import Source
 from feedline.formats.reader import Reader
 from feedline.formats.table import Table, first_fault, numbered, pick
@@ -13,7 +14,6 @@ from feedline.formats.window import Window, plan_blocks
 from feedline.plan.blocks import Blocks
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
-from feedline.tensors import Ids
 
 _SWEEP_ROWS = 256
 

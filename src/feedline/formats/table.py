@@ -9,7 +9,7 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Columns, Form, Record, Slices, Typed, offsets_of, samples_of
 from feedline.batch.structure import Layout
-from feedline.tensors import Array, Ids, heap
+from feedline.common.tensors import Array, Ids, heap
 
 _WORTH_PACKING = 4
 _CACHED_BYTES = 2**20

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.columns import Slices
+from feedline.common import checks
+from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
 from feedline.formats import limits
 from feedline.formats.content import Content
@@ -18,7 +19,6 @@ from feedline.formats.options import NO_FILL, Options
 from feedline.formats.ranges import read_ranges
 from feedline.formats.reader import Reader
 from feedline.formats.table import Faults, Runs, Table, check_text, end_to_end, numbered, pick
-from feedline.tensors import Array, Ids
 
 _KEY = "__key__"
 _KINDS = {"cls": "int64", "txt": "string", "text": "string", "json": "string"}

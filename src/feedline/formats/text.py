@@ -1,5 +1,6 @@
 """Text, a row for each line."""
 
+from feedline.common.tensors import Ids
 from feedline.formats.encoding import scan_text
 from feedline.formats.file import File
 from feedline.formats.index import Index, Progress, indexes
@@ -7,7 +8,6 @@ from feedline.formats.lines import Lines, scan_lines
 from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 from feedline.formats.table import Faults, Table, check_text
-from feedline.tensors import Ids
 
 
 class _TextLines(Lines):

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline.common.tensors import Ids
 from feedline.execute.machine import usable_cpus
-from feedline.execute.shelf import Shelf
+from feedline.execute.shared_block_cache import SharedBlockCache
 from feedline.formats.reader import Reader
 from feedline.formats.table import Table, by_rows
 from feedline.plan.blocks import MOST_LANES
-from feedline.tensors import Ids
 
 # Orders depend on these four.
 _WHOLE_BYTES = 512 * 2**20
@@ -43,13 +43,19 @@ def plan_blocks(reader: Reader, window: int | None) -> tuple[Ids, int]:
 class Window:
     """Holds the blocks used last. Threads and sibling processes decode each only once."""
 
-    def __init__(self, reader: Reader, firsts: Ids, capacity: int, shelf: Shelf | None = None):
+    def __init__(
+        self,
+        reader: Reader,
+        firsts: Ids,
+        capacity: int,
+        shared_blocks: SharedBlockCache | None = None,
+    ):
         self._reader, self._firsts, self.capacity = reader, firsts, capacity
-        self._shelf = shelf or Shelf(len(firsts))
+        self._shared = shared_blocks or SharedBlockCache(len(firsts))
         self.clear()
 
     def __reduce__(self) -> Any:
-        return Window, (self._reader, self._firsts, self.capacity, self._shelf)
+        return Window, (self._reader, self._firsts, self.capacity, self._shared)
 
     def clear(self) -> None:
         self._kept: collections.OrderedDict[int, Table] = collections.OrderedDict()
@@ -68,7 +74,7 @@ class Window:
         return [table for table in found.values() if table]
 
     def _each(self, get: Callable[..., Table | None], numbers: list[int]) -> list[Table | None]:
-        if len(numbers) < 2 or self._shelf.is_shared:
+        if len(numbers) < 2 or self._shared.is_shared:
             return list(map(get, numbers))
         threads = _MOST_THREADS if self._reader.files[0].remote else usable_cpus()
         with ThreadPoolExecutor(min(threads, _MOST_THREADS), "feedline-blocks") as pool:
@@ -101,4 +107,4 @@ class Window:
             return self._reader.read(np.arange(first, stop, dtype=np.int64))
 
         # Pickle would part the packed columns again.
-        return self._shelf.get(number, read, wait) if self._shelf.is_shared else by_rows(read())
+        return self._shared.get(number, read, wait) if self._shared.is_shared else by_rows(read())

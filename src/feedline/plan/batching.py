@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from feedline import checks
+from feedline.common import checks
 
 
 class EmptyEpoch(ValueError):

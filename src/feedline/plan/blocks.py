@@ -11,9 +11,9 @@ import numpy as np
 
 from feedline import _native
 from feedline.batch.columns import offsets_of
+from feedline.common.tensors import Ids
 from feedline.plan.randomness import derive, digest
 from feedline.plan.task import runs_of
-from feedline.tensors import Ids
 
 SCATTERED_READS = (
     "The files are larger than their window, so each row may cost decoding a whole block. "

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
 from feedline.batch.columns import offsets_of
+from feedline.common import checks
+from feedline.common.tensors import Ids
 from feedline.plan.batching import Batching
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import choose_order
 from feedline.plan.randomness import derive, digest
 from feedline.plan.task import SPARES, Cursor, Rows, Task, runs_of
-from feedline.tensors import Ids
 
 # Rows within 1/24 of each other's length count as equal, so that batches differ between epochs.
 _BUCKET_PARTS = 24

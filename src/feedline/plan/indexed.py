@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline.common.tensors import Ids
 from feedline.plan import state
 from feedline.plan.batching import Batching, EmptyEpoch
 from feedline.plan.order import Order
 from feedline.plan.task import Cursor, Rows, Task, joined
-from feedline.tensors import Ids
 
 
 class IndexedPlan:

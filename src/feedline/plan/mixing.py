@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from feedline import _native, checks
+from feedline import _native
+from feedline.common import checks
+from feedline.common.tensors import Ids
 from feedline.plan.randomness import derive
-from feedline.tensors import Ids
 
 _ONE = 2**64
 _GOLDEN = 0x9E3779B97F4A7C15

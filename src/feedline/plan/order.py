@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _native, checks
+from feedline import _native
+from feedline.common import checks
+from feedline.common.tensors import Ids
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import BorrowedGenerators, derive, digest, generator
-from feedline.tensors import Ids
 
 
 class Weighted:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from feedline import _native
-from feedline.tensors import Array, Ids
+from feedline.common.tensors import Array, Ids
 
 if TYPE_CHECKING:
     from numpy.random import Generator

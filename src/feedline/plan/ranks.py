@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from feedline import checks
+from feedline.common import checks
 
 # Each launcher's variables for the rank and the number of ranks.
 _LAUNCHERS = (

@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from feedline import checks
-from feedline.plan.marks import Mark, Place, Spot
+from feedline.common import checks
+from feedline.plan.stream_position import ReadPosition, RecordPosition, RowPosition
 from feedline.plan.task import Cursor
 
 FORMAT = 1
@@ -63,7 +63,7 @@ def load(state: Any, identity: Identity) -> Cursor:
     return cursor
 
 
-def save_place(place: Place) -> dict[str, Any]:
+def save_place(place: RowPosition) -> dict[str, Any]:
     return {
         "cycle": place.mark.cycle,
         "index": place.mark.index,
@@ -73,15 +73,17 @@ def save_place(place: Place) -> dict[str, Any]:
     }
 
 
-def load_place(saved: Any) -> Place:
+def load_place(saved: Any) -> RowPosition:
     cycle, index, skip, records, part, offset = (
         count(saved, key) for key in ("cycle", "index", "skip", "records", "part", "offset")
     )
     if not offset <= records <= index:
         raise ValueError(f"the state is damaged: {offset=}, {records=} and {index=} disagree")
-    spot = Spot(records, part, offset, entry(saved, "first"), copy.deepcopy(entry(saved, "own")))
+    spot = ReadPosition(
+        records, part, offset, entry(saved, "first"), copy.deepcopy(entry(saved, "own"))
+    )
     size = None if entry(saved, "epoch_size") is None else count(saved, "epoch_size")
-    return Place(Mark(cycle, index, spot), skip, size)
+    return RowPosition(RecordPosition(cycle, index, spot), skip, size)
 
 
 def require_within(cursor: Cursor, size: int) -> None:

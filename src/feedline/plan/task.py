@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.plan.marks import Place
-from feedline.tensors import Ids
+from feedline.common.tensors import Ids
+from feedline.plan.stream_position import RowPosition
 
 SPARES = 8
 
@@ -22,7 +22,7 @@ class Cursor(NamedTuple):
     """Rows of the epoch's global order that lie before it."""
     step: int = 0
     """Batches that began in this epoch before it."""
-    place: Place | None = None
+    place: RowPosition | None = None
     """Where a stream stands."""
 
 

@@ -9,16 +9,16 @@ import numpy as np
 
 from feedline.datasets.reading import Reading
 from feedline.datasets.streamed import last_sift
+from feedline.engine.step import Step
 from feedline.execute.protocol import Executor
-from feedline.execute.tuning import Choice
+from feedline.execute.tuning import ExecutorOptions
 from feedline.plan import state
 from feedline.plan.batching import Batching
-from feedline.plan.marks import Mark, Place
+from feedline.plan.stream_position import RecordPosition, RowPosition
 from feedline.plan.task import SPARES, Cursor, Rows, Task
-from feedline.step import Step
-from feedline.streams.backlog import Backlog
-from feedline.streams.sifting import Sifter
-from feedline.streams.tape import Tape, TapeOptions
+from feedline.streams.filter_stage import Sifter
+from feedline.streams.read_ahead import Tape, TapeOptions
+from feedline.streams.row_buffer import Backlog
 
 _SIFTED_BLOCK = 16
 _MOST_UNITS = 32
@@ -39,7 +39,9 @@ class _Step(NamedTuple):
 class StreamPlan:
     """Unlike an indexed plan it has state, which a cursor other than the expected one rewinds."""
 
-    def __init__(self, step: Step, reading: Reading, batching: Batching, choice: Choice) -> None:
+    def __init__(
+        self, step: Step, reading: Reading, batching: Batching, choice: ExecutorOptions
+    ) -> None:
         source, origin, prefetch = step.source, reading.origin, choice.prefetch
         self._batching, self._reading = batching, reading
         self._skips = step.skips
@@ -59,7 +61,7 @@ class StreamPlan:
         order = f"shuffled in windows of {origin.window}" if reading.shuffle else "sequential"
         structure = state.abridge(source.describe())
         self._identity = state.Identity(origin.epoch_size, reading.seed, order, structure)
-        self.first = Cursor(place=Place(Mark(0), 0, None))
+        self.first = Cursor(place=RowPosition(RecordPosition(0), 0, None))
         if origin.epoch_size is not None:
             self.first = self.resized(self.first, origin.epoch_size)
         self.rows: int | None = None
@@ -228,7 +230,9 @@ class StreamPlan:
 
     def start_of(self, epoch: int, now: Cursor) -> Cursor:
         place = _place(now)
-        return Cursor(epoch, place=place if place.epoch_size else Place(Mark(epoch), 0, None))
+        return Cursor(
+            epoch, place=place if place.epoch_size else RowPosition(RecordPosition(epoch), 0, None)
+        )
 
     def resized(self, cursor: Cursor, size: int) -> Cursor:
         if self._batching.steps(size) == 0:
@@ -243,7 +247,7 @@ class StreamPlan:
         counts_alone = not (self._sifts or reading.origin.parts or reading.has_own_state)
         if place.skip and counts_alone and place.mark.spot.own is None:
             # Blocks are cut by the clock, but ranks at the same step should save the same.
-            place = Place(reading.mark_after(place.mark, place.skip), 0, place.epoch_size)
+            place = RowPosition(reading.mark_after(place.mark, place.skip), 0, place.epoch_size)
         saved = {**state.save(cursor, self._identity), "stream": state.save_place(place)}
         if not reading.trusts_own_state:
             saved["stream"]["own"] = None
@@ -278,6 +282,6 @@ class StreamPlan:
         self._expected = None
 
 
-def _place(cursor: Cursor) -> Place:
+def _place(cursor: Cursor) -> RowPosition:
     assert cursor.place is not None
     return cursor.place

@@ -5,14 +5,15 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from feedline import _native, checks
-from feedline.batch.columns import Columns, Drawn, Record, Slices, samples_of
+from feedline import _native
+from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, samples_of
 from feedline.batch.transpose import transpose
+from feedline.common import checks
+from feedline.common.tensors import Array, Ids, heap
 from feedline.datasets.base import RowByRow, Source
 from feedline.datasets.combine import as_dataset, as_source
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
-from feedline.tensors import Array, Ids, heap
 from feedline.vision import _pixels as pixels
 from feedline.vision import _recipe as recipe
 from feedline.vision._recipe import Recipe
@@ -80,7 +81,7 @@ class _Decode(RowByRow):
 
     def take(self, rows: Rows) -> Columns:
         columns = self.inputs[0].take(rows)
-        if not isinstance(columns, Record | Slices | Drawn):
+        if not isinstance(columns, Record | Slices | DeferredColumn):
             samples = list(columns)
             columns = transpose(samples, "decode", True) or samples
         if self._field is None or not isinstance(columns, Record):
@@ -127,7 +128,7 @@ class _Decode(RowByRow):
 
     def _drawn(
         self, pictures: list[Array], words: Array, rows: Rows, size: tuple[int, ...]
-    ) -> Drawn:
+    ) -> DeferredColumn:
         steps = self._recipe
 
         def write(batch: Array, slots: Ids) -> None:
@@ -140,7 +141,7 @@ class _Decode(RowByRow):
                     self._render([picture], words[row : row + 1], out, slots[row : row + 1])
 
         shape = (3, *size) if steps.channels_first else (*size, 3)
-        return Drawn((len(pictures), *shape), steps.dtype, write)
+        return DeferredColumn((len(pictures), *shape), steps.dtype, write)
 
     def _render(
         self, pictures: list[Array], words: Array, out: Array, slots: Ids

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _native, checks
-from feedline.tensors import Array, from_tensor, is_tensor
+from feedline import _native
+from feedline.common import checks
+from feedline.common.tensors import Array, from_tensor, is_tensor
 
 # Not every format that Pillow knows: some start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import _native, checks
-from feedline.tensors import Array
+from feedline import _native
+from feedline.common import checks
+from feedline.common.tensors import Array
 
 CROPS = (None, "center", "random")
 _DTYPES = ("uint8", "float16", "float32", "float64")

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from feedline import checks
+from feedline.common import checks
+from feedline.common.tensors import Array
 from feedline.compat.chainer.statemachine import (
     IteratorState,
     OrderSampler,
@@ -18,7 +19,6 @@ from feedline.compat.chainer.statemachine import (
 )
 from feedline.execute.machine import usable_cpus
 from feedline.loader import Loader
-from feedline.tensors import Array
 
 
 class _Order(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import checks
-from feedline.tensors import Array
+from feedline.common import checks
+from feedline.common.tensors import Array
 
 OrderSampler = Callable[[Array, int], Any]
 """From the current order and position to the next epoch's order."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import checks
 from feedline.batch.casting import cast
 from feedline.batch.collate import Collate
-from feedline.tensors import Array
+from feedline.common import checks
+from feedline.common.tensors import Array
 
 _COLLATE = Collate()
 

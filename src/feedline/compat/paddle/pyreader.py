@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from feedline import checks
+from feedline.common import checks
 from feedline.compat.paddle.feeds import as_variable, from_batch, from_samples
 from feedline.compat.paddle.readers import Reader, batch
 from feedline.datasets.stream import stream

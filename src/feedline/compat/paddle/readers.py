@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from feedline import checks
+from feedline.common import checks
 from feedline.datasets.iterables import onward
 from feedline.datasets.stream import stream
 from feedline.loader import Loader

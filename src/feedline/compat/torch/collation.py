@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 from feedline import _native
 from feedline.batch.collate import Collate
 from feedline.batch.columns import Columns, samples_of
-from feedline.batch.eager import WHOLE_SAMPLE, drain
 from feedline.batch.field import Rule
-from feedline.tensors import Alloc, Array
+from feedline.batch.incremental_stack import WHOLE_SAMPLE, drain
+from feedline.common.tensors import Alloc, Array
 
 _Finish = Callable[[Array], Any]
 _NUMBERS = (int, float, bool, np.ndarray, np.number, np.bool_)

@@ -10,16 +10,16 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from feedline import checks
+from feedline.common import checks
 from feedline.compat.torch import replay
 from feedline.compat.torch.engines import Engine, engines_for
 from feedline.compat.torch.inherited import fingerprint
 from feedline.compat.torch.progress import Progress
-from feedline.compat.torch.turns import Turns
+from feedline.compat.torch.round_robin import Turns
 from feedline.datasets.user import subset_rows
+from feedline.engine.stats import Stats
 from feedline.plan.randomness import derive
 from feedline.plan.ranks import of_job
-from feedline.stats import Stats
 
 T = TypeVar("T", covariant=True)
 FORMAT = 1
@@ -124,7 +124,7 @@ class DataLoader(Generic[T]):
         self._idle.clear()
 
     def _next_seed(self) -> int:
-        """Drawn just when PyTorch would, so that one seed gives the same epochs."""
+        """DeferredColumn just when PyTorch would, so that one seed gives the same epochs."""
         settings = self._settings
         if self._seeds:
             self._seeds = [derive(self._seeds[0], "epoch") >> 1]

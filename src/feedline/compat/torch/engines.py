@@ -15,13 +15,13 @@ from feedline.compat.torch.sampler_plan import SamplerPlan
 from feedline.compat.torch.sources import Iterated, MapStyle, Workers, as_columns
 from feedline.datasets.base import Source
 from feedline.deliver.transfer import Delivery
+from feedline.engine.engine import Pipeline
+from feedline.engine.position import Feed, Pass
+from feedline.engine.step import Step
 from feedline.execute.buffers import Pool
-from feedline.execute.tuning import Choice
-from feedline.passes import Feed, Pass
-from feedline.pipeline import Pipeline
+from feedline.execute.tuning import ExecutorOptions
 from feedline.plan.protocol import Exhausted
 from feedline.plan.task import Cursor
-from feedline.step import Step
 
 _DEFAULT_PREFETCH = 2
 
@@ -46,7 +46,7 @@ class Engine:
             ahead = 0
         # An iterator cannot go back, and the rest of a longer task could be run after later ones.
         in_turn = loader.worker_init_fn is not None or isinstance(source, Iterated)
-        choice = Choice.checked(
+        choice = ExecutorOptions.checked(
             executor, "auto" if workers is None else workers, ahead, loader.timeout or None
         )._replace(in_turn=in_turn)
         delivery = Delivery("numpy" if step.rule is None else "torch", None, None)

@@ -9,7 +9,7 @@ import torch
 
 from feedline.batch.compare import array_checksum, checksum
 from feedline.compat.torch.sources import as_columns
-from feedline.execute.pickling import pickle_job
+from feedline.execute.process.pickling import pickle_job
 
 
 def fingerprint(loader: Any) -> object:

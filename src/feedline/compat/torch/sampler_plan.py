@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from feedline import _native
+from feedline.common.tensors import heap
 from feedline.plan.protocol import Exhausted
 from feedline.plan.task import Cursor, Rows, Task
-from feedline.tensors import heap
 
 
 class SamplerPlan:

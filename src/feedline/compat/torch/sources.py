@@ -13,10 +13,11 @@ from torch.utils import data as torch_data
 from torch.utils.data import Subset, TensorDataset
 from torch.utils.data._utils import worker as torch_worker
 
-from feedline import checks
 from feedline.batch.columns import Columns
 from feedline.batch.compare import checksum
 from feedline.batch.structure import Layout
+from feedline.common import checks
+from feedline.common.tensors import from_tensor
 from feedline.compat.torch import replay
 from feedline.datasets.base import Source
 from feedline.datasets.indexing import select
@@ -27,7 +28,6 @@ from feedline.execute import context
 from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import OwnGenerators, derive
 from feedline.plan.task import Rows
-from feedline.tensors import from_tensor
 
 _INTEGER_SAMPLERS = (
     torch_data.SequentialSampler,

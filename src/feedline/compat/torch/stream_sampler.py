@@ -3,7 +3,7 @@
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from feedline import checks
+from feedline.common import checks
 
 _KEY = "examples_retrieved_so_far"
 

@@ -1,0 +1,1 @@
+"""Argument checks, array types and files of arrays. Every other folder may use them."""

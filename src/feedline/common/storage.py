@@ -1,0 +1,126 @@
+"""Files of named arrays, written whole or not at all. A stored format, of indexes and caches.
+
+The arrays come first, each on a 64-byte boundary. Then a JSON header, its length and its CRC-32,
+and the magic word. With the header last, a file cut short cannot pass for a whole one.
+"""
+
+import contextlib
+import errno
+import glob
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from feedline.common.tensors import Array
+
+_MAGIC = b"FEEDLINE"
+_FOOTER = struct.Struct("<QI8s")
+_ALIGNMENT = 64
+_WRITE_BYTES = 16 * 2**20
+
+
+class Damaged(ValueError):
+    pass
+
+
+class Stored(NamedTuple):
+    facts: dict[str, Any]
+    arrays: dict[str, Array]
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FEEDLINE_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "feedline")
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Gives False if another process is making `path` and `wait` is false. Death frees the lock.
+
+    It only spares work: where locks are not to be had, each maker writes a whole file.
+    """
+    lock = path.with_name(f".{path.name}.lock")
+    while True:
+        with contextlib.ExitStack() as stack:
+            try:
+                import fcntl
+
+                path.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(open(lock, "ab"))
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except (ImportError, OSError) as error:
+                is_busy = isinstance(error, BlockingIOError)
+            else:
+                if not os.fstat(file.fileno()).st_nlink:
+                    continue  # Its last holder removed it, and others may have made a new one.
+                stack.callback(lock.unlink, missing_ok=True)
+                for left in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
+                    left.unlink(missing_ok=True)  # of a maker that was killed
+                is_busy = False
+            yield not is_busy
+            return
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """A new file that takes the name only once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(file: BinaryIO, facts: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    entries = {}
+    for name, array in arrays.items():
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset, checksum = file.tell(), 0
+        flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        for start in range(0, len(flat), _WRITE_BYTES):
+            piece = flat[start : start + _WRITE_BYTES].data
+            checksum = zlib.crc32(piece, checksum)
+            file.write(piece)
+        entries[name] = np.lib.format.dtype_to_descr(array.dtype), array.shape, offset, checksum
+    header = json.dumps({"facts": facts, "arrays": entries}).encode()
+    file.write(header + _FOOTER.pack(len(header), zlib.crc32(header), _MAGIC))
+
+
+def parse(memory: Array, verify: bool) -> Stored:
+    """Views of a file's bytes. The header is always checked, and with `verify` the arrays too."""
+    end = len(memory) - _FOOTER.size
+    length, checksum, magic = _FOOTER.unpack(memory[end:].data) if end > 0 else (0, 0, b"")
+    if magic != _MAGIC:
+        raise Damaged("it is cut short, or Feedline did not write it")
+    text = memory[max(end - length, 0) : end].tobytes()
+    if zlib.crc32(text) != checksum:
+        raise Damaged("its header is damaged")
+    header, arrays = json.loads(text), {}
+    for name, (descr, shape, offset, checksum) in header["arrays"].items():
+        dtype = np.lib.format.descr_to_dtype(descr)
+        try:
+            if dtype.hasobject:
+                raise TypeError
+            array = arrays[name] = np.ndarray(shape, dtype, memory, offset)
+        except TypeError:
+            raise Damaged(f"its array {name!r} is damaged") from None
+        if verify and zlib.crc32(memory[offset : offset + array.nbytes].data) != checksum:
+            raise Damaged(f"its array {name!r} is damaged")
+    return Stored(header["facts"], arrays)

@@ -1,0 +1,1 @@
+"""Builds and runs a loader: its position, the step, statistics and skipping."""

@@ -1,0 +1,1 @@
+"""The machinery of worker processes: starting them, and moving data to and from them."""

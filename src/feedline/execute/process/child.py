@@ -1,0 +1,91 @@
+"""One worker process, as the loader sees it.
+
+It is started with subprocess, not multiprocessing: nothing is forked, the user's script is not
+run again, and a daemon process may have one.
+"""
+
+import os
+import re
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+
+from feedline.execute.machine import THREAD_VARIABLES
+from feedline.execute.process import wire
+from feedline.execute.process.replies import Receiver
+from feedline.execute.watch import Marker, blank_marker
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[7:]; "
+    "from feedline.execute.process.worker import main; main(*map(int, sys.argv[1:7]))"
+)
+_DEFAULTS = {
+    # glibc would otherwise hand each large sample's pages back, and fault them in for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "PYTHONHASHSEED": "0",  # so that all workers agree on hash() and on the order of sets
+}
+_MARKER = struct.Struct("3q")
+_STACK_BYTES = 2**16
+_FRAMES = 12
+
+
+class Child:
+    def __init__(self, index: int, shared_files: list[int], classes: list[type]) -> None:
+        self.name = f"worker process {index}"
+        self.receiver = Receiver(classes)
+        # Its marker, and after that the stacks that it dumps.
+        self._report = wire.anonymous_file()
+        self._report.write(blank_marker())
+        ours, theirs = socket.socketpair()
+        own_files = self.receiver.file.fileno(), self._report.fileno()
+        descriptors = theirs.fileno(), *shared_files, *own_files
+        arguments = [*map(str, (os.getpid(), *descriptors)), *map(str, sys.path)]
+        with theirs:
+            process = self.process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOT, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**_DEFAULTS, **os.environ, **dict.fromkeys(THREAD_VARIABLES, "1")},
+                process_group=0,  # Ctrl-C goes to the training process alone
+            )
+        self.channel = wire.Channel(ours, lambda: process.poll() is None)
+
+    def marker(self) -> Marker:
+        return Marker(*_MARKER.unpack(os.pread(self._report.fileno(), _MARKER.size, 0)))
+
+    def stack(self) -> str:
+        """Of its main thread, now or as it crashed. A signal gets it even if the GIL is held."""
+        if self.process.poll() is None:
+            self._report.truncate(self._report.seek(_MARKER.size))
+            self.process.send_signal(signal.SIGUSR1)
+            deadline = time.monotonic() + 1
+            while "<module>" not in self._dumped() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        frames = re.findall(
+            r"(?m)^  File .*", self._dumped().rpartition("most recent call first")[2]
+        )
+        return "\n".join(reversed(frames[:_FRAMES]))
+
+    def _dumped(self) -> str:
+        return os.pread(self._report.fileno(), _STACK_BYTES, _MARKER.size).decode(errors="replace")
+
+    def fate(self) -> str:
+        try:
+            code = self.process.wait(timeout=2)
+        except subprocess.TimeoutExpired:
+            return f"{self.name} closed its connection"
+        if code >= 0:
+            return f"{self.name} exited with code {code}"
+        hint = ", which is how the system ends one when memory runs out" * (code == -signal.SIGKILL)
+        return f"{self.name} was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.channel.close()
+        self.receiver.close()
+        self._report.close()

@@ -1,0 +1,106 @@
+"""Pickles a job for worker processes, where cloudpickle alone would fail or go wrong."""
+
+import functools
+import io
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from feedline.common.tensors import Array, is_plain, is_tensor
+from feedline.execute.process import wire
+from feedline.execute.process.lazy_handles import LazyHandles
+from feedline.execute.process.pickle_diagnostics import find_unpicklable
+from feedline.execute.shared_block_cache import SharedBlockCache
+
+_SHARED_FROM = 4096
+_CACHED_FUNCTION = type(functools.cache(id))
+
+
+class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves large arrays out, and notes the classes that it sends by value."""
+
+    def __init__(self, lazy_handles: LazyHandles | None) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[Array] = []
+        self.classes: list[type] = []
+        self._lazy_handles = lazy_handles
+        self._slots = 0
+
+    def fails(self, part: object) -> bool:
+        if isinstance(part, str | bytes | int | float | None):
+            return False
+        try:
+            JobPickler(None).dump(part)
+        except Exception:
+            return True
+        return False
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is np.ndarray or kind is np.memmap:
+            if obj.nbytes >= _SHARED_FROM and is_plain(obj.dtype):
+                self.arrays.append(obj)
+                return wire.outside, ("array", len(self.arrays) - 1)
+            return NotImplemented
+        if is_tensor(obj):
+            return wire.reduce_tensor(obj)
+        if kind is SharedBlockCache and sys.platform == "linux":
+            self._slots += obj.slots
+            return wire.outside, ("shared_blocks", obj.slots, self._slots - obj.slots)
+        if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
+            # cloudpickle would send its text, in which the file's byte offsets are wrong.
+            raise TypeError("cannot pickle an open text file")
+        if kind is _CACHED_FUNCTION and obj.__module__ == "__main__":
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is functools.cached_property:
+            return kind, (obj.func,), {"attrname": obj.attrname}
+        if getattr(kind, "_left_out_of_workers", False) is True:
+            return type(None), ()
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type):
+            if reduced is not NotImplemented:
+                self.classes.append(obj)
+            return reduced
+        return self._instance(obj) if reduced is NotImplemented else reduced
+
+    def _instance(self, obj: Any) -> Any:
+        state = self._lazy_handles and self._lazy_handles.without_handles(obj, self.fails)
+        kind: Any = type(obj)
+        # A wrapper's __getattr__ would recurse for ever when pickle looks for __setstate__.
+        if state is None and not hasattr(kind, "__getattr__"):
+            return NotImplemented
+        methods = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+        if any(getattr(kind, name, None) is not getattr(object, name, None) for name in methods):
+            return NotImplemented
+        make, arguments, own, *items = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if not isinstance(own, dict):
+            return NotImplemented
+        return make, arguments, own if state is None else state, *items, _set_attributes
+
+
+def pickle_job(job: object, lazy_handles: LazyHandles | None) -> JobPickler:
+    """Two pickles in one file: the job, and the classes that it sends by value."""
+    pickler = JobPickler(lazy_handles)
+    try:
+        pickler.dump(job)
+    except Exception as error:
+        raise TypeError(
+            f"{find_unpicklable(job, pickler.fails)} cannot be sent to worker processes ({error}). "
+            "Open handles inside fl.source(factory=...), or use workers=0 or executor='thread'"
+        ) from error
+    # Those classes come back by number, so that batches have the user's own types.
+    pickler.dump(classes := list(pickler.classes))
+    pickler.classes = classes
+    return pickler
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    vars(obj).update(attributes)

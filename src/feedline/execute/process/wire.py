@@ -1,0 +1,173 @@
+"""Messages between a loader and its worker processes."""
+
+import io
+import os
+import pickle
+import select
+import socket
+import struct
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from feedline.common.tensors import Array, is_plain, is_tensor
+
+_HEADER = struct.Struct("<Q")
+_PATIENCE_SECONDS = 0.5
+
+
+def anonymous_file() -> io.FileIO:
+    """Shared memory with no name to outlive the job, and no limit from the size of /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return io.FileIO(os.memfd_create("feedline"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
+
+
+class Settings(NamedTuple):
+    """What a worker takes over from the training process."""
+
+    path: list[str]
+    argv: list[str]
+    torch_dtype: str | None
+
+    @classmethod
+    def here(cls) -> "Settings":
+        torch = sys.modules.get("torch")
+        dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
+        return cls(sys.path, sys.argv, dtype)
+
+    def apply(self) -> None:
+        sys.path += [folder for folder in self.path if folder not in sys.path]
+        sys.argv = self.argv
+        if self.torch_dtype not in (None, "float32"):
+            import torch
+
+            torch.set_default_dtype(getattr(torch, self.torch_dtype))
+
+
+class Channel:
+    """Whole messages over a socket. Every wait ends in EOFError once the peer is dead.
+
+    The end of the stream alone would not tell: a forked child may hold the peer's socket open.
+    """
+
+    def __init__(self, connection: socket.socket, peer_lives: Callable[[], bool]) -> None:
+        self._socket = connection
+        self._peer_lives = peer_lives
+        connection.settimeout(_PATIENCE_SECONDS)
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._move(self._socket.send, memoryview(_HEADER.pack(len(data)) + data))
+
+    def receive(self) -> Any:
+        (size,) = _HEADER.unpack(self._read(_HEADER.size))
+        return pickle.loads(self._read(size))
+
+    def has_news(self, seconds: float = 0) -> bool:
+        """Whether `receive` would return or raise without waiting for the peer."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(1000 * seconds)) or not self._peer_lives()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._move(self._socket.recv_into, memoryview(data))
+        return data
+
+    def _move(self, move: Callable[[memoryview], int], rest: memoryview) -> None:
+        while rest:
+            try:
+                moved = move(rest)
+            except TimeoutError:
+                if self._peer_lives():
+                    continue
+                moved = 0
+            except ConnectionError:
+                moved = 0
+            if not moved:
+                raise EOFError
+            rest = rest[moved:]
+
+
+def outside(kind: str, *arguments: Any) -> Any:
+    """Stands in a pickle for something that travels beside it. `Reader` supplies the real one."""
+    raise pickle.UnpicklingError(f"this {kind} can only be read by the process it was sent to")
+
+
+class Reader(pickle.Unpickler):
+    def __init__(self, data: Any, **suppliers: Callable[..., Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._suppliers = suppliers
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, outside.__name__):
+            suppliers = self._suppliers  # not self: the memo would make a cycle that delays leases
+            return lambda kind, *arguments: suppliers[kind](*arguments)
+        return super().find_class(module, name)
+
+
+def brief_dtype(dtype: np.dtype[Any]) -> Any:
+    return dtype.char if dtype.isbuiltin == 1 else dtype
+
+
+def reduce_array(array: Array) -> Any:
+    """Several times quicker than NumPy's own, and always writable afterwards."""
+    return _rebuild_array, (array.shape, brief_dtype(array.dtype), bytearray(array.tobytes()))
+
+
+def _rebuild_array(shape: tuple[int, ...], dtype: Any, data: bytearray) -> Array:
+    return np.ndarray(shape, dtype, data)
+
+
+class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A stream's records may be of classes that the snapshot lacks. Those join `classes`."""
+
+    def __init__(self, classes: list[type]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        self._classes = classes
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and is_plain(obj.dtype):
+            return reduce_array(obj)
+        if is_tensor(obj):
+            return reduce_tensor(obj)
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented or not isinstance(obj, type):
+            return reduced
+        if obj not in self._classes:
+            cloudpickle.dumps(obj)  # If it cannot be sent, this is the task to fail.
+            self._classes.append(obj)
+        return outside, ("type", self._classes.index(obj))
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    """A plain CPU tensor as an array, which can be shared; pickle would copy its whole storage."""
+    import torch
+
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor):
+        return NotImplemented
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
+        return NotImplemented
+    if tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        return NotImplemented
+    bits = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), tensor.dtype)
+    try:
+        return _rebuild_tensor, (tensor.view(bits).numpy(), tensor.dtype)
+    except TypeError:
+        return NotImplemented
+
+
+def _rebuild_tensor(array: Any, dtype: Any) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)

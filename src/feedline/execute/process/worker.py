@@ -1,0 +1,107 @@
+"""The main program of a worker process."""
+
+import faulthandler
+import os
+import queue
+import signal
+import socket
+import threading
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from feedline import _native
+from feedline.execute import context
+from feedline.execute.process import snapshot, wire
+from feedline.execute.process.errors import pack_error
+from feedline.execute.process.replies import Sender
+from feedline.execute.protocol import Outcome, WorkerContext
+from feedline.execute.watch import IDLE, TASK, blank_marker
+
+
+class Start(NamedTuple):
+    """The loader's first message. The answer is None, or the error that stopped the start."""
+
+    id: int
+    workers: int
+    index_offset: int
+    settings: wire.Settings
+
+
+class Request(NamedTuple):
+    serial: int
+    task: bytes
+    classes: bytes | None
+    """A pickle of the classes that this worker has yet to learn."""
+    returned: list[int]
+    """Slabs that the loader has finished with."""
+    cancelled: list[int]
+    """Serials of earlier requests whose results nobody wants."""
+
+
+def main(parent: int, connection: int, *files: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for descriptor in (connection, *files):
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(files[-1])
+    faulthandler.register(signal.SIGUSR1, files[-1])
+    channel = wire.Channel(socket.socket(fileno=connection), lambda: os.getppid() == parent)
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    cancelled: set[int] = set()
+    threading.Thread(target=_listen, args=(channel, inbox, cancelled), daemon=True).start()
+    try:
+        _serve(channel, inbox, cancelled, *files)
+    except EOFError:
+        os._exit(0)
+
+
+def _listen(channel: wire.Channel, inbox: "queue.SimpleQueue[Any]", cancelled: set[int]) -> None:
+    """Reads on while user code runs, so the loader never blocks, and its death is seen at once."""
+    try:
+        while True:
+            message = channel.receive()
+            if isinstance(message, Request):
+                cancelled.update(message.cancelled)
+            inbox.put(message)
+    except BaseException as error:
+        os._exit(0 if isinstance(error, EOFError) else 1)
+
+
+def _serve(
+    channel: wire.Channel,
+    inbox: "queue.SimpleQueue[Any]",
+    cancelled: set[int],
+    snapshot_file: int,
+    block_file: int,
+    batch_file: int,
+    report_file: int,
+) -> None:
+    start: Start = inbox.get()
+    try:
+        start.settings.apply()
+        job, classes = snapshot.restore(snapshot_file, start.index_offset, block_file)
+    except BaseException as error:
+        error.add_note("Raised while a worker process was loading the dataset")
+        channel.send(pack_error(error, cloudpickle.dumps))
+        return
+    context.fresh_job = lambda: snapshot.restore(snapshot_file, start.index_offset, block_file)[0]
+    sender = Sender(batch_file, classes)
+    marker = _native.map_file(report_file, 0, blank_marker().nbytes, True).data.cast("q")
+    run = job(WorkerContext("process", start.id, start.workers, sender.pool.alloc, marker))
+    channel.send(None)
+    while True:
+        request: Request = inbox.get()
+        sender.take_back(request.returned)
+        marker[TASK] = request.serial
+        try:
+            if request.classes:
+                sender.learn(cloudpickle.loads(request.classes))
+            outcome = Outcome([])
+            if request.serial not in cancelled:
+                outcome = run(wire.Reader(request.task, type=sender.classes.__getitem__).load())
+        except BaseException as error:  # such as SystemExit, or a record that cannot be loaded
+            outcome = Outcome([], error)
+        channel.send(sender.pack(request.serial, outcome))
+        marker[TASK] = IDLE
+        cancelled.difference_update(request.cancelled)
+        del outcome

@@ -1,0 +1,100 @@
+"""Values that one worker process makes and its siblings map, for as long as any holds them."""
+
+import contextlib
+import os
+import pickle
+import struct
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline import _native
+from feedline.common.tensors import Array
+
+_SLOT_BYTES = 2**34  # The file is sparse, so room costs nothing.
+_HEAD = struct.Struct("<QQ")
+_ALIGNMENT = 64
+
+
+class SharedBlockCache:
+    """Numbered slots. It shares nothing until a worker's copy is given a place in a file.
+
+    Each slot has two locks, which the system frees when their holder dies: one for making the
+    value, and a shared one for using it. Whoever lets go last empties the slot. The descriptor
+    must never be duplicated: closing any copy would free all of this process's locks.
+    """
+
+    def __init__(self, slots: int, descriptor: int | None = None, first: int = 0) -> None:
+        self.slots = slots
+        self._descriptor, self._first = descriptor, first
+        self._held: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+    def __reduce__(self) -> Any:
+        return SharedBlockCache, (self.slots,)
+
+    @property
+    def is_shared(self) -> bool:
+        return self._descriptor is not None
+
+    def get(self, slot: int, make: Callable[[], Any], wait: bool = True) -> Any:
+        """None if a sibling is making the value and `wait` is false."""
+        import fcntl
+
+        file, start = self._descriptor, (self._first + slot) * _SLOT_BYTES
+        assert file is not None
+        if (root := self._held.get(slot)) is None:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), 1, start)
+            except (BlockingIOError, PermissionError):
+                return None
+            try:
+                fcntl.lockf(file, fcntl.LOCK_SH, 1, start + 1)
+                if not _head(file, start)[0]:
+                    _write(file, start, make())
+                size = sum(_head(file, start))
+                # Over a memoryview, because NumPy would let views skip the root.
+                root = np.frombuffer(_native.map_file(file, start, size, True).data, np.uint8)
+                weakref.finalize(root, _let_go, file, start, size).atexit = False
+                self._held[slot] = root
+            finally:
+                fcntl.lockf(file, fcntl.LOCK_UN, 1, start)
+        pickled, spans = pickle.loads(root[_head(file, start)[0] :].data)
+        return pickle.loads(pickled, buffers=[root[a:b] for a, b in spans])
+
+
+def _head(file: int, start: int) -> tuple[int, int]:
+    """Where the slot's pickle lies, and its length. Zeros if the slot is empty."""
+    return _HEAD.unpack(os.pread(file, _HEAD.size, start).ljust(_HEAD.size, b"\0"))
+
+
+def _write(file: int, start: int, value: Any) -> None:
+    def put(data: memoryview, offset: int) -> int:
+        while data:
+            written = os.pwrite(file, data, start + offset)
+            data, offset = data[written:], offset + written
+        return offset
+
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    spans, end = [], _HEAD.size
+    for buffer in buffers:
+        offset = end + -end % _ALIGNMENT
+        end = put(buffer.raw(), offset)
+        spans.append((offset, end))
+    index = pickle.dumps((pickled, spans))
+    put(memoryview(index), end)
+    put(memoryview(_HEAD.pack(end, len(index))), 0)  # Last, as the writer may be killed.
+
+
+def _let_go(file: int, start: int, size: int) -> None:
+    import fcntl
+
+    fcntl.lockf(file, fcntl.LOCK_UN, 1, start + 1)
+    with contextlib.suppress(OSError):
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start + 1)
+        try:
+            _native.punch_hole(file, start, size)
+        finally:
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, start + 1)
