@@ -81,7 +81,7 @@ class _Part(NamedTuple):
 
 
 class _Arrays(Reader):
-    """Each shard has an array for each column. One with named fields gives a column for each."""
+    """Reads shards of arrays. Each array is a column, as is each field of a structured array."""
 
     def __init__(self, shards: Sequence[Mapping[str, _Part]], options: Options) -> None:
         files = [next(iter(shard.values())).content.file for shard in shards]
@@ -132,7 +132,7 @@ class _Arrays(Reader):
 
 
 def _verify(parts: list[_Part], columns: list[str]) -> None:
-    """A checksum lies at the end of compressed data, which batches may not reach for hours."""
+    """Verifies compressed arrays up front, as training may not reach their checksums for hours."""
 
     def scan(file: File, progress: Progress) -> Index:
         for part in by_file[file]:
@@ -188,7 +188,7 @@ def _npy(content: Content, name: str) -> _Part:
         shape, by_columns, dtype = read(head, _HEADER_BYTES)
     except Exception as error:
         raise ValueError(f"{name} is no .npy array: {error}") from None
-    if version >= (3, 0) and dtype.names:  # the same header, but in UTF-8
+    if version >= (3, 0) and dtype.names:  # Version 3 has version 2's header, in UTF-8.
         dtype.names = tuple(each.encode("latin-1").decode() for each in dtype.names)
     return _Part(content, head.tell(), dtype, shape, by_columns)
 

@@ -1,4 +1,4 @@
-"""Arrow IPC, as a file (Feather) or a stream, a part for each record batch."""
+"""Reads Arrow IPC files (Feather) and streams. Each record batch is one part."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,11 +21,11 @@ from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 
 _MAGIC = b"ARROW1"
-_FRAMES = (b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd")  # LZ4's and Zstandard's
+_FRAMES = (b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd")  # The LZ4 and Zstandard magic numbers.
 
 
 def _messages(file: File, stream: Any) -> Iterator[tuple[Any, int, int]]:
-    """A file is a stream between a magic word and a footer."""
+    """Yields each message with its start and end. A file is a stream with a header and footer."""
     head = file.read(0, 64)
     if head.startswith(_MAGIC):
         if file.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
@@ -40,7 +40,7 @@ def _messages(file: File, stream: Any) -> Iterator[tuple[Any, int, int]]:
 
 
 def _require_modest(message: Any, file: File) -> None:
-    """Each compressed buffer begins with the size that Arrow will set aside for it."""
+    """Refuses a message that decompresses past the limit. Each buffer begins with its size."""
     body = np.frombuffer(message.body or b"", np.uint8)
     words = body[: len(body) & -8].view("<i8")
     if len(words) > 1 and body[8:12].tobytes() in _FRAMES:
@@ -78,6 +78,8 @@ def _reading() -> Any:
 
 
 class _Arrow(PartReader):
+    """Reads Arrow IPC data by record batch."""
+
     def __init__(self, listing: Listing, options: Options) -> None:
         files = [entry.file() for entry in listing.entries]
         columns = options.columns
@@ -86,7 +88,7 @@ class _Arrow(PartReader):
         self._messages = [index.arrays["messages"] for index in found]
 
     def read_parts(self, file: int, parts: range) -> Any:
-        """A short stream is made of the schema, the dictionaries so far, and these batches."""
+        """Decodes the parts as a stream of the schema, earlier dictionaries and these batches."""
         messages, read = self._messages[file], self.files[file].read
         batches = np.flatnonzero(messages[:, 2])
         first, last = batches[parts[0]], batches[parts[-1]]

@@ -1,4 +1,4 @@
-"""Arrow arrays as columns of one dtype, with nulls filled or noted."""
+"""Converts Arrow arrays to columns of one dtype. Nulls are filled, or recorded as faults."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ _EXACT_DIGITS = 15  # Decimals of this many digits come back from a float64 unch
 
 
 def normal(kind: Any, depth: int = 0) -> Any:
-    """The type without what only concerns its storage."""
+    """The logical type, without storage details such as dictionary encoding or offset width."""
     if depth > limits.MOST_NESTING:
         raise ValueError(f"a column nests deeper than the limit of {limits.MOST_NESTING}")
     if isinstance(kind, pa.FixedShapeTensorType):
@@ -78,7 +78,7 @@ def _is_dense(kind: Any) -> bool:
 
 
 def to_table(arrow: Any, schema: Mapping[str, Any], options: Options, faults: Faults) -> Table:
-    """`schema` holds normal types, which a column of nothing but nulls may lack."""
+    """Converts an Arrow table to `schema`'s normalised types, even where a column is all null."""
     columns = {
         name: _Converter(options, (name,), faults.add, whole=True).convert(
             _joined(arrow[name]), kind
@@ -91,12 +91,14 @@ def to_table(arrow: Any, schema: Mapping[str, Any], options: Options, faults: Fa
 def _joined(chunks: Any) -> Any:
     if chunks.num_chunks == 1:
         return chunks.chunk(0)
-    if chunks.type in (pa.string(), pa.binary()):  # whose offsets end at 2 GiB
+    if chunks.type in (pa.string(), pa.binary()):  # Their 32-bit offsets allow only 2 GiB.
         chunks = chunks.cast(pa.large_string() if chunks.type == pa.string() else pa.large_binary())
     return chunks.combine_chunks()
 
 
 class _Converter:
+    """Converts one Arrow column or nested field, and reports the nulls that it cannot fill."""
+
     def __init__(
         self,
         options: Options,
@@ -104,7 +106,7 @@ class _Converter:
         fault: Callable[[Ids, str], None],
         whole: bool = False,
     ) -> None:
-        self._takes_types = whole and options.takes_types  # It cannot reach into lists or structs.
+        self._takes_types = whole and options.takes_types  # types= can't name nested fields.
         self._options, self._path, self._fault = options, path, fault
         self._fill, self._name = options.fill_for(path), ".".join(path)
 
@@ -168,7 +170,7 @@ class _Converter:
         )
 
     def _numbers(self, array: Any, dtype: np.dtype[Any]) -> Array:
-        if types.is_decimal(array.type):  # Through text, as Arrow's own way rounds twice.
+        if types.is_decimal(array.type):  # Cast via text: Arrow's direct cast rounds twice.
             array = array.cast(pa.string()).cast(pa.float64())
         if not array.null_count:
             return np.asarray(array.to_numpy(zero_copy_only=False), dtype)
@@ -188,7 +190,7 @@ class _Converter:
         return values
 
     def _text(self, array: Any, is_string: bool) -> Runs:
-        """Values of a dictionary are kept once, however many rows have them."""
+        """Converts text or bytes. Dictionary values are stored once, however many rows use them."""
         words = array.dictionary if types.is_dictionary(array.type) else array
         _, offsets, data = (words := words.cast(pa.large_binary())).buffers()
         bounds = np.frombuffer(offsets or bytes(8), np.int64)[words.offset :][: len(words) + 1]
@@ -201,7 +203,7 @@ class _Converter:
             nulls, fill = self._nulls(array), self._fill
             if fill is NO_FILL:
                 self._unfilled(nulls, "''")
-            # A number that fills the other columns leaves text empty.
+            # A numeric fill is meant for other columns, so null text becomes empty.
             filler = (
                 fill.encode() if isinstance(fill, str) else fill if isinstance(fill, bytes) else b""
             )

@@ -22,7 +22,7 @@ from feedline.formats.table import Faults, Table
 
 
 class PartReader(Reader):
-    """Each index has the arrays "rows" and "bytes", with an entry for each part of its file."""
+    """Reads whole parts of files. Each index gives the "rows" and "bytes" of every part."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class PartReader(Reader):
 
     @abc.abstractmethod
     def read_parts(self, file: int, parts: range) -> Any:
-        """An Arrow table of the chosen columns."""
+        """Reads these parts of one file, as an Arrow table of the chosen columns."""
 
     def finish(self, arrow: Any, faults: Faults) -> Table:
         return to_table(arrow, self.types, self.options, faults)
@@ -63,7 +63,7 @@ class PartReader(Reader):
         return pa.schema(self.types)
 
     def _salvaged(self, start: int, stop: int, first: int, faults: Faults) -> list[Any]:
-        """The tables of some parts of one file. A damaged part spoils only its own rows."""
+        """Reads some parts of one file. A damaged part marks only its own rows as faults."""
         file = int(np.searchsorted(self._first_parts, start, side="right")) - 1
         base, (low, high) = int(self._first_parts[file]), self._cuts[[start, stop]].tolist()
         try:
@@ -94,14 +94,14 @@ def opened(file: File) -> Iterator[Any]:
 
 
 def is_damage(error: Exception) -> bool:
-    """Arrow raises OSError for bad data too, but without a number."""
+    """Whether `error` means bad data. Arrow raises OSError for that too, but with no errno."""
     if isinstance(error, OSError):
         return error.errno is None and type(error) is OSError
     return not isinstance(error, MemoryError)
 
 
 def arrow_input(data: Any) -> Any:
-    """A copy in Arrow's memory. Its threads abort the process if they free Python's at exit."""
+    """Copies `data` to Arrow's memory. Arrow's threads abort if they free Python memory at exit."""
     stream = pa.BufferOutputStream()
     stream.write(data)
     return pa.BufferReader(stream.getvalue())
@@ -118,7 +118,7 @@ def schema_bytes(schema: Any) -> Array:
 def common_types(
     files: Sequence[File], indexes: Sequence[Index], options: Options
 ) -> dict[str, Any]:
-    """The normal type of each chosen column, which all the files must agree on."""
+    """The normalised type of each chosen column, which all the files must agree on."""
     common: dict[str, Any] = {}
     for file, index in zip(files, indexes):
         schema = pa.ipc.read_schema(pa.py_buffer(index.arrays["schema"]))
@@ -138,7 +138,7 @@ def common_types(
 
 
 def _merged(one: Any, other: Any) -> Any:
-    """Writers give no type to a column that has no values in their shard."""
+    """The type that fits both, or None. A column with no values in a shard has the null type."""
     if one == other or pa.null() in (one, other):
         return other if one == pa.null() else one
     if pa.types.is_list(one) and pa.types.is_list(other):

@@ -1,7 +1,7 @@
 """A file's bytes once decompressed and turned into UTF-8, readable from any offset.
 
-Nothing is written to disk. Reading starts at the nearest of the decoder states that earlier reads
-left in memory, so each process passes over a compressed file once more at the most.
+Nothing is written to disk. Reads save decoder states in memory, and each read resumes from the
+nearest one, so random access costs a process at most one extra pass over a compressed file.
 """
 
 import bisect
@@ -24,16 +24,20 @@ _OTHER_COMPRESSIONS = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\xfd7zX": "XZ", b"BZh
 
 
 class _State(NamedTuple):
+    """A point from which decoding can resume."""
+
     given: int
-    """Bytes of the content that lie before it."""
+    """The offset in the decoded content."""
     taken: int
-    """And of the file."""
+    """The offset in the stored file."""
     inflater: Any
     decoder: tuple[bytes, int] | None
 
 
 @dataclasses.dataclass
 class Content:
+    """The decoded bytes of a file, or of its range from `start` to `stop`."""
+
     file: File
     compression: int | None
     encoding: str | None = None
@@ -67,7 +71,7 @@ class Content:
         return self.is_plain and self.file.remote is None
 
     def read(self, start: int, length: int) -> bytes:
-        """Fewer bytes at the end."""
+        """Reads `length` decoded bytes from `start`, or fewer at the end of the content."""
         if self.is_plain:
             return self.file.read(self.start + start, length)
         states, pieces = self._states, []
@@ -86,7 +90,7 @@ class Content:
         return b"".join(pieces)
 
     def pieces(self, limited: bool = True) -> Iterator[tuple[bytes, int]]:
-        """All of it in order, each piece with the number of the file's bytes before it."""
+        """Yields all of the content in pieces, each with its offset in the stored file."""
         for data, before in self._decode(self._first()):
             if limited:
                 self.require_modest(before.given, before.taken)
@@ -110,7 +114,7 @@ class Content:
         )
 
     def _decode(self, state: _State) -> Iterator[tuple[bytes, _State]]:
-        """Pieces, each with the state before it."""
+        """Yields decoded pieces from `state` on, each with the state at its start."""
         stop = self.file.size if self.stop is None else self.stop
         decoder = codecs.getincrementaldecoder(self.encoding)() if self.encoding else None
         if decoder and state.decoder:
@@ -147,7 +151,7 @@ class Content:
                 return b"", padding, inflater
             if not fed:
                 return b"", 0, inflater
-            inflater = zlib.decompressobj(GZIP)  # A file may hold several, end to end.
+            inflater = zlib.decompressobj(GZIP)  # A gzip file may hold several members.
         data = inflater.decompress(fed, _STEP_BYTES)
         if not (data or fed or inflater.eof):
             raise ValueError(f"{self.file} is truncated: its compressed data stops short")

@@ -1,4 +1,4 @@
-"""CSV and TSV, in parts of about a megabyte that end where a record does."""
+"""Reads CSV and TSV, in parts of about 256 KiB that end at record boundaries."""
 
 import dataclasses
 import functools
@@ -30,12 +30,12 @@ _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 
 
 class _BadQuotes(ValueError):
-    pass
+    """The file's quotation marks do not follow CSV's quoting rules."""
 
 
 @functools.cache
 def _grammar(delimiter: str) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """Of whole records, and of one that stops within quotation marks."""
+    """Two patterns: for a run of whole records, and for a record cut off inside quotes."""
     apart, inside = re.escape(delimiter), '"(?:[^"]++|"")*+'
     field = f'(?:{inside}"|(?!")[^{apart}\\r\\n]*+)'
     fields = f"(?:{field}{apart})*+"
@@ -77,7 +77,7 @@ def _smaller(runs: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
 
 
 def _parse(data: bytes, facts: dict[str, Any], odd_rows: list[Any] | None = None) -> Any:
-    """Every value as text, without the blank rows."""
+    """Parses `data` to an Arrow table of strings, leaving out blank rows."""
     delimiter, names = facts["delimiter"], list(map(str, range(len(facts["names"]))))
 
     def on_odd_row(row: Any) -> str:
@@ -113,10 +113,10 @@ def _parse(data: bytes, facts: dict[str, Any], odd_rows: list[Any] | None = None
 def _scan(
     text: Text, usual: str, quoted: bool, options: Options, problems: list[str] | None = None
 ) -> Index:
-    """A row with the wrong number of fields is an error, unless there are `problems` to add to."""
+    """Indexes a file. Rows with the wrong field count raise, or go into `problems` if given."""
     file, runs = text.content.file, text.runs()
     if problems:
-        problems.clear()  # of a scan that guessed the encoding or the quoting wrong
+        problems.clear()  # An earlier scan guessed the encoding or the quoting wrong.
     offset, head = next(runs, (0, b""))
     dialect = sniff(head.decode(errors="replace"), file, usual, quoted, options)
     names = dialect.names if dialect else []
@@ -187,7 +187,7 @@ def _checked(data: bytes, facts: dict[str, Any], line: int, file: File) -> tuple
 
 
 def _placed(odd_rows: list[Any], data: bytes, line: int, file: File) -> Iterator[tuple[Any, str]]:
-    """Each with what is wrong, and on which line. Arrow counts records, not lines."""
+    """Yields each odd row with a message that gives its line. Arrow counts records, not lines."""
     start = end = 0
     for row in odd_rows:
         if found := re.compile(b"(?m)^" + re.escape(row.text.encode()) + rb"\r*$").search(
@@ -206,7 +206,7 @@ def _every_odd_row(files: list[File], usual: str, options: Options) -> Iterator[
     for file in files:
         try:
             scan_text(file, options.encoding, lambda taken: None, scan)
-        except ValueError:  # Worse damage ends the list, after what was found before it.
+        except ValueError:  # Report the rows found so far, then the error that stopped the scan.
             yield from problems
             raise
         yield from problems
@@ -214,6 +214,8 @@ def _every_odd_row(files: list[File], usual: str, options: Options) -> Iterator[
 
 
 class _Delimited(PartReader):
+    """Reads CSV or TSV files, with one type for each column across all of them."""
+
     def __init__(self, listing: Listing, options: Options, usual: str) -> None:
         def scanned(quoted: bool | None) -> list[Index]:
             chosen = dataclasses.replace(options, quoted=quoted)
@@ -231,7 +233,7 @@ class _Delimited(PartReader):
 
         files = [entry.file() for entry in listing.entries]
         found = scanned(options.quoted)
-        if len({index.facts["quoted"] for index in found}) > 1:  # Shards are written alike.
+        if len({index.facts["quoted"] for index in found}) > 1:  # If one is unquoted, all are.
             found = scanned(False)
         self._facts = [index.facts for index in found]
         self._contents = [reopened(file, facts) for file, facts in zip(files, self._facts)]
@@ -259,14 +261,14 @@ class _Delimited(PartReader):
         columns = self._columns.items()
         converted = {name: csv_types.convert(name, arrow[name], c, faults) for name, c in columns}
         for name, column in columns:
-            # An empty text is a value like any other, until the user offers one in its place.
+            # An empty string is an ordinary value, unless the user gives a string as the fill.
             if column.kind == "string" and isinstance(fill := self.options.fill_for((name,)), str):
                 converted[name] = pc.if_else(pc.equal(arrow[name], ""), fill, arrow[name])
         return super().finish(pa.table(converted), faults)
 
 
 def _numbers(facts: dict[str, Any]) -> dict[str, int]:
-    """Each column's place. One with neither name nor values comes of a delimiter too many."""
+    """Each column's position by name. A stray delimiter's unnamed, empty column is left out."""
     return {
         name or f"column{number}": number
         for number, (name, (counts, _)) in enumerate(zip(facts["names"], facts["columns"]))

@@ -16,16 +16,20 @@ _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 class Dialect(NamedTuple):
+    """The layout of a delimited file."""
+
     delimiter: str
     names: list[str]
     """One for each field of a row. Some may be empty."""
     lines: int
-    """How many lie before the data."""
+    """The number of lines before the data."""
     spaced: bool
     """Whether a space follows each delimiter."""
 
 
 class _Row(NamedTuple):
+    """One parsed record from the start of the file, with the lines that it spans."""
+
     first_line: int
     last_line: int
     cells: list[str]
@@ -37,8 +41,8 @@ class _Row(NamedTuple):
 
 
 def sniff(head: str, file: object, usual: str, quoted: bool, options: Options) -> Dialect | None:
-    """None for a file without rows."""
-    stated = re.match(r'"?sep=(.)"?\r?\n', head)  # as Excel understands it
+    """Detects the delimiter and header from `head`. Returns None for a file without rows."""
+    stated = re.match(r'"?sep=(.)"?\r?\n', head)  # Excel's way to state the delimiter.
     skipped = options.header - 1 if type(options.header) is int else int(bool(stated))
     candidates = options.delimiter or (stated[1] if stated else usual + _DELIMITERS)
     samples = {each: _rows(head, each, quoted, skipped) for each in candidates}
@@ -58,7 +62,7 @@ def sniff(head: str, file: object, usual: str, quoted: bool, options: Options) -
 
 
 def _rows(head: str, delimiter: str, quoted: bool, skipped: int) -> list[_Row]:
-    # Long values are cut, as the module refuses them and only the layout matters here.
+    # Long values are cut, as the csv module refuses them and only the layout matters here.
     lines = (re.sub(r'[^",;\t|\n]{1000,}', "text", line) for line in io.StringIO(head, "\n"))
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
@@ -81,7 +85,7 @@ def _rows(head: str, delimiter: str, quoted: bool, skipped: int) -> list[_Row]:
 
 
 def _width(rows: list[_Row]) -> int:
-    """The commonest, and of equally common ones the greatest."""
+    """The most common number of cells in a row. Ties go to the larger number."""
     counts = collections.Counter(len(row.cells) for row in rows)
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
@@ -96,7 +100,7 @@ def _merit(rows: list[_Row], delimiter: str, header: Any) -> tuple[float, ...]:
 
 
 def _evened(rows: list[_Row]) -> list[_Row]:
-    """Some writers end only the header with a delimiter, and some all rows but the header."""
+    """Fits the header to the rows when only one of the two ends with a delimiter."""
     if len(rows) < 2:
         return rows
     header, width = rows[0].cells, _width(rows[1:])
@@ -108,7 +112,7 @@ def _evened(rows: list[_Row]) -> list[_Row]:
 
 
 def _stands_out(row: _Row, below: list[_Row]) -> bool:
-    """Whether it has a word above a column of numbers."""
+    """Whether `row` has a word above a column of numbers, as a header would."""
     columns = zip(*(each.cells for each in below if len(each.cells) == len(row.cells)))
     for cell, column in zip(row.cells, columns):
         numeric = [bool(_NUMBER.fullmatch(each)) for each in column if each not in MISSING]
@@ -119,7 +123,7 @@ def _stands_out(row: _Row, below: list[_Row]) -> bool:
 
 
 def _data_in(row: _Row, below: list[_Row]) -> str | None:
-    """A value that a header would hardly have."""
+    """A value in `row` that suggests it is data and not a header, or None."""
     for cell, *column in zip(
         row.cells, *(b.cells for b in below if len(b.cells) == len(row.cells))
     ):
@@ -160,7 +164,7 @@ def _find_header(rows: list[_Row], file: object, delimiter_is_usual: bool) -> _R
 
 
 def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
-    """Spreadsheets pad a title with delimiters, to the width of the table."""
+    """Whether `row` is a title above the table. Spreadsheets pad titles to the table's width."""
     if len(row.cells) != width:
         return True
     if row.spaced and below and not any(each.spaced for each in below):

@@ -1,4 +1,4 @@
-"""The type of a delimited file's column, decided from all of its values, and their conversion."""
+"""Infers the type of a delimited file's column from all of its values, and converts them."""
 
 import collections
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _MOSTLY = 0.5
 
 
 def _patterns(mark: str, other: str) -> tuple[str, str]:
-    """Of whole numbers and of all numbers, where `other` may group the thousands."""
+    """Patterns for integers and for all numbers, with decimal `mark` and thousands `other`."""
     grouped = rf"[1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+"
     spaced = rf"[1-9]\d{{0,2}}( \d{{3}})+[{mark}]\d+"
     number = rf"((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+|{spaced})([eE][-+]?\d+)?"
@@ -31,17 +31,19 @@ _PATTERNS = {".": _patterns(".", ","), ",": _patterns(",", ".")}
 
 
 class ColumnType(NamedTuple):
+    """A column's Arrow type name and decimal mark."""
+
     kind: str
     mark: str = "."
 
 
 class Evidence:
-    """How many of a column's values fit each reading. Indexes store these."""
+    """Counts how many of a column's values parse as each type. Indexes store the counts."""
 
     def __init__(self, counts: Mapping[str, int], examples: Mapping[str, Any]) -> None:
         self.counts = collections.Counter(counts)
         self.examples = dict(examples)
-        """A value and its row, and once files are joined, its file and that file's delimiter."""
+        """Each is [value, row], with the file and its delimiter added when files are merged."""
 
     def add(self, values: Any, first_row: int) -> None:
         self.counts["written"] += _count(pc.not_equal(values, ""))
@@ -100,7 +102,7 @@ def usual_mark(columns: Mapping[str, Evidence]) -> str | None:
 def decide(
     name: str, seen: Evidence, stated: str | None, mark: str | None, usual: str | None
 ) -> ColumnType:
-    """`stated` and `mark` are the user's; `usual` is the mark of the other columns."""
+    """Chooses a column's type. `stated` and `mark` are the user's; `usual` is from `usual_mark`."""
     counts, as_text = seen.counts, f"types={{{name!r}: str}}"
     if stated in ("string", "bool") or (not stated and seen.fits("bool")):
         return ColumnType(stated or "bool")
@@ -120,7 +122,7 @@ def decide(
     has = [each for each in ",." if f"has {each}" in seen.examples]
     if not mark and has:
         delimiter = seen.examples[f"has {has[0]}"][-1]
-        if len(marks) == 2:  # As in 1,234: a fraction, or a thousand and more.
+        if len(marks) == 2:  # In 1,234 the comma may be a decimal mark or group thousands.
             plain = "." if has == ["."] and delimiter != ";" else None
             marks = list(usual or plain or "")
         elif marks == [","] and has == ["."] and usual != ",":

@@ -22,7 +22,7 @@ _ADVICE = "Name its encoding, as in encoding='cp1251'"
 
 
 class _NotUtf8(Exception):
-    pass
+    """A file that was assumed to be UTF-8 is not, so the scan must start again."""
 
 
 class Text:
@@ -33,7 +33,7 @@ class Text:
         self.start = 3 if content.read(0, 3) == codecs.BOM_UTF8 else 0
 
     def runs(self) -> Iterator[tuple[int, bytes]]:
-        """About a megabyte of whole lines at a time, with its offset. The last may lack its end."""
+        """Yields (offset, run) for about a megabyte of whole lines. The last may lack a newline."""
         offset, pending, size = 0, list[bytes](), 0
         for data, taken in self.content.pieces():
             self._progress(taken)
@@ -60,7 +60,7 @@ class Text:
 def scan_text(
     file: File, encoding: str | None, progress: Progress, scan: Callable[[Text], Index]
 ) -> Index:
-    """`scan`'s index, with what `reopened` needs. Damaged UTF-8 is left for `scan` to place."""
+    """Detects the encoding, runs `scan` and notes it in the index. `scan` reports bad UTF-8."""
     raw = Content.of(file)
     head = raw.read(0, _HEAD_BYTES)
     known = encoding or _by_first_bytes(head, file)
@@ -100,7 +100,7 @@ def _by_first_bytes(head: bytes, file: File) -> str | None:
 
 
 def _older_encoding(raw: Content) -> str | None:
-    """Windows-1252, or None for UTF-8 with some damage. Anything else must be named."""
+    """Returns "cp1252", or None for slightly damaged UTF-8. Raises for any other encoding."""
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     wide = stray = in_words = 0
     fits = True
@@ -109,7 +109,7 @@ def _older_encoding(raw: Content) -> str | None:
             strays = re.findall("[\udc80-\udcff]+", text)
             stray += sum(map(len, strays))
             wide += len(text) - len(text.encode("ascii", "ignore")) - sum(map(len, strays))
-            # Western languages never fill whole words with accents. Other scripts do.
+            # Long runs of non-ASCII bytes suggest a non-Latin script, not accented letters.
             in_words += sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
             fits = fits and not re.search(rb"[\x81\x8d\x8f\x90\x9d]", data)
     if wide >= stray:

@@ -1,4 +1,4 @@
-"""One file's bytes as they are stored, here or behind a URL."""
+"""One file's bytes as they are stored, on a local disk or behind a URL."""
 
 import dataclasses
 import io
@@ -12,6 +12,8 @@ from feedline.formats.remote import Remote, shown
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class File:
+    """A local or remote file, with its size and version at the time it was listed."""
+
     path: str
     size: int
     version: str
@@ -35,7 +37,7 @@ class File:
         return shown(self.path)
 
     def read(self, start: int, length: int) -> bytes:
-        """Fewer bytes at the end of the file."""
+        """Reads `length` bytes from `start`, or fewer at the end of the file."""
         if (stop := min(start + length, self.size)) <= start:
             return b""
         if self.remote:

@@ -25,6 +25,8 @@ _DOWNLOADS = 16
 
 
 class _Images(Reader):
+    """Reads one image file for each row, labelled by its folder."""
+
     seekable = True
 
     def __init__(self, listing: Listing, options: Options) -> None:
@@ -79,7 +81,7 @@ class _Images(Reader):
         return shown(os.fsdecode(self._paths[index]))
 
     def checksum(self) -> str:
-        """Of the sizes alone."""
+        """A digest of the files' sizes only, so that no image has to be read."""
         every = np.arange(len(self), dtype=np.int64)
         return digest(
             self._sizes if self._remote else _native.file_sizes(self._paths._take(every).values())
@@ -106,7 +108,7 @@ def _load(paths: list[bytes], faults: Faults) -> Runs:
 
 
 def _class_names(listing: Listing) -> list[str]:
-    """The first folder below the one that was named, or else the one that the file is in."""
+    """Each file's class: the first folder below the one the user named, or else its parent."""
     names = [
         normal(entry.matched or os.path.basename(os.path.dirname(shown(entry.path))))
         if entry.folders is None

@@ -1,4 +1,4 @@
-"""What a scan of one file found, kept in the user's cache folder. A stored format."""
+"""Indexes: the results of scanning a file, kept in the user's cache folder. A stored format."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from feedline.formats.file import File
 FORMAT = 1
 Index: TypeAlias = storage.Stored
 Progress: TypeAlias = Callable[[int], None]
-"""Told how many of the file's bytes lie behind."""
+"""A callback that receives the number of the file's bytes scanned so far."""
 Scan: TypeAlias = Callable[[File, Progress], Index]
 
 _MAPPED_FROM = 2**20
@@ -26,7 +26,7 @@ _CLOCK_TICK_SECONDS = 0.02
 
 
 def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
-    """One for each file. `settings` names the format, and all else that a scan depends on."""
+    """Loads or builds each file's index. `settings` is the format and all that affects a scan."""
     folder = storage.cache_folder() / f"index-{FORMAT}"
     paths = [folder / _name(file, settings) for file in files]
     found = list(map(_load, paths, files))
@@ -43,7 +43,7 @@ def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
         def progress(taken: int) -> None:
             bar.update(max(done + taken - bar.n, 0))
 
-        # Ranks that start together share out the files, and then wait for each other's.
+        # Ranks that start together each index the unlocked files first, then wait for the rest.
         for wait in (False, True):
             for number, (file, path) in enumerate(zip(files, paths)):
                 if found[number] is None:
@@ -87,7 +87,7 @@ def _build(
     path: Path, file: File, scan: Scan, progress: Progress, failures: list[OSError]
 ) -> Index:
     if file.remote is None:
-        # A second change within one tick of the file system's clock would leave no trace.
+        # Wait out the file system's clock tick: another write within it would keep the timestamp.
         age = time.time() - os.stat(file.path).st_ctime
         time.sleep(_CLOCK_TICK_SECONDS - age if 0 <= age < _CLOCK_TICK_SECONDS else 0)
     index = scan(file, progress)

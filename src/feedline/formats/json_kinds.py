@@ -1,7 +1,7 @@
-"""The type of a JSON column, found from its values. Indexes store these.
+"""The type of a JSON column, inferred from its values. Indexes store these "kinds".
 
 A kind is None (only nulls), "bool", "int", "wide" (an integer that no float holds), "float",
-"string", a dict of kinds, ["list", kind], or ["odd", why] for what no one type can hold.
+"string", a dict of kinds, ["list", kind], or ["odd", why] for values that fit no single type.
 """
 
 import functools
@@ -20,7 +20,7 @@ _PLAIN = {bool: "bool", float: "float", str: "string", type(None): None}
 
 
 class NeedsValues(Exception):
-    """Arrow's type may hide something."""
+    """Arrow cannot be trusted to infer the kind of these lines, so Python must parse them."""
 
 
 def merged(one: Any, other: Any, where: str) -> Any:

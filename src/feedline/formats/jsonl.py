@@ -1,4 +1,4 @@
-"""JSON Lines. Arrow parses many lines at once, and Python's parser those that it refuses."""
+"""Reads JSON Lines. Arrow parses many lines at once; Python parses those that Arrow refuses."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ _CONVERSIONS = {"int64": int, "float64": float}
 
 
 def _parse_all(data: Array, starts: Ids, ends: Ids, schema: Any = None) -> Any:
-    """An Arrow table with a row for each line, or else None."""
+    """Parses the lines with Arrow. Returns None unless that gives exactly one row for each."""
     if not ((data[starts] == _OPEN).all() and (data[ends - 1] <= _CLOSE).all()):
         return None
     data = data[starts[0] : ends[-1]]
@@ -63,7 +63,7 @@ def _is_too_deep(line: bytes) -> bool:
 
 
 class _Inference:
-    """The kind of a file's records. Lines that cannot be parsed fail when they are read."""
+    """Infers the kind of a file's records. Lines that cannot be parsed fail later, when read."""
 
     def __init__(self, file: File) -> None:
         self._file, self._seen = file, 0
@@ -77,7 +77,7 @@ class _Inference:
                 "Write one object on each line, as `jq -c '.[]'` does with an array"
             )
         while len(starts):
-            # Few lines at first, since Arrow is slow to find that every line has other keys.
+            # Start with few lines: Arrow is slow if every line has different keys.
             count = min(max(self._seen, 128), len(starts))
             self._add(run, starts[:count], ends[:count], numbers[:count])
             starts, ends, numbers = starts[count:], ends[count:], numbers[count:]
@@ -101,7 +101,7 @@ class _Inference:
 
     def _by_arrow(self, run: bytes, starts: Ids, ends: Ids) -> Any:
         data = np.frombuffer(run, np.uint8)
-        # "[" and "{" differ in one bit.
+        # "[" and "{" differ only in bit 0x20, so one comparison finds both.
         opened = starts[0] + np.flatnonzero(data[starts[0] : ends[-1]] | 0x20 == _OPEN)
         counts = np.diff(np.searchsorted(opened, [*starts, ends[-1]]))
         busy = np.flatnonzero(counts > limits.MOST_NESTING).tolist()
@@ -125,6 +125,8 @@ def _scan(text: Text) -> Index:
 
 
 class _JsonLines(Lines):
+    """Reads JSON Lines files, with a column for each top-level key."""
+
     def __init__(self, listing: Listing, options: Options) -> None:
         def scan(file: File, progress: Progress) -> Index:
             return scan_text(file, options.encoding, progress, _scan)

@@ -52,12 +52,12 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
     elif format not in kinds:
         kinds = [format] * len(entries)
     if format != "images":
-        # Part of a set of shards in a compression that is not read must not just be left out.
+        # Keep shards with an unsupported compression, so that they raise and are not skipped.
         kinds = [k or by_name(e.name.rpartition(".")[0], e.name) for k, e in zip(kinds, entries)]
     chosen = [entry for entry, kind in zip(entries, kinds) if kind == format or entry.is_named]
     if not chosen:
         raise FileNotFoundError(f"there are no data files in {listing.shown}")
-    # A download is often left beside what was unpacked from it.
+    # Skip a .gz file whose unpacked copy is next to it.
     paths = {entry.path for entry in chosen if not entry.is_named}
     chosen = [e for e in chosen if not (e.path[-3:].lower() == ".gz" and e.path[:-3] in paths)]
     if format != "images":
@@ -113,7 +113,7 @@ def _only_format(listing: Listing, entries: list[Entry], kinds: list[str | None]
     if unknown := [e for e, kind in zip(entries, kinds) if not kind and (e.is_named or not counts)]:
         raise ValueError(f"cannot tell the format of {shown(unknown[0].path)}. {fix}")
     format = counts.most_common(1)[0][0]
-    # Captions and lists of labels often lie beside images.
+    # Text and JSON files count half, as captions and labels are often stored next to images.
     rivals = [count / 2 if kind in ("text", "jsonl") else count for kind, count in counts.items()]
     if not any(entry.is_named for entry in entries) and counts["images"] >= max(rivals):
         return "images"

@@ -1,11 +1,11 @@
-"""Past these a file is refused, so that a damaged or hostile one cannot take all memory."""
+"""Size limits, so that a damaged or malicious file cannot use up all memory."""
 
 MOST_LINE_BYTES = 128 * 2**20
 MOST_BLOCK_BYTES = 4 * 2**30
-"""Of anything that is decoded whole: a row group, a record batch, an array's row, a member."""
+"""Limits anything decoded whole: a row group, a record batch, an array's row, a tar member."""
 MOST_NESTING = 64
 MOST_KEYS = 4096
-# Text and archives may expand this many times, once they have passed the size below.
+# Beyond FREE_EXPANSION_BYTES of output, text and archives may expand at most this many times.
 MOST_EXPANSION = 500
 FREE_EXPANSION_BYTES = 2**30
 

@@ -18,7 +18,7 @@ _NEWLINE, _RETURN, _SPACE = b"\n\r "
 def scan_lines(
     text: Text, keep_blank: bool, visit: Callable[[bytes, Ids, Ids, Ids], None] | None = None
 ) -> Index:
-    """`visit` sees each run, with the starts, ends and numbers of its lines that are records."""
+    """Indexes the lines. `visit` gets each run, with its records' starts, ends and line numbers."""
     ranges, blanks = [np.empty((0, 2), np.int64)], [np.empty(0, np.int64)]
     rows = lines = size = 0
     for offset, run in text.runs():
@@ -30,7 +30,7 @@ def scan_lines(
         starts = np.append(0, ends[:-1] + 1)
         while (returns := (ends > starts) & (data[ends - 1] == _RETURN)).any():
             ends = ends - returns
-        if b"\xef\xbb\xbf" in run:  # Files that were joined keep their byte-order marks.
+        if b"\xef\xbb\xbf" in run:  # Concatenated files keep their byte-order marks.
             starts += [3 * run.startswith(b"\xef\xbb\xbf", start) for start in starts.tolist()]
         kept = np.ones(len(ends), bool)
         if not keep_blank:
@@ -49,6 +49,8 @@ def scan_lines(
 
 
 class Lines(Reader):
+    """The base of readers with one row for each line, found by its indexed byte range."""
+
     def __init__(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
         self._ranges = [index.arrays["ranges"] for index in indexes]
         super().__init__(files, map(len, self._ranges))

@@ -19,15 +19,17 @@ _MOST_IN_RANGE = 10**6
 
 
 class Entry(NamedTuple):
+    """One file in a listing."""
+
     path: str
     folders: tuple[str, ...] | None
-    """Those between the folder that was named and the file. None if no folder was named."""
+    """The folders between the one that the user named and the file. None if none was named."""
     is_named: bool = False
-    """Whether the user gave this very path."""
+    """Whether the user gave this exact path."""
     remote: Remote | None = None
     info: Mapping[str, Any] | None = None
     matched: str | None = None
-    """The folder above it that a pattern matched."""
+    """The name of the enclosing folder that a pattern matched, if any."""
 
     @property
     def name(self) -> str:
@@ -38,6 +40,8 @@ class Entry(NamedTuple):
 
 
 class Listing:
+    """The files that the `path` argument of `read` refers to."""
+
     def __init__(self, path: Any, storage_options: Mapping[str, Any] | None) -> None:
         self.entries: list[Entry] = []
         self.empty_subfolders: set[str] = set()
@@ -83,7 +87,7 @@ class Listing:
         for entry in sorted(entries, key=lambda entry: normal(entry.name)):
             if not entry.is_dir():
                 yield Entry(entry.path, folders)
-            elif (real := os.path.realpath(entry.path)) not in above:  # or links would go round
+            elif (real := os.path.realpath(entry.path)) not in above:  # Avoid symlink cycles.
                 below = None if folders is None else (*folders, entry.name)
                 yield from self._walk(entry.path, below, above | {real})
 
@@ -114,7 +118,7 @@ class Listing:
 
 
 def normal(name: str) -> str:
-    """macOS stores accents apart from their letters, which would sort otherwise."""
+    """`name` in NFC form. macOS stores accents as separate characters, which sort differently."""
     return name if name.isascii() else unicodedata.normalize("NFC", name)
 
 
@@ -133,7 +137,7 @@ def _paths(path: Any) -> list[str]:
     elif isinstance(path, list | tuple):
         given = list(path)
     elif isinstance(path, Iterator | set | frozenset) and not hasattr(path, "read"):
-        given = sorted(path, key=lambda each: _order(str(each)))  # as from Path.glob, in any order
+        given = sorted(path, key=lambda each: _order(str(each)))  # Path.glob has no fixed order.
     else:
         given = [path]
     if not given:

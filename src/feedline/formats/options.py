@@ -23,6 +23,8 @@ NO_FILL: Any = type("NoFill", (), {})
 
 @dataclasses.dataclass
 class Options:
+    """The options of `read` that the format readers use, checked and normalised."""
+
     columns: list[str] | None
     fill: Any
     encoding: str | None
@@ -34,7 +36,7 @@ class Options:
     keep_blank: bool
     classes: Any
     takes_types: bool = dataclasses.field(default=False, init=False)
-    """Whether errors may advise `types`. Known once the format is."""
+    """Whether the format accepts `types`, so that errors may suggest it. Set by `require_fit`."""
 
     def __post_init__(self) -> None:
         self.columns = None if self.columns is None else _names("columns", self.columns)
@@ -79,7 +81,7 @@ class Options:
                 raise ValueError(f"{name}= is for {', '.join(formats)}, but the format is {format}")
 
     def chosen(self, available: Iterable[str], where: str) -> list[str]:
-        """The columns to read, once every name in the options is known to exist."""
+        """The columns to read. Raises if an option names a column that does not exist."""
         names = list(available)
         filled = self.fill if isinstance(self.fill, Mapping) else ()
         for option, wanted in ("columns", self.columns), ("types", self.types), ("fill", filled):
@@ -92,7 +94,7 @@ class Options:
         return self.columns or names
 
     def fill_for(self, path: tuple[str, ...]) -> Any:
-        """A dict may name a field within a struct, as in "a.b", or the whole struct."""
+        """The fill value at `path`. A dict may name a struct's field, as in "a.b", or a struct."""
         if not isinstance(self.fill, Mapping):
             return NO_FILL if self.fill is None else self.fill
         names = (".".join(path[:depth]) for depth in range(len(path), 0, -1))

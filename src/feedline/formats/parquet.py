@@ -1,4 +1,4 @@
-"""Parquet, a part for each row group."""
+"""Reads Parquet. Each row group is one part."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ def _scan(file: File, columns: list[str] | None) -> Index:
                 least = chunk.num_values * _WIDTHS.get(chunk.physical_type, 8)
                 is_text = chunk.physical_type.endswith("BYTE_ARRAY")
                 sizes[-1] += least + (chunk.total_uncompressed_size if is_text else 0)
-                # Long values that repeat would take far more memory than the file states.
+                # Repeated text is read as a dictionary: expanded, it could take far more memory.
                 if is_text and _repeats(chunk):
                     repetitive.add(chunk.path_in_schema)
     arrays = {"rows": np.array(rows, np.int64), "bytes": np.array(sizes, np.int64)}
@@ -55,7 +55,7 @@ def _scan(file: File, columns: list[str] | None) -> Index:
 
 
 def _repeats(chunk: Any) -> bool:
-    """Whether the pages after the dictionary are too small to hold anything but its numbers."""
+    """Whether the data pages are so small that they can hold only dictionary indices."""
     if not chunk.has_dictionary_page:
         return False
     pages = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
@@ -85,6 +85,8 @@ def _partitions(listing: Listing) -> list[dict[str, Any]]:
 
 
 class _Parquet(PartReader):
+    """Reads Parquet files by row group, adding a column for each Hive partition key."""
+
     def __init__(self, listing: Listing, options: Options) -> None:
         files = [entry.file() for entry in listing.entries]
         columns = options.columns

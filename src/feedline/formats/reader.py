@@ -1,4 +1,4 @@
-"""What each format provides."""
+"""The interface that each file format implements."""
 
 import abc
 import zlib
@@ -15,14 +15,16 @@ _READ_BYTES = 2**24
 
 
 class Reader(abc.ABC):
+    """Reads rows, by id, from a list of files of one format."""
+
     seekable = False
-    """Whether single rows are cheap to read. If not, they are read in blocks, which are kept."""
+    """Whether single rows are cheap to read. If not, rows are read and cached in blocks."""
     cuts: Ids | None = None
-    """The only rows at which a block may begin or end, if not any will do."""
+    """The rows at which a block may begin or end. None allows any row."""
     nbytes = 0
-    """Roughly, of all rows decoded. Orders depend on it, so it comes from the files alone."""
+    """The rough decoded size of all rows. It affects shuffling, so only the files determine it."""
     tables: list[Table] | None = None
-    """One for each file, where the files are mapped and need no reading."""
+    """A table for each file, if the files are memory-mapped and need no reading."""
     classes: list[str] | None = None
     labels: Ids
     """Each row's class, if there are classes."""
@@ -39,10 +41,10 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def read(self, ids: Ids) -> Table:
-        """Unless the reader is seekable, the ids are those of a block, in order."""
+        """Reads these rows. Unless the reader is seekable, the ids are one block's, in order."""
 
     def split(self, ids: Ids) -> tuple[Ids, Ids]:
-        """Each row's file, and its number there."""
+        """Each row's file number, and its row number within that file."""
         which = np.searchsorted(self.firsts, ids, side="right") - 1
         return which, ids - self.firsts[which]
 
@@ -66,15 +68,15 @@ class Reader(abc.ABC):
         return f"{total:08x}"
 
     def identity(self) -> Ids:
-        """What must be the same for a saved state to fit. Not paths: data may be moved."""
+        """Values that must match for a saved state to load. Paths are left out, as data moves."""
         return self.firsts
 
 
 class WrongFieldCount(ValueError):
-    """About the first such row of a delimited file."""
+    """A row of a delimited file has the wrong number of fields. The message names the first."""
 
     every: Callable[[], Iterator[str]]
-    """Scans again, to the end of all the files, and says what is wrong with each such row."""
+    """Rescans all the files, and yields a message for each row with the wrong field count."""
 
 
 def differing(

@@ -24,7 +24,7 @@ _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs"}
 
 
 def shown(path: str) -> str:
-    """Without a URL's password or signature."""
+    """`path` for use in messages, without a URL's password or signature."""
     if "://" not in path:
         return path
     path = re.sub(r"://[^/]*@", "://", path, count=1)
@@ -32,6 +32,8 @@ def shown(path: str) -> str:
 
 
 class Remote:
+    """Reads files over one fsspec protocol, such as s3 or https."""
+
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         self.protocol, self._options = protocol, dict(options)
         self._cache = _Pages(storage.cache_folder() / "remote")
@@ -42,7 +44,7 @@ class Remote:
 
     @property
     def system(self) -> Any:
-        """fsspec keeps one for each process."""
+        """The fsspec file system. It is not stored here, as fsspec caches one for each process."""
         import fsspec
 
         return fsspec.filesystem(self.protocol, **self._options)
@@ -54,7 +56,7 @@ class Remote:
         return _retrying(url, lambda: getattr(system, method)(url, **arguments))
 
     def version(self, info: Mapping[str, Any]) -> str:
-        """What changes when the file does. With nothing to go by, no cache outlives this read."""
+        """A string that changes with the file. Without metadata it is random, so caches miss."""
         found = [str(info[key]) for key in _VALIDATORS if info.get(key)]
         return " ".join(found) or os.urandom(8).hex()
 
@@ -116,7 +118,7 @@ def _retrying(url: str, attempt: Callable[[], T]) -> T:
 
 
 class _Pages:
-    """Shared by all processes. The pages used longest ago go first."""
+    """A least-recently-used cache of remote pages on disk, shared by all processes."""
 
     def __init__(self, folder: Path) -> None:
         limit = os.environ.get("FEEDLINE_REMOTE_CACHE_BYTES", str(_DEFAULT_LIMIT))
@@ -124,7 +126,7 @@ class _Pages:
             raise ValueError(f"FEEDLINE_REMOTE_CACHE_BYTES must be a whole number, not {limit!r}")
         self._folder, self._limit = folder, int(limit)
         self._room = 0
-        """What this process may add before it looks at the folder again."""
+        """The bytes that this process may add before it checks the folder's size again."""
 
     def get(self, name: str, size: int) -> bytes | None:
         try:

@@ -25,7 +25,7 @@ class Runs(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Lists of anything else, which become Python lists."""
+    """Lists of values that `Runs` cannot hold. They become Python lists."""
 
     items: Any
     starts: Ids
@@ -45,7 +45,7 @@ class Faults:
         self.messages: list[str] = [""]
 
     def add(self, rows: Any, message: str) -> None:
-        """A row keeps its first fault."""
+        """Marks `rows` as unreadable. A row that has a fault already keeps the first one."""
         if self.codes is None:
             self.codes = np.zeros(self.count, np.int32)
         self.codes[rows] = np.where(self.codes[rows], self.codes[rows], len(self.messages))
@@ -58,12 +58,14 @@ class Faults:
 
 
 class Table(NamedTuple):
+    """Decoded rows by column, with a record of the rows that could not be read."""
+
     columns: dict[str, Column]
     faults: Faults
 
 
 def by_rows(table: Table) -> Table:
-    """With each row's numbers side by side, so that picking it misses the cache once."""
+    """Stores the numeric columns row by row, so that picking a row costs one CPU cache miss."""
     numbers = {
         name: column
         for name, column in table.columns.items()
@@ -92,7 +94,7 @@ def first_fault(tables: Sequence[Table], which: Ids, rows: Ids) -> tuple[int, st
 
 
 def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
-    """Row `rows[i]` of `columns[which[i]]`, for each i. Arrays' values stay where they are."""
+    """Row `rows[i]` of `columns[which[i]]`, for each i. Array values are not copied."""
     first = columns[0]
     if isinstance(first, np.ndarray):
         return Slices(tuple(columns), rows, None, "array", which)
@@ -124,7 +126,7 @@ def end_to_end(values: Array, lengths: Ids, form: Form) -> Runs:
 
 
 def check_text(text: Runs, faults: Faults, name: str) -> None:
-    """Notes the rows that are not UTF-8. They must lie end to end."""
+    """Adds a fault for each row that is not UTF-8. The rows must be contiguous in `text`."""
     try:
         if text.values.max(initial=0) < 0x80:
             return
@@ -141,7 +143,7 @@ def check_text(text: Runs, faults: Faults, name: str) -> None:
 
 
 def numbered(which: Ids, count: int) -> tuple[list[int], Ids]:
-    """The different numbers in `which`, all below `count`, and where each entry is among them."""
+    """The distinct values of `which` (all below `count`), and each entry's index among them."""
     if count > 4 * len(which):
         numbers, places = np.unique(which, return_inverse=True)
         return numbers.tolist(), places

@@ -80,6 +80,8 @@ def _scan(file: File, progress: Progress) -> Index:
 
 
 class _Shards(Reader):
+    """Reads tar shards, with a row for each sample key and a column for each suffix."""
+
     def __init__(self, listing: Listing, options: Options) -> None:
         files = [entry.file() for entry in listing.entries]
         found = indexes(files, _scan, "tar")
@@ -139,7 +141,7 @@ def _keys(index: Index) -> Runs:
 
 
 def _fields(found: list[Index]) -> dict[str, list[Array]]:
-    """Each field's ranges by shard. Mixed kinds of picture, one to a sample, are "image"."""
+    """Each field's byte ranges by shard. Mixed image suffixes, one per sample, become "image"."""
     names = dict.fromkeys(name[1:] for index in found for name in index.arrays if name[0] == ".")
     absent = [np.broadcast_to(np.int64(-1), (len(i.arrays["key offsets"]) - 1, 2)) for i in found]
     fields = {

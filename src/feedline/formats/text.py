@@ -11,6 +11,8 @@ from feedline.formats.table import Faults, Table, check_text
 
 
 class _TextLines(Lines):
+    """Reads each line into the column "text"."""
+
     def read(self, ids: Ids) -> Table:
         lines, faults = self.lines(ids), Faults(len(ids))
         check_text(lines, faults, "the line")

@@ -1,4 +1,4 @@
-"""The decoded blocks that a process keeps."""
+"""Divides rows into blocks, and caches the blocks that a process has decoded."""
 
 import collections
 import os
@@ -16,7 +16,7 @@ from feedline.formats.reader import Reader
 from feedline.formats.table import Table, by_rows
 from feedline.plan.blocks import MOST_LANES
 
-# Orders depend on these four.
+# Changing any of the next four values changes the shuffle order.
 _WHOLE_BYTES = 512 * 2**20
 _WINDOW_BYTES = 256 * 2**20
 _LEAST_BLOCK_BYTES = 2**16
@@ -41,7 +41,7 @@ def plan_blocks(reader: Reader, window: int | None) -> tuple[Ids, int]:
 
 
 class Window:
-    """Holds the blocks used last. Threads and sibling processes decode each only once."""
+    """An LRU cache of decoded blocks. Threads and sibling processes share each block's decoding."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Window:
             self.clear()
         with self._lock:
             found = {number: self._recall(number) for number in numbers}
-        # First the blocks that nobody else is decoding, then those to wait for.
+        # First decode the blocks that no one else is decoding, then wait for the rest.
         for wait in (False, True):
             missing = [number for number in numbers if found[number] is None]
             found.update(zip(missing, self._each(lambda n, wait=wait: self._get(n, wait), missing)))
@@ -106,5 +106,5 @@ class Window:
             first, stop = self._firsts[number : number + 2]
             return self._reader.read(np.arange(first, stop, dtype=np.int64))
 
-        # Pickle would part the packed columns again.
+        # Shared blocks skip `by_rows`, as pickling would separate the packed columns again.
         return self._shared.get(number, read, wait) if self._shared.is_shared else by_rows(read())
