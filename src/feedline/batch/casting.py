@@ -66,7 +66,7 @@ def fit_shape(actual: tuple[int, ...], declared: tuple[int, ...], where: object)
         if all(want in (-1, have) for have, want in zip(actual, declared)):
             return actual
     else:
-        # Only a change of rank is a reshape. (3, 2) for (2, 3) is a transposed sample.
+        # Only a sample of another rank is reshaped: (3, 2) for (2, 3) is probably transposed.
         size, fixed = math.prod(actual), math.prod(want for want in declared if want != -1)
         if declared.count(-1) == 0 and size == fixed:
             return declared

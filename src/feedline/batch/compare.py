@@ -13,7 +13,7 @@ _MOST_RUNS = 1025
 
 
 def same(one: Any, other: Any) -> bool:
-    """Bit for bit on arrays, numbers and text. Other objects only need types of the same name."""
+    """Compares arrays, numbers and text bit for bit, and other objects by type name only."""
     if type(one).__name__ != type(other).__name__:
         return False
     if is_tensor(one):
@@ -36,7 +36,7 @@ def same(one: Any, other: Any) -> bool:
 
 
 def checksum(record: Any) -> str:
-    """Of the arrays, numbers and text in it. Saved states hold these, so it must not change."""
+    """A CRC-32 of the record's arrays, numbers and text. Keep it stable: saved states hold it."""
     total = 0
     for value in leaves(record):
         value = from_tensor(value) if is_tensor(value) else value
@@ -48,7 +48,7 @@ def checksum(record: Any) -> str:
 
 
 def array_checksum(array: Array) -> str:
-    """Of all of it up to 1 GiB, and beyond that of evenly spread runs. Cache files hold these."""
+    """A CRC-32 of the array, sampled evenly above 1 GiB. Keep it stable: cache files hold it."""
     rows = max(1, _RUN_BYTES * len(array) // max(array.nbytes, 1))
     total, starts = 0, range(0, len(array), rows)
     for start in starts[:: len(starts) // _MOST_RUNS + 1]:

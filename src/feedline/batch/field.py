@@ -12,6 +12,8 @@ from feedline.common import checks
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `Field`, which describes each of them."""
+
     pad_value: Any
     pad_to: int | Sequence[int] | None
     pad_multiple: int | None
@@ -179,7 +181,7 @@ class Rule:
         return self._children[names]
 
     def children(self, layout: Layout) -> list["Rule"]:
-        """The rule of each field of a batch. A mask or lengths goes by its field's."""
+        """The rule of each field of a batch. A mask or lengths uses its source field's rule."""
         owners = {}
         for key in self.named_keys:
             child = self.child(key)
@@ -199,7 +201,7 @@ class Rule:
         )
 
     def own_axis_option(self) -> str | None:
-        """An option, set on this very field, that is senseless without an axis."""
+        """The name of an option that needs an axis and is set on this field, not inherited."""
         if self.own.get("stack") == "ragged":
             return "stack='ragged'"
         return next((name for name in _AXIS_OPTIONS if self.own.get(name)), None)
@@ -212,7 +214,7 @@ class Rule:
         return axes
 
     def width(self, longest: int) -> int:
-        """The length of the axis in a batch whose longest sample has `longest`."""
+        """The padded length of the axis, given the length of the batch's longest sample."""
         if self.pad_multiple:
             return longest + -longest % self.pad_multiple
         if not self.pad_to:
@@ -225,7 +227,7 @@ class Rule:
         return next((width for width in self.pad_to if width >= longest), self.pad_to[-1])
 
     def padding(self, dtype: np.dtype[Any]) -> bytes:
-        """One element of padding for the native path, which leaves all doubts to `pad_bytes`."""
+        """One element of padding for the native path, or b"" to use the general path."""
         if dtype not in self._pads:
             try:
                 usual = self.pad_side == "right" and self.axis == (0,)
@@ -235,7 +237,7 @@ class Rule:
         return self._pads[dtype]
 
     def pad_bytes(self, dtype: np.dtype[Any], needed: bool) -> bytes:
-        """One element of padding. An inherited value need only suit the fields that it pads."""
+        """One element of padding. An inherited pad_value is checked only if padding is needed."""
         if self.pad_value is None or not (needed or "pad_value" in self.own):
             return b""
         try:

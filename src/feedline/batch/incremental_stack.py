@@ -1,7 +1,7 @@
 """Writes large samples into the batch as they are made.
 
-Each is then copied while still in cache, and its memory serves the next. Holding all of a
-batch's samples first would cost a page fault for every page of them.
+Each sample is copied while it is still in the CPU cache, and the next sample reuses its memory.
+Collecting all of a batch's samples first would cost a page fault for every page that they fill.
 """
 
 import itertools
@@ -21,14 +21,14 @@ WHOLE_SAMPLE = object()
 def drain(
     samples: Iterator[Any], count: int, rule: Rule, alloc: Alloc
 ) -> tuple[list[Any], dict[Any, Array]]:
-    """All samples, and the fields that are stacked already, by key."""
+    """Returns all the samples, and by key the large fields that were stacked along the way."""
     first = next(samples)
     kind = type(first)
     stacked: dict[Any, Array] = {}
     for value in first if kind is tuple else first.values() if kind is dict else (first,):
         if value.nbytes >= _LARGE if type(value) is np.ndarray else is_tensor(value):
             break
-    else:  # The common case, found with the least work.
+    else:  # No field is large. This is the common case, so the check is kept cheap.
         drained = [first]
         _native.extend_prefetching(drained, samples)
         return drained, stacked
@@ -58,7 +58,7 @@ def _large_array(value: Any) -> Array | None:
 
 
 def _write(sample: Any, row: int, kind: type, stacked: dict[Any, Array]) -> Any:
-    """The sample with its large fields moved. A field that stops fitting leaves `stacked`."""
+    """Copies the sample's large fields into `stacked`, and drops entries that no longer fit."""
     if type(sample) is not kind:
         stacked.clear()
         return sample

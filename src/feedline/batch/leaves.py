@@ -52,7 +52,7 @@ def collate_values(values: list[Any], rule: Rule, alloc: Alloc) -> tuple[Any, Si
     if rule.shape is not None:
         arrays = [array.reshape(fit_shape(array.shape, rule.shape, rule)) for array in arrays]
     if rule.pad_value is not None and all(isinstance(v, list) and not v for v in values):
-        # With no neighbour to take after, the pad value is the only hint of the dtype.
+        # Every sample is an empty list, so the pad value is the only hint of the dtype.
         arrays = [array.astype(rule.pad_value.dtype) for array in arrays]
     arrays = unify(arrays, rule)
     if arrays[0].ndim == 0:
@@ -64,7 +64,7 @@ def collate_values(values: list[Any], rule: Rule, alloc: Alloc) -> tuple[Any, Si
 def collate_each(
     values: list[Any], cuts: Sequence[int], rule: Rule, alloc: Alloc
 ) -> tuple[list[Any], list[Siblings]]:
-    """One batch, and its siblings, for each pair of cuts."""
+    """Collates one batch, with its masks and lengths, between each pair of adjacent cuts."""
     results = [collate_values(values[a:b], rule, alloc) for a, b in itertools.pairwise(cuts)]
     return [batch for batch, _ in results], [siblings for _, siblings in results]
 
@@ -176,7 +176,7 @@ def _own_array(value: Any) -> Any:
 
 
 def _foreign_tensors(tensors: list[Any], rule: Rule, alloc: Alloc) -> tuple[Any, Siblings]:
-    """Tensors that NumPy cannot hold stay tensors. Small floats pass through float32, exactly."""
+    """Collates tensors that NumPy cannot hold. Small floats go through float32, which is exact."""
     import torch
 
     dtype = tensors[0].dtype

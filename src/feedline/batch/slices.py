@@ -1,6 +1,6 @@
-"""Collates one field that lies in arrays, for a whole run of batches in one native call.
+"""Collates one field that is stored in arrays, for several batches in one native call.
 
-The results equal those of `leaves`, which also takes over for the rarer options.
+The results equal those of the `leaves` module, which is the fallback for the rarer options.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from feedline.common.tensors import Alloc, Ids, heap
 def collate_slices(
     column: Slices, cuts: Sequence[int], rule: Rule, alloc: Alloc
 ) -> tuple[list[Any], list[Siblings]]:
-    """The field for each batch, and each batch's siblings if there are any."""
+    """Returns the field for each batch, and each batch's masks and lengths if it has any."""
     source = column.arrays[0]
     is_text = column.form in ("str", "bytes") or source.dtype.kind in "SU"
     if rule.stack is False or is_text:

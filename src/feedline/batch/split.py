@@ -43,7 +43,7 @@ def split(batch: Any, parts: int, axis: int = 0, even: bool = True) -> list[Any]
 
 
 def row_count(batch: Any) -> int:
-    """The rows of a batch that came ready-made, going by its first field."""
+    """The number of rows in a ready-made batch, taken from its first field."""
     fields = tuple(batch) if is_list_of_fields(batch) else batch
     return next(_lengths(fields, 0, "batch"), ("", 1))[1]
 

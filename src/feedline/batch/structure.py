@@ -56,7 +56,7 @@ class Layout(NamedTuple):
         return node
 
     def rebuild(self, node: Any, values: Iterable[Any]) -> Any:
-        """`node` with other values, and with whatever it holds beside its fields."""
+        """A copy of `node` with new field values. Its other attributes are kept."""
         if self.kind is not dict and isinstance(node, dict | collections.UserDict):
             node = copy.copy(node)
             for key, value in zip(self.keys, values):
@@ -87,12 +87,12 @@ def _rebuild_mapping(kind: Any, items: dict[Hashable, Any]) -> Any:
         node = kind(items)
     except (TypeError, ValueError):
         return items
-    # A constructor with other parameters may have taken the items for something else.
+    # A constructor with a different signature may have misread `items`.
     return node if node.keys() == items.keys() else items
 
 
 def layout_of(node: object) -> Layout | None:
-    """None for a leaf. Lists are leaves."""
+    """The layout of a container, or None for a leaf. Lists count as leaves."""
     kind = type(node)
     if kind is np.ndarray:
         return None
@@ -110,7 +110,7 @@ def layout_of(node: object) -> Layout | None:
 
 
 def is_list_of_fields(node: object) -> bool:
-    """Whether this is a list used as a tuple, as PyTorch code often has it."""
+    """Whether `node` is a list used as a tuple of fields, as is common in PyTorch code."""
     if not isinstance(node, list) or not node:
         return False
     kinds = set(map(type, node))
@@ -123,7 +123,7 @@ def is_list_of_fields(node: object) -> bool:
 
 
 def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
-    """A copy of the containers and lists in `node`, with `change` applied to all else."""
+    """A copy of the containers and lists in `node`, with `change` applied to every leaf."""
     kind = type(node)
     if kind is np.ndarray:
         return change(node)
@@ -146,18 +146,18 @@ def leaves(node: Any) -> list[Any]:
 
 
 def copy_arrays(node: Any) -> Any:
-    """A copy that in-place work on containers, arrays and tensors cannot reach through."""
+    """Copies containers, arrays and tensors, so that in-place changes don't affect `node`."""
     return map_leaves(_copy_array, node)
 
 
 def copy_record(node: Any) -> Any:
-    """The same, and of any other object a shallow copy with its own arrays."""
+    """Like `copy_arrays`, but also shallow-copies other objects and copies their arrays."""
     return map_leaves(_copy_object, node)
 
 
 def _copy_object(value: Any) -> Any:
     kind = type(value)
-    # An object that closes something when it dies must not have a twin.
+    # Objects with __del__ are not copied, as the copy could close a resource that both use.
     if not kind.__dictoffset__ or is_tensor(value) or callable(value) or hasattr(kind, "__del__"):
         return _copy_array(value)
     try:

@@ -9,7 +9,7 @@ from feedline.common import checks
 
 
 def transpose(samples: list[Any], where: object, lists_are_fields: bool) -> Record | None:
-    """One level of the samples' structure, or None if they are leaves."""
+    """Transposes one level of the samples' structure. Returns None if they are leaves."""
     first = samples[0]
     if lists_are_fields and is_list_of_fields(first):
         # In a batch a list always has one entry for each row, so the fields go into a tuple.
@@ -26,7 +26,7 @@ def transpose(samples: list[Any], where: object, lists_are_fields: bool) -> Reco
                 fields: Any = [[sample[key] for sample in samples] for key in layout.keys]
                 return Record(layout, fields, len(samples))
     except (KeyError, ValueError):
-        pass  # The walk below finds the odd sample.
+        pass  # The loop below reports the sample that differs.
     for row, sample in enumerate(samples):
         other = layout_of(tuple(sample) if isinstance(sample, list) else sample)
         if other is None or not _agree(layout, other):

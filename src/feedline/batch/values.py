@@ -13,7 +13,7 @@ from feedline.common.tensors import Array, from_tensor, heap, is_plain, is_tenso
 
 
 def as_array(value: Any, rule: Rule) -> Array | None:
-    """None for text and other objects."""
+    """`value` as an array, or None for text and other objects."""
     if type(value) is np.ndarray:
         array = value
     elif isinstance(value, list | tuple | range):
@@ -55,7 +55,7 @@ def _from_list(items: Sequence[Any], rule: Rule) -> Array | None:
 
 
 def as_arrays(values: Sequence[Any], rule: Rule) -> list[Array] | None:
-    """None if the field holds no numbers; an error if it holds them in some samples only."""
+    """Each value as an array, or None if none is numeric. Raises if only some are numeric."""
     maybe = [as_array(value, rule) for value in values]
     arrays = [array for array in maybe if array is not None]
     if len(arrays) == len(values):
@@ -78,7 +78,7 @@ def declare(array: Array, rule: Rule) -> Array:
 
 
 def unify(arrays: list[Array], rule: Rule) -> list[Array]:
-    """The arrays in one dtype and rank. An empty one takes after its neighbours."""
+    """The arrays in one dtype and rank. Empty lists get the dtype and rank of the others."""
     filled = [array for array in arrays if array.shape != (0,)]
     if not filled:
         return [
@@ -103,7 +103,7 @@ def unify(arrays: list[Array], rule: Rule) -> list[Array]:
 
 
 def padding_for(arrays: Sequence[Array], shape: Sequence[int], rule: Rule) -> bytes:
-    """The element that pads `arrays` to `shape`, if the rule allows that."""
+    """The bytes of the pad value. Raises if `arrays` need padding and the rule has no pad value."""
     shapes = list(dict.fromkeys(array.shape for array in arrays))
     needed = shapes != [tuple(shape)]
     if needed and rule.pad_value is None:

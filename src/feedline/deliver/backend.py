@@ -1,4 +1,4 @@
-"""What delivery needs of a framework."""
+"""The interface that each framework implements to receive batches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,12 +46,12 @@ def numbers_in(value: Any) -> Array | None:
 
 
 class Backend:
-    """NumPy, and the base of the others."""
+    """Delivers NumPy arrays. It is also the base class of the other frameworks' backends."""
 
     transfers = False
-    """Whether delivery copies, so that it can fail, and is worth starting a batch early."""
+    """Whether delivery copies the data. A copy can fail, and is worth starting one batch early."""
     shard: tuple[int, int] | None = None
-    """This host's share of the rows, if the device is spread over several hosts."""
+    """This host's (rank, world_size), if the device is spread over several hosts."""
 
     def __init__(self, device: Any) -> None:
         if device is not None and not (isinstance(device, str) and device == "cpu"):
@@ -66,10 +66,10 @@ class Backend:
         return value if array is None else array
 
     def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
-        """`has_rows` says whether the value's first axis is the batch's."""
+        """Moves `value` to the device. `has_rows` says whether its first axis is the batch axis."""
         return self.on_host(value)
 
     def begin(self, convert: Callable[[], Any]) -> Callable[[], Any]:
-        """Starts a batch's transfer. The function returned gives the batch, safe to use."""
+        """Starts a batch's transfer. Returns a function that gives the batch, safe to use."""
         batch = convert()
         return lambda: batch

@@ -10,12 +10,14 @@ import cupyx
 
 from feedline.deliver.backend import Backend, numbers_in
 
-# Both ends of a copy are held until it has finished, even if its batch or loader is dropped.
+# Keeps each copy's source and target alive until it ends, even if the batch or loader is dropped.
 _IN_FLIGHT: collections.deque[tuple[Any, Any, Any]] = collections.deque()
 _LOCK = threading.Lock()
 
 
 class Cupy(Backend):
+    """Delivers CuPy arrays on one CUDA device."""
+
     transfers = True
 
     def __init__(self, device: Any) -> None:
@@ -41,7 +43,7 @@ class Cupy(Backend):
         if array.size:
             pinned = cupyx.empty_pinned(array.shape, array.dtype)
             pinned[...] = array
-            # The target is from the consumer's pool, so its kernels so far may still be using it.
+            # The target's memory is from the consumer's pool, so queued kernels may still use it.
             self._side.wait_event(cupy.cuda.get_current_stream().record())
             target.set(pinned, self._side)
             _IN_FLIGHT.append((self._side.record(), pinned, target))

@@ -11,6 +11,8 @@ from feedline.deliver.backend import Backend, numbers_in
 
 
 class Jax(Backend):
+    """Delivers JAX arrays on a device or a sharding."""
+
     transfers = True
 
     def __init__(self, device: Any) -> None:
@@ -28,7 +30,7 @@ class Jax(Backend):
 
     def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
         array = value if isinstance(value, jax.Array) else numbers_in(value)
-        if array is None and is_tensor(value):  # bfloat16 and its kin pass through float32, exactly
+        if array is None and is_tensor(value):  # Small floats like bfloat16 go through float32.
             array = value.float().numpy(force=True).astype(str(value.dtype).removeprefix("torch."))
         if array is None:
             return value
@@ -48,7 +50,7 @@ class Jax(Backend):
             ) from error
 
     def _sharding(self, axes: int, where: object) -> Any:
-        """One sharding serves all fields, so each takes as much of it as it has axes for."""
+        """The sharding for one field: the loader's partition spec, cut to `axes` entries."""
         if not axes and not self._device.is_fully_addressable:
             raise ValueError(f"{where} has no batch axis to spread over hosts. Set to_device=False")
         spec = jax.sharding.PartitionSpec(*self._device.spec[:axes])
@@ -58,7 +60,7 @@ class Jax(Backend):
 
 
 def _share_of_host(sharding: Any) -> tuple[int, int]:
-    """Hosts whose devices hold the same rows, as in tensor parallelism, count as one rank."""
+    """This host's (rank, world_size). Hosts that hold the same rows count as one rank."""
     if not isinstance(sharding, jax.sharding.NamedSharding):
         raise ValueError(f"a sharding over several hosts must be a NamedSharding, not {sharding}")
     of_rows = jax.sharding.NamedSharding(
@@ -89,6 +91,6 @@ def _keeps_rows_whole(sharding: Any) -> bool:
 
 
 def _narrowed(array: Array, where: object) -> Array:
-    """Without x64, JAX would cut 64-bit values to 32 bits unchecked."""
+    """Casts to JAX's dtype with a range check. Without x64, JAX would truncate silently."""
     advice = "Turn on jax_enable_x64, or set to_device=False on the field"
     return cast(array, jax.dtypes.canonicalize_dtype(array.dtype), where, advice=advice)

@@ -8,11 +8,13 @@ import paddle
 from feedline.batch.casting import cast
 from feedline.deliver.backend import Backend, framework_of, numbers_in
 
-# Paddle has none of these, and would read uint16 as the bits of a bfloat16.
+# Paddle lacks these unsigned types, and would read uint16 as the bits of a bfloat16.
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 class Paddle(Backend):
+    """Delivers Paddle tensors."""
+
     transfers = True
 
     def __init__(self, device: Any) -> None:

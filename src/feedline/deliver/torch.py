@@ -12,18 +12,20 @@ from feedline.deliver.backend import Backend, framework_of, is_small_float, numb
 
 @functools.cache
 def _side_stream(index: int) -> Any:
-    """One for each device, because every stream has a memory pool of its own."""
+    """The device's one stream for copies. It is shared, as each stream has its own memory pool."""
     return torch.cuda.Stream(index)
 
 
 def _from_small_floats(array: Any) -> Any:
-    """ml_dtypes and PyTorch have the same names for bfloat16 and its kin."""
+    """Converts an ml_dtypes array, such as bfloat16, to the PyTorch dtype of the same name."""
     dtype = getattr(torch, array.dtype.name, None) if is_small_float(array.dtype) else None
     bits = dtype and np.array(array).view(f"i{array.itemsize}")
     return array if dtype is None else torch.from_numpy(bits).view(dtype)
 
 
 class Torch(Backend):
+    """Delivers PyTorch tensors. Copies to a CUDA device run on a side stream."""
+
     def __init__(self, device: Any) -> None:
         try:
             self._device = None if device is None else torch.device(device)
@@ -51,7 +53,7 @@ class Torch(Backend):
             return torch.from_numpy(array if array.flags.writeable else array.copy())
         except TypeError:  # PyTorch has no dtype for dates or text.
             return _from_small_floats(array)
-        except ValueError:  # Nor does it take the reversed or byte-swapped arrays of user code.
+        except ValueError:  # PyTorch refuses reversed or byte-swapped arrays.
             return self.on_host(array.astype(array.dtype.newbyteorder("="), order="C"))
 
     def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
@@ -59,13 +61,13 @@ class Torch(Backend):
         if self._device is None:
             return value
         if not isinstance(value, torch.Tensor):
-            # Such as the graph batches of libraries built on PyTorch.
+            # Other objects with a `to` method are moved too, such as batches of graphs.
             moves = callable(getattr(value, "to", None)) and framework_of(value) is None
             return value.to(self._device) if moves and self.transfers else value
         if self._side is None or not value.is_cpu or value.layout != torch.strided:
             return value.to(self._device)
         # PyTorch reuses pinned buffers, and keeps each until the copy from it has finished.
-        # One of the user's own will not do, as they may refill it before then.
+        # A tensor that the user pinned is copied too, as they may refill it before then.
         pinned = torch.empty_like(value, pin_memory=True).copy_(value)
         with torch.cuda.stream(self._side):
             self._copies.append(pinned.to(self._device, non_blocking=True))
@@ -84,7 +86,7 @@ class Torch(Backend):
             consumer = torch.cuda.current_stream(self._device)
             consumer.wait_event(copied)
             for tensor in copies:
-                # Or the allocator would give the memory to the next copy while a kernel reads it.
+                # Stops the allocator from reusing the memory while a kernel still reads it.
                 tensor.record_stream(consumer)
             return batch
 
