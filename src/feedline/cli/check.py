@@ -25,7 +25,7 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
     except WrongFieldCount as error:
         return _list_odd_rows(error)
     total, advised = 0, collections.Counter[str]()
-    # A damaged block spoils thousands of rows in one way, and they are given as a range.
+    # A damaged block gives thousands of rows the same error, so such rows are listed as a range.
     runs = itertools.groupby(enumerate(_problems(files)), lambda p: (p[1][0] - p[0], p[1][1]))
     for (_, message), run in runs:
         ids = [index for _, (index, _) in run]

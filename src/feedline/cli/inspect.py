@@ -59,14 +59,16 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
 
 
 class _Sample(NamedTuple):
+    """Statistics from a sample of the rows."""
+
     rows: int
     lengths: dict[str, Array]
-    """Of the rows that can be read."""
+    """For each variable-length column, the lengths of the readable rows."""
     problems: collections.Counter[str]
 
 
 def _sample(files: Files) -> _Sample:
-    """Of rows spread over the data."""
+    """Collects lengths and read errors from blocks spread over the data."""
     rows, found, problems = 0, collections.defaultdict(list), collections.Counter[str]()
     for ids, table in files.sweep(_SAMPLE_BLOCKS):
         rows += len(ids)

@@ -1,4 +1,4 @@
-"""Parses the command line, and turns any failure into one line."""
+"""Parses the command line, and reports any failure as a one-line message."""
 
 import argparse
 import importlib
@@ -19,12 +19,14 @@ _READ_OPTIONS = (
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that reports a usage error in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"feedline: {message}. See {self.prog} --help\n")
 
 
 def _value(text: str) -> Any:
-    """As JSON or Python would spell it, or else the text itself."""
+    """Parses `text` as JSON, True, False or nan. Any other text is returned unchanged."""
     try:
         return json.loads({"nan": "NaN", "True": "true", "False": "false"}.get(text, text))
     except ValueError:
@@ -94,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     options = {name: getattr(arguments, name) for name in _READ_OPTIONS}
     command = importlib.import_module(f"feedline.cli.{arguments.command}")
-    if hasattr(sys.stdout, "reconfigure"):  # Names need not fit the terminal's encoding.
+    if hasattr(sys.stdout, "reconfigure"):  # The terminal may be unable to encode some names.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():

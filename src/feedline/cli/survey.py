@@ -1,4 +1,4 @@
-"""What the commands want to know of the data."""
+"""Helpers that the commands share for examining a dataset."""
 
 import re
 from typing import Any
@@ -34,7 +34,7 @@ def values(table: Table, name: str, rows: Ids) -> list[Any]:
 
 
 def image_columns(files: Files, decoded_too: bool = False) -> list[str]:
-    """Those that hold images, going by their names or their first values."""
+    """The columns that hold images, judged by their names or their first values."""
     schema = files.reader.schema
     found = {name for name, kind in schema.items() if decoded_too and _PIXELS.fullmatch(kind)}
     encoded = [

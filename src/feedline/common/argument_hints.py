@@ -1,4 +1,4 @@
-"""What people write out of habit from other libraries, and what to write instead."""
+"""Rejects arguments that belong to other libraries, and says what to write instead."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ READ_HINTS = {
 
 
 def with_hints(hints: Mapping[str, str]) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Refuses all of these keywords in one error, each with its counterpart."""
+    """A decorator that rejects the keywords in `hints`, with one error that gives each hint."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)

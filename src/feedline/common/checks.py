@@ -68,14 +68,14 @@ def function(name: str, value: Any) -> Callable[..., Any]:
 
 
 def function_or_none(name: str, value: Any, *parameters: str) -> Callable[..., Any] | None:
-    """Also checks that it takes these parameters, since in a worker that would fail far later."""
+    """Checks for None or a function that takes `parameters`, before a worker fails on it."""
     if value is None:
         return None
-    # The signatures that other objects claim are not always true.
+    # Other callables may report a wrong signature, so they are not checked.
     if type(value) in (FunctionType, MethodType, type):
         try:
             inspect.signature(value, follow_wrapped=False).bind(*parameters)
-        except ValueError:  # Many built-in classes have none.
+        except ValueError:  # Many built-in classes have no signature.
             pass
         except TypeError:
             hint = f". Pass {value.__name__}(...), not the class" if type(value) is type else ""
@@ -93,7 +93,7 @@ def field_name(name: str, value: Any) -> str:
 
 
 def needs(module: str, purpose: str, package: str | None = None) -> Any:
-    """Imports a module that is not among the requirements."""
+    """Imports an optional dependency, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -104,7 +104,7 @@ def needs(module: str, purpose: str, package: str | None = None) -> Any:
 def blame(error: Exception, where: str) -> Exception:
     """`error` with a note of where it arose, ready to be raised again."""
     if isinstance(error, StopIteration):
-        # Left as it is, the caller's loop would take it for the end of the epoch.
+        # The caller's loop would mistake a StopIteration for the end of the epoch.
         cause, error = error, RuntimeError(f"StopIteration was raised {where}")
         error.__cause__ = cause
     else:
@@ -113,7 +113,7 @@ def blame(error: Exception, where: str) -> Exception:
 
 
 class blaming:
-    """`blame` for a block. A generator-based manager could not replace a StopIteration."""
+    """Applies `blame` to a `with` block. @contextmanager could not replace a StopIteration."""
 
     def __init__(self, where: str) -> None:
         self._where = where

@@ -1,7 +1,7 @@
-"""Files of named arrays, written whole or not at all. A stored format, of indexes and caches.
+"""Files of named arrays, written atomically. This is the stored format of indexes and caches.
 
 The arrays come first, each on a 64-byte boundary. Then a JSON header, its length and its CRC-32,
-and the magic word. With the header last, a file cut short cannot pass for a whole one.
+and the magic word. The header is last so that a truncated file is always detected.
 """
 
 import contextlib
@@ -26,10 +26,12 @@ _WRITE_BYTES = 16 * 2**20
 
 
 class Damaged(ValueError):
-    pass
+    """A stored file is truncated, corrupt, or was not written by Feedline."""
 
 
 class Stored(NamedTuple):
+    """The contents of a stored file: JSON metadata (`facts`) and named arrays."""
+
     facts: dict[str, Any]
     arrays: dict[str, Array]
 
@@ -46,9 +48,10 @@ def is_full(error: OSError) -> bool:
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[bool]:
-    """Gives False if another process is making `path` and `wait` is false. Death frees the lock.
+    """Locks `path` for writing. Yields False if another process has the lock and `wait` is false.
 
-    It only spares work: where locks are not to be had, each maker writes a whole file.
+    The lock is released if its holder dies. It only avoids duplicate work: where locks are
+    unavailable, each process writes a complete file of its own.
     """
     lock = path.with_name(f".{path.name}.lock")
     while True:
@@ -63,10 +66,10 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
                 is_busy = isinstance(error, BlockingIOError)
             else:
                 if not os.fstat(file.fileno()).st_nlink:
-                    continue  # Its last holder removed it, and others may have made a new one.
+                    continue  # The last holder deleted this lock file, so open the current one.
                 stack.callback(lock.unlink, missing_ok=True)
                 for left in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
-                    left.unlink(missing_ok=True)  # of a maker that was killed
+                    left.unlink(missing_ok=True)  # Left by a writer that was killed.
                 is_busy = False
             yield not is_busy
             return
@@ -74,7 +77,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A new file that takes the name only once it is complete."""
+    """Yields a temporary file, which is renamed to `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
     try:
@@ -104,7 +107,7 @@ def write(file: BinaryIO, facts: Mapping[str, Any], arrays: Mapping[str, Array])
 
 
 def parse(memory: Array, verify: bool) -> Stored:
-    """Views of a file's bytes. The header is always checked, and with `verify` the arrays too."""
+    """Parses a file's bytes into views. Checks the header, and with `verify` the arrays too."""
     end = len(memory) - _FOOTER.size
     length, checksum, magic = _FOOTER.unpack(memory[end:].data) if end > 0 else (0, 0, b"")
     if magic != _MAGIC:

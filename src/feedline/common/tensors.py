@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Ids: TypeAlias = NDArray[np.int64]
 Alloc: TypeAlias = Callable[[int], Array]
-"""Gives at least that many writable bytes, which nothing overwrites while a view of them lives."""
+"""Allocates at least the given number of bytes, which are not reused while a view of them lives."""
 
 
 def heap(size: int) -> Array:

@@ -1,4 +1,4 @@
-"""The field of each sample that is packed or measured."""
+"""Extracts the field of each sample that is packed, or whose length is measured."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def _key(keys: tuple[Any, ...], field: Any) -> Any:
 
 
 def field_of(sample: Any, field: Any) -> Any:
-    """A bare sample is its own field."""
+    """The sample's `field`, or the sample itself if it has no fields."""
     if type(sample) is dict and field in sample:
         return sample[field]
     if (layout := layout_of(sample)) is None:

@@ -23,32 +23,36 @@ _ALIGNMENT = 64
 
 
 class Slab(NamedTuple):
+    """A reusable region of memory that batches are written into."""
+
     offset: int
-    """In the shared file, if the slab lies in one."""
+    """The slab's offset in the shared-memory file, if it is part of one."""
     memory: memoryview
 
 
 def over_cap(slabs: int, size: int) -> bool:
-    """Whether so many slabs, of so many bytes together, are more than a pool should hold."""
+    """Whether this many slabs, totalling `size` bytes, are more than a pool should hold."""
     return slabs > 1024 or (slabs > 8 and size > 512 * 2**20)
 
 
 class _Lease(weakref.ref[Array]):
+    """A weak reference to a lent array, which records the slab that the array uses."""
+
     __slots__ = ("slab",)
     slab: Slab
 
 
 class Leases:
-    """Lends slabs as root arrays. Every view and tensor holds its root, so a dead root is safe."""
+    """Lends slabs as root arrays. Views and tensors keep a root alive; its death frees the slab."""
 
     def __init__(self) -> None:
         self._open: dict[int, _Lease] = {}
         self._ended: collections.deque[_Lease] = collections.deque()
 
     def lend(self, slab: Slab) -> Array:
-        # Over a memoryview, because NumPy would let views skip a root whose base is an array.
+        # The base is a memoryview: with an array as base, views would not reference the root.
         root = np.frombuffer(slab.memory, np.uint8)
-        # The callback is C code. Python code there could swallow a Ctrl-C.
+        # The callback must be C code: a Ctrl-C inside a Python callback would be swallowed.
         lease = _Lease(root, self._ended.append)
         lease.slab = slab
         self._open[id(lease)] = lease
@@ -90,7 +94,7 @@ def owned(alloc: Alloc, value: Any) -> Any:
 
 
 class Pool:
-    """An `Alloc` that never blocks. Slabs come in powers of two, so few sizes ever pile up."""
+    """A slab allocator that never blocks. Sizes are powers of two, so slabs are easy to reuse."""
 
     def __init__(self, grow: Callable[[int], Slab | None] | None = None) -> None:
         self._grow = grow or _PrivateMemory().grow
@@ -111,6 +115,8 @@ class Pool:
 
 
 class _PrivateMemory:
+    """Allocates aligned slabs on this process's heap, up to the pool's cap."""
+
     def __init__(self) -> None:
         self._slabs = self._size = 0
 

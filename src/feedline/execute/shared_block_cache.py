@@ -1,4 +1,4 @@
-"""Values that one worker process makes and its siblings map, for as long as any holds them."""
+"""Values that one worker process builds and the others map. Each is kept while it is in use."""
 
 import contextlib
 import os
@@ -13,16 +13,16 @@ import numpy as np
 from feedline import _native
 from feedline.common.tensors import Array
 
-_SLOT_BYTES = 2**34  # The file is sparse, so room costs nothing.
+_SLOT_BYTES = 2**34  # The file is sparse, so unused space costs nothing.
 _HEAD = struct.Struct("<QQ")
 _ALIGNMENT = 64
 
 
 class SharedBlockCache:
-    """Numbered slots. It shares nothing until a worker's copy is given a place in a file.
+    """Numbered slots in a file that workers share. Without a `descriptor`, nothing is shared.
 
     Each slot has two locks, which the system frees when their holder dies: one for making the
-    value, and a shared one for using it. Whoever lets go last empties the slot. The descriptor
+    value, and a shared one for using it. The last user empties the slot. The descriptor
     must never be duplicated: closing any copy would free all of this process's locks.
     """
 
@@ -39,7 +39,7 @@ class SharedBlockCache:
         return self._descriptor is not None
 
     def get(self, slot: int, make: Callable[[], Any], wait: bool = True) -> Any:
-        """None if a sibling is making the value and `wait` is false."""
+        """The slot's value, made if absent. None if a sibling is making it and `wait` is false."""
         import fcntl
 
         file, start = self._descriptor, (self._first + slot) * _SLOT_BYTES
@@ -54,7 +54,7 @@ class SharedBlockCache:
                 if not _head(file, start)[0]:
                     _write(file, start, make())
                 size = sum(_head(file, start))
-                # Over a memoryview, because NumPy would let views skip the root.
+                # The base is a memoryview, or else views would not keep `root` alive.
                 root = np.frombuffer(_native.map_file(file, start, size, True).data, np.uint8)
                 weakref.finalize(root, _let_go, file, start, size).atexit = False
                 self._held[slot] = root
@@ -65,7 +65,7 @@ class SharedBlockCache:
 
 
 def _head(file: int, start: int) -> tuple[int, int]:
-    """Where the slot's pickle lies, and its length. Zeros if the slot is empty."""
+    """The offset and length of the slot's pickle. Both are zero if the slot is empty."""
     return _HEAD.unpack(os.pread(file, _HEAD.size, start).ljust(_HEAD.size, b"\0"))
 
 
@@ -85,7 +85,7 @@ def _write(file: int, start: int, value: Any) -> None:
         spans.append((offset, end))
     index = pickle.dumps((pickled, spans))
     put(memoryview(index), end)
-    put(memoryview(_HEAD.pack(end, len(index))), 0)  # Last, as the writer may be killed.
+    put(memoryview(_HEAD.pack(end, len(index))), 0)  # Last, so a partial slot reads as empty.
 
 
 def _let_go(file: int, start: int, size: int) -> None:

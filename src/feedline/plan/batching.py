@@ -1,4 +1,4 @@
-"""How an epoch's rows fall into steps and ranks, whatever they are read from."""
+"""How an epoch's rows are divided into steps and ranks, for any kind of data."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ class EmptyEpoch(ValueError):
 
 
 class Batching(NamedTuple):
+    """The batch size, the policy for the last batch, and this process's rank among all ranks."""
+
     batch_size: int
     last: str
     rank: int
@@ -30,7 +32,7 @@ class Batching(NamedTuple):
         return rows // self.stride if self.last == "drop" else -(-rows // self.stride)
 
     def filler(self, have: int, rows: int) -> list[int]:
-        """Which of a short step's `rows` this rank copies. Never earlier ones: they may be gone."""
+        """The rows of a short step that this rank repeats. Earlier steps' rows may be gone."""
         want = self.batch_size if self.last == "fill" else 1
         return [(self.rank + self.world_size * slot) % rows for slot in range(have, want)]
 

@@ -25,10 +25,12 @@ _BLOCKS_PER_LANE = 4
 
 
 class Blocks(NamedTuple):
+    """How a dataset's rows are divided into blocks, each of which is decoded whole."""
+
     firsts: Ids
     """Block b holds the rows from firsts[b] to firsts[b + 1]. Some may be empty."""
     window: int
-    """How many may be open at once."""
+    """How many blocks may be open at once."""
 
     @property
     def name(self) -> str:
@@ -36,7 +38,7 @@ class Blocks(NamedTuple):
 
 
 class BlockShuffle:
-    """One permutation of the rows."""
+    """One permutation of the rows, which reads from only a window of blocks at a time."""
 
     def __init__(self, blocks: Blocks, key: int) -> None:
         self._key = key

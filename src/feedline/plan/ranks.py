@@ -17,7 +17,7 @@ _LAUNCHERS = (
 
 
 def resolve_shard(shard: Any, of_device: tuple[int, int] | None) -> tuple[int, int]:
-    """`of_device` is the share that a sharding over several hosts gives this one."""
+    """Returns (rank, world_size). `of_device` is the pair implied by a multi-host sharding."""
     if shard is None or (isinstance(shard, str) and shard == "auto"):
         if of_device:
             return of_device

@@ -1,4 +1,4 @@
-"""Any image that the native decoder doesn't take, as RGB bytes."""
+"""Converts the images that the native decoder cannot read to RGB pixels."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from feedline import _native
 from feedline.common import checks
 from feedline.common.tensors import Array, from_tensor, is_tensor
 
-# Not every format that Pillow knows: some start other programs.
+# Pillow's other formats are left out, as some of them start external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _STRICTNESS = threading.Lock()
 
@@ -21,7 +21,7 @@ def as_picture(value: Any, exif: bool) -> Array:
     """A file's bytes as a flat array, or else pixels of shape (height, width, 3)."""
     if isinstance(value, bytes | bytearray | memoryview):
         return np.frombuffer(value, np.uint8)
-    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # as Hugging Face has it
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # Hugging Face's format
         return np.frombuffer(value["bytes"], np.uint8)
     if hasattr(value, "getbands"):
         return _from_pillow(value, exif)
@@ -53,7 +53,7 @@ def decoded(data: Array, exif: bool) -> Array:
 
 @contextlib.contextmanager
 def _refusing_truncation() -> Iterator[None]:
-    """Many programs turn on Pillow's switch for making up what a truncated file lacks."""
+    """Turns off Pillow's LOAD_TRUNCATED_IMAGES, which many programs set, so truncation raises."""
     from PIL import ImageFile
 
     with _STRICTNESS:

@@ -1,4 +1,4 @@
-"""What is to be done to each image, checked, and which code will do it."""
+"""The checked options for decoding images, and the choice of decoder and resize code."""
 
 import math
 import os
@@ -35,6 +35,8 @@ def backend() -> Backend:
 
 
 class Recipe(NamedTuple):
+    """The checked options of `vision.decode`, which are applied to each image."""
+
     size: tuple[int, int] | None
     crop: str | None
     flip: bool
@@ -44,7 +46,7 @@ class Recipe(NamedTuple):
     ratio: tuple[float, float]
     channels_first: bool
     tables: Array | None
-    """What each of a channel's 256 levels becomes, unless the result is uint8."""
+    """For each channel, a lookup table from the 256 levels to output values. None for uint8."""
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -42,7 +42,7 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
     per_field = isinstance(padding, tuple | dict)
     if not _SEQUENCES.isdisjoint(map(type, first.values() if isinstance(first, dict) else first)):
         batch = [_inner_tuples_as_lists(example) for example in batch]
-        # Options of its own make a field's list of arrays one array.
+        # Per-field options make Collate stack a list of arrays, not treat it as more fields.
         padding, per_field = padding if per_field else dict.fromkeys(keys, padding), True
     if per_field:
         pads = padding if isinstance(padding, dict) else dict(enumerate(padding))
@@ -55,7 +55,7 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
 
 
 def _inner_tuples_as_lists(example: Any) -> Any:
-    """Chainer does not look inside fields, so there a tuple of numbers is an array."""
+    """Turns tuples within fields into lists, as Chainer treats such a tuple as one array."""
     if isinstance(example, dict):
         return dict(zip(example, _inner_tuples_as_lists(tuple(example.values()))))
     return tuple(list(field) if type(field) is tuple else field for field in example)

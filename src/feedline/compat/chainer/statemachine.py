@@ -9,7 +9,7 @@ from feedline.common import checks
 from feedline.common.tensors import Array
 
 OrderSampler = Callable[[Array, int], Any]
-"""From the current order and position to the next epoch's order."""
+"""A function that takes the current order and position, and returns the next epoch's order."""
 
 
 class IteratorState(NamedTuple):

@@ -42,7 +42,7 @@ def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Vari
 
 
 def from_samples(variables: Sequence[Variable], samples: Sequence[Any]) -> list[Array]:
-    """Stacked, cast and reshaped."""
+    """Stacks the samples, then casts and reshapes each field as its variable declares."""
     if not isinstance(samples[0], tuple):
         samples = [tuple(each) if isinstance(each, list) else (each,) for each in samples]
     fields = _COLLATE(samples)

@@ -12,8 +12,10 @@ class WorkerTraceback(Exception):
 
 
 class PackedError(NamedTuple):
+    """An exception in a form that can be sent between processes."""
+
     attempts: list[bytes]
-    """Pickles of the error, from the most faithful to the plainest."""
+    """Alternative pickles of the error, from the most complete to the simplest."""
     message: str
     traceback: str
 

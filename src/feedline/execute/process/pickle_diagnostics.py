@@ -10,7 +10,7 @@ from feedline.common import checks
 
 
 def find_unpicklable(root: object, fails: Callable[[Any], bool]) -> str:
-    """A path such as `MyData.files['a']`, from the first object on the way that is the user's."""
+    """The path to the unpicklable part, such as `MyData.files['a']`, from the first user object."""
     path, node, seen = "", root, {id(root)}
     while True:
         for step, part in _parts(node):

@@ -20,7 +20,7 @@ _CACHED_FUNCTION = type(functools.cache(id))
 
 
 class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves large arrays out, and notes the classes that it sends by value."""
+    """A pickler that collects large arrays separately, and lists the classes it sends by value."""
 
     def __init__(self, lazy_handles: LazyHandles | None) -> None:
         self.file = io.BytesIO()
@@ -83,7 +83,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pickle_job(job: object, lazy_handles: LazyHandles | None) -> JobPickler:
-    """Two pickles in one file: the job, and the classes that it sends by value."""
+    """Writes two pickles to one file: the job, then the classes that it sends by value."""
     pickler = JobPickler(lazy_handles)
     try:
         pickler.dump(job)
@@ -92,7 +92,7 @@ def pickle_job(job: object, lazy_handles: LazyHandles | None) -> JobPickler:
             f"{find_unpicklable(job, pickler.fails)} cannot be sent to worker processes ({error}). "
             "Open handles inside fl.source(factory=...), or use workers=0 or executor='thread'"
         ) from error
-    # Those classes come back by number, so that batches have the user's own types.
+    # Workers refer to these classes by index, so that batches have the user's own types.
     pickler.dump(classes := list(pickler.classes))
     pickler.classes = classes
     return pickler

@@ -21,6 +21,8 @@ _WRITE_BYTES = 32 * 2**20
 
 
 class _View(NamedTuple):
+    """Where a worker finds one array in a mapped file, and the array's layout."""
+
     path: str | None
     """The file that the array is mapped from, or None for the snapshot's own."""
     offset: int
@@ -31,7 +33,7 @@ class _View(NamedTuple):
 
 
 class Snapshot:
-    """Taking one is quick. `write` does the copying, and may run on another thread."""
+    """A pickled job and its arrays. Creating it is quick; `write` copies, on any thread."""
 
     def __init__(self, job: object, lazy_handles: LazyHandles | None) -> None:
         pickler = pickle_job(job, lazy_handles)
@@ -91,7 +93,7 @@ class Snapshot:
 
 
 class _Memory:
-    """A range of addresses that the given arrays cover, and so keep valid."""
+    """Exposes a range of addresses as bytes, and keeps alive the arrays that own the memory."""
 
     def __init__(self, low: int, high: int, owners: list[Array]) -> None:
         self._owners = owners
@@ -130,12 +132,12 @@ class _MappedFiles:
 
 
 def _map_whole(descriptor: int) -> Array:
-    # Privately, so that a dataset which writes to its arrays changes only its own copy.
+    # The mapping is private, so a dataset that writes to its arrays changes only its own copy.
     return _native.map_file(descriptor, 0, os.fstat(descriptor).st_size, False)
 
 
 def restore(descriptor: int, index_offset: int, block_file: int) -> tuple[Any, list[type]]:
-    """In a worker: the job, and the classes that came by value."""
+    """Loads a snapshot in a worker. Returns the job, and the classes that were sent by value."""
     memory: dict[str | None, Array] = {None: _map_whole(descriptor)}
     # Faulting the pages in now is quicker, and keeps that cost out of the tuner's trial.
     memory[None][:: mmap.PAGESIZE].max()
