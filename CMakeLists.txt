@@ -5,6 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 # NOMINSIZE: nanobind would otherwise build the kernels with -Os.
@@ -16,11 +17,12 @@ nanobind_add_module(_native NOMINSIZE
   native/fitting.cpp
   native/mixing.cpp
   native/packing.cpp
+  native/parent.cpp
   native/permutation.cpp
   native/stack.cpp
   native/vision/render.cpp
   native/vision/resize.cpp)
-target_link_libraries(_native PRIVATE Python::NumPy)
+target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
 if(NOT MSVC)
   target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 endif()

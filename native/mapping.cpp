@@ -1,4 +1,6 @@
 // Maps part of a file as an array. Python's mmap would hold a descriptor for each mapping.
+#include <cstring>
+
 #include "arrays.h"
 
 #ifndef _WIN32
@@ -47,10 +49,34 @@ nb::object map_file(int descriptor, int64_t offset, int64_t size, bool shared) {
               reinterpret_cast<PyArray_Descr*>(bytes.ptr()), {static_cast<npy_intp>(size)});
 }
 
+// Swaps the pages of a whole mapping for a private copy, at the same address.
+void make_private(nb::handle array) {
+  PyArrayObject* const mapped = plain_array(array, "the mapping");
+  void* const address = PyArray_DATA(mapped);
+  const size_t size = PyArray_NBYTES(mapped);
+  require(size > 0 && PyArray_IS_C_CONTIGUOUS(mapped) &&
+              reinterpret_cast<uintptr_t>(address) % sysconf(_SC_PAGESIZE) == 0,
+          "the array must cover a mapping from its start");
+  constexpr int access = PROT_READ | PROT_WRITE, anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+  void* const copy = mmap(nullptr, size, access, anonymous, -1, 0);
+  if (copy == MAP_FAILED) raise_errno();
+  std::memcpy(copy, address, size);
+#ifdef __linux__
+  const bool moved = mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address) != MAP_FAILED;
+  if (!moved) munmap(copy, size);
+#else
+  const bool moved = mmap(address, size, access, anonymous | MAP_FIXED, -1, 0) != MAP_FAILED;
+  if (moved) std::memcpy(address, copy, size);
+  munmap(copy, size);
+#endif
+  if (!moved) raise_errno();
+}
+
 }  // namespace
 
 void bind_mapping(nb::module_& module) {
   module.def("map_file", map_file);
+  module.def("make_private", make_private);
 #ifdef __linux__
   module.def("punch_hole", [](int descriptor, int64_t offset, int64_t size) {
     if (fallocate(descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) != 0) raise_errno();

@@ -8,6 +8,7 @@ void bind_mapping(nb::module_&);
 void bind_fitting(nb::module_&);
 void bind_mixing(nb::module_&);
 void bind_packing(nb::module_&);
+void bind_parent(nb::module_&);
 void bind_permutation(nb::module_&);
 void bind_stack(nb::module_&);
 void bind_vision(nb::module_&);
@@ -21,6 +22,7 @@ NB_MODULE(_native, module) {
   feedline::bind_fitting(module);
   feedline::bind_mixing(module);
   feedline::bind_packing(module);
+  feedline::bind_parent(module);
   feedline::bind_permutation(module);
   feedline::bind_stack(module);
   feedline::bind_vision(module);

@@ -68,11 +68,13 @@ def sections():
         entries = found[f"`{module.__name__}`"] = []
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
-                entries.append((name + signature(value), summary(value)))
-                entries += members(name, value) if isinstance(value, type) else ()
+                is_made_by_us = value in (fl.Dataset, fl.Stream)  # Their constructors are private.
+                entries.append((name if is_made_by_us else name + signature(value), summary(value)))
+                if isinstance(value, type) and not is_made_by_us:
+                    entries += members(name, value)
         if module is fl:
-            found["Indexable datasets"] = list(members("dataset", type(fl.arrays([0]))))
-            found["Streams"] = list(members("stream", type(fl.stream(list))))
+            found["Indexable datasets"] = list(members("dataset", fl.Dataset))
+            found["Streams"] = list(members("stream", fl.Stream))
     return found
 
 

@@ -17,12 +17,12 @@ _HOMES = {
     "Weighted": "plan.order",
     "read": "formats.read",
     "split": "batch.split",
-    "stream": "datasets.stream",
     "vision": "vision",
     "worker_info": "execute.context",
-    **dict.fromkeys(("arrays", "source", "windows"), "datasets.dataset"),
+    **dict.fromkeys(("Stream", "stream"), "streams.stream"),
+    **dict.fromkeys(("Dataset", "arrays", "source", "windows"), "datasets.dataset"),
     **dict.fromkeys(("collate", "to_device"), "deliver.transfer"),
-    **dict.fromkeys(("concat", "mix", "zip"), "datasets.combine"),
+    **dict.fromkeys(("concat", "mix", "zip"), "streams.combine"),
 }
 
 if TYPE_CHECKING:
@@ -30,10 +30,8 @@ if TYPE_CHECKING:
     from feedline.batch.collate import Collate
     from feedline.batch.field import Field
     from feedline.batch.split import split
-    from feedline.datasets.combine import concat, mix, zip
-    from feedline.datasets.dataset import arrays, source, windows
+    from feedline.datasets.dataset import Dataset, arrays, source, windows
     from feedline.datasets.ragged import Ragged
-    from feedline.datasets.stream import stream
     from feedline.deliver.transfer import collate, to_device
     from feedline.engine.skipping import Skip
     from feedline.execute.context import worker_info
@@ -41,6 +39,8 @@ if TYPE_CHECKING:
     from feedline.loader import Loader
     from feedline.plan.budget import Budget
     from feedline.plan.order import Weighted
+    from feedline.streams.combine import concat, mix, zip
+    from feedline.streams.stream import Stream, stream
 else:
 
     def __getattr__(name: str) -> Any:
@@ -58,10 +58,12 @@ else:
 __all__ = [
     "Budget",
     "Collate",
+    "Dataset",
     "Field",
     "Loader",
     "Ragged",
     "Skip",
+    "Stream",
     "Weighted",
     "arrays",
     "collate",

@@ -61,6 +61,12 @@ def stack_padded(
 def map_file(descriptor: int, offset: int, size: int, shared: bool, /) -> NDArray[np.uint8]:
     """Writable bytes of a file; writes stay in this process unless `shared`."""
 
+def make_private(mapping: NDArray[np.uint8], /) -> None:
+    """Swaps the pages of a whole mapping for a private copy, at the same address."""
+
+def exit_with_parent(parent: int, /) -> None:
+    """Starts a thread that ends this process once it has another parent."""
+
 def punch_hole(descriptor: int, offset: int, size: int, /) -> None:
     """Frees part of a file, which then reads as zeros. On Linux only."""
 

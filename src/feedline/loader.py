@@ -4,19 +4,22 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from feedline.common import checks
-from feedline.common.argument_hints import LOADER_HINTS, with_hints
+from feedline.common.argument_hints import LOADER_HINTS, require_samples, with_hints
 from feedline.deliver.transfer import Delivery
-from feedline.engine.engine import Pipeline
-from feedline.engine.planning import arrange, choose_plan
-from feedline.engine.position import Feed, Pass
+from feedline.engine.engine import EngineOptions, build_engine
+from feedline.engine.planning import PlanOptions
+from feedline.engine.position import Pass, Position
 from feedline.engine.skipping import Skip, skip_limit
 from feedline.engine.stats import Stats
-from feedline.engine.step import Step, rule_of
-from feedline.execute.tuning import ExecutorOptions
+from feedline.engine.step import StepOptions
+from feedline.execute.context import UserCode
+from feedline.execute.options import ExecutorOptions
 from feedline.plan.batching import Batching
 from feedline.plan.budget import Budget
 from feedline.plan.order import Weighted
 from feedline.plan.ranks import resolve_shard
+from feedline.streams.combine import as_node, as_public
+from feedline.streams.node import StreamNode
 
 
 class Loader:
@@ -43,7 +46,7 @@ class Loader:
     with_info: yield `(batch, info)`.
     """
 
-    # For a dataset or a method whose owner also holds the loader.
+    # A dataset, or a method's owner, may hold the loader. Workers then get None in its place.
     _left_out_of_workers = True
     # Lightning reads this of any loader that has a sampler.
     batch_sampler = None
@@ -74,53 +77,79 @@ class Loader:
         with_info: bool = False,
     ) -> None:
         shuffle, seed = checks.flag("shuffle", shuffle), checks.whole("seed", seed)
-        source, order = arrange(data, batch_size, shuffle, order)
-        delivery = Delivery(framework, device, rule_of(collate))
-        size = 1 if isinstance(batch_size, Budget) else batch_size
-        batching = Batching.checked(size, last, resolve_shard(shard, delivery.shard))
-        choice = ExecutorOptions.checked(executor, workers, prefetch, timeout)
-        step = Step(
-            data,
-            source,
-            (batching.rank, batching.world_size),
+        require_samples(data, batch_size)
+        node = as_node(data)
+        step = StepOptions(
             checks.function_or_none("collate", collate, "samples"),
             batch_size is None,
             None if valid is None else checks.field_name("valid", valid),
             checks.function_or_none("batch_map", batch_map, "batch", "rng"),
-            checks.function_or_none("worker_init", worker_init, "worker_id"),
             skip_limit(on_error),
         )
-        self._feed = Feed(
-            choose_plan(step, batch_size, batching, order, shuffle, seed, choice),
-            Pipeline(step, choice),
-            delivery,
-            seed,
-            with_info=checks.flag("with_info", with_info),
-            progress=checks.flag("progress", progress),
+        delivery = Delivery(framework, device, step.collator._rule if step.collator else None)
+        budget, size = (batch_size, 1) if isinstance(batch_size, Budget) else (None, batch_size)
+        batching = Batching.checked(size, last, resolve_shard(shard, delivery.shard))
+        code = UserCode(
+            None if isinstance(node, StreamNode) else data,  # Workers never read a stream.
+            (batching.rank, batching.world_size),
+            checks.function_or_none("worker_init", worker_init, "worker_id"),
+        )
+        where = ExecutorOptions.checked(executor, workers, prefetch, timeout)
+        self._data, self._batch_size, self._node = data, batch_size, node
+        self._options = PlanOptions(batching, budget, seed, shuffle, order)
+        self._position = Position(
+            node,
+            build_engine(node, EngineOptions(step, code, where, delivery)),
+            self._options,
+            checks.flag("with_info", with_info),
+            checks.flag("progress", progress),
         )
 
+    def __repr__(self) -> str:
+        batching, budget, seed, shuffle, _ = self._options
+        epoch, _, step, _ = self._position.cursor
+        size = f"Budget({budget._limit})" if budget else self._batch_size
+        shard = f", shard={batching.rank, batching.world_size}" * (batching.world_size > 1)
+        return (
+            f"<Loader at epoch {epoch}, step {step}, with batch_size={size}, {shuffle=}, "
+            f"{seed=}{shard}, of {as_public(self._node)!r}>"
+        )
+
+    @property
+    def dataset(self) -> Any:
+        """The data, as it was given."""
+        return self._data
+
+    @property
+    def batch_size(self) -> int | None:
+        """The rows in each of this rank's batches. None for a `Budget`, or for ready batches."""
+        return None if isinstance(self._batch_size, Budget) else self._batch_size
+
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._feed, None)
+        return Pass(self._position, None)
 
     def __len__(self) -> int:
         """The number of batches in the whole of the current epoch."""
-        return self._feed.length()
+        if (length := self._position.plan.length(self._position.cursor)) is None:
+            raise TypeError("a stream's length is unknown, unless it is given an epoch_size")
+        return length
 
     def __bool__(self) -> bool:
         return True  # Otherwise Python would ask for a length, which a stream lacks.
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """`n` more batches from where the loader stands, across epochs. Endless without `n`."""
-        return Pass(self._feed, float("inf") if n is None else checks.whole("n", n))
+        return Pass(self._position, float("inf") if n is None else checks.whole("n", n))
 
     def peek(self) -> Any:
         """A copy of the next batch. The loader does not move."""
-        return self._feed.peek()
+        return self._position.peek()
 
     @property
     def epoch(self) -> int:
         """The epoch that the loader stands in."""
-        return self._feed.cursor.epoch
+        self._position.warnings.epoch_was_read(cursor := self._position.cursor)
+        return cursor.epoch
 
     def set_epoch(self, n: int, size: int | None = None) -> None:
         """Go to the start of epoch `n`, unless a state just loaded stands within it.
@@ -128,7 +157,7 @@ class Loader:
         `size` is a stream's `epoch_size` from then on.
         """
         size = None if size is None else checks.whole("size", size, 1)
-        self._feed.set_epoch(checks.whole("the epoch", n), size)
+        self._position.set_epoch(checks.whole("the epoch", n), size)
 
     @property
     def sampler(self) -> "_Sampler":
@@ -137,26 +166,26 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: small and JSON-safe."""
-        return self._feed.plan.save(self._feed.cursor)
+        return self._position.plan.save(self._position.cursor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state. Batch size, ranks and workers may have changed."""
-        self._feed.restore(state_dict)
+        self._position.restore(state_dict)
 
     def refresh(self) -> None:
         """Take up changes made to the dataset or its functions, by making later batches anew.
 
         Records already read from a stream are kept.
         """
-        self._feed.refresh()
+        self._position.refresh()
 
     def stats(self) -> Stats:
         """Throughput, waiting, time by stage, faults and advice. It prints as a table."""
-        return self._feed.stats()
+        return self._position.stats()
 
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays; iterating starts new ones."""
-        self._feed.close()
+        self._position.close()
 
     def __enter__(self) -> Self:
         return self
@@ -166,5 +195,7 @@ class Loader:
 
 
 class _Sampler:
+    """All that training code asks of a sampler."""
+
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self.set_epoch = set_epoch

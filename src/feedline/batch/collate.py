@@ -39,7 +39,10 @@ class Collate:
         listed = list(samples)
         if not listed:
             raise ValueError("cannot collate an empty list of samples")
-        return collate_columns(listed, (0, len(listed)), self._rule, heap)[0]
+        return self._one_batch(listed, len(listed), heap)
+
+    def _one_batch(self, columns: Columns, count: int, alloc: Alloc) -> Any:
+        return collate_columns(columns, (0, count), self._rule, alloc)[0]
 
 
 def collate_columns(columns: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc) -> list[Any]:

@@ -27,6 +27,8 @@ class Slices:
     lengths: Ids | None = None
     form: Form = "array"
     which: Ids | None = None
+    is_regular: bool = False
+    """Whether the lengths are equal by design, as those of windows are."""
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -35,7 +37,7 @@ class Slices:
         lengths, which = (
             None if each is None else each[rows] for each in (self.lengths, self.which)
         )
-        return Slices(self.arrays, self.starts[rows], lengths, self.form, which)
+        return Slices(self.arrays, self.starts[rows], lengths, self.form, which, self.is_regular)
 
     def gather(self, cuts: Sequence[int], alloc: Alloc, *padding: Any) -> list[Array]:
         return _native.gather(
@@ -77,10 +79,10 @@ class DeferredColumn:
     """Values of one shape that a kernel has yet to make, and will write straight into a buffer."""
 
     shape: tuple[int, ...]
-    """Of all the values, stacked."""
+    """The shape of all the values, stacked."""
     dtype: np.dtype[Any]
     write: Callable[[Array, Ids], None]
-    """Puts value i in `out[slots[i]]`. The slots rise."""
+    """Puts value i in `out[slots[i]]`. The slots are in rising order."""
 
     def draw(self, alloc: Alloc) -> Array:
         out = empty(alloc, self.shape, self.dtype)
@@ -93,12 +95,12 @@ class DeferredColumn:
 
 
 class Typed(list[Any]):
-    """Python values whose type is known, also of a batch in which all are empty or None."""
+    """Python values whose type is known, even in a batch in which all are empty or None."""
 
     def __init__(self, values: Iterable[Any], dtype: np.dtype[Any] | None) -> None:
         super().__init__(values)
         self.dtype = dtype
-        """Of the numbers in nested lists. None for values that never become arrays."""
+        """The dtype of the numbers in nested lists. None for values that never become arrays."""
 
 
 Columns: TypeAlias = Record | Slices | DeferredColumn | list[Any] | Iterator[Any]
@@ -186,7 +188,7 @@ def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Co
     parts = [part.slices() if isinstance(part, DeferredColumn) else part for part in parts]
     slices = [part for part in parts if isinstance(part, Slices)]
     if len(slices) < len(parts) or len(set(map(_kind, slices))) > 1:
-        return _take_turns(parts, scatter(range(len(parts))))
+        return _merged_samples(parts, scatter(range(len(parts))))
     bases = itertools.accumulate((len(part.arrays) for part in slices), initial=0)
     return Slices(
         tuple(array for part in slices for array in part.arrays),
@@ -194,6 +196,7 @@ def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Co
         None if slices[0].lengths is None else scatter(part.lengths for part in slices),
         slices[0].form,
         scatter(b if part.which is None else part.which + b for part, b in zip(slices, bases)),
+        all(part.is_regular for part in slices),
     )
 
 
@@ -201,7 +204,7 @@ def _kind(part: Slices) -> object:
     return part.form, part.lengths is None, part.arrays[0].dtype, part.arrays[0].shape[1:]
 
 
-def _take_turns(parts: Sequence[Columns], turns: Ids) -> Iterator[Any]:
+def _merged_samples(parts: Sequence[Columns], which: Ids) -> Iterator[Any]:
     iterators = [iter(samples_of(part)) for part in parts]
-    for turn in turns.tolist():
-        yield next(iterators[turn])
+    for number in which.tolist():
+        yield next(iterators[number])

@@ -206,3 +206,12 @@ def _is_placeholder(value: object) -> bool:
 @functools.cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
     return collections.namedtuple(name, fields)
+
+
+def rough_size(node: Any) -> int:
+    """About how many bytes a sample or batch holds."""
+    sizes = (
+        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8)
+        for leaf in leaves(node)
+    )
+    return sum(size if isinstance(size, int) else 8 for size in sizes)

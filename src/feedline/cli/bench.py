@@ -11,10 +11,10 @@ from feedline import vision
 from feedline.batch.collate import Collate
 from feedline.cli.survey import files_of, image_columns
 from feedline.datasets.dataset import Dataset
+from feedline.datasets.source import order_of
 from feedline.loader import Loader
 from feedline.plan.batching import Batching
 from feedline.plan.indexed import IndexedPlan
-from feedline.plan.order import choose_order
 
 _ROWS_AT_ONCE = 1024
 
@@ -50,11 +50,10 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
 def _reads(data: Dataset, size: int) -> Iterator[int]:
     """Takes the rows as a loader would, and does nothing with them."""
     files = files_of(data)
-    order = functools.partial(choose_order, len(files), files.blocks(), 0, True, None)
-    plan = IndexedPlan(order, Batching(size, "wrap", 0, 1), "")
+    plan = IndexedPlan(order_of(files, 0, True), Batching(size, "wrap", 0, 1), "")
     cursor, run = plan.first, 1 if files.format == "images" else max(1, _ROWS_AT_ONCE // size)
     while True:
-        task = plan.next(cursor, run, None, True)
+        task = plan.next(cursor, run, True)
         files.take(task.rows)
         cursor = task.end
         yield len(task.rows.ids)

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from feedline import vision
 from feedline.cli.survey import files_of, image_columns, sound_rows, values, without_advice
-from feedline.datasets.dataset import Dataset
+from feedline.datasets.dataset import Dataset, source
 from feedline.execute.machine import usable_cpus
 from feedline.formats.reader import WrongFieldCount
 from feedline.formats.source import Files
@@ -76,7 +76,7 @@ def _problems(files: Files) -> Iterator[tuple[int, str]]:
 
 def _image_problem(value: Any) -> str | None:
     try:
-        vision.decode([(value,)], 0, size=8)[0]
+        vision.decode(source([(value,)]), 0, size=8)[0]
     except (ValueError, TypeError) as error:
         return str(error).partition(": ")[2]
     return None

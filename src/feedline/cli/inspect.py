@@ -33,7 +33,7 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
     print(f"format   {files.format}")
     print(f"files    {len(reader.files) or len(files):,}")
     print(f"rows     {len(files):,}")
-    blocks = files.blocks()
+    blocks = files.traits.blocks
     by_blocks = blocks and f"{len(blocks.firsts) - 1:,} blocks, {blocks.window} at a time"
     print(f"shuffle  {by_blocks or 'over all rows'}")
     if images:
@@ -41,10 +41,10 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
     print("\ncolumns")
     for name, kind in reader.schema.items():
         print(f"  {name:{max(map(len, reader.schema))}}  {kind}")
-    if files.classes:
-        counts = np.bincount(reader.labels, minlength=len(files.classes))
+    if files.reader.classes:
+        counts = np.bincount(reader.labels, minlength=len(files.reader.classes))
         print(f"\n{len(counts):,} classes")
-        _bars(dict(zip(files.classes[:_MOST_CLASSES], counts.tolist())))
+        _bars(dict(zip(files.reader.classes[:_MOST_CLASSES], counts.tolist())))
         if len(counts) > _MOST_CLASSES:
             print(f"  and more, with from {counts.min():,} to {counts.max():,} rows each")
     sample = _sample(files)

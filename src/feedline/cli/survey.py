@@ -16,8 +16,8 @@ _PIXELS = re.compile(r"uint8\[\d+,\d+(,[134])?\]")
 
 
 def files_of(data: Dataset) -> Files:
-    assert isinstance(data._source, Files)
-    return data._source
+    assert isinstance(data._node, Files)
+    return data._node
 
 
 def sound_rows(ids: Ids, table: Table) -> Ids:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from feedline.common import checks
+from feedline.common.objects import is_a
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,7 +48,7 @@ def with_hints(hints: Mapping[str, str]) -> Callable[[Callable[P, T]], Callable[
 
 
 def require_samples(data: Any, batch_size: Any) -> None:
-    is_loader = any(kind.__name__ == "DataLoader" for kind in type(data).__mro__)
+    is_loader = is_a(data, "DataLoader")
     if is_loader and batch_size is not None and getattr(data, "batch_sampler", None) is not None:
         raise TypeError(
             f"this {checks.name_of(data)} gives batches already, which would be batched again. "

@@ -38,7 +38,7 @@ def from_tensor(tensor: Any) -> Array | None:
         array: Array = tensor.numpy()
     except (RuntimeError, TypeError):
         try:
-            array = tensor.numpy(force=True)
+            return None if tensor.is_nested else tensor.numpy(force=True)
         except TypeError:
             return None
     return array

@@ -3,25 +3,25 @@
 from typing import Any
 
 from feedline.batch.columns import Columns
-from feedline.datasets.base import Source, classes_of
 from feedline.datasets.flatten import flatten
 from feedline.datasets.scan import all_samples, require_steady
+from feedline.datasets.source import Source
 from feedline.plan.task import Rows
 
 
 class Cached(Source):
     """Describes itself as the dataset it was read from, so states pass between the two."""
 
-    def __init__(self, parent: Source, path: Any) -> None:
+    def __init__(self, parent: Source, path: Any, workers: Any) -> None:
         require_steady(parent, "cache")
         if path is None:
-            kept = flatten(all_samples(parent, "cache"))
+            kept = flatten(all_samples(parent, "cache", workers))
         else:
             from feedline.datasets import cache_file
 
-            kept = cache_file.cached_in_file(path, cache_file.of_rows(parent))
-        super().__init__(len(kept), kept)
-        self.structure, self.classes = parent.describe(), classes_of(parent)
+            kept = cache_file.cached_in_file(path, cache_file.of_rows(parent, workers))
+        super().__init__(len(kept), kept, classes=parent.traits.classes)
+        self.structure = parent.describe()
 
     def take(self, rows: Rows) -> Columns:
         return self.inputs[0].take(rows)

@@ -17,10 +17,11 @@ from feedline.batch.structure import Layout
 from feedline.common import checks, storage
 from feedline.common.tensors import Array
 from feedline.datasets import scan
-from feedline.datasets.base import Source
 from feedline.datasets.encoded import Encoded
-from feedline.datasets.flatten import Heap, flatten
+from feedline.datasets.flatten import Collector, flatten
+from feedline.datasets.node import Leaf, Node
 from feedline.datasets.ragged import Ragged
+from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields, RaggedRows
 
 FORMAT = 1
@@ -30,10 +31,12 @@ SPOT_CHECKS = 16
 class Original(NamedTuple):
     """What a cache is made from."""
 
-    source: Source
+    node: Node
     samples: Callable[[], Iterable[Any]]
     first_difference: Callable[[Source], str | None]
     """Compares a few of its rows with a cache's."""
+    file_sizes: list[int] | None = None
+    """For a stream, the sizes of the files that its parts name."""
 
 
 def cached_in_file(path: Any, original: Original) -> Source:
@@ -49,11 +52,11 @@ def cached_in_file(path: Any, original: Original) -> Source:
                     _build(path, original)
                     return _open(path)[0]
                 except PermissionError:
-                    # Windows has no such lock, and replaces no file that a quicker rank has mapped.
+                    # Windows has no such lock, and cannot replace a file that another rank maps.
                     if not path.exists():
                         raise
     cached, facts = _open(path)
-    if difference := _difference(facts, original.source) or original.first_difference(cached):
+    if difference := _difference(facts, original) or original.first_difference(cached):
         raise ValueError(
             f"the cache {path} does not match its source: {difference}. "
             "Delete it to build it again, or choose another path"
@@ -62,15 +65,16 @@ def cached_in_file(path: Any, original: Original) -> Source:
 
 
 def _build(path: Path, original: Original) -> None:
-    nodes = list(original.source.walk())
-    facts: dict[str, Any] = {"cache": FORMAT, "structure": original.source.describe()}
-    facts["contents"] = [[node.stamp(), node.checksum()] for node in nodes]
+    facts: dict[str, Any] = {"cache": FORMAT, "structure": original.node.describe()}
+    facts["contents"] = [[leaf.stamp(), leaf.checksum()] for leaf in _leaves(original.node)]
+    if original.file_sizes is not None:
+        facts["file sizes"] = original.file_sizes
     arrays: dict[str, Array] = {}
     try:
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(storage.replacing(path))
 
-            def spill() -> Heap:
+            def spill() -> Collector:
                 return _Spill(stack.enter_context(tempfile.TemporaryFile(dir=path.parent)))
 
             facts["columns"] = _outline(flatten(map(plain, original.samples()), spill), arrays)
@@ -85,7 +89,7 @@ def _build(path: Path, original: Original) -> None:
         ) from None
 
 
-class _Spill(Heap):
+class _Spill(Collector):
     """Keeps one field's values in a file without a name, which cannot outlive the process."""
 
     encodes = True
@@ -176,19 +180,27 @@ def _open(path: Path) -> tuple[Source, dict[str, Any]]:
     )
 
 
-def _difference(facts: Mapping[str, Any], source: Source) -> str | None:
-    if facts["structure"] != source.describe():
-        return f"it was made from {facts['structure']}, and this is {source.describe()}"
-    # Only data is compared, so that the nodes between may be arranged otherwise.
+def _leaves(node: Node, across_joins: bool = True) -> list[Leaf]:
+    return [each for each in node.walk(across_joins) if isinstance(each, Leaf)]
+
+
+def _difference(facts: Mapping[str, Any], original: Original) -> str | None:
+    if facts["structure"] != original.node.describe():
+        return f"it was made from {facts['structure']}, and this is {original.node.describe()}"
+    if facts.get("file sizes", original.file_sizes) != original.file_sizes:
+        return "the data has changed"
+    # Only data is compared, so that the nodes between may be arranged otherwise. A file without
+    # "file sizes" records nothing of the inputs of a stream's joins.
     saved = [pair for pair in facts["contents"] if pair[1]]
-    nodes = [(node, stamp) for node in source.walk() if (stamp := node.stamp())]
-    for (node, stamp), (saved_stamp, checksum) in zip(nodes, saved):
-        if stamp != saved_stamp and node.checksum() != checksum:
+    leaves = _leaves(original.node, across_joins="file sizes" in facts)
+    stamped = [(leaf, stamp) for leaf in leaves if (stamp := leaf.stamp())]
+    for (leaf, stamp), (saved_stamp, checksum) in zip(stamped, saved):
+        if stamp != saved_stamp and leaf.checksum() != checksum:
             return "the data has changed"
     return None
 
 
-def of_rows(source: Source) -> Original:
+def of_rows(source: Source, workers: Any) -> Original:
     def sample(start: int, stop: int, index: int) -> Any:
         with scan.seeded(start):
             return list(samples_of(source.take(scan.rows_from(start, stop))))[index - start]
@@ -198,16 +210,16 @@ def of_rows(source: Source) -> Original:
             return f"it has {len(cached)} rows, and the source has {length}"
         for index in sorted({(length - 1) * n // (SPOT_CHECKS - 1) for n in range(SPOT_CHECKS)}):
             start = index - index % scan.CHUNK
-            # A batched map may depend on the rows around, so a doubt is settled with those.
+            # A batched map may depend on a row's neighbours, so a mismatch is tried with them.
             spans = (index, index + 1), (start, min(start + scan.CHUNK, length))
             if not any(agrees(sample(*span, index), cached, index) for span in spans):
                 return f"row {index} now comes out otherwise"
         return None
 
-    return Original(source, lambda: scan.all_samples(source, "cache"), first_difference)
+    return Original(source, lambda: scan.all_samples(source, "cache", workers), first_difference)
 
 
-def of_stream(source: Source, samples: Callable[[], Iterator[Any]]) -> Original:
+def of_stream(node: Node, samples: Callable[[], Iterator[Any]], file_sizes: list[int]) -> Original:
     def first_difference(cached: Source) -> str | None:
         first = list(itertools.islice(samples(), SPOT_CHECKS))
         if len(first) != min(len(cached), SPOT_CHECKS):
@@ -215,7 +227,7 @@ def of_stream(source: Source, samples: Callable[[], Iterator[Any]]) -> Original:
         odd = (index for index, sample in enumerate(first) if not agrees(sample, cached, index))
         return next((f"row {index} now comes out otherwise" for index in odd), None)
 
-    return Original(source, samples, first_difference)
+    return Original(node, samples, first_difference, file_sizes)
 
 
 def agrees(sample: Any, cached: Source, index: int) -> bool:

@@ -2,99 +2,105 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
-from feedline.datasets import indexing, maps
-from feedline.datasets.base import Source, classes_of
+from feedline.datasets import indexing, scan
 from feedline.datasets.cache import Cached
+from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
+from feedline.datasets.maps import RandomMap, map_of
+from feedline.datasets.outside import FollowsEpochs
 from feedline.datasets.packed import Packed, Packing
 from feedline.datasets.ragged import row_index
+from feedline.datasets.source import Source
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
 from feedline.datasets.user import UserSource
+from feedline.plan.state import abridge
 from feedline.plan.task import Rows
 
-_READ_TOGETHER = 64
+if TYPE_CHECKING:
+    from feedline.streams.stream import Stream
+
+Workers: TypeAlias = int | Literal["auto"]
 
 
-class Dataset:
-    """An immutable description of indexable data. Every method returns a new one."""
+class Dataset(FollowsEpochs):
+    """An immutable description of indexable data. Its methods return new datasets.
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    `fl.arrays`, `fl.source` and `fl.read` make one. `filter`, `flat_map`, `pack` and `cache` read
+    every row at the call. With `workers`, a number or "auto", they do that in parallel, and your
+    functions must then keep no state from row to row.
+    """
+
+    _node: Source
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self._node)
 
     def __getitem__(self, index: int) -> Any:
-        """One sample, as an unshuffled first epoch with seed 0 would have it."""
+        """One sample, as an unshuffled epoch with seed 0 would have it."""
         if isinstance(index, str | list | tuple):
             indexing.refuse_column_names(index, "a dataset's index")
         if isinstance(index, slice | list):
             raise TypeError(f"a dataset takes one index; for several, use .select({index!r})")
-        rows = Rows.by_hand(np.array([row_index(index, len(self))], np.int64))
-        return next(iter(samples_of(self._source.take(rows))))
+        index = row_index(index, length := len(self))
+        rows = Rows.by_hand(np.array([index], np.int64), self._epoch_of_row(index, length))
+        return next(iter(samples_of(self._node.take(rows))))
 
     def __iter__(self) -> Iterator[Any]:
         # Python's fallback would take an IndexError in user code for the end of the data.
-        return self._samples(0, 0)
-
-    def _samples(self, seed: int, epoch: int) -> Iterator[Any]:
-        # User code runs only for the samples that are asked for.
-        run = 1 if any(node.user_code for node in self._source.walk()) else _READ_TOGETHER
-        for start in range(0, len(self), run):
-            ids = np.arange(start, min(start + run, len(self)), dtype=np.int64)
-            yield from samples_of(self._source.take(Rows(ids, np.full_like(ids, epoch), ids, seed)))
+        return scan.iterate(self._node, self._epoch_of_pass())
 
     def __repr__(self) -> str:
-        return f"<Dataset of {len(self)} rows: {self._source.describe()}>"
+        return f"<Dataset of {len(self)} rows: {abridge(self._node.describe())}>"
 
     @property
     def classes(self) -> list[str]:
         """Of an image folder, and of datasets made from one: the name of each label."""
-        if (classes := classes_of(self._source)) is None:
+        if len(found := self._node.traits.classes) != 1:
             raise AttributeError(
                 "classes are known only of an image folder, or of several with the same classes"
             )
-        return classes
+        return list(*found)
 
     def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Dataset":
         """Apply `fn` to each sample as it is loaded, or with `batched` to each batch's columns."""
-        kind = maps.BatchedMap if checks.flag("batched", batched) else maps.Map
-        return Dataset(kind(self._source, checks.function("fn", fn)))
+        return Dataset(self._node.transformed(map_of(fn, batched)))
 
     def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "Dataset":
         """Apply `fn(sample, rng)`. The generator is keyed by seed, stage, epoch and position."""
-        return Dataset(maps.RandomMap(self._source, checks.function("fn", fn)))
+        return Dataset(self._node.transformed(RandomMap(fn, self._node)))
 
-    def filter(self, pred: Callable[[Any], Any]) -> "Dataset":
+    def filter(self, pred: Callable[[Any], Any], *, workers: Workers = 0) -> "Dataset":
         """Keep the samples for which `pred` is true. Reads every sample once, now."""
-        return Dataset(maps.filtered(self._source, checks.function("pred", pred)))
+        checks.function("pred", pred)
+        kept = scan.integers_of(self._node, "filter", lambda x: bool(pred(x)), pred, workers)
+        return Dataset(indexing.Selected(self._node, np.flatnonzero(kept).astype(np.int64)))
 
-    def flat_map(self, fn: Callable[[Any], Any]) -> "Dataset":
+    def flat_map(self, fn: Callable[[Any], Any], *, workers: Workers = 0) -> "Dataset":
         """Replace each sample with those that `fn` returns or yields.
 
-        Reads every sample once, now, to count them. `fn` runs again whenever one of its rows is
-        loaded, so follow a costly one with `cache`.
+        Reads every sample once, now, to count them. `fn` runs again when its rows are loaded, so
+        follow a costly one with `cache`.
         """
-        return Dataset(maps.FlatMap(self._source, checks.function("fn", fn)))
+        return Dataset(FlatMap(self._node, checks.function("fn", fn), workers))
 
     def select(self, ids_or_slice: Any) -> "Dataset":
         """Keep the rows of a slice, of a sequence of ids, or of a boolean mask."""
-        return Dataset(indexing.select(self._source, ids_or_slice))
+        return Dataset(indexing.select(self._node, ids_or_slice))
 
     def permute(self, seed: int) -> "Dataset":
         """The same rows in one fixed random order."""
-        return Dataset(indexing.Permuted(self._source, checks.whole("seed", seed), "permute"))
+        return Dataset(indexing.Permuted(self._node, checks.whole("seed", seed), "permute"))
 
     def random_split(self, fractions: Sequence[float], seed: int = 0) -> list["Dataset"]:
         """Disjoint random parts that cover the data, by fractions or by counts."""
-        parts = indexing.random_split(self._source, fractions, checks.whole("seed", seed))
+        parts = indexing.random_split(self._node, fractions, checks.whole("seed", seed))
         return [Dataset(part) for part in parts]
 
     def pack(
@@ -104,6 +110,8 @@ class Dataset:
         strategy: Literal["concat", "fit"] = "concat",
         eos: int | None = None,
         pad_value: Any = 0,
+        *,
+        workers: Workers = 0,
     ) -> "Dataset":
         """Rows of `length` tokens, with `segment_ids` and `position_ids`. Reads every length now.
 
@@ -111,14 +119,22 @@ class Dataset:
         every document. Other fields than the packed one are left behind.
         """
         packing = Packing.checked(length, field, strategy, eos, pad_value)
-        return Dataset(Packed(self._source, packing))
+        return Dataset(Packed(self._node, packing, workers))
 
-    def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, workers: Workers = 0
+    ) -> "Dataset":
         """Compute every sample now, and keep it where all workers share it.
 
         That is in memory, or in the file `path`. A file that is there already is checked and used.
         """
-        return Dataset(Cached(self._source, path))
+        return Dataset(Cached(self._node, path, workers))
+
+    def stream(self) -> "Stream":
+        """The rows as a `Stream`, whose `filter`, `flat_map` and `pack` need no scan first."""
+        from feedline.streams.stream import stream_of_rows
+
+        return stream_of_rows(self._node)
 
 
 def arrays(*columns: Any, **named: Any) -> Dataset:
@@ -172,7 +188,7 @@ def source(obj: Any = None, *, factory: Callable[[], Any] | None = None) -> Data
 
 def indexable_source(data: Any) -> Source:
     if isinstance(data, Dataset):
-        return data._source
+        return data._node
     if isinstance(data, tuple) and data and all(map(is_array_like, data)):
         raise TypeError(
             "a tuple of arrays could be columns or samples. "

@@ -11,11 +11,13 @@ import numpy as np
 
 from feedline.batch.columns import Columns, samples_of
 from feedline.common.tensors import from_tensor, is_plain, is_tensor, to_tensor
-from feedline.datasets.base import Source
+from feedline.datasets.source import Source
 from feedline.plan.task import Rows
 
 
 class _Writer(pickle.Pickler):
+    """Writes arrays as their bytes, and refuses any other class."""
+
     def persistent_id(self, value: Any) -> Any:
         array = from_tensor(value) if is_tensor(value) else value
         if not isinstance(array, np.ndarray | np.generic) or not is_plain(array.dtype):
@@ -33,6 +35,8 @@ class _Writer(pickle.Pickler):
 
 
 class _Reader(pickle.Unpickler):
+    """Reads what `_Writer` wrote, and loads no class."""
+
     def persistent_load(self, saved: Any) -> Any:
         form, descr, shape, data = saved
         array = np.frombuffer(bytearray(data), np.lib.format.descr_to_dtype(descr)).reshape(shape)
@@ -49,6 +53,8 @@ def encode(value: Any) -> bytes:
 
 
 class Encoded(Source):
+    """Decodes the values that another source holds as bytes."""
+
     def __init__(self, stored: Source) -> None:
         super().__init__(len(stored), stored)
 

@@ -1,6 +1,6 @@
 """Lays samples out in flat arrays, which workers share and the native kernels read.
 
-A sample comes back with the types it had. What would not stays a Python object.
+A sample comes back with the types it had. A value that would lose its type stays a Python object.
 """
 
 import itertools
@@ -13,16 +13,16 @@ from feedline import _native
 from feedline.batch.columns import Form, offsets_of, samples_of
 from feedline.batch.structure import Layout, layout_of
 from feedline.common.tensors import Array, Ids, from_tensor, heap, is_plain, is_tensor
-from feedline.datasets.base import Source
 from feedline.datasets.encoded import Encoded, encode
 from feedline.datasets.ragged import Ragged
 from feedline.datasets.scan import rows_from
+from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields, Objects, RaggedRows
 
 _CHUNK = 256
 
 
-class Heap:
+class Collector:
     """Collects one field's values in memory."""
 
     encodes = False
@@ -47,14 +47,16 @@ class Heap:
         return joined
 
 
-def flatten(samples: Iterable[Any], new_heap: Callable[[], Heap] = Heap) -> Source:
-    field, remaining = _Field(new_heap), iter(samples)
+def flatten(samples: Iterable[Any], new_collector: Callable[[], Collector] = Collector) -> Source:
+    field, remaining = _Field(new_collector), iter(samples)
     while chunk := list(itertools.islice(remaining, _CHUNK)):
         field.add(chunk)
     return field.finish()
 
 
 class _Piece(NamedTuple):
+    """One chunk of a field's values, as a flat array."""
+
     form: Form
     values: Array
     lengths: Ids | None
@@ -64,21 +66,21 @@ class _Piece(NamedTuple):
 
 
 class _Field:
-    """It holds fields of its own, flat pieces, or else plain objects."""
+    """Collects one field of the samples: as nested fields, flat pieces, or else plain objects."""
 
-    def __init__(self, new_heap: Callable[[], Heap]) -> None:
-        self._new_heap, self._heap = new_heap, new_heap()
+    def __init__(self, new_collector: Callable[[], Collector]) -> None:
+        self._new_collector, self._collector = new_collector, new_collector()
         self.count = 0
         self.layout: Layout | None = None
         self.fields: list[_Field] = []
         self.pieces: list[_Piece] = []
-        """Their values are on the heap."""
+        """Their values are in the collector."""
         self.objects: list[Any] | _Field | None = None
 
     def add(self, values: list[Any]) -> None:
         if self.objects is None and not self._add_flat(values):
             earlier = self.finish()
-            self.objects = _Field(self._new_heap) if self._heap.encodes else []
+            self.objects = _Field(self._new_collector) if self._collector.encodes else []
             for start in range(0, self.count, _CHUNK):
                 rows = rows_from(start, min(start + _CHUNK, self.count))
                 self._add_objects(list(samples_of(earlier.take(rows))))
@@ -99,17 +101,20 @@ class _Field:
             if not _rebuilds_whole(layout) or any(layout_of(value) != layout for value in values):
                 return False
             if not self.count:
-                self.layout, self.fields = layout, [_Field(self._new_heap) for _ in layout.keys]
+                self.layout, self.fields = (
+                    layout,
+                    [_Field(self._new_collector) for _ in layout.keys],
+                )
             if layout != self.layout:
                 return False
             for field, column in zip(self.fields, zip(*map(layout.values, values))):
                 field.add(list(column))
             return True
-        piece = _as_piece(values, self._heap.like.dtype if self.pieces else np.dtype(np.int64))
+        piece = _as_piece(values, self._collector.like.dtype if self.pieces else np.dtype(np.int64))
         if piece is None or (self.count and (self.layout or piece.kind() != self.pieces[0].kind())):
             return False
-        self._heap.append(piece.values)
-        self.pieces.append(piece._replace(values=self._heap.like))
+        self._collector.append(piece.values)
+        self.pieces.append(piece._replace(values=self._collector.like))
         return True
 
     def finish(self) -> Source:
@@ -119,7 +124,7 @@ class _Field:
             return Objects(self.objects or [])
         if self.layout:
             return Fields(self.layout, [field.finish() for field in self.fields], self.count)
-        form, values = self.pieces[0].form, self._heap.joined()
+        form, values = self.pieces[0].form, self._collector.joined()
         all_lengths = [piece.lengths for piece in self.pieces if piece.lengths is not None]
         if not all_lengths:
             return Dense(values, form)

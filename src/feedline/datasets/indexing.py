@@ -12,14 +12,15 @@ from feedline.batch.columns import Columns, Record, interleave, offsets_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
 from feedline.common.tensors import Ids
-from feedline.datasets.base import Source
-from feedline.datasets.scan import MIX
+from feedline.datasets.source import Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest
 from feedline.plan.task import Rows, runs_of
 
 
 class _Reindexed(Source):
+    """Its rows are some of its parent's, under other ids."""
+
     @abc.abstractmethod
     def parent_ids(self, ids: Ids) -> Ids: ...
 
@@ -31,19 +32,18 @@ class _Reindexed(Source):
 
 
 class Sliced(_Reindexed):
+    """The rows of a range."""
+
     def __init__(self, parent: Source, kept: range) -> None:
-        super().__init__(len(kept), parent)
+        if blocks := parent.traits.blocks:
+            edges = blocks.firsts if kept.step > 0 else blocks.firsts[::-1] - 1
+            firsts = np.clip(-((kept.start - edges) // kept.step), 0, len(kept))
+            blocks = blocks._replace(firsts=firsts)
+        super().__init__(len(kept), parent, blocks=blocks)
         self.kept = kept
 
     def parent_ids(self, ids: Ids) -> Ids:
         return self.kept.start + ids * self.kept.step
-
-    def blocks(self) -> Blocks | None:
-        if (blocks := super().blocks()) is None:
-            return None
-        start, step = self.kept.start, self.kept.step
-        edges = blocks.firsts if step > 0 else blocks.firsts[::-1] - 1
-        return blocks._replace(firsts=np.clip(-((start - edges) // step), 0, self._length))
 
     def describe(self) -> str:
         kept = self.kept
@@ -51,47 +51,43 @@ class Sliced(_Reindexed):
 
 
 class Selected(_Reindexed):
+    """The rows of a list of ids."""
+
     def __init__(self, parent: Source, ids: Ids) -> None:
-        super().__init__(len(ids), parent)
-        self.ids = ids
-        self._blocks = parent.blocks()
-        if self._blocks and (ids[1:] < ids[:-1]).any():
-            self._blocks = None
+        blocks = parent.traits.blocks
+        if blocks and (ids[1:] < ids[:-1]).any():
+            blocks = None
             checks.warn(f"These ids are not in rising order. {SCATTERED_READS}, or sort them")
-        elif self._blocks:
-            self._blocks = self._blocks._replace(firsts=np.searchsorted(ids, self._blocks.firsts))
+        blocks = blocks and blocks._replace(firsts=np.searchsorted(ids, blocks.firsts))
+        super().__init__(len(ids), parent, blocks=blocks)
+        self.ids = ids
 
     def parent_ids(self, ids: Ids) -> Ids:
         return self.ids[ids]
-
-    def blocks(self) -> Blocks | None:
-        return self._blocks
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.select({digest(self.ids)})"
 
 
 class Permuted(_Reindexed):
+    """All rows, in one fixed random order."""
+
     def __init__(self, parent: Source, seed: int, purpose: str) -> None:
-        super().__init__(len(parent), parent)
         self.key = derive(seed, purpose)
         self.shown = f"{purpose}({seed}, of {len(parent)})"
         self._by_blocks = None
-        if blocks := parent.blocks():
+        if blocks := parent.traits.blocks:
             self._by_blocks = BlockShuffle(blocks, self.key)
             self.shown += f" by {blocks.name}"
+            # Each of these runs lies in few enough of the parent's blocks to keep them all.
+            runs = -(-(len(blocks.firsts) - 1) // blocks.window)
+            blocks = Blocks(_even_cuts(len(parent), runs), 1)
+        super().__init__(len(parent), parent, blocks=blocks)
 
     def parent_ids(self, ids: Ids) -> Ids:
         if self._by_blocks:
             return self._by_blocks.ids(ids)
         return _native.permute(self.key, self._length, ids)
-
-    def blocks(self) -> Blocks | None:
-        if (blocks := super().blocks()) is None:
-            return None
-        # Each run of this many rows lies in few enough of the parent's blocks to keep them all.
-        runs = -(-(len(blocks.firsts) - 1) // blocks.window)
-        return Blocks(_even_cuts(self._length, runs), 1)
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.{self.shown}"
@@ -102,9 +98,14 @@ def _even_cuts(rows: int, parts: int) -> Ids:
 
 
 class Concat(Source):
+    """Datasets end to end. It takes over the inputs of a nested one, so depth costs nothing."""
+
     def __init__(self, parts: Sequence[Source]) -> None:
-        self.firsts = offsets_of(np.array([len(part) for part in parts], np.int64))
-        super().__init__(int(self.firsts[-1]), *parts)
+        shown = ", ".join(f"{len(part)} x {part.describe()}" for part in parts)
+        self._structure = f"concat({shown})"
+        flat = [each for p in parts for each in (p.inputs if isinstance(p, Concat) else [p])]
+        self.firsts = offsets_of(np.array([len(part) for part in flat], np.int64))
+        super().__init__(int(self.firsts[-1]), *flat, blocks=_joined_blocks(parts))
 
     def take(self, rows: Rows) -> Columns:
         return take_from_each(self.inputs, *self._route(rows))
@@ -117,23 +118,26 @@ class Concat(Source):
         which = np.searchsorted(self.firsts, rows.ids, side="right") - 1
         return which, rows.at(rows.ids - self.firsts[which])
 
-    def blocks(self) -> Blocks | None:
-        each = [part.blocks() for part in self.inputs]
-        if not (known := list(filter(None, each))):
-            return None
-        usual = max(1, int(np.diff(known[0].firsts).max()))
-        cuts = [
-            blocks.firsts if blocks else _even_cuts(len(part), len(part) // usual + 1)
-            for part, blocks in zip(self.inputs, each)
-        ]
-        sizes = np.concatenate(list(map(np.diff, cuts)))
-        return Blocks(offsets_of(sizes), min(blocks.window for blocks in known))
-
     def describe(self) -> str:
-        return f"concat({', '.join(f'{len(part)} x {part.describe()}' for part in self.inputs)})"
+        return self._structure
+
+
+def _joined_blocks(parts: Sequence[Source]) -> Blocks | None:
+    each = [part.traits.blocks for part in parts]
+    if not (known := list(filter(None, each))):
+        return None
+    usual = max(1, int(np.diff(known[0].firsts).max()))
+    cuts = [
+        blocks.firsts if blocks else _even_cuts(len(part), len(part) // usual + 1)
+        for part, blocks in zip(parts, each)
+    ]
+    sizes = np.concatenate(list(map(np.diff, cuts)))
+    return Blocks(offsets_of(sizes), min(blocks.window for blocks in known))
 
 
 class Zip(Source):
+    """Datasets of one length, side by side."""
+
     def __init__(self, parts: Sequence[Source]) -> None:
         lengths = [len(part) for part in parts]
         if len(set(lengths)) > 1:
@@ -145,16 +149,12 @@ class Zip(Source):
         self.layout = Layout(tuple, tuple(range(len(parts))))
 
     def take(self, rows: Rows) -> Columns:
-        # Each side gets its own seed, so that zip(augmented, augmented) gives two views.
-        fields = [
-            part.take(rows._replace(seed=derive(rows.seed, "zip", side)))
-            for side, part in enumerate(self.inputs)
-        ]
+        fields = [part.take(rows._replace(seed=seed)) for part, seed in self.sides(rows.seed)]
         return Record(self.layout, fields, len(rows.ids))
 
-    def begin_epoch(self, epoch: int, seed: int) -> None:
-        for side, part in enumerate(self.inputs):
-            part.begin_epoch(epoch, derive(seed, "zip", side))
+    def sides(self, seed: int) -> list[tuple[Source, int]]:
+        """Each side gets its own seed, so that zip(augmented, augmented) gives two views."""
+        return [(part, derive(seed, "zip", side)) for side, part in enumerate(self.inputs)]
 
     def describe(self) -> str:
         return f"zip({', '.join(part.describe() for part in self.inputs)})"
@@ -166,7 +166,7 @@ def take_from_each(
     rows: Rows,
     asked: Callable[[int, Rows], Rows] = lambda number, rows: rows,
 ) -> Columns:
-    """Row i comes from `parts[which[i]]`, which is asked for what `asked` makes of its rows."""
+    """Takes row i from `parts[which[i]]`. `asked(number, rows)` may change a part's rows first."""
     by_part = which.argsort(kind="stable")
     runs = runs_of(which[by_part])
     if len(runs) == 1:
@@ -223,7 +223,7 @@ def _require_in_range(ids: Sequence[int], length: int) -> None:
 
 def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
     length = len(parent)
-    if any(node.varies == MIX for node in parent.walk()):
+    if parent.traits.moves_rows:
         raise ValueError(
             "a mix has other rows at each place in every epoch, so its parts would overlap. "
             "Split each dataset, and mix the parts"
@@ -245,7 +245,7 @@ def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
         # The rows left over go to the parts that rounding cost the most.
         counts[np.argsort(counts - exact, kind="stable")[: length - counts.sum()]] += 1
     spans = list(itertools.pairwise(offsets_of(counts).tolist()))
-    if parent.blocks():  # The same members, but left in the files' order to keep blocks whole.
+    if parent.traits.blocks:  # The same members, but left in the files' order to keep blocks whole.
         ids = _native.permute(
             derive(seed, "random_split"), length, np.arange(length, dtype=np.int64)
         )

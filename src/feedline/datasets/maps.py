@@ -1,87 +1,91 @@
-"""Datasets that pass another's rows through a function of the user's."""
+"""The transforms that pass rows through a function of the user's."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline import _native
 from feedline.batch.collate import Collate
-from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, offsets_of, samples_of
+from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, samples_of
 from feedline.batch.structure import layout_of
 from feedline.batch.transpose import transpose
 from feedline.common import checks
 from feedline.common.tensors import from_tensor, heap, is_tensor, to_tensor
-from feedline.datasets.base import RowByRow, Source
-from feedline.datasets.indexing import Selected
-from feedline.datasets.scan import scan
-from feedline.datasets.stored import array_column, is_array_like
-from feedline.execute.context import current
+from feedline.datasets.node import Node, Transform
+from feedline.datasets.stored import array_column
+from feedline.execute.context import current, in_epoch
 from feedline.execute.watch import IDLE, SAMPLE
-from feedline.plan.blocks import Blocks
-from feedline.plan.randomness import derive, digest, generators
+from feedline.plan.randomness import derive, generators
 from feedline.plan.task import Rows
 
 
 def apply(
     label: str,
     function: Callable[..., Any],
-    source: Source,
+    parent: Node,
     rows: Rows,
     *more: Iterable[Any],
     shown: object = None,
 ) -> Iterator[Any]:
     """Calls the function for each row, lazily, so that a large sample is freed before the next."""
-    marker, ids = current.marker, rows.ids.tolist()
-    for index, row in enumerate(zip(samples_of(source.take(rows)), *more)):
+    state, ids, epochs = current.state, rows.ids.tolist(), rows.epochs.tolist()
+    marker, outer_epoch = state.marker, state.epoch
+    for index, row in enumerate(zip(samples_of(parent.take(rows)), *more)):
         try:
-            marker[SAMPLE] = ids[index]
+            marker[SAMPLE], state.epoch = ids[index], epochs[index]
             result = function(*row)
         except Exception as error:
             name = checks.name_of(shown or function)
-            raise checks.blame(error, f"by {label}({name}) on {source.name_row(rows, index)}")
+            raise checks.blame(error, f"by {label}({name}) on {parent.name_row(rows, index)}")
+        finally:
+            state.epoch = outer_epoch
         yield result
     marker[SAMPLE] = IDLE
 
 
-class Map(RowByRow):
-    user_code = True
+class Map(Transform):
+    """`map(fn)`."""
 
-    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
-        super().__init__(parent)
-        self.function = function
+    name, user_code = "map", True
 
-    def take(self, rows: Rows) -> Columns:
-        return apply("map", self.function, self.inputs[0], rows)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = checks.function("fn", function)
 
-    def describe(self) -> str:
-        return f"{self.inputs[0].describe()}.map"
+    def apply(self, parent: Node, rows: Rows) -> Columns:
+        return apply("map", self.function, parent, rows)
 
 
 class RandomMap(Map):
-    varies = "random_map"
+    """`random_map(fn)`. Its stage, the count of those before it, keeps their draws apart."""
 
-    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
-        super().__init__(parent, function)
-        self.stage = sum(isinstance(node, RandomMap) for node in parent.walk())
+    name = varies = "random_map"
 
-    def take(self, rows: Rows) -> Columns:
+    def __init__(self, function: Callable[..., Any], parent: Node) -> None:
+        super().__init__(function)
+        self.stage = sum(isinstance(each, RandomMap) for each in parent.transforms())
+
+    def apply(self, parent: Node, rows: Rows) -> Columns:
         rngs = generators(derive(rows.seed, "random_map", self.stage), rows.epochs, rows.positions)
-        return apply("random_map", self.function, self.inputs[0], rows, rngs)
-
-    def describe(self) -> str:
-        return f"{self.inputs[0].describe()}.random_map"
+        return apply("random_map", self.function, parent, rows, rngs)
 
 
 class BatchedMap(Map):
-    def take(self, rows: Rows) -> Columns:
-        columns = _for_user(self.inputs[0].take(rows), True)
+    """`map(fn, batched=True)`."""
+
+    def apply(self, parent: Node, rows: Rows) -> Columns:
+        columns = _for_user(parent.take(rows), True)
         label = f"map({checks.name_of(self.function)}, batched=True)"
         try:
-            result = self.function(columns)
+            with in_epoch(int(rows.epochs[0])):
+                result = self.function(columns)
         except Exception as error:
             raise checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")
         return _from_user(result, len(rows.ids), f"the result of {label}")
+
+
+def map_of(function: Callable[..., Any], batched: Any) -> Map:
+    return (BatchedMap if checks.flag("batched", batched) else Map)(function)
 
 
 def _for_user(columns: Columns, whole_samples: bool) -> Any:
@@ -91,10 +95,16 @@ def _for_user(columns: Columns, whole_samples: bool) -> Any:
     if isinstance(columns, DeferredColumn):
         return columns.draw(heap)
     if isinstance(columns, Slices):
-        holds_lists = columns.form == "python" and columns.arrays[0].ndim > 1
-        if columns.lengths is not None or holds_lists:
+        lengths, form = columns.lengths, columns.form
+        is_regular = columns.is_regular and lengths is not None and not np.ptp(lengths)
+        if is_regular and form in ("array", "tensor"):
+            whole = columns.joined()
+            whole = whole.reshape(len(columns), len(whole) // len(columns), *whole.shape[1:])
+        elif lengths is not None or (form == "python" and columns.arrays[0].ndim > 1):
             return columns.values()
-        return to_tensor(columns.joined()) if columns.form == "tensor" else columns.joined()
+        else:
+            whole = columns.joined()
+        return to_tensor(whole) if form == "tensor" else whole
     values = list(columns)
     if record := transpose(values, "the samples", whole_samples):
         return _for_user(record, False)
@@ -120,58 +130,3 @@ def _from_user(result: Any, count: int, name: str) -> Columns:
     if isinstance(column, list):
         return column
     return column.take(Rows.by_hand(np.arange(count, dtype=np.int64)))
-
-
-def filtered(parent: Source, predicate: Callable[[Any], Any]) -> Source:
-    kept = scan(parent, "filter", lambda sample: bool(predicate(sample)), predicate)
-    return Selected(parent, np.flatnonzero(np.fromiter(kept, bool)).astype(np.int64))
-
-
-class FlatMap(Source):
-    """Keeps only how many rows each sample makes, and calls the function again to read one."""
-
-    user_code = True
-
-    def __init__(self, parent: Source, function: Callable[[Any], Any]) -> None:
-        self.function = function
-        counts = scan(parent, "flat_map", lambda sample: len(self._expand(sample)), function)
-        self.firsts = offsets_of(np.fromiter(counts, np.int64))
-        super().__init__(int(self.firsts[-1]), parent)
-
-    def take(self, rows: Rows) -> Columns:
-        parents = np.searchsorted(self.firsts, rows.ids, side="right") - 1
-        ids, first_rows, slots = np.unique(parents, return_index=True, return_inverse=True)
-        needed = rows.pick(first_rows).at(ids)
-        made = list(apply("flat_map", self._expand, self.inputs[0], needed, shown=self.function))
-        for index, items in zip(ids.tolist(), made):
-            counted = self.firsts[index + 1] - self.firsts[index]
-            if len(items) != counted:
-                raise RuntimeError(
-                    f"flat_map({checks.name_of(self.function)}) made {counted} rows of sample "
-                    f"{index} at first, and now {len(items)}. It must give the same every time"
-                )
-        within = rows.ids - self.firsts[parents]
-        return (made[slot][k] for slot, k in zip(slots.tolist(), within.tolist()))
-
-    def blocks(self) -> Blocks | None:
-        blocks = super().blocks()
-        return blocks and blocks._replace(firsts=self.firsts[blocks.firsts])
-
-    def locate(self, row: Rows) -> str | None:
-        return super().locate(row.at(np.searchsorted(self.firsts, row.ids, side="right") - 1))
-
-    def describe(self) -> str:
-        return f"{self.inputs[0].describe()}.flat_map({digest(self.firsts)})"
-
-    def _expand(self, sample: Any) -> list[Any]:
-        return expanded(self.function(sample))
-
-
-def expanded(result: Any) -> list[Any]:
-    if isinstance(result, str | bytes | Mapping) or not (
-        isinstance(result, Iterable) or is_array_like(result)
-    ):
-        raise TypeError(
-            f"flat_map's function must return or yield samples, not {checks.brief(result)}"
-        )
-    return list(result)

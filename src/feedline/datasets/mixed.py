@@ -1,6 +1,5 @@
 """Indexable datasets mixed in fixed proportions."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,12 +8,11 @@ import numpy as np
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.structure import Layout, with_fields
 from feedline.common.tensors import Ids
-from feedline.datasets.base import Source
 from feedline.datasets.indexing import take_from_each
 from feedline.datasets.ragged import Ragged
-from feedline.datasets.scan import MIX
+from feedline.datasets.source import Source, order_of
 from feedline.plan.mixing import Schedule
-from feedline.plan.order import Order, choose_order
+from feedline.plan.order import Order
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows, runs_of
 
@@ -22,23 +20,15 @@ from feedline.plan.task import Rows, runs_of
 class Mix(Source):
     """Each source goes through cycles of its own, which it sees as its epochs."""
 
-    varies = MIX
-
     def __init__(
         self, parts: Mapping[str, Source], schedule: Schedule, label: str | None, structure: str
     ) -> None:
-        super().__init__(schedule.size, *parts.values())
+        own = {"varies": "mix", "moves_rows": True, "shuffles_itself": True, "blocks": None}
+        super().__init__(schedule.size, *parts.values(), **own)
         self._schedule, self._label, self._structure = schedule, label, structure
         self._names = Ragged.from_list(list(parts))
         self._lengths = np.array(self._input_lengths, np.int64)
-        self._shuffles = [False] * len(parts)
         self._orders: dict[tuple[int, int], Order] = {}
-
-    def shuffling(self) -> "Mix":
-        twin, inner = copy.copy(self), [part.shuffling() for part in self.inputs]
-        twin.inputs = tuple(own or part for own, part in zip(inner, self.inputs))
-        twin._shuffles = [own is None for own in inner]
-        return twin
 
     def take(self, rows: Rows) -> Columns:
         which, within = self._route(rows)
@@ -62,32 +52,25 @@ class Mix(Source):
             which[run], earlier = self._schedule.places(rows.seed, epoch, rows.ids[run])
             counts[run] = earlier + np.array(self._schedule.before(epoch))[which[run]]
         cycles, positions = np.divmod(counts, self._lengths[which])
-        return which, Rows(positions, cycles, positions, rows.seed)
+        return which, Rows(positions, cycles, positions, rows.seed, None, rows.shuffled)
 
     def _asked(self, number: int, rows: Rows) -> Rows:
         if (order := self._orders.get((number, rows.seed))) is None:
-            part, seed = self.inputs[number], derive(rows.seed, "source", number)
-            order = self._orders[number, rows.seed] = choose_order(
-                len(part), part.blocks(), seed, True, None
-            )
+            order = order_of(self.inputs[number], derive(rows.seed, "source", number), True)
+            self._orders[number, rows.seed] = order
         ids = rows.ids
-        if self._shuffles[number]:
+        if rows.shuffled:
             ids = np.empty_like(ids)
             for cycle, run in runs_of(rows.epochs):
                 ids[run] = order.ids(cycle, rows.positions[run])
-        return Rows(ids, rows.epochs, rows.positions, order.seed)
+        shuffled = rows.shuffled and order.is_within
+        return Rows(ids, rows.epochs, rows.positions, order.seed, None, shuffled)
 
     def locate(self, row: Rows) -> str:
         which, within = self._route(row)
         number = int(which[0])
         sample = self.inputs[number].name_row(self._asked(number, within), 0)
         return f"from {self._names[number]!r}, {sample}"
-
-    def blocks(self) -> None:
-        return None
-
-    def begin_epoch(self, epoch: int, seed: int) -> None:
-        pass
 
     def describe(self) -> str:
         return self._structure

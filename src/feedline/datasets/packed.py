@@ -8,13 +8,13 @@ import numpy as np
 
 from feedline import _native
 from feedline.batch.casting import cast
-from feedline.batch.columns import DeferredColumn, Record, Slices, offsets_of
+from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, offsets_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.base import Source
 from feedline.datasets.documents import column_of, flat_tokens
-from feedline.datasets.scan import chunks
+from feedline.datasets.scan import scan
+from feedline.datasets.source import Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
@@ -25,6 +25,8 @@ _LONGEST_ROW = 2**24
 
 
 class Packing(NamedTuple):
+    """The options of `pack`."""
+
     length: int
     field: Any
     strategy: str
@@ -47,7 +49,7 @@ class Packing(NamedTuple):
         return f"pack({self.length}{field}, {self.strategy}{', eos' * (self.eos is not None)})"
 
     def sizes(self, lengths: Ids, name_row: Callable[[int], str]) -> Ids:
-        """What each document takes of a row."""
+        """How many tokens each document takes up in a row."""
         sizes = lengths + (self.eos is not None)
         if self.strategy == "fit" and (too_long := np.flatnonzero(sizes > self.length)).size:
             row = int(too_long[0])
@@ -59,6 +61,8 @@ class Packing(NamedTuple):
         return sizes
 
     def specials(self, dtype: np.dtype[Any]) -> tuple[bytes, bytes]:
+        """The bytes of `eos` and of `pad_value`."""
+
         def element(name: str, value: Any) -> bytes:
             return cast(
                 np.asarray(value), dtype, name, advice="Give the tokens a wider dtype"
@@ -69,7 +73,7 @@ class Packing(NamedTuple):
         )
 
 
-class Line(NamedTuple):
+class Arrangement(NamedTuple):
     """Documents end to end, and the stretch of them that each row shows."""
 
     offsets: Ids
@@ -79,7 +83,7 @@ class Line(NamedTuple):
     """Which document lies at each place, unless they are in their own order."""
 
     @classmethod
-    def arranged(cls, sizes: Ids, packing: Packing, skip: int = 0) -> "Line":
+    def of(cls, sizes: Ids, packing: Packing, skip: int = 0) -> "Arrangement":
         if packing.strategy == "fit":
             order, firsts = _native.best_fit(sizes, packing.length)
             offsets = offsets_of(sizes[order])
@@ -94,8 +98,8 @@ class Line(NamedTuple):
     def in_order(self, values: Ids) -> Ids:
         return values if self.order is None else values[self.order]
 
-    def part(self, rows: Ids) -> "Line":
-        """A short line of only the documents that these rows need."""
+    def part(self, rows: Ids) -> "Arrangement":
+        """An arrangement of only the documents that these rows need."""
         firsts, starts, stops = self.spans[rows].T
         counts = np.searchsorted(self.offsets, stops) - firsts
         cuts = offsets_of(counts)[:-1]
@@ -103,7 +107,7 @@ class Line(NamedTuple):
         offsets = offsets_of(self.offsets[places + 1] - self.offsets[places])
         shifts = offsets[cuts] - self.offsets[firsts]
         spans = np.stack([cuts, starts + shifts, stops + shifts], axis=1)
-        return Line(offsets, spans, places if self.order is None else self.order[places])
+        return Arrangement(offsets, spans, places if self.order is None else self.order[places])
 
 
 def packed_rows(
@@ -123,42 +127,60 @@ def packed_rows(
     return Record(_LAYOUT, [DeferredColumn(shape, values.dtype, tokens), *numbers], len(spans))
 
 
-class Packed(Source):
-    """Keeps a few integers for each document, and no tokens."""
+def _measure(
+    parent: Source, packing: Packing, rows: Rows, columns: Columns
+) -> tuple[Array | None, Ids, Ids, set[np.dtype[Any]]]:
+    """The array that the documents are stored in, if any, and their starts, sizes and dtype."""
+    name_row, column = functools.partial(parent.name_row, rows), column_of(columns, packing.field)
+    values, starts, lengths = flat_tokens(column, name_row)
+    stored = values if isinstance(column, Slices) and values is column.arrays[0] else None
+    return (
+        stored,
+        starts,
+        packing.sizes(lengths, name_row),
+        {values.dtype} if values.size else set(),
+    )
 
-    def __init__(self, parent: Source, packing: Packing) -> None:
+
+class Packed(Source):
+    """A packed dataset. It keeps a few integers for each document, and no tokens."""
+
+    def __init__(self, parent: Source, packing: Packing, workers: Any) -> None:
         nothing = np.empty(0, np.int64)
         sizes, all_starts, dtypes = [nothing], [nothing], set()
         stored: Array | None = None
-        for rows, columns in chunks(parent, "pack", located=True):
-            name_row, column = (
-                functools.partial(parent.name_row, rows),
-                column_of(columns, packing.field),
-            )
-            values, starts, lengths = flat_tokens(column, name_row)
-            is_in_place = isinstance(column, Slices) and values is column.arrays[0]
-            stored = values if is_in_place and (values is stored or not rows.ids[0]) else None
-            sizes.append(packing.sizes(lengths, name_row))
+        measure = functools.partial(_measure, parent, packing)
+        for array, starts, lengths, dtype in scan(
+            parent, "pack", measure, workers, is_located=True
+        ):
+            stored = array if array is stored or len(sizes) == 1 else None
+            sizes.append(lengths)
             all_starts.append(starts)
-            dtypes |= {values.dtype} if values.size else set()
+            dtypes |= dtype
         self._packing, self._dtype = packing, np.result_type(*dtypes or [np.int64])
         self._specials = packing.specials(self._dtype)
-        self._line = Line.arranged(np.concatenate(sizes), packing)
-        self._checksum = digest(self._line.offsets)
+        self._arranged = Arrangement.of(np.concatenate(sizes), packing)
+        self._checksum = digest(self._arranged.offsets)
         # Tokens that all lie in one array are read from there, without asking the parent again.
         self._stored = None
         if stored is not None and stored.dtype == self._dtype:
-            self._stored = stored, self._line.in_order(np.concatenate(all_starts))
-        super().__init__(len(self._line.spans), parent)
-        if packing.strategy == "fit" and parent.blocks():
+            self._stored = stored, self._arranged.in_order(np.concatenate(all_starts))
+        if (blocks := parent.traits.blocks) and packing.strategy == "fit":
+            blocks = None
             checks.warn(f"strategy='fit' joins documents from anywhere. {SCATTERED_READS}")
+        elif blocks:  # A row may run on into the next block, so half as many are mixed.
+            firsts = -(-self._arranged.offsets[blocks.firsts] // packing.length)
+            blocks = Blocks(firsts, max(1, blocks.window // 2))
+        super().__init__(len(self._arranged.spans), parent, blocks=blocks)
 
     def take(self, rows: Rows) -> Record:
-        parent, packing, line = self.inputs[0], self._packing, self._line
+        parent, packing, arranged = self.inputs[0], self._packing, self._arranged
         if self._stored:
-            spans = line.spans.take(rows.ids, axis=0)
-            return packed_rows(line.offsets, spans, *self._stored, packing.length, self._specials)
-        offsets, spans, needed = line.part(rows.ids)
+            spans = arranged.spans.take(rows.ids, axis=0)
+            return packed_rows(
+                arranged.offsets, spans, *self._stored, packing.length, self._specials
+            )
+        offsets, spans, needed = arranged.part(rows.ids)
         assert needed is not None
         documents = Rows.by_hand(needed)
         name_row = functools.partial(parent.name_row, documents)
@@ -174,16 +196,8 @@ class Packed(Source):
         values = cast(values, self._dtype, "the tokens")
         return packed_rows(offsets, spans, values, starts, packing.length, self._specials)
 
-    def blocks(self) -> Blocks | None:
-        blocks = super().blocks()
-        if blocks is None or self._packing.strategy == "fit":
-            return None
-        firsts = -(-self._line.offsets[blocks.firsts] // self._packing.length)
-        # A row may run on into the next block.
-        return Blocks(firsts, max(1, blocks.window // 2))
-
     def locate(self, row: Rows) -> str:
-        places, order = self._line.spans[row.ids, 0], self._line.order
+        places, order = self._arranged.spans[row.ids, 0], self._arranged.order
         documents = Rows.by_hand(places if order is None else order[places])
         return f"which begins with {self.inputs[0].name_row(documents, 0)}"
 

@@ -1,37 +1,53 @@
 """One pass over a whole dataset, for the operations that must see every row."""
 
-import collections
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from feedline.batch.columns import Columns, samples_of
 from feedline.common import checks
-from feedline.datasets.base import Source
+from feedline.common.generators import BorrowedGenerators
+from feedline.datasets.node import Node
+from feedline.datasets.source import Source
 from feedline.execute.machine import usable_cpus
-from feedline.plan.randomness import BorrowedGenerators, derive
+from feedline.execute.mapping import ordered_map
+from feedline.execute.options import INLINE, Cost, ExecutorOptions
+from feedline.execute.protocol import WorkerContext
+from feedline.execute.tuning import Tuner
+from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
 
-MIX = "mix"
-"""The `varies` of a mix, whose rows change places from epoch to epoch."""
+T = TypeVar("T")
 CHUNK = 256
+"""Rows that are read together. The global generators are seeded for each such chunk."""
 _LOCATED_CHUNK = 2**16
 _QUIET_SECONDS = 3
+_LONG_SECONDS = 10
+_has_advised = False
 
 
-def require_steady(source: Source, operation: str) -> None:
-    for node in source.walk():
-        if node.varies:
-            fix = f"Call {operation} before the part that changes"
-            if operation == "Budget":
-                fix = "Give the lengths as an array" if node.varies != MIX else "Use fl.concat"
-            raise ValueError(
-                f"{operation} cannot follow {node.varies}: it reads the rows once, and these "
-                f"change every epoch. {fix}"
-                + (", or use select(ids)" if operation == "filter" else "")
-            )
+class _Scan(NamedTuple):
+    """The job of a scan. Its items are the ranges of the chunks."""
+
+    source: Source
+    is_located: bool
+    finish: Callable[[Rows, Columns], Any] | None
+
+
+def require_steady(node: Node, operation: str) -> None:
+    """Refuses an operation that reads the rows once, if they change from epoch to epoch."""
+    if node.traits.varies:
+        fix = f"Call {operation} before the part that changes"
+        if operation == "Budget":
+            fix = "Use fl.concat" if node.traits.moves_rows else "Give the lengths as an array"
+        raise ValueError(
+            f"{operation} cannot follow {node.traits.varies}: it reads the rows once, and these "
+            f"change every epoch. {fix}" + (", or use select(ids)" if operation == "filter" else "")
+        )
 
 
 def rows_from(start: int, stop: int) -> Rows:
@@ -40,73 +56,114 @@ def rows_from(start: int, stop: int) -> Rows:
 
 @contextlib.contextmanager
 def seeded(start: int) -> Iterator[None]:
-    """So that all ranks agree on what user code draws from the global generators."""
+    """Makes all ranks and workers agree on what user code draws from the global generators."""
     with BorrowedGenerators() as borrowed:
         borrowed.seed(derive(0, "scan", start))
         yield
 
 
-def chunks(source: Source, operation: str, located: bool = False) -> Iterator[tuple[Rows, Columns]]:
-    """All rows in order, as lists of samples; or with `located`, as the source gives them."""
-    require_steady(source, operation)
-    nodes, length = list(source.walk()), len(source)
-    user_code, decodes = any(n.user_code for n in nodes), any(n.decodes for n in nodes)
-    size = _LOCATED_CHUNK if located and not (user_code or decodes or source.blocks()) else CHUNK
-
-    def read(start: int) -> tuple[Rows, Columns]:
-        rows = rows_from(start, min(start + size, length))
-        with seeded(start) if user_code else contextlib.nullcontext():
-            columns = source.take(rows)
-            return rows, columns if located and not user_code else list(samples_of(columns))
-
-    starts = range(0, length, size)
+def progress_bar(operation: str, samples: Iterable[Any] | None, total: int | None = None) -> Any:
     from tqdm.auto import tqdm
 
-    with tqdm(desc=operation, total=length, unit="row", delay=_QUIET_SECONDS, disable=None) as bar:
-        for rows, columns in (
-            _on_threads(read, starts) if decodes and not user_code else map(read, starts)
-        ):
-            yield rows, columns
-            bar.update(len(rows.ids))
-
-
-def counted(samples: Iterable[Any], operation: str) -> Iterator[Any]:
-    from tqdm.auto import tqdm
-
-    return iter(tqdm(samples, operation, unit="row", delay=_QUIET_SECONDS, disable=None))
-
-
-def _on_threads(read: Callable[[int], Any], starts: range) -> Iterator[Any]:
-    from concurrent.futures import Future, ThreadPoolExecutor
-
-    threads = min(usable_cpus(), 16)
-    ring: collections.deque[Future[Any]] = collections.deque()
-    with ThreadPoolExecutor(threads, "feedline-scan") as pool:
-        for start in starts:
-            ring.append(pool.submit(read, start))
-            if len(ring) > threads:
-                yield ring.popleft().result()
-        while ring:
-            yield ring.popleft().result()
+    return tqdm(samples, operation, total, unit="row", delay=_QUIET_SECONDS, disable=None)
 
 
 def scan(
-    source: Source, operation: str, visit: Callable[[Any], Any], shown: object
-) -> Iterator[Any]:
-    """`visit(sample)` for every row."""
+    source: Source,
+    operation: str,
+    finish: Callable[[Rows, Columns], T],
+    workers: Any = 0,
+    *,
+    is_located: bool = False,
+    is_users: bool = False,
+) -> Iterator[T]:
+    """`finish(rows, samples)` for each chunk of the rows, in order.
+
+    is_located: give it the columns as the source does, where that runs no user code.
+    is_users: whether `finish` calls the user's code.
+    """
+    require_steady(source, operation)
+    options, traits, length = ExecutorOptions.checked("auto", workers), source.traits, len(source)
+    is_cheap = not (traits.user_code or traits.decodes or traits.blocks)
+    size = _LOCATED_CHUNK if is_located and is_cheap else CHUNK
+    chunks = [range(start, min(start + size, length)) for start in range(0, length, size)]
+    # Without workers the user's code stays in this thread, but native decoding may use others.
+    is_serial = options.workers == 0
+    if is_serial and traits.decodes and not traits.user_code:
+        options = ExecutorOptions("thread")
+    job = _Scan(source, is_located and not traits.user_code, None if is_serial else finish)
+    user_code = traits.user_code or (is_users and not is_serial)
+    executor, began = Tuner(job, options, user_code, max(traits.cost, Cost.CPU)), time.monotonic()
+    with contextlib.closing(executor), progress_bar(operation, None, length) as bar:
+        executor.start()
+        for chunk, made in zip(chunks, ordered_map(executor, _read_chunk, chunks)):
+            yield finish(rows_from(chunk.start, chunk.stop), made) if is_serial else made
+            bar.update(len(chunk))
+            if is_serial and (traits.user_code or is_users) and operation != "Budget":
+                _advise_workers(operation, time.monotonic() - began)
+
+
+def _read_chunk(context: WorkerContext, chunk: range) -> Any:
+    source, is_located, finish = context.job
+    rows = rows_from(chunk.start, chunk.stop)
+    with seeded(chunk.start) if source.traits.user_code else contextlib.nullcontext():
+        columns = source.take(rows)
+        columns = columns if is_located else list(samples_of(columns))
+    return finish(rows, columns) if finish else columns
+
+
+def _advise_workers(operation: str, seconds: float) -> None:
+    global _has_advised
+    if seconds > _LONG_SECONDS and not _has_advised and usable_cpus() > 1:
+        _has_advised = True
+        checks.warn(
+            f"{operation} has run on one core for {seconds:.0f} s. If your functions keep no "
+            "state from row to row, pass workers='auto' to use them all"
+        )
+
+
+def all_samples(source: Source, operation: str, workers: Any) -> Iterator[Any]:
+    for samples in scan(source, operation, _as_read, workers):
+        yield from samples
+
+
+def _as_read(rows: Rows, samples: Any) -> Any:
+    return samples
+
+
+def integers_of(
+    source: Source, operation: str, visit: Callable[[Any], int], shown: object, workers: Any
+) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """`visit(sample)` for every row. Errors name the function `shown`."""
     label = f"{operation}({checks.name_of(shown)})"
-    for rows, samples in chunks(source, operation):
-        results = []
-        with seeded(-1 - int(rows.ids[0])):
-            for index, sample in enumerate(samples_of(samples)):
-                try:
-                    results.append(visit(sample))
-                except Exception as error:
-                    failure = checks.blame(error, f"by {label} on {source.name_row(rows, index)}")
-                    raise failure
-        yield from results
+    finish = functools.partial(_visit_each, source, label, visit)
+    found = scan(source, operation, finish, workers, is_users=True)
+    return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def all_samples(source: Source, operation: str) -> Iterator[Any]:
-    for _, samples in chunks(source, operation):
-        yield from samples_of(samples)
+def _visit_each(
+    source: Source, label: str, visit: Callable[[Any], int], rows: Rows, samples: Any
+) -> Any:
+    results = []
+    with seeded(-1 - int(rows.ids[0])):
+        for index, sample in enumerate(samples):
+            try:
+                results.append(visit(sample))
+            except Exception as error:
+                raise checks.blame(error, f"by {label} on {source.name_row(rows, index)}")
+    return np.array(results, np.int64)
+
+
+def iterate(source: Source, epoch: int) -> Iterator[Any]:
+    """Every sample in order, for a plain `for` loop. User code runs only for those asked for."""
+    size, length = 1 if source.traits.user_code else 64, len(source)
+    chunks = (np.arange(n, min(n + size, length), dtype=np.int64) for n in range(0, length, size))
+    executor = Tuner((source, epoch), INLINE, False, Cost.COPYING)
+    executor.start()
+    for samples in ordered_map(executor, _take_in_epoch, chunks):
+        yield from samples
+
+
+def _take_in_epoch(context: WorkerContext, ids: Any) -> Iterable[Any]:
+    source, epoch = context.job
+    return samples_of(source.take(Rows.by_hand(ids, epoch)))

@@ -11,13 +11,16 @@ from feedline.batch.compare import array_checksum, checksum
 from feedline.batch.structure import Layout
 from feedline.common import checks
 from feedline.common.tensors import Array, from_tensor, is_plain, is_tensor
-from feedline.datasets.base import Source
+from feedline.datasets.node import Leaf
 from feedline.datasets.ragged import Ragged, describe_rows
+from feedline.datasets.source import Source
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
 
 
-class Dense(Source):
+class Dense(Source, Leaf):
+    """The rows of one array."""
+
     def __init__(self, array: Array, form: Form = "array") -> None:
         super().__init__(len(array))
         self.array = array
@@ -33,7 +36,9 @@ class Dense(Source):
         return array_checksum(self.array)
 
 
-class RaggedRows(Source):
+class RaggedRows(Source, Leaf):
+    """The rows of a `Ragged`."""
+
     def __init__(self, ragged: Ragged) -> None:
         super().__init__(len(ragged))
         self.ragged = ragged
@@ -48,13 +53,11 @@ class RaggedRows(Source):
         return array_checksum(self.ragged.values) + array_checksum(self.ragged.offsets)
 
 
-class Objects(Source):
+class Objects(Source, Leaf):
     """Values that no flat array can hold. They are copied out, as arrays' rows are."""
 
-    user_code = True
-
     def __init__(self, values: Sequence[Any] | Array) -> None:
-        super().__init__(len(values))
+        super().__init__(len(values), user_code=True)  # Copying may call their methods.
         self.values = values
 
     def take(self, rows: Rows) -> Columns:
@@ -86,7 +89,9 @@ class Fields(Source):
         return f"{{{', '.join(named)}}}"
 
 
-class Windows(Source):
+class Windows(Source, Leaf):
+    """Sliding windows over an array, or within each row of a `Ragged`."""
+
     def __init__(self, column: Source, length: int, stride: int) -> None:
         self.size, self.stride = length, stride
         self.shown = column.describe()
@@ -112,7 +117,8 @@ class Windows(Source):
     def take(self, rows: Rows) -> Columns:
         row = np.searchsorted(self.firsts, rows.ids, side="right") - 1
         starts = self.row_starts[row] + (rows.ids - self.firsts[row]) * self.stride
-        return Slices((self.values,), starts, np.full(len(starts), self.size, np.int64), self.form)
+        lengths = np.full(len(starts), self.size, np.int64)
+        return Slices((self.values,), starts, lengths, self.form, is_regular=True)
 
     def describe(self) -> str:
         return f"windows({self.shown}, {self.size}, {self.stride}, {digest(self.firsts)})"

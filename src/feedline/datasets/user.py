@@ -1,6 +1,7 @@
 """The user's own dataset: anything with `__len__` and `__getitem__`."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -9,21 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.columns import Columns
+from feedline.batch.columns import Columns, samples_of
 from feedline.batch.compare import checksum
 from feedline.common import checks
-from feedline.datasets.base import Source
-from feedline.execute.context import current
+from feedline.common.generators import BorrowedGenerators
+from feedline.common.objects import is_a
+from feedline.datasets.indexing import Zip
+from feedline.datasets.mixed import Mix
+from feedline.datasets.node import Leaf, Traits
+from feedline.datasets.outside import has_own_set_epoch
+from feedline.datasets.source import Source
+from feedline.execute.context import current, in_epoch, worker_info
+from feedline.execute.options import Cost
 from feedline.execute.watch import IDLE, SAMPLE
-from feedline.plan.randomness import BorrowedGenerators, derive, digest
+from feedline.plan.randomness import derive, digest
 from feedline.plan.task import Rows, runs_of
 
 
-class UserSource(Source):
-    user_code = True
+class UserSource(Source, Leaf):
+    """Reads the user's object, or the one that the factory makes in each process."""
+
+    inputs = ()
 
     def __init__(self, data: Any, factory: Callable[[], Any] | None = None) -> None:
-        super().__init__(0)
         self._data = data if factory else _checked(data)
         self._factory = factory
         self._opened_in: int | None = None
@@ -33,7 +42,7 @@ class UserSource(Source):
         return {"data": None if self._factory else self._data, "factory": self._factory}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # In a cycle the data may not be whole yet, so it is not checked again.
+        # In a reference cycle the data may not be whole yet, so it is not checked again.
         UserSource.__init__(self, [], state["factory"])
         self._data = state["data"]
         if not self._factory:
@@ -48,9 +57,11 @@ class UserSource(Source):
                         self._data, self._opened_in = _checked(self._factory()), os.getpid()
         return self._data
 
-    @property
-    def varies(self) -> str | None:  # type: ignore[override]
-        return "a source with set_epoch" if hasattr(self.data, "set_epoch") else None
+    @functools.cached_property
+    def traits(self) -> Traits:  # type: ignore[override]
+        """Found late, since it takes calling the factory."""
+        varies = "a source with set_epoch" if has_own_set_epoch(self.data) else None
+        return Traits(user_code=True, cost=Cost.CPU, varies=varies)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -67,32 +78,41 @@ class UserSource(Source):
             self._opened_in, self._gate = None, _EpochGate()
 
     def begin_epoch(self, epoch: int, seed: int) -> None:
-        if hasattr(self.data, "set_epoch"):
-            with self._gate.at(epoch, seed, self.data):
-                pass
+        with self._gate.at(epoch, seed, self.data):
+            pass
 
     def take(self, rows: Rows) -> Columns:
         data = self.data
-        # Python ints: NumPy's halve the speed of a dataset that computes with its index.
-        if not hasattr(data, "set_epoch"):
-            return _read(data, rows.ids.tolist())
+        if not self.traits.varies:
+            return _read(data, rows)
         samples: list[Any] = []
         for epoch, run in runs_of(rows.epochs):
             with self._gate.at(epoch, rows.seed, data):
-                samples += _read(data, rows.ids[run].tolist())
+                samples += _read(data, rows.pick(run))
         return iter(samples)
 
     def for_collate_function(self, rows: Rows) -> Any:
         """As in PyTorch, whatever `__getitems__` returns, which may be a finished batch."""
-        data = self.data
-        if _reads_batches(data) and not hasattr(data, "set_epoch"):
-            return _get_items(data, rows.ids.tolist())
-        return super().for_collate_function(rows)
+        if _reads_batches(self.data) and not self.traits.varies:
+            return _get_items(self.data, rows)
+        return list(samples_of(self.take(rows)))
+
+
+def begin_epoch(source: Source, epoch: int, seed: int) -> None:
+    """Calls `set_epoch` on this process's copies, whose length may depend on it."""
+    if isinstance(source, UserSource) and source.traits.varies:
+        source.begin_epoch(epoch, seed)
+    elif source.traits.varies and not isinstance(source, Mix):  # A mix has cycles of its own.
+        sides = (
+            source.sides(seed) if isinstance(source, Zip) else [(s, seed) for s in source.inputs]
+        )
+        for side, its_seed in sides:
+            begin_epoch(side, epoch, its_seed)
 
 
 def subset_rows(data: Any) -> str | None:
     """Names the rows of PyTorch's Subset, as an unseeded random_split gives others in each run."""
-    if not any(kind.__name__ == "Subset" for kind in type(data).__mro__):
+    if not is_a(data, "Subset"):
         return None
     try:
         ids = np.asarray(getattr(data, "indices", None))
@@ -107,7 +127,7 @@ def subset_rows(data: Any) -> str | None:
 @contextlib.contextmanager
 def _seeded(key: int) -> Iterator[None]:
     """For code that runs once in each copy: all copies draw the same, and no batch is affected."""
-    if current.info and current.info.executor == "thread":
+    if (info := worker_info()) and info.executor == "thread":
         yield
         return
     with BorrowedGenerators() as borrowed:
@@ -146,7 +166,7 @@ _GATES: "weakref.WeakValueDictionary[int, _EpochGate]" = weakref.WeakValueDictio
 
 
 def _gate_of(data: object) -> _EpochGate:
-    """One for each object, as two loaders over it may be in different epochs."""
+    """All sources over one object share a gate, as two loaders may be in different epochs."""
     return _GATES.setdefault(id(data), _EpochGate())
 
 
@@ -179,38 +199,47 @@ def _reads_batches(data: object) -> bool:
     return False
 
 
-def _read(data: Any, ids: list[int]) -> Iterator[Any]:
-    return _read_together(data, ids) if _reads_batches(data) else read_each(data, ids)
+def _read(data: Any, rows: Rows) -> Iterator[Any]:
+    return _read_together(data, rows) if _reads_batches(data) else read_each(data, rows)
 
 
-def read_each(data: Any, ids: list[int]) -> Iterator[Any]:
-    marker = current.marker
+def read_each(data: Any, rows: Rows) -> Iterator[Any]:
+    state = current.state
+    marker, outer_epoch = state.marker, state.epoch
+    # Python ints: NumPy's halve the speed of a dataset that computes with its index.
+    for index, epoch in zip(rows.ids.tolist(), rows.epochs.tolist()):
+        try:
+            marker[SAMPLE], state.epoch = index, epoch
+            sample = data[index]
+        except Exception as error:
+            raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
+        finally:
+            state.epoch = outer_epoch
+        yield sample
+        del sample  # A large one is freed before the next is made.
+    marker[SAMPLE] = IDLE
+
+
+def _get_items(data: Any, rows: Rows) -> Any:
+    name, ids = type(data).__name__, rows.ids.tolist()
     try:
-        for index in ids:
-            marker[SAMPLE] = index
-            yield data[index]
-        marker[SAMPLE] = IDLE
+        with in_epoch(int(rows.epochs[0])):
+            return data.__getitems__(ids)
     except Exception as error:
-        raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
-
-
-def _get_items(data: Any, ids: list[int]) -> Any:
-    name = type(data).__name__
-    try:
-        return data.__getitems__(ids)
-    except Exception as error:
-        culprit = next((index for index in ids if _fails(data, index)), None)
-        which = f"samples {checks.brief(ids)}" if culprit is None else f"sample {culprit}"
+        bad = next((index for index in ids if _fails(data, index)), None)
+        which = f"samples {checks.brief(ids)}" if bad is None else f"sample {bad}"
         raise checks.blame(error, f"by {name} while reading {which}")
 
 
-def _read_together(data: Any, ids: list[int]) -> Iterator[Any]:
-    samples, name = _get_items(data, ids), type(data).__name__
-    if not isinstance(samples, list):  # A finished batch, which cannot be taken apart for sure.
-        samples = read_each(data, ids)
-    elif len(samples) != len(ids):
-        raise ValueError(f"{name}.__getitems__ gave {len(samples)} samples for {len(ids)} indices")
-    yield from samples
+def _read_together(data: Any, rows: Rows) -> Iterator[Any]:
+    for _, run in runs_of(rows.epochs):
+        some = rows.pick(run)
+        samples, name, count = _get_items(data, some), type(data).__name__, len(some.ids)
+        if not isinstance(samples, list):  # A finished batch, which cannot safely be taken apart.
+            samples = read_each(data, some)
+        elif len(samples) != count:
+            raise ValueError(f"{name}.__getitems__ gave {len(samples)} samples for {count} indices")
+        yield from samples
 
 
 def _fails(data: Any, index: int) -> bool:

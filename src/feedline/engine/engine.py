@@ -1,203 +1,171 @@
-"""The ring of tasks in flight. It gives them back in order, and outlives a change of executor."""
+"""The engine: it keeps a plan's next steps in the ordered queue, and gives their batches."""
 
-import collections
+import atexit
 import math
 import os
+import sys
 import time
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batch.compare import same
+from feedline.datasets.node import Node
+from feedline.deliver.transfer import Delivery
 from feedline.engine.stats import Tally
-from feedline.engine.step import Step, whereabouts
-from feedline.execute.protocol import Executor, Finished, Future, Outcome, Unsendable, next_run
-from feedline.execute.tuning import ExecutorOptions, Timing, Tuner
-from feedline.execute.watch import Marker
-from feedline.plan.protocol import Exhausted, Plan
-from feedline.plan.task import Cursor, Task
+from feedline.engine.step import Step, StepOptions
+from feedline.execute.context import UserCode
+from feedline.execute.options import ExecutorOptions
+from feedline.execute.protocol import Outcome, Unsendable
+from feedline.execute.queue import OrderedQueue
+from feedline.execute.tuning import Tuner
+from feedline.plan.protocol import Plan
+from feedline.plan.task import Cursor, StepTask
+from feedline.streams.node import StreamNode
 
 
-class Pipeline:
-    """Holds no position of its own: whatever it has prefetched can be thrown away."""
+class EngineOptions(NamedTuple):
+    """All that an engine is built from, besides the data."""
 
-    def __init__(self, step: Step, choice: ExecutorOptions) -> None:
-        self.step, self._choice, self._prefetch = step, choice, choice.prefetch
-        self.tally = Tally()
-        self._earlier_restarts = 0
-        self._tuner: Tuner | None = None
-        self._ring: collections.deque[tuple[Task, Future]] = collections.deque()
-        self._failure: tuple[Cursor, BaseException] | None = None
-        self._run = 1
+    step: StepOptions
+    code: UserCode
+    executor: ExecutorOptions
+    delivery: Delivery
+
+
+def build_engine(node: Node, options: EngineOptions) -> "LoaderEngine":
+    """The one way to build an engine, for `Loader` and for the adapters."""
+    if isinstance(node, StreamNode):
+        # Collation copies a stream's records, but a function of the user's might change them.
+        step = options.step
+        is_function = step.collate is not None and (step.ready_batches or not step.collator)
+        node = (node.for_user_code() if is_function else node).for_workers()
+    return LoaderEngine(Step(node, options.code, options.step), options)
+
+
+class LoaderEngine:
+    """It holds no position of its own, so whatever it has prefetched can be thrown away."""
+
+    def __init__(self, step: Step, options: EngineOptions) -> None:
+        self.step, self.options, self.delivery = step, options, options.delivery
+        self.executor = Tuner(step, options.executor, step.user_code, step.cost)
+        self.tally = Tally([self.executor])
+        self._queue = OrderedQueue[StepTask](self.executor)
+        self._prefetch = options.executor.prefetch
+        self._collation = "decode and collate" if step.node.traits.decodes else "collate"
         self._process = os.getpid()
+        close_at_exit(self)
 
-    def start(self) -> Tuner:
-        self._tuner = self._tuner or Tuner(self.step, self._choice, self.step.work, same)
-        return self._tuner
-
-    def take(self, plan: Plan, cursor: Cursor) -> tuple[Task, list[Any]]:
-        """At least one batch from the cursor on, with the task that they are the start of."""
-        if self._process != os.getpid():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # For loaders dropped unclosed. weakref.finalize would keep one in a cycle alive.
+        if not is_finalizing():
             self.close()
-        failure, self._failure = self._failure, None
-        if failure and failure[0] == cursor:
-            raise failure[1]
-        if self._ring and self._ring[0][0].start != cursor:
-            self.discard()
-        tuner, began, read_before = self.start(), time.perf_counter(), plan.read_seconds
-        plan.delivered(cursor)
+
+    def start(self) -> None:
+        if self._process != os.getpid():  # This is a forked child, and needs workers of its own.
+            self.close()
+        self.executor.start()
+
+    def take(self, plan: Plan, cursor: Cursor) -> tuple[StepTask, list[Any]] | None:
+        """Batches from the cursor on, and the task that they begin. None after the plan's last."""
+        queue, executor, stages = self._queue, self.executor, self.tally.stages
+        self.start()
+        if queue and queue[0].start != cursor:
+            queue.cancel()
+        began, read_before = time.perf_counter(), stages["stream"]
+        plan.release(cursor)
         try:
-            task, outcome = self._sendable(plan, cursor, tuner)
-            if not tuner.settled and outcome.batches:
-                reading = plan.read_seconds - read_before
-                waits = time.perf_counter() - began - reading, reading
-                self._observe(tuner, plan, task, len(outcome.batches), waits)
-        except Exhausted:
-            raise
+            if not queue:
+                if (first := plan.next(cursor, self._task_size(), True)) is None:
+                    return None
+                queue.submit(first)
+            if executor.workers:
+                self._fill(plan)
+            reading = stages["stream"] - read_before
+            stages["plan"] += time.perf_counter() - began - reading
+            task, outcome = queue.take()
+            if executor.is_measuring and outcome.results:
+                waited = time.perf_counter() - began - reading
+                executor.observe(outcome, waited, reading, plan.length(cursor) or math.inf)
         except BaseException:
             self.close()  # A dead worker or a Ctrl-C may have left a message half sent.
             raise
-        self._note(tuner, task, outcome, plan.read_seconds - read_before)
+        self._note(task, outcome)
         if outcome.error is not None:
-            if not outcome.batches:
-                raise outcome.error
-            self._failure = task.cursor(len(outcome.batches)), outcome.error
-        return task, outcome.batches
-
-    def _note(self, tuner: Tuner, task: Task, outcome: Outcome, reading: float) -> None:
-        tally = self.tally
-        tally.executor = tuner.executor.name, tuner.executor.workers, tuner.reason
-        tally.restarts = self._earlier_restarts + tuner.restarts
-        tally.stages["stream"] += reading
-        tally.stages["plan"] -= reading
-        if outcome.notes:
-            for stage, seconds in outcome.notes.seconds.items():
-                tally.stages[stage] += seconds
-            for index, rows in outcome.notes.skipped.items():
-                task.skipped[index] = {**task.skipped.get(index, {}), **rows}
+            raise outcome.error
+        return task, outcome.results
 
     def upcoming(self) -> list[Any]:
         """The batches that `take` would give next, if they are made already."""
-        if not self._ring or self._process != os.getpid():
-            return []
-        task, future = self._ring[0]
         try:
-            if not future.done():
-                return []
-            outcome = future.result()
+            outcome = self._queue.peek() if self._process == os.getpid() else None
         except Exception:  # A dead worker is reported at the step that it failed to make.
             return []
         except BaseException:
             self.close()
             raise
-        self._ring[0] = task, Finished(outcome)
-        return outcome.batches
+        return outcome.results if outcome else []
+
+    def discard(self) -> None:
+        """Throws the prefetched batches away."""
+        self._queue.cancel()
 
     def close(self) -> None:
-        tuner, self._tuner, self._failure = self._tuner, None, None
-        self._earlier_restarts = self.tally.restarts
-        if self._process == os.getpid():
-            self.discard()
-            if tuner:
-                tuner.close()
-        else:  # This is a fork, and the workers are the parent's.
-            self._ring.clear()
-            self._process = os.getpid()
+        """Stops the workers. The next `take` starts new ones."""
+        self._queue.cancel()
+        self.executor.close()
+        self.delivery.drop_staged()
+        self._process = os.getpid()
 
-    def _sendable(self, plan: Plan, cursor: Cursor, tuner: Tuner) -> tuple[Task, Outcome]:
-        """Past a record that cannot be pickled if that is allowed, and otherwise right up to it."""
-        try:
-            task, outcome = self._advance(plan, cursor, tuner.executor)
-        except Unsendable as error:
-            if not tuner.give_up_workers(error):
-                raise
-        else:
-            if not isinstance(outcome.error, Unsendable):
-                return task, outcome
-            if not tuner.give_up_workers(outcome.error) and len(task) == 1:
-                outcome.error.add_note(f"Raised for one of the records {task.rows.ids.tolist()}")
-                return task, outcome
-        self.discard()
-        self._run = 1
-        return self._sendable(plan, cursor, tuner)
-
-    def _advance(self, plan: Plan, cursor: Cursor, executor: Executor) -> tuple[Task, Outcome]:
-        began = time.perf_counter()
-        if not self._ring:
-            first = plan.next(cursor, self._run_length(executor), executor, True)
-            assert first is not None
-            self._ring.append((first, executor.submit(first)))
-        if executor.workers:
-            self._fill(plan, executor)
-        task, future = self._ring.popleft()
-        self.tally.stages["plan"] += time.perf_counter() - began
-        outcome = future.result()
-        if outcome.halted_at:
-            outcome = self._up_to_halt(task, outcome.halted_at, outcome, executor)
-        done = len(outcome.batches)
-        if outcome.error is None:
-            self._run = next_run(self._run, outcome)
-            if done < len(task):
-                self._resubmit(task, done, executor)
-        return task, outcome
-
-    def _resubmit(self, task: Task, done: int, executor: Executor) -> None:
-        """The rest of a task that proved too costly, shared among the workers."""
-        size = max(self._run, math.ceil((len(task) - done) / max(executor.workers, 1)))
-        parts = [task.part(at, min(at + size, len(task))) for at in range(done, len(task), size)]
-        self._ring.extendleft(reversed([(part, executor.submit(part)) for part in parts]))
-
-    def _up_to_halt(self, task: Task, halt: Marker, halted: Outcome, executor: Executor) -> Outcome:
-        """Makes the batches before the one at fault again, so that the error has its own step."""
-        assert halted.error is not None
-        rows = task.batch_rows(halt.batch)
-        for row in np.flatnonzero(rows.ids == halt.sample)[:1].tolist():
-            halted.error.add_note(f"Raised at {self.step.source.name_row(rows, row)}")
-        halted.error.add_note(f"Raised {whereabouts(task, halt.batch)}")
-        if not halt.batch:
-            return halted
-        before = task.part(0, halt.batch)
-        outcome = executor.submit(before).result()
-        if outcome.halted_at:
-            return self._up_to_halt(before, outcome.halted_at, outcome, executor)
-        if outcome.error is None and len(outcome.batches) == halt.batch:
-            outcome.error = halted.error
-        return outcome
-
-    def _run_length(self, executor: Executor) -> int:
-        if self._choice.in_turn:
-            return 1
+    def _task_size(self) -> int:
+        size, workers = self._queue.task_size, self.executor.workers
         if self._prefetch is None:
-            return self._run
-        return max(1, min(self._run, (self._prefetch + 1) // (2 * executor.workers + 1)))
+            return size
+        return max(1, min(size, (self._prefetch + 1) // (2 * workers + 1)))
 
-    def _fill(self, plan: Plan, executor: Executor) -> None:
-        """Tops the ring up: the task to deliver now and, by default, two for each worker."""
-        run = self._run_length(executor)
-        if self._prefetch is None:
-            wanted = 2 * executor.workers + 1 - len(self._ring)
-        else:
-            wanted = (self._prefetch + 1 - sum(len(task) for task, _ in self._ring)) // run
-        for _ in range(wanted):
+    def _fill(self, plan: Plan) -> None:
+        queue, size = self._queue, self._task_size()
+        room = queue.room
+        if self._prefetch is not None:
+            room = (self._prefetch + 1 - sum(len(queue[n]) for n in range(len(queue)))) // size
+        for _ in range(room):
             try:
-                task = plan.next(self._ring[-1][0].end, run, executor, False)
+                task = plan.next(queue[-1].end, size, False)
             except Exception:  # It is raised again when its step has come.
                 return
             if task is None:
                 return
-            self._ring.append((task, executor.submit(task)))
+            queue.submit(task)
 
-    def _observe(
-        self, tuner: Tuner, plan: Plan, task: Task, done: int, waits: tuple[float, float]
-    ) -> None:
-        executor = tuner.executor
-        tuner.observe(
-            Timing(done, *waits, lambda: plan.probes(task), lambda: plan.length(task.start))
-        )
-        if tuner.executor is not executor:
-            self._ring.clear()
+    def _note(self, task: StepTask, outcome: Outcome) -> None:
+        """Counts what the step reports, or else says where it failed before it could report."""
+        if notes := outcome.notes:
+            stages = self.tally.stages
+            stages["read"] += notes.read
+            stages[self._collation] += notes.collate
+            stages["batch_map"] += notes.batch_map
+            for index, rows in (notes.skipped or {}).items():
+                task.skipped[index] = {**task.skipped.get(index, {}), **rows}
+        elif outcome.error is not None:
+            rows, halt = task.batch_rows(0), outcome.halted_at
+            for row in np.flatnonzero(rows.ids == halt.sample)[:1].tolist() if halt else ():
+                outcome.error.add_note(f"Raised at {self.step.node.name_row(rows, row)}")
+            if halt:
+                outcome.error.add_note(f"Raised {task.where(0)}")
+            elif isinstance(outcome.error, Unsendable):
+                outcome.error.add_note(f"Raised for one of the records {rows.ids.tolist()}")
 
-    def discard(self) -> None:
-        self._failure = None
-        while self._ring:
-            self._ring.pop()[1].cancel()
+
+_LIVE: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def close_at_exit(owner: Any) -> None:
+    _LIVE.add(owner)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Before the interpreter goes, since a thread still in a kernel would then abort it."""
+    for owner in list(_LIVE):
+        owner.close()

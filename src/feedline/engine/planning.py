@@ -1,85 +1,108 @@
 """Chooses the plan that suits the data and the batch size."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.batch.columns import Columns
 from feedline.common import checks
-from feedline.common.argument_hints import require_samples
 from feedline.common.tensors import Ids
-from feedline.datasets.base import Source
-from feedline.datasets.combine import as_source
 from feedline.datasets.documents import column_of, lengths_of
-from feedline.datasets.reading import Reading
-from feedline.datasets.scan import MIX, chunks, require_steady
-from feedline.datasets.streamed import origin_of
-from feedline.engine.step import Step
-from feedline.execute.tuning import ExecutorOptions
+from feedline.datasets.scan import require_steady, scan
+from feedline.datasets.source import Source, order_of
+from feedline.engine.engine import LoaderEngine
 from feedline.plan.batching import Batching
 from feedline.plan.blocks import SCATTERED_READS
 from feedline.plan.budget import Budget, BudgetPlan
 from feedline.plan.indexed import IndexedPlan
-from feedline.plan.order import SHUFFLED_WITHIN, choose_order
-from feedline.plan.protocol import Plan
+from feedline.plan.protocol import EpochPlan
+from feedline.plan.task import Rows
+from feedline.streams.filter import last_filter
+from feedline.streams.filter_stage import FILTERED_BLOCK
+from feedline.streams.map_stage import MapWorkers
+from feedline.streams.node import PassOptions, StreamNode
+from feedline.streams.plan import StreamPlan
+from feedline.streams.read_ahead import BlockSizes, ReadAhead
+from feedline.streams.reading import Reading
+
+_MOST_UNITS = 32
+_MOST_RECORDS = 1024
 
 
-def arrange(data: Any, batch_size: Any, shuffle: bool, order: Any) -> tuple[Source, Any]:
-    """The source to read, and its order. Data that shuffles itself is then read in turn."""
-    require_samples(data, batch_size)
-    source = as_source(data)
-    twin = source.shuffling() if shuffle and order is None else None
-    return (source, order) if twin is None else (twin, SHUFFLED_WITHIN)
+class PlanOptions(NamedTuple):
+    """What decides which rows each step holds."""
+
+    batching: Batching
+    budget: Budget | None
+    seed: int
+    shuffle: bool
+    order: Any
+
+    @property
+    def can_drift(self) -> bool:
+        """Whether ranks that disagree on the epoch would read the same rows."""
+        return self.batching.world_size > 1 and (self.shuffle or self.order is not None)
 
 
-def choose_plan(
-    step: Step,
-    batch_size: Any,
-    batching: Batching,
-    order: Any,
-    shuffle: bool,
-    seed: int,
-    choice: ExecutorOptions,
-) -> Plan:
-    source = step.source
-    if origin := origin_of(source):
-        from feedline.streams.plan import StreamPlan
-
-        if order is not None or isinstance(batch_size, Budget):
+def choose_plan(node: Source | StreamNode, options: PlanOptions, engine: LoaderEngine) -> EpochPlan:
+    batching, budget, seed, shuffle, order = options
+    if isinstance(node, StreamNode):
+        if order is not None or budget:
             option = "Budget" if order is None else "order="
             raise ValueError(f"{option} needs indexable data. Call cache() on the stream first")
-        # Ranks that read apart stay level only by counting. Otherwise each reads it all.
-        apart = origin.epoch_size is not None and batching.world_size <= origin.most_ranks
-        shard = (batching.rank, batching.world_size) if apart else (0, 1)
-        reading = Reading(origin, seed, shuffle, shard, copies=batch_size is None)
-        return StreamPlan(step, reading, batching, choice)
-    if isinstance(batch_size, Budget):
-        if order is not None and order is not SHUFFLED_WITHIN:
-            raise ValueError("a Budget orders the rows by length, so it cannot take order=")
+        return _stream_plan(node, options, engine)
+    if budget is None:
+        return IndexedPlan(order_of(node, seed, shuffle, order), batching, node.describe())
+    if order is not None:
+        raise ValueError("a Budget orders the rows by length, so it cannot take order=")
+    return BudgetPlan(budget, _lengths(node, budget), batching, node.describe(), seed, shuffle)
 
-        def make() -> BudgetPlan:
-            lengths = _lengths(source, batch_size)
-            return BudgetPlan(batch_size, lengths, batching, source.describe(), seed, shuffle, make)
 
-        return make()
-    return IndexedPlan(
-        lambda: choose_order(len(source), source.blocks(), seed, shuffle, order),
-        batching,
-        source.describe(),
-    )
+def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -> StreamPlan:
+    producer, batching = node.producer, options.batching
+    step, code, executor, _ = engine.options
+    tally, has_filter = engine.tally, last_filter(node) is not None
+    # Ranks that read apart stay level only by counting. Otherwise each reads it all.
+    apart = producer.epoch_size is not None and batching.world_size <= producer.most_ranks
+    shard = (batching.rank, batching.world_size) if apart else (0, 1)
+    how = PassOptions(options.seed, 0, options.shuffle, shard)
+    reading = Reading(producer, how, copies=step.ready_batches)
+    unit = batching.batch_size if apart else batching.stride
+    if has_filter:
+        sizes = BlockSizes(FILTERED_BLOCK)
+    elif unit == 1 and not step.ready_batches:  # Single samples are wanted as they come.
+        sizes = BlockSizes(1)
+    else:
+        allowed = _MOST_UNITS if executor.prefetch is None else executor.prefetch // 4
+        most = max(1, min(allowed, _MOST_UNITS, _MOST_RECORDS // unit))
+        stacks = node is producer and step.collator is not None and not step.ready_batches
+        sizes = BlockSizes(unit, most, stacks)
+
+    def new_workers() -> MapWorkers | None:
+        if workers := MapWorkers.needed(producer, code, executor):
+            tally.executors.append(workers.executor)
+        return workers
+
+    def new_reader() -> ReadAhead:
+        return ReadAhead(reading, sizes, executor, new_workers, tally.stages)
+
+    filters_on = engine.executor if has_filter else None
+    return StreamPlan(reading, batching, node.describe(), new_reader, filters_on, engine.step.skips)
 
 
 def _lengths(source: Source, budget: Budget) -> Ids:
-    for node in source.walk():
-        if node.varies == MIX:  # Its rows move, so not even given lengths would hold.
-            require_steady(node, "Budget")
-    if source.blocks():
+    if source.traits.moves_rows:  # Not even given lengths would hold.
+        require_steady(source, "Budget")
+    if source.traits.blocks:
         checks.warn(f"A Budget joins rows from anywhere. {SCATTERED_READS}")
+
+    def measure(rows: Rows, columns: Columns) -> Ids:
+        name_row = functools.partial(source.name_row, rows)
+        return lengths_of(column_of(columns, budget._field), name_row)
+
     if budget._lengths is None:
-        found = [
-            lengths_of(column_of(columns, budget._field), functools.partial(source.name_row, rows))
-            for rows, columns in chunks(source, "Budget", located=True)
-        ]
+        found = scan(source, "Budget", measure, is_located=True)
         return np.concatenate([np.empty(0, np.int64), *found])
     if len(budget._lengths) != len(source):
         raise ValueError(

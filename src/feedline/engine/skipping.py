@@ -6,8 +6,8 @@ from typing import Any
 
 from feedline.batch.columns import samples_of
 from feedline.common import checks
-from feedline.datasets.base import Source
-from feedline.datasets.streamed import Sift, Sifted
+from feedline.datasets.node import Node
+from feedline.datasets.source import Source
 from feedline.plan.task import Rows, Skipped, joined
 
 _ROUNDS = 3
@@ -47,16 +47,7 @@ def note_skipped(known: dict[str | int, Skipped], skipped: Iterable[Skipped], li
     known.update(new)
 
 
-def _entry(source: Source, row: Rows, error: BaseException) -> Skipped:
-    text = f"{type(error).__name__}: {error}"
-    return Skipped(int(row.ids[0]), int(row.epochs[0]), source.locate(row), text)
-
-
-def _singly(rows: Rows) -> Iterator[Rows]:
-    return (rows.pick(slice(index, index + 1)) for index in range(len(rows.ids)))
-
-
-def _error_of(source: Source, row: Rows) -> Exception | None:
+def _error_of(source: Node, row: Rows) -> Exception | None:
     try:
         list(samples_of(source.take(row)))
     except (ImportError, MemoryError):  # These are not the sample's fault.
@@ -67,22 +58,22 @@ def _error_of(source: Source, row: Rows) -> Exception | None:
 
 
 def collated_without_bad_rows(
-    source: Source,
+    source: Node,
     rows: Rows,
     spares: Rows | None,
     collate: Callable[[Rows], Any],
     error: Exception,
 ) -> tuple[Any, dict[int, Skipped]]:
-    """For rows that raised `error`. Gives their batch, and the skipped sample of each bad row.
+    """The batch of rows that raised `error`, with filler for the bad ones, and those by row.
 
     The filler is the batch's first good row. Failing that it is a later id, or one of `spares`.
     """
     skipped: dict[int, Skipped] = {}
-    each = list(_singly(rows))
+    each = list(rows.singly())
     for _ in range(_ROUNDS):  # A failure may come and go.
         for index, row in enumerate(each):
             if index not in skipped and (failure := _error_of(source, row)):
-                skipped[index] = _entry(source, row, failure)
+                skipped[index] = source.skipped(row, failure)
         good = (row for index, row in enumerate(each) if index not in skipped)
         others = (row for row in _others(source, each[0], spares) if not _error_of(source, row))
         if (filler := next(itertools.chain(good, others), None)) is None:
@@ -97,20 +88,8 @@ def collated_without_bad_rows(
     raise error
 
 
-def _others(source: Source, row: Rows, spares: Rows | None) -> Iterator[Rows]:
+def _others(source: Node, row: Rows, spares: Rows | None) -> Iterator[Rows]:
     if spares is not None:
-        return _singly(spares)
-    steps = range(1, min(_NEIGHBOURS, len(source)))
-    return (row.at((row.ids + step) % len(source)) for step in steps)
-
-
-def sifted_without_bad_rows(sift: Sift, raw: Rows) -> Sifted:
-    """Here a bad record is just left out: no batch is cut yet, and all ranks drop the same."""
-    kept, skipped = [], []
-    for row in _singly(raw):
-        rows, error, _ = sift.sift(row)
-        if error is None:
-            kept.append(rows)
-        else:
-            skipped.append(_entry(sift, row, error))
-    return Sifted(joined(kept or [raw.pick(slice(0))]), None, skipped)
+        return spares.singly()
+    length = len(source) if isinstance(source, Source) else 0
+    return (row.at((row.ids + step) % length) for step in range(1, min(_NEIGHBOURS, length)))

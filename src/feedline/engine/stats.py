@@ -4,12 +4,13 @@ import collections
 import dataclasses
 
 from feedline.execute.machine import usable_cpus
+from feedline.execute.tuning import Tuner
 from feedline.plan.task import Skipped
 
 _NEGLIGIBLE_WAIT = 0.05
 _ADVICE = {
     "plan": "use larger batches",
-    "stream": "move its heavy work into a map after any pack or mix, where workers share it",
+    "stream": "move heavy work from its iterator into a map, where workers share it",
     "read": "cache() what is the same every epoch, or work on whole batches with batched=True",
     "collate": "use larger batches, or fl.Collate in place of a function",
     "decode and collate": "store smaller images, or decode once and cache() before the crop",
@@ -20,20 +21,20 @@ _ADVICE = {
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """Since the loader was made. Only the time within passes counts."""
+    """What a loader has done since it was made. Only the time within passes counts."""
 
     rows: int
     batches: int
     seconds: float
     rows_per_second: float
     wait_share: float
-    """Of that time, how much the loop spent waiting for batches."""
+    """The share of that time that the loop spent waiting for batches."""
     stages: dict[str, float]
     """Seconds in each stage, summed over the workers."""
     executor: str
     workers: int
     reason: str
-    """Why that executor."""
+    """Why that executor was chosen."""
     restarts: int
     skipped: list[Skipped]
     advice: str
@@ -60,8 +61,10 @@ class Stats:
 
 @dataclasses.dataclass
 class Tally:
-    """Added to once for each run of batches, so that it costs next to nothing."""
+    """The running sums. They are added to once for each task, so they cost next to nothing."""
 
+    executors: list[Tuner]
+    """The step's executor, and after it any that runs the maps ahead of a stream's join."""
     rows: int = 0
     batches: int = 0
     seconds: float = 0.0
@@ -69,8 +72,6 @@ class Tally:
     stages: collections.defaultdict[str, float] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(float)
     )
-    restarts: int = 0
-    executor: tuple[str, int, str] = ("inline", 0, "no batch has been made yet")
     skipped: dict[str | int, Skipped] = dataclasses.field(default_factory=dict)
 
     def stats(self) -> Stats:
@@ -78,10 +79,14 @@ class Tally:
         share = min(self.waited / self.seconds, 1.0) if self.seconds else 0.0
         rate = self.rows / self.seconds if self.seconds else 0.0
         counts = self.rows, self.batches, self.seconds, rate, share, stages
+        # If the maps ahead of a join have workers, those do the costly work.
+        shown = self.executors[-1] if self.executors[-1].workers else self.executors[0]
         return Stats(
             *counts,
-            *self.executor,
-            self.restarts,
+            shown.name,
+            shown.workers,
+            shown.reason,
+            sum(each.restarts for each in self.executors),
             [*self.skipped.values()],
             self._advice(share, stages),
         )
@@ -91,7 +96,7 @@ class Tally:
             return "Nothing is measured yet: iterate first."
         if share < _NEGLIGIBLE_WAIT:
             return "The bottleneck is the loop itself: it hardly waits, so tune the model."
-        _, workers, reason = self.executor
+        workers, reason = self.executors[0].workers, self.executors[0].reason
         # Workers share their stages, and the loop's own thread has the rest to itself.
         in_loop = ("plan", "stream", "deliver")
         slowest = max(stages, key=lambda n: stages[n] / (1 if n in in_loop else max(workers, 1)))

@@ -1,4 +1,4 @@
-"""One task to its batches. This is the only thing that executors run."""
+"""One task to its batches. Every executor runs this same function."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.batch.collate import Collate, collate_columns
 from feedline.batch.columns import cut, is_packed, samples_of
@@ -14,151 +14,97 @@ from feedline.batch.field import Rule
 from feedline.batch.leaves import own_copy
 from feedline.batch.split import row_count
 from feedline.batch.structure import map_leaves, with_fields
-from feedline.common import checks
 from feedline.common.tensors import Array
-from feedline.datasets.base import Source
-from feedline.datasets.streamed import Sifted, for_user_code, last_sift, origin_of
-from feedline.engine.skipping import collated_without_bad_rows, sifted_without_bad_rows
+from feedline.datasets.node import Node
+from feedline.datasets.user import UserSource
+from feedline.engine.skipping import collated_without_bad_rows
 from feedline.execute.buffers import owned
-from feedline.execute.context import WorkerInfo, current
-from feedline.execute.machine import one_math_thread
+from feedline.execute.context import Seed, UserCode, current
+from feedline.execute.options import Cost
 from feedline.execute.protocol import Outcome, WorkerContext
-from feedline.execute.tuning import Work
-from feedline.execute.watch import BATCH, IDLE, SAMPLE
-from feedline.plan.randomness import BorrowedGenerators, derive, generator
-from feedline.plan.task import RawBlocks, Rows, Skipped, Task
+from feedline.execute.tasks import run_items
+from feedline.plan.randomness import derive, generator
+from feedline.plan.task import Rows, Skipped, StepTask
 
-# A task should outweigh its planning and hand-off, yet keep latency and cache use low.
-_IDEAL_SECONDS = {"inline": 0.004, "thread": 0.002, "process": 0.06, "ray": 0.06}
+# The ideal size of a task that runs no user code.
 _IDEAL_BYTES = {"inline": 2**21, "thread": 2**23, "process": 2**22, "ray": 2**22}
-_MOST_BYTES = 2**25
 _IDEAL_NATIVE_SECONDS = 0.02
+_MOST_BYTES = 2**25
 _ROW_OVERHEAD_BYTES = 128
-# A task this much over its ideal time stops early, because the rows have become costlier.
-_OVERTIME_SECONDS = 0.1
 _MEASURED_EVERY = 64
-
-
-def rule_of(collate: Any) -> Rule | None:
-    """The collation options, unless the user collates with a function of their own."""
-    collate = Collate() if collate is None else collate
-    return (
-        collate._rule if type(collate) is Collate or hasattr(collate, "_collate_columns") else None
-    )
-
-
-@dataclasses.dataclass
-class Step:
-    data: Any
-    source: Source
-    shard: tuple[int, int]
-    collate: Callable[[list[Any]], Any] | None
-    ready_batches: bool
-    """Whether each sample is a batch already, or with `collate` a list of samples."""
-    valid: str | None = None
-    batch_map: Callable[..., Any] | None = None
-    worker_init: Callable[..., Any] | None = None
-    skip_limit: int | None = None
-    seeds: bool = True
-    """Whether user code gets seeded global generators, rather than the caller's."""
-
-    def __post_init__(self) -> None:
-        if origin_of(self.source):  # Workers get a stream's records, not the means to read them.
-            self.data = None
-
-    @property
-    def skips(self) -> bool:
-        return self.skip_limit is not None
-
-    @property
-    def user_code(self) -> bool:
-        return (
-            not (self.collate is None or type(self.collate) is Collate)
-            or self.batch_map is not None
-            or self.worker_init is not None
-            or any(node.user_code for node in self.source.walk())
-        )
-
-    @property
-    def work(self) -> Work:
-        if self.user_code:
-            return "user code"
-        return "decoding" if any(node.decodes for node in self.source.walk()) else "copying"
-
-    @property
-    def rule(self) -> Rule | None:
-        return rule_of(self.collate)
-
-    def __call__(self, place: WorkerContext) -> Callable[[Task | RawBlocks], Outcome]:
-        return _Runner(self, place).run
 
 
 @dataclasses.dataclass(slots=True)
 class Notes:
-    """What comes back beside a task's batches."""
+    """What comes back beside a task's batches: seconds by stage, and skipped rows by batch."""
 
-    seconds: dict[str, float]
-    skipped: dict[int, dict[int, Skipped]]
+    read: float = 0.0
+    collate: float = 0.0
+    batch_map: float = 0.0
+    skipped: dict[int, dict[int, Skipped]] | None = None
 
 
-class _Runner:
-    """A step in one place."""
+class StepOptions(NamedTuple):
+    """What becomes of the rows that a step has read."""
 
-    def __init__(self, step: Step, place: WorkerContext) -> None:
-        self._step, self._place = step, place
-        self._user_code = step.user_code
-        self._rule = None if step.ready_batches else step.rule
-        self._collate = getattr(step.collate, "_collate_columns", collate_columns)
-        self._sift = last_sift(step.source)
-        # Collation copies a stream's records. A function of the user's might change them instead.
-        copies = self._rule is None and step.collate is not None
-        self._source = for_user_code(step.source) if copies else step.source
-        self._from_user = step.batch_map is not None or step.rule is None
-        self._owned = functools.partial(owned, place.alloc)
-        self._info = WorkerInfo(place.id, place.workers, place.executor, *step.shard, step.data)
-        self._needs_init = step.worker_init is not None
-        self._last_stage = (
-            "decode and collate" if any(n.decodes for n in step.source.walk()) else "collate"
-        )
-        self._seconds: dict[str, float] = {}
-        self._counter, self._lazy_share = itertools.count(), 0.0
-        """Of collating, how much goes to the user code that it pulls its samples from."""
+    collate: Callable[[list[Any]], Any] | None = None
+    ready_batches: bool = False
+    """Whether each sample is a batch already or, with `collate`, a list of samples."""
+    valid: str | None = None
+    batch_map: Callable[..., Any] | None = None
+    skip_limit: int | None = None
 
-    def run(self, task: Task | RawBlocks) -> Outcome:
-        self._seconds = dict.fromkeys(("read", self._last_stage, "batch_map"), 0.0)
-        self._place.marker[BATCH], self._place.marker[SAMPLE] = 0, IDLE
-        if isinstance(task, Task):  # A task that is run again must find its own bad rows.
-            task = dataclasses.replace(task, skipped={}) if self._step.skips else task
-        outcome = self._run(task)
-        outcome.notes = Notes(
-            self._seconds, task.skipped if self._step.skips and isinstance(task, Task) else {}
-        )
-        return outcome
+    @property
+    def collator(self) -> Collate | None:
+        """The `Collate` in use, unless the user collates with a function of their own."""
+        collate = Collate() if self.collate is None else self.collate
+        if isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__:
+            return collate
+        return None
 
-    def _run(self, task: Task | RawBlocks) -> Outcome:
-        if not self._user_code:
+
+class Step:
+    """The job of a loader's executor: it reads a batch's rows, collates them and maps the batch."""
+
+    def __init__(self, node: Node, code: UserCode, options: StepOptions) -> None:
+        self.node, self.code, self.options = node, code, options
+        self.skips = options.skip_limit is not None
+        self._collator = None if options.ready_batches else options.collator
+        self._gives_users_arrays = options.batch_map is not None or options.collator is None
+        is_plain = options.collate is None or type(options.collate) is Collate
+        hooks = options.batch_map, code.worker_init
+        self.user_code = node.traits.user_code or not is_plain or hooks != (None, None)
+        self.cost = max(node.traits.cost, Cost.CPU if self.user_code else Cost.COPYING)
+        self._collated, self._reading_share = 0, 0.0
+        """Collation pulls its samples from lazy user code. This share of its time is reading."""
+
+    def run(self, task: StepTask, context: WorkerContext) -> Outcome:
+        notes = Notes()
+        if self.skips:  # A task that is run again must find its bad rows again.
+            notes.skipped = {}
+            task = dataclasses.replace(task, skipped=notes.skipped)
+
+        def one_by_one(seed: Seed) -> Outcome:
+            make = functools.partial(self._batch, task, context, seed, notes)
+            return run_items(context, len(task), make, task.where)
+
+        outcome = None
+        if self.user_code:
+            outcome = self.code.run(context, one_by_one)
+        elif self._collator:
             # After any failure, going batch by batch finds the step that it belongs to.
             with contextlib.suppress(Exception):
-                if isinstance(task, Task) and (outcome := self._all_at_once(task)):
-                    return outcome
-            return self._one_by_one(task, None)
-        outer = current.info, current.marker
-        current.info, current.marker = self._info, self._place.marker
-        try:
-            # Threads share the generators and libraries.
-            if self._place.executor == "thread" or not self._step.seeds:
-                return self._one_by_one(task, None)
-            with one_math_thread(), BorrowedGenerators() as borrowed:
-                outcome = self._one_by_one(task, borrowed)
-            return self._run(task) if borrowed.missed_torch() else outcome
-        finally:
-            current.info, current.marker = outer
+                outcome = self._all_at_once(task, context, self._collator._rule, notes)
+        outcome = outcome or one_by_one(None)
+        outcome.notes = notes
+        return outcome
 
-    def _all_at_once(self, task: Task) -> Outcome | None:
-        if self._rule is None:
-            return None
+    def _all_at_once(
+        self, task: StepTask, context: WorkerContext, rule: Rule, notes: Notes
+    ) -> Outcome:
+        """Without user code, all of a task's batches take one native call for each field."""
         began = time.perf_counter()
-        columns = self._source.take(task.rows)
+        columns = self.node.take(task.rows)
         taken = time.perf_counter()
         size = len(task.rows.ids) * _ROW_OVERHEAD_BYTES
 
@@ -167,123 +113,88 @@ class _Runner:
             size += wanted
             if size > _MOST_BYTES and len(task) > 1:
                 raise MemoryError
-            return self._place.alloc(wanted)
+            return context.alloc(wanted)
 
         if is_packed(columns):
-            batches = collate_columns(columns, task.cuts, self._rule, metered)
+            batches = collate_columns(columns, task.cuts, rule, metered)
         else:
+            parts = zip(cut(columns, task.cuts), itertools.pairwise(task.cuts))
             batches = [
-                collate_columns(part, (0, last - first), self._rule, metered)[0]
-                for part, (first, last) in zip(
-                    cut(columns, task.cuts), itertools.pairwise(task.cuts)
-                )
+                collate_columns(part, (0, b - a), rule, metered)[0] for part, (a, b) in parts
             ]
-        if name := self._step.valid:
+        if name := self.options.valid:
             batches = [with_fields(b, {name: task.valid(index)}) for index, b in enumerate(batches)]
         ended = time.perf_counter()
-        self._seconds.update({"read": taken - began, self._last_stage: ended - taken})
-        load = size / _IDEAL_BYTES[self._place.executor]
+        notes.read, notes.collate = taken - began, ended - taken
+        load = size / _IDEAL_BYTES[context.executor]
         return Outcome(batches, None, max(load, (ended - began) / _IDEAL_NATIVE_SECONDS))
 
-    def _one_by_one(self, task: Task | RawBlocks, borrowed: BorrowedGenerators | None) -> Outcome:
-        outcome, began = Outcome([], None, 0.0), time.perf_counter()
-        ideal = _IDEAL_SECONDS[self._place.executor]
-        seed = borrowed.seed if borrowed else None
-        for index in range(len(task.blocks) if isinstance(task, RawBlocks) else len(task)):
-            self._place.marker[BATCH] = index
-            try:
-                if self._needs_init:
-                    self._initialise()
-                if isinstance(task, Task):
-                    outcome.batches.append(self._batch(task, index, seed))
-                else:
-                    rows, outcome.error, skipped = self._sifted(task.blocks[index], seed)
-                    outcome.batches.append((rows, skipped))
-                    outcome.cut_short = outcome.error is not None
-            except Exception as error:
-                outcome.error = checks.blame(error, whereabouts(task, index))
-            spent = time.perf_counter() - began
-            outcome.load = spent / ideal
-            if outcome.error is not None or spent > ideal + _OVERTIME_SECONDS:
-                break
-        return outcome
-
-    def _initialise(self) -> None:
-        assert self._step.worker_init is not None
-        self._step.worker_init(self._place.id)
-        self._needs_init = False
-
-    def _sifted(self, rows: Rows, seed: Callable[[int], None] | None) -> Sifted:
-        assert self._sift is not None
-        if seed and rows.records:  # Not by rank: all ranks must keep the same records.
-            seed(derive(rows.seed, "sift", int(rows.epochs[0]), int(rows.positions[0])))
-        sifted = self._sift.sift(rows)
-        if sifted.error is not None and self._step.skips:
-            return sifted_without_bad_rows(self._sift, rows)
-        return sifted
-
-    def _batch(self, task: Task, index: int, seed: Callable[[int], None] | None) -> Any:
-        step, rows = self._step, task.batch_rows(index)
-        key = 0
-        if seed or step.batch_map:
+    def _batch(
+        self, task: StepTask, context: WorkerContext, seed: Seed, notes: Notes, index: int
+    ) -> Any:
+        _, ready_batches, valid, batch_map, _ = self.options
+        rows, key = task.batch_rows(index), 0
+        if self.user_code:
+            self.code.initialise(context)
+            current.state.epoch = rows.epochs.item(0) if rows.epochs.size else 0
+        if seed or batch_map:
             epoch, position, _, _ = task.cursor(index)
-            key = derive(rows.seed, "batch", epoch, position, self._info.rank)
+            key = derive(rows.seed, "batch", epoch, position, self.code.shard[0])
+
+        def collated(rows: Rows) -> Any:
             if seed:
                 seed(key)
+            return self._read_and_collate(rows, context, notes)
+
         try:
-            batch = self._collated(rows, next(self._counter) % _MEASURED_EVERY == 0)
+            batch = collated(rows)
         except Exception as error:
-            if not step.skips:
+            if not self.skips:
                 raise
-
-            def again(mended: Rows) -> Any:
-                if seed:
-                    seed(key)
-                return self._collated(mended, False)
-
             batch, task.skipped[index] = collated_without_bad_rows(
-                self._source, rows, task.spares, again, error
+                self.node, rows, task.spares, collated, error
             )
-        if step.valid:
-            valid = task.valid(index)
-            if step.ready_batches:
-                valid = valid.repeat(row_count(batch))
-            batch = with_fields(batch, {step.valid: valid})
-        if step.batch_map is not None:
+        if valid:
+            marks = task.valid(index)
+            marks = marks.repeat(row_count(batch)) if ready_batches else marks
+            batch = with_fields(batch, {valid: marks})
+        if batch_map is not None:
             began = time.perf_counter()
-            batch = step.batch_map(batch, generator(key))
-            self._seconds["batch_map"] += time.perf_counter() - began
+            batch = batch_map(batch, generator(key))
+            notes.batch_map += time.perf_counter() - began
             if batch is None:
                 raise TypeError("batch_map returned None; it must return the batch")
-        # User code may return views of the dataset, or write its next batch into the same buffer.
-        return map_leaves(self._owned, batch) if self._from_user else batch
+        if self._gives_users_arrays:  # They may be views of the dataset, or of a reused buffer.
+            return map_leaves(functools.partial(owned, context.alloc), batch)
+        return batch
 
-    def _collated(self, rows: Rows, measure_laziness: bool) -> Any:
-        source, collate, began = self._source, self._step.collate, time.perf_counter()
-        pulling = [0.0]
-        if self._rule is None:
+    def _read_and_collate(self, rows: Rows, context: WorkerContext, notes: Notes) -> Any:
+        collate, began, pulling = self.options.collate, time.perf_counter(), None
+        if self._collator is None:
             given = self._for_function(rows)
             taken = time.perf_counter()
             batch = own_copy(given) if collate is None else collate(given)
         else:
-            columns = source.take(rows)
-            if measure_laziness:
-                columns = _timed(columns, pulling) if isinstance(columns, Iterator) else columns
+            columns = self.node.take(rows)
+            if self._collated % _MEASURED_EVERY == 0 and isinstance(columns, Iterator):
+                columns = _timed(columns, pulling := [0.0])
             taken = time.perf_counter()
-            batch = self._collate(columns, (0, len(rows.ids)), self._rule, self._place.alloc)[0]
+            batch = self._collator._one_batch(columns, len(rows.ids), context.alloc)
         spent = time.perf_counter() - taken
-        if measure_laziness:
-            self._lazy_share = pulling[0] / max(spent, 1e-9)
-        self._seconds["read"] += taken - began + spent * self._lazy_share
-        self._seconds[self._last_stage] += spent * (1 - self._lazy_share)
+        self._collated += 1
+        if pulling:
+            self._reading_share = pulling[0] / max(spent, 1e-9)
+        notes.read += taken - began + spent * self._reading_share
+        notes.collate += spent * (1 - self._reading_share)
         return batch
 
     def _for_function(self, rows: Rows) -> Any:
-        source = self._source
-        if self._step.ready_batches:
-            (ready,) = samples_of(source.take(rows))
+        if self.options.ready_batches:
+            (ready,) = samples_of(self.node.take(rows))
             return ready
-        return source.for_collate_function(rows)
+        if isinstance(self.node, UserSource):
+            return self.node.for_collate_function(rows)
+        return list(samples_of(self.node.take(rows)))
 
 
 def _timed(samples: Iterator[Any], seconds: list[float]) -> Iterator[Any]:
@@ -292,10 +203,3 @@ def _timed(samples: Iterator[Any], seconds: list[float]) -> Iterator[Any]:
         seconds[0] += time.perf_counter() - began
         yield sample
         began = time.perf_counter()
-
-
-def whereabouts(task: Task | RawBlocks, index: int) -> str:
-    if isinstance(task, RawBlocks):
-        return "before filtering a stream"
-    cursor, ids = task.cursor(index), checks.brief(task.batch_rows(index).ids.tolist())
-    return f"in epoch {cursor.epoch}, step {cursor.step}, of ids {ids}"

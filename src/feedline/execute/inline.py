@@ -1,55 +1,61 @@
 """Runs each task in the caller's thread, when its result is asked for."""
 
-import functools
-import itertools
 import threading
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.execute.buffers import Pool
-from feedline.execute.protocol import Future, Job, Outcome, WorkerContext
+from feedline.execute.protocol import Future, Outcome, Task, WorkerContext, run_timed
 from feedline.execute.threads import Threads
-from feedline.execute.watch import IDLE, TASK, Watchdog, blank_marker
+from feedline.execute.watch import IDLE, SAMPLE, TASK, Watchdog, blank_marker
 
 
 class _Deferred(NamedTuple):
-    result: Callable[[], Outcome]
+    """A task that has yet to run."""
+
+    executor: "Inline"
+    task: Task
 
     def done(self) -> bool:
         return False
+
+    def result(self) -> Outcome:
+        return self.executor.run(self.task)
 
     def cancel(self) -> None:
         pass
 
 
 class Inline:
+    """The executor without workers."""
+
     name = "inline"
     workers = restarts = 0
 
-    def __init__(self, job: Job, timeout: float | None, may_hang: bool) -> None:
-        self._marker, self._serials = blank_marker(), itertools.count()
-        self._run = job(WorkerContext(self.name, 0, 1, Pool().alloc, self._marker))
-        # A wait can be given up only if the work is on another thread. The caller still stands by.
-        self._stand_in = Threads(job, 1, timeout, self.name) if timeout else None
-        self._watchdog = Watchdog(self._marker) if may_hang and not timeout else None
+    def __init__(self, job: Any, timeout: float | None = None, may_hang: bool = False) -> None:
+        self._context = WorkerContext(job, self.name, 0, 1, Pool().alloc, blank_marker())
+        self._serial = 0
+        self.is_timed = False
+        """Whether outcomes must say how busy they were, which costs two system calls."""
+        # A wait can be given up only if the work is on another thread.
+        self._helper = Threads(job, 1, timeout, self.name) if timeout else None
+        self._watchdog = Watchdog(self._context.marker) if may_hang and not timeout else None
 
-    def ready(self, wait: bool) -> bool:
-        return True
+    def submit(self, task: Task) -> Future:
+        return _Deferred(self, task)
 
-    def submit(self, task: Any) -> Future:
-        return _Deferred(functools.partial(self._result, task))
-
-    def _result(self, task: Any) -> Outcome:
-        if self._stand_in:
-            return self._stand_in.submit(task).result()
+    def run(self, task: Task) -> Outcome:
+        if self._helper:
+            return self._helper.submit(task).result()
         if self._watchdog:
             self._watchdog.watched = threading.get_ident()
-        self._marker[TASK] = next(self._serials)
+        marker = self._context.marker
+        self._serial += 1
+        marker[TASK], marker[SAMPLE] = self._serial, IDLE
         try:
-            return self._run(task)
+            return run_timed(task, self._context) if self.is_timed else task.run(self._context)
         finally:
-            self._marker[TASK] = IDLE
+            marker[TASK] = IDLE
 
     def close(self) -> None:
-        if helper := self._stand_in or self._watchdog:
-            helper.close()
+        if thread := self._helper or self._watchdog:
+            thread.close()

@@ -23,7 +23,7 @@ _LOCAL_RANKS = (
     "MPI_LOCALNRANKS",
     "SLURM_STEP_TASKS_PER_NODE",
 )
-_CGROUPS = "/sys/fs/cgroup"
+_CGROUPS, _OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
 
 
 def _words(path: str) -> list[str]:
@@ -42,34 +42,54 @@ def usable_cpus() -> int:
         # Ranks that are each pinned to their own cores have a launcher that may use them all.
         with contextlib.suppress(OSError):
             shared = max(own, len(os.sched_getaffinity(os.getppid())))
-    counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
-    ranks = next((int(count[0]) for count in counts if count), 1)
-    return max(1, min(own, int(min(shared, _quota()) / max(ranks, 1))))
-
-
-def _quota() -> float:
-    """The least of the limits on this process's control group and those above it."""
-    group = next((line[3:] for line in _words("/proc/self/cgroup") if line.startswith("0::")), "/")
-    folders = (f"{_CGROUPS}{each}" for each in (group, *PurePosixPath(group).parents))
-    limits = [_words(f"{folder}/cpu.max") for folder in folders]
-    limits.append(
-        [w for n in ("quota", "period") for w in _words(f"{_CGROUPS}/cpu/cpu.cfs_{n}_us")]
-    )
-    pairs = (limit for limit in limits if len(limit) == 2 and limit[0].isdigit())
-    return min((math.ceil(int(time) / int(period)) for time, period in pairs), default=math.inf)
+    return max(1, min(own, int(min(shared, _quota()) / _local_ranks())))
 
 
 def spare_memory() -> float:
-    """Bytes that can still be taken, or infinity where the system doesn't say."""
-    spare = math.inf
-    memory = _words("/proc/meminfo")
-    if "MemAvailable:" in memory:
-        spare = int(memory[memory.index("MemAvailable:") + 1]) * 1024
-    limit, usage = _words("/sys/fs/cgroup/memory.max"), _words("/sys/fs/cgroup/memory.stat")
-    if limit and limit[0].isdigit() and "anon" in usage and "shmem" in usage:
-        held = sum(int(usage[usage.index(name) + 1]) for name in ("anon", "shmem"))
-        spare = min(spare, int(limit[0]) - held)
-    return spare
+    """This rank's share of the bytes that can still be taken. Infinite if the system won't say."""
+    spare = _field(_words("/proc/meminfo"), "MemAvailable:", math.inf) * 1024
+    for folder in _control_groups("memory"):
+        limit = _words(f"{folder}/memory.max") or _words(f"{folder}/memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            # Cached files are left out of the usage, as the system frees them on demand.
+            usage = _words(f"{folder}/memory.stat")
+            names = ("anon", "shmem") if "anon" in usage else ("total_rss", "total_shmem")
+            spare = min(spare, int(limit[0]) - sum(_field(usage, name, 0) for name in names))
+    return spare / _local_ranks()
+
+
+def private_memory(process: int) -> float:
+    """The bytes that a process shares with no other. 0 if the system won't say."""
+    return _field(_words(f"/proc/{process}/status"), "RssAnon:", 0) * 1024
+
+
+def _field(words: list[str], name: str, default: float) -> float:
+    return int(words[words.index(name) + 1]) if name in words else default
+
+
+def _local_ranks() -> int:
+    counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
+    return max(1, next((int(count[0]) for count in counts if count), 1))
+
+
+def _control_groups(controller: str) -> Iterator[str]:
+    """The folders of this process's group and those above it, under cgroup v1 and v2."""
+    for line in _words(_OWN_CGROUPS):
+        names, _, group = line.partition(":")[2].partition(":")
+        if not names or controller in names.split(","):
+            mount = f"{_CGROUPS}/{controller}" if names else _CGROUPS
+            yield from (f"{mount}{each}" for each in (group, *PurePosixPath(group).parents))
+
+
+def _quota() -> float:
+    """The cores that the tightest control group allows."""
+    limits = (
+        _words(f"{folder}/cpu.max")
+        or [*_words(f"{folder}/cpu.cfs_quota_us"), *_words(f"{folder}/cpu.cfs_period_us")]
+        for folder in _control_groups("cpu")
+    )
+    pairs = (limit for limit in limits if len(limit) == 2 and limit[0].isdigit())
+    return min((math.ceil(int(time) / int(period)) for time, period in pairs), default=math.inf)
 
 
 _math_libraries: tuple[int, list[Any]] = (0, [])

@@ -1,65 +1,72 @@
-"""What executors and the work they run know of each other."""
+"""What executors and the tasks that they run know of each other."""
 
 import dataclasses
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from feedline.common.tensors import Alloc
-from feedline.execute.watch import Marker
+from feedline.execute.watch import BATCH, IDLE, SAMPLE, Marker
 
-_LONGEST_RUN = 256
 MOST_ATTEMPTS = 3
-"""At one task, whose worker is lost each time."""
+"""How often a task is tried when its worker is lost each time."""
 
 
 @dataclasses.dataclass(slots=True)
-class Outcome:
-    """The first batches of a task. It holds fewer than asked if it failed or ran long."""
+class WorkerContext:
+    """What a task may use of the worker that runs it. Inline counts as one worker."""
 
-    batches: list[Any]
-    error: BaseException | None = None
-    """Raised by the batch after the last one here."""
-    load: float = 1.0
-    """The work done, as a multiple of what one task should ideally hold."""
-    cut_short: bool = False
-    """Whether the error arose within the last batch here, which holds the rows before it."""
-    halted_at: Marker | None = None
-    """Where the worker died or hung. The batches before that were lost with it."""
-    notes: Any = None
-    """Whatever else the job has to say of them."""
-
-
-def next_run(run: int, outcome: Outcome) -> int:
-    """How many batches the next task should hold, after one of `run`."""
-    ideal = int(len(outcome.batches) / max(outcome.load, 1e-9))
-    return max(1, min(ideal, 4 * run, _LONGEST_RUN))
-
-
-class Unsendable(TypeError):
-    """A task could not be pickled for a worker process."""
-
-    @classmethod
-    def because(cls, error: Exception) -> "Unsendable":
-        return cls(
-            f"a record of the stream cannot be sent to worker processes ({error}). "
-            "Yield plain data, or use workers=0 or executor='thread'"
-        )
-
-
-class WorkerContext(NamedTuple):
+    job: Any
+    """What all tasks share, such as the dataset. It is sent to each worker once."""
     executor: str
     id: int
     workers: int
     alloc: Alloc
     marker: memoryview
-    """The job keeps its batch and sample up to date."""
+    """The task keeps its batch and sample up to date here, so that a hang or crash has a place."""
+    reload: Callable[[], Any] | None = None
+    """In a worker process, gives a fresh copy of the job as it was sent."""
+    is_initialised: bool = False
+    """Whether the user's `worker_init` has run here."""
 
 
-Job = Callable[[WorkerContext], Callable[[Any], Outcome]]
-"""Called once in each place that runs tasks. The function it returns never raises an Exception."""
+@dataclasses.dataclass(slots=True)
+class Outcome:
+    """The results of a task's first items. Some are missing if it failed or ran long."""
+
+    results: list[Any]
+    error: BaseException | None = None
+    """Raised by the item after the last result."""
+    load: float = 1.0
+    """The work done, as a multiple of what one task should ideally hold."""
+    cut_short: bool = False
+    """Whether the error arose within the last item instead, whose result is then partial."""
+    halted_at: Marker | None = None
+    """Where the worker died or hung. The results before that were lost with it."""
+    notes: Any = None
+    """Anything else that the task reports."""
+    busy: float = 1.0
+    """The share of the task's time that it spent on a core, as opposed to waiting."""
+
+
+class Task(Protocol):
+    """A run of items, such as batches or blocks of records, that one worker takes in turn."""
+
+    @property
+    def worker(self) -> int | None:
+        """The worker process that must run it, or None for any."""
+
+    def __len__(self) -> int: ...
+
+    def part(self, first: int, last: int) -> Self: ...
+
+    def run(self, context: WorkerContext) -> Outcome:
+        """An Exception goes into the outcome, and is not raised."""
 
 
 class Future(Protocol):
+    """A submitted task."""
+
     def done(self) -> bool: ...
 
     def result(self) -> Outcome: ...
@@ -68,7 +75,7 @@ class Future(Protocol):
 
 
 class Finished(NamedTuple):
-    """The future of an outcome that is at hand."""
+    """The future of an outcome that is already known."""
 
     outcome: Outcome
 
@@ -83,16 +90,45 @@ class Finished(NamedTuple):
 
 
 class Executor(Protocol):
+    """Runs tasks. It notices timeouts and lost workers, and knows nothing of datasets."""
+
     name: str
     workers: int
-    """0 if tasks run only when their result is asked for."""
+    """0 if a task runs only when its result is asked for."""
 
     @property
     def restarts(self) -> int: ...
 
-    def ready(self, wait: bool) -> bool:
-        """Whether tasks may be submitted. Raises if the workers cannot start."""
-
-    def submit(self, task: Any) -> Future: ...
+    def submit(self, task: Task) -> Future: ...
 
     def close(self) -> None: ...
+
+
+class WorkerPool(Executor, Protocol):
+    """An executor with workers."""
+
+    def ready(self, wait: bool) -> bool:
+        """Whether all workers have started. Raises if they cannot."""
+
+    def resize(self, workers: int) -> None:
+        """Starts or retires workers. It may start fewer than asked, if memory is short."""
+
+
+class Unsendable(TypeError):
+    """A task could not be pickled for a worker process."""
+
+    @classmethod
+    def because(cls, error: Exception) -> "Unsendable":
+        return cls(
+            f"a record of the stream cannot be sent to worker processes ({error}). "
+            "Yield plain data, or use workers=0 or executor='thread'"
+        )
+
+
+def run_timed(task: Task, context: WorkerContext) -> Outcome:
+    """Runs the task, and notes how busy it kept its core."""
+    context.marker[BATCH], context.marker[SAMPLE] = 0, IDLE
+    began, cpu_before = time.perf_counter(), time.thread_time()
+    outcome = task.run(context)
+    outcome.busy = (time.thread_time() - cpu_before) / max(time.perf_counter() - began, 1e-9)
+    return outcome

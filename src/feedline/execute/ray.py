@@ -17,10 +17,11 @@ from feedline.execute.protocol import (
     MOST_ATTEMPTS,
     Finished,
     Future,
-    Job,
     Outcome,
+    Task,
     Unsendable,
     WorkerContext,
+    run_timed,
 )
 from feedline.execute.shared_block_cache import SharedBlockCache
 from feedline.execute.watch import TASK, Marker, Watch, blank_marker, stack_of
@@ -41,6 +42,8 @@ def _loads(message: tuple[bytes, bytes], classes: list[type]) -> Any:
 
 
 class _Actor:
+    """One worker in the cluster."""
+
     def __init__(
         self, index: int, workers: int, settings: wire.Settings, job: tuple[bytes, list[Array]]
     ) -> None:
@@ -50,8 +53,8 @@ class _Actor:
             reader = wire.Reader(
                 job[0], array=job[1].__getitem__, shared_blocks=lambda n, _: SharedBlockCache(n)
             )
-            make, self._classes = reader.load(), reader.load()
-            self._run = make(WorkerContext("ray", index, workers, Pool().alloc, self._marker))
+            loaded, self._classes = reader.load(), reader.load()
+            self._context = WorkerContext(loaded, "ray", index, workers, Pool().alloc, self._marker)
         except Exception as error:
             error.add_note("Raised while a Ray actor was loading the dataset")
             self._failure = pack_error(error, cloudpickle.dumps)
@@ -65,7 +68,7 @@ class _Actor:
     def run(self, serial: int, message: tuple[bytes, bytes]) -> Any:
         self._marker[TASK], self._thread = serial, threading.get_ident()
         try:
-            outcome = self._run(_loads(message, self._classes))
+            outcome = run_timed(_loads(message, self._classes), self._context)
             error, outcome.error = outcome.error, None
             return _dumps(outcome, self._classes), error and pack_error(error, cloudpickle.dumps)
         except BaseException as error:
@@ -73,6 +76,8 @@ class _Actor:
 
 
 class _Pending:
+    """The future of a task on one actor. It sends the task again if the actor is lost."""
+
     def __init__(self, pool: "Actors", serial: int, message: tuple[bytes, bytes]) -> None:
         self._pool, self._serial, self._message = pool, serial, message
         self._index = serial % pool.workers
@@ -103,9 +108,7 @@ class _Pending:
     def _await(self) -> Outcome:
         pool, watch = self._pool, None
         while not pool.ray.wait([self._reference], timeout=watch.pause if watch else 0.1)[0]:
-            marker, stack = pool.ray.get(
-                self._actor.report.options(concurrency_group="report").remote()
-            )
+            marker, stack = pool.ray.get(self._actor.report.remote())
             watch = watch or Watch(pool.timeout, f"Ray actor {self._index}")
             if stuck := watch.check(marker, stack.__str__):
                 pool.replace(self._index)
@@ -121,9 +124,11 @@ class _Pending:
 
 
 class Actors:
+    """The executor of Ray actors. Their number is fixed."""
+
     name = "ray"
 
-    def __init__(self, job: Job, workers: int | None, timeout: float | None) -> None:
+    def __init__(self, job: Any, workers: int | None, timeout: float | None) -> None:
         self.timeout, self.restarts = timeout, 0
         ray = self.ray = checks.needs("ray", "executor='ray'")
         if not ray.is_initialized():
@@ -139,6 +144,8 @@ class Actors:
 
     def _start(self, index: int) -> Any:
         # They reserve no CPU, so that a second loader never waits for the first to end.
+        # The group is set on the method, as a ray:// client refuses it as an option of a call.
+        self.ray.method(concurrency_group="report")(_Actor.report)
         kind = self.ray.remote(
             num_cpus=0, scheduling_strategy="SPREAD", concurrency_groups={"report": 1}
         )(_Actor)
@@ -156,7 +163,10 @@ class Actors:
             raise unpack_error(failure)
         return True
 
-    def submit(self, task: Any) -> Future:
+    def resize(self, workers: int) -> None:
+        pass
+
+    def submit(self, task: Task) -> Future:
         try:
             message = _dumps(task, self.classes)
         except Exception as error:

@@ -4,49 +4,50 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from feedline.execute.buffers import Pool
-from feedline.execute.protocol import Future, Job, Outcome, WorkerContext
+from feedline.execute.protocol import Future, Outcome, Task, WorkerContext, run_timed
 from feedline.execute.watch import IDLE, TASK, Marker, Watch, blank_marker, stack_of
 
 _CLOSE_SECONDS = 0.5
 
 
 class _Pending:
-    """A future of one lock: concurrent.futures costs as much as a whole small task."""
+    """A future made of one lock, since concurrent.futures costs as much as a whole small task."""
 
-    def __init__(self, task: Any, serial: int, pool: "Threads") -> None:
-        self._task, self._serial, self._pool = task, serial, pool
+    def __init__(self, task: Task, serial: int, pool: "Threads") -> None:
+        self._task: Task | None = task
+        self._serial, self._pool = serial, pool
         self._outcome: Outcome | None = None
         self._finished = threading.Lock()
         self._finished.acquire()
 
-    def run(self, index: int, marker: memoryview) -> None:
+    def run(self, index: int) -> None:
         if (task := self._task) is not None:
-            marker[TASK] = self._serial
+            context = self._pool.contexts[index]
+            context.marker[TASK] = self._serial
             try:
-                self._outcome = self._pool.runners[index](task)
+                self._outcome = run_timed(task, context)
             except BaseException as error:  # such as SystemExit, which would end only this thread
                 self._outcome = Outcome([], error)
-            marker[TASK] = IDLE
+            context.marker[TASK] = IDLE
         self._finished.release()
 
     def done(self) -> bool:
         return self._outcome is not None
 
     def result(self) -> Outcome:
-        watch = None
+        pool, watch = self._pool, None
         while self._outcome is None:
-            watch = watch or Watch(self._pool.timeout, "a loading thread")
+            watch = watch or Watch(pool.timeout, pool.who)
             if not self._finished.acquire(timeout=watch.pause):
-                # Until it is begun, it waits for a thread that is busy with another.
-                workers = self._pool.threads
-                worker = next((w for w in workers if w.marker[TASK] == self._serial), workers[0])
-                marker = Marker(*worker.marker)
-                if error := watch.check(marker, lambda: stack_of(worker.ident)):  # noqa: B023
-                    self._pool.replace(worker)
+                # If no thread has begun this task, all are busy with others. Any may be watched.
+                tasks = [context.marker[TASK] for context in pool.contexts.values()]
+                index = tasks.index(self._serial) if self._serial in tasks else 0
+                marker, thread = Marker(*pool.contexts[index].marker), pool.threads[index]
+                if error := watch.check(marker, lambda: stack_of(thread.ident)):  # noqa: B023
+                    pool.replace(index)
                     if marker.task == self._serial:
                         return Outcome([], error, halted_at=marker)
                     watch = None
@@ -57,53 +58,74 @@ class _Pending:
 
 
 class _Worker(threading.Thread):
+    """While it waits it holds nothing that would keep batches or the loader alive."""
+
     def __init__(self, tasks: "queue.SimpleQueue[_Pending | None]", index: int) -> None:
         super().__init__(name=f"feedline-{index}", daemon=True)
-        self._tasks, self.index, self.marker = tasks, index, blank_marker()
-        self.is_replaced = False
+        self._tasks, self._index = tasks, index
+        self.is_retired = False
 
     def run(self) -> None:
-        while not self.is_replaced and (pending := self._tasks.get()):
-            pending.run(self.index, self.marker)
-            del pending  # A waiting thread must keep neither batches nor the loader alive.
+        while not self.is_retired and (pending := self._tasks.get()):
+            pending.run(self._index)
+            del pending
 
 
 class Threads:
-    restarts = 0
+    """The executor of threads. A single one runs its tasks strictly in order."""
 
-    def __init__(self, job: Job, workers: int, timeout: float | None, name: str = "thread") -> None:
-        self.name, self.workers, self.timeout = name, workers, timeout
+    def __init__(
+        self,
+        job: Any,
+        workers: int,
+        timeout: float | None,
+        name: str = "thread",
+        who: str = "a loading thread",
+    ) -> None:
+        self.name, self.timeout, self.who = name, timeout, who
+        self.workers = self.restarts = 0
         self._job, self._alloc, self._serials = job, Pool().alloc, itertools.count()
         self._tasks: queue.SimpleQueue[_Pending | None] = queue.SimpleQueue()
-        self.runners: dict[int, Callable[[Any], Outcome]] = {}
-        self.threads = list(map(self._start, range(workers)))
+        self.contexts: dict[int, WorkerContext] = {}
+        self.threads: dict[int, _Worker] = {}
+        self.resize(workers)
 
-    def _start(self, index: int) -> _Worker:
-        worker = _Worker(self._tasks, index)
-        self.runners[index] = self._job(
-            WorkerContext(self.name, index, self.workers, self._alloc, worker.marker)
+    def resize(self, workers: int) -> None:
+        before, self.workers = self.workers, workers
+        for index in range(workers, before):
+            self.threads[index].is_retired = True
+        for index in range(workers):
+            if index < before:
+                self.contexts[index].workers = workers
+            else:
+                self._start(index)
+
+    def _start(self, index: int) -> None:
+        self.contexts[index] = WorkerContext(
+            self._job, self.name, index, self.workers, self._alloc, blank_marker()
         )
-        worker.start()
-        return worker
+        self.threads[index] = _Worker(self._tasks, index)
+        self.threads[index].start()
 
-    def replace(self, worker: _Worker) -> None:
+    def replace(self, index: int) -> None:
         """A thread cannot be stopped, so one that hangs in user code is left behind."""
-        worker.is_replaced = True
-        self.threads[worker.index] = self._start(worker.index)
+        self.threads[index].is_retired = True
+        self._start(index)
         self.restarts += 1
 
     def ready(self, wait: bool) -> bool:
         return True
 
-    def submit(self, task: Any) -> Future:
+    def submit(self, task: Task) -> Future:
         pending = _Pending(task, next(self._serials), self)
         self._tasks.put(pending)
         return pending
 
     def close(self) -> None:
+        """Tasks that are not cancelled still run. It waits for them only a little while."""
         for _ in self.threads:
             self._tasks.put(None)
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for thread in self.threads:
+        for thread in self.threads.values():
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))

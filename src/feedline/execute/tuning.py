@@ -1,191 +1,230 @@
-"""Chooses the executor, by the user's word or by measuring."""
+"""The executor that picks another, and its number of workers, by the options or by measuring."""
 
 import dataclasses
 import math
 import os
 import time
-from collections.abc import Callable, Generator
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeAlias
 
+from feedline.batch.compare import same
 from feedline.common import checks
 from feedline.execute.inline import Inline
 from feedline.execute.machine import spare_memory, usable_cpus
+from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.process.lazy_handles import LazyHandles
-from feedline.execute.protocol import Executor, Job, Outcome
+from feedline.execute.protocol import Executor, Future, Outcome, Task, Unsendable, WorkerPool
 from feedline.execute.threads import Threads
 
-EXECUTORS = ("auto", "inline", "thread", "process", "ray")
-Work: TypeAlias = Literal["copying", "decoding", "user code"]
-_MOST_WORKERS = {"copying": 4, "decoding": 32, "user code": 16}
 # Loading time, in seconds, that must pass inline before workers are worth their start.
 _PATIENCE = {"thread": 0.02, "process": 0.25}
 _NEGLIGIBLE_SHARE = 0.02
-# The wait with workers, as a share of that inline, below which they are kept. Threads cost little
-# and overlap the user's step, so a tie goes to them.
+# Workers are kept if the wait with them is below this share of the wait inline. Threads cost
+# little and overlap the user's step, so a tie goes to them.
 _WORTH_KEEPING = {"thread": 1.05, "process": 0.92}
 _RETRY_FACTOR = {"thread": 4, "process": 20}
-
-
-class ExecutorOptions(NamedTuple):
-    executor: str
-    workers: int | None
-    prefetch: int | None
-    timeout: float | None
-    in_turn: bool = False
-    """Whether processes take single batches in strict turn, for code that has state in each."""
-
-    @classmethod
-    def checked(cls, executor: str, workers: Any, prefetch: Any, timeout: Any) -> "ExecutorOptions":
-        ahead = checks.whole_or_auto("prefetch", prefetch)
-        checks.one_of("executor", executor, EXECUTORS)
-        count = checks.whole_or_auto("workers", workers)
-        if executor == "inline" and count:
-            raise ValueError(f"executor='inline' has no workers, but workers={count}; drop either")
-        if executor == "process" and count != 0 and os.name != "posix":
-            raise ValueError("worker processes need Linux or macOS; use executor='thread'")
-        nothing_to_gain = (executor, count, ahead) == ("auto", None, 0)
-        return cls(
-            "inline" if count == 0 or nothing_to_gain else executor,
-            count,
-            ahead,
-            checks.seconds("timeout", timeout),
-        )
-
-
-class Timing(NamedTuple):
-    """One task, as the consumer experienced it."""
-
-    batches: int
-    waited: float
-    reading: float
-    """A further wait, for a stream's records. Workers cannot shorten it, but may lengthen it."""
-    probes: Callable[[], list[Any]]
-    """Gives small tasks that between them run all of the user's code."""
-    batches_per_epoch: Callable[[], int | None]
+# The first try has at most this many workers. Their number then doubles for as long as it helps.
+_FIRST_WORKERS = {Cost.COPYING: 2, Cost.CPU: 8, Cost.WAITING: 8}
+# Work that is on a core for less than half of its time counts as waiting.
+_WAITING_BELOW = 0.5
+_MOST_WORKERS_PER_CORE = 16
 
 
 @dataclasses.dataclass
 class _Window:
-    began: float = dataclasses.field(default_factory=time.perf_counter)
+    """The sums of some tasks, as their consumer experienced them."""
+
     tasks: int = 0
-    batches: int = 0
+    items: int = 0
     waited: float = 0.0
     reading: float = 0.0
+    """A further wait, for a stream's records. Workers cannot shorten it, but may lengthen it."""
+    busy: float = 0.0
+    items_ahead: float = math.inf
+    began: float = dataclasses.field(default_factory=time.perf_counter)
 
-    def add(self, timing: Timing) -> None:
-        self.tasks += 1
-        self.batches += timing.batches
-        self.waited += timing.waited
-        self.reading += timing.reading
+    def add(self, other: "_Window") -> None:
+        self.tasks += other.tasks
+        self.items += other.items
+        self.waited += other.waited
+        self.reading += other.reading
+        self.busy += other.busy
+        self.items_ahead = other.items_ahead
 
     @property
     def cost(self) -> float:
-        return (self.waited + self.reading) / self.batches
+        return (self.waited + self.reading) / self.items
 
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self.began
 
+    @property
+    def is_negligible(self) -> bool:
+        return self.waited < _NEGLIGIBLE_SHARE * self.elapsed
 
-_Measuring: TypeAlias = Generator[None, Timing, Any]
+    @property
+    def useful_workers(self) -> int:
+        """How many workers it would take to keep this rank's cores busy."""
+        busy = max(self.busy / self.tasks, 1 / _MOST_WORKERS_PER_CORE)
+        return int(usable_cpus() / busy) if busy < _WAITING_BELOW else usable_cpus()
+
+
+# The measurements are generators, which `observe` resumes with one task's timing.
+_Measuring: TypeAlias = Generator[None, _Window, Any]
+
+
+class _OnWorkers(NamedTuple):
+    """A task on the workers. It runs inline instead if they are given up before it is taken."""
+
+    tuner: "Tuner"
+    pool: Executor
+    task: Task
+    future: Future
+
+    def done(self) -> bool:
+        return self.pool is self.tuner.current and self.future.done()
+
+    def result(self) -> Outcome:
+        if self.pool is self.tuner.current:
+            outcome = self.future.result()
+            if not (isinstance(outcome.error, Unsendable) and self.tuner.give_up(outcome.error)):
+                return outcome
+        return self.tuner.submit(self.task).result()
+
+    def cancel(self) -> None:
+        self.future.cancel()
 
 
 class Tuner:
-    """Owns the executors. `executor` may be another one after each call of `observe`."""
+    """An executor that hands tasks to the best one. After `close`, `start` begins afresh."""
 
-    def __init__(
-        self, job: Job, choice: ExecutorOptions, work: Work, same: Callable[[Any, Any], bool]
-    ) -> None:
-        self._job, self._same = job, same
-        self._is_auto, self._in_turn = choice.executor == "auto", choice.in_turn
-        self._timeout, self._earlier_restarts = choice.timeout, 0
-        self.executor: Executor = Inline(job, choice.timeout, work == "user code")
-        self.reason = f"as asked, with workers={choice.workers or 0}"
-        self._inline = self.executor
-        self._workers: Executor | None = None
-        self._measuring: _Measuring | None = None
-        self._lazy_handles: LazyHandles | None = None
+    def __init__(self, job: Any, options: ExecutorOptions, user_code: bool, cost: Cost) -> None:
+        self._job, self._options, self._user_code, self._cost = job, options, user_code, cost
         # User code may not be thread-safe, so only the user may put it on threads.
-        user_code = work == "user code"
         natural = "process" if user_code else "thread"
-        self._kind = natural if choice.executor == "auto" else choice.executor
+        self._kind = natural if options.executor == "auto" else options.executor
+        self.reason, self._earlier_restarts = "no batch has been made yet", 0
+        self.name, self.workers = "inline", 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self.current: Executor = Inline(None)
+        self._inline: Inline | None = None
+        self._pool: WorkerPool | None = None
+        self._lazy_handles: LazyHandles | None = None
+        self._probes: dict[type, Task] = {}
+        self._set_measuring(None)
+        self._process = os.getpid()
+        self.is_stale = False
+        """Any thread may set it, to have the next `start` send the job to new workers."""
+
+    def start(self) -> None:
+        if self.is_stale:
+            self.close()
+        if self._inline:
+            return
+        executor, workers, _, timeout = self._options
+        self._inline = Inline(self._job, timeout, self._user_code)
+        self._use(self._inline)
         if self._kind == "inline" or (self._kind == "process" and os.name != "posix"):
-            return
-        self._wanted = choice.workers
-        self._count = choice.workers or min(usable_cpus(), _MOST_WORKERS[work])
-        self.reason = f"as asked, with workers={choice.workers or 'auto'}"
-        if choice[:2] == ("auto", None):
+            self.reason = f"as asked, with workers={workers or 0}"
+        elif (executor, workers) == ("auto", None):
             self.reason = "too little has been loaded yet for workers to pay"
-            self._lazy_handles = LazyHandles(job) if user_code else None
-            self._measuring = self._measure()
-            next(self._measuring)
-            return
+            self._lazy_handles = LazyHandles(self._job) if self._user_code else None
+            self._set_measuring(self._measure())
+        else:
+            self.reason = f"as asked, with workers={workers or 'auto'}"
+            try:
+                pool = self._start_pool(workers or min(usable_cpus(), _FIRST_WORKERS[self._cost]))
+                pool.ready(wait=True)
+                self._use(pool)
+            except BaseException as error:
+                if not (isinstance(error, Exception) and self.give_up(error)):
+                    self.close()
+                    raise
+            if self._pool and not workers and self._kind != "ray":
+                self._set_measuring(self._grow(self._pool, None))
+
+    def submit(self, task: Task) -> Future:
+        if self.is_measuring:
+            self._probes[type(task)] = task
+        future = self.current.submit(task)
+        return _OnWorkers(self, self.current, task, future) if self.workers else future
+
+    def observe(
+        self, outcome: Outcome, waited: float, reading: float = 0.0, items_ahead: float = math.inf
+    ) -> None:
+        """Tells the tuner how long its consumer waited for an outcome. It may then switch."""
+        assert self._measuring is not None
         try:
-            workers = self._start(float("inf"))
-            workers.ready(wait=True)
-            self.executor = workers
-        except BaseException as error:
-            if not (isinstance(error, Exception) and self.give_up_workers(error)):
-                self.close()
+            self._measuring.send(
+                _Window(1, len(outcome.results), waited, reading, outcome.busy, items_ahead)
+            )
+        except StopIteration:
+            self._set_measuring(None)
+        except Exception as error:
+            if not self.give_up(error):
                 raise
 
-    @property
-    def settled(self) -> bool:
-        return self._measuring is None
-
-    def observe(self, timing: Timing) -> None:
-        if self._measuring is None:
-            return
-        try:
-            self._measuring.send(timing)
-        except StopIteration:
-            self._measuring = None
-        except Exception as error:
-            self.give_up_workers(error)
-
-    def give_up_workers(self, reason: Exception) -> bool:
+    def give_up(self, reason: Exception) -> bool:
         """Goes inline for good, unless the user named the executor."""
-        if self._is_auto:
-            self._measuring, self.reason = None, str(reason)
-            self._stop_workers()
-            checks.warn(f"Loading stays in this process, which may be slower: {reason}")
-        return self._is_auto
+        if self._options.executor != "auto":
+            return False
+        self._set_measuring(None)
+        self._stop_pool()
+        self.reason = str(reason)
+        checks.warn(f"Loading stays in this process, which may be slower: {reason}")
+        return True
 
     @property
     def restarts(self) -> int:
-        return self._earlier_restarts + (self._workers.restarts if self._workers else 0)
+        return self._earlier_restarts + (self._pool.restarts if self._pool else 0)
 
     def close(self) -> None:
-        self._measuring = None
-        self._stop_workers()
-        self._inline.close()
-
-    def _stop_workers(self) -> None:
+        """`name`, `workers` and `reason` go on telling what was last in use."""
         self._earlier_restarts = self.restarts
-        workers, self._workers, self.executor = self._workers, None, self._inline
-        if workers:
-            workers.close()
+        inline, pool, is_ours = self._inline, self._pool, self._process == os.getpid()
+        self._forget()
+        # In a forked child, the workers are the parent's.
+        for executor in pool, inline:
+            if executor and is_ours:
+                executor.close()
 
-    def _start(self, memory_limit: float) -> Executor:
-        # Imported late: most loaders need neither, and every import would pay for them.
+    def _use(self, executor: Executor) -> None:
+        self.current, self.name, self.workers = executor, executor.name, executor.workers
+
+    def _set_measuring(self, measuring: _Measuring | None) -> None:
+        self._measuring, self.is_measuring = measuring, measuring is not None
+        self._probes.clear()
+        if self._inline:
+            self._inline.is_timed = self.is_measuring
+        if measuring:
+            next(measuring)
+
+    def _start_pool(self, count: int) -> WorkerPool:
+        _, asked, _, timeout = self._options
+        # Imported late, as most loaders need neither Ray nor processes.
         if self._kind == "thread":
-            self._workers = Threads(self._job, self._count, self._timeout)
+            self._pool = Threads(self._job, count, timeout)
         elif self._kind == "ray":
             from feedline.execute.ray import Actors
 
-            self._workers = Actors(self._job, self._wanted, self._timeout)
+            self._pool = Actors(self._job, asked, timeout)
         else:
             from feedline.execute.process.executor import Processes
 
-            self._workers = Processes(
-                self._job,
-                self._count,
-                self._timeout,
-                memory_limit,
-                self._lazy_handles,
-                self._in_turn,
-            )
-        return self._workers
+            is_trial = (self._options.executor, asked) == ("auto", None)
+            memory = spare_memory() / 2 if is_trial else math.inf
+            self._pool = Processes(self._job, count, timeout, memory, self._lazy_handles)
+        return self._pool
+
+    def _stop_pool(self) -> None:
+        self._earlier_restarts = self.restarts
+        pool, self._pool = self._pool, None
+        self._use(self._inline or self.current)
+        if pool:
+            pool.close()
 
     def _measure(self) -> _Measuring:
         """Times inline, tries workers once they seem worth it, and keeps the faster."""
@@ -193,66 +232,86 @@ class Tuner:
         yield  # The first task also pays for imports and cold caches.
         while True:
             inline = yield from self._time_inline(patience)
-            if inline.waited < _NEGLIGIBLE_SHARE * inline.elapsed:
+            if inline.is_negligible:
                 self.reason = "loading takes too little of the time for workers to pay"
                 continue
             self.reason = f"trying {self._kind} workers"
-            workers = self._start(spare_memory() / 2)
-            while not workers.ready(wait=False):
+            pool = self._start_pool(min(inline.useful_workers, _FIRST_WORKERS[self._cost]))
+            while not pool.ready(wait=False):
                 yield
-            if self._kind == "process":
-                for task in (yield).probes():
-                    yield from self._verify(workers, task)
-            self.executor = workers
+            for task in list(self._probes.values()) if self._kind == "process" else ():
+                yield from self._verify(pool, task.part(0, 1))
+            self._use(pool)
             enough = _WORTH_KEEPING[self._kind] * inline.cost
-            cost = yield from self._time_workers(workers)
-            if cost >= enough:  # Large buffers may still have been faulting their pages in.
-                cost = yield from self._time_workers(workers)
+            trial = yield from self._time_trial(enough)
             self.reason = (
                 f"a batch meant a wait of {inline.cost * 1e3:.3g} ms inline, and "
-                f"{cost * 1e3:.3g} ms with {self._kind} workers"
+                f"{trial.cost * 1e3:.3g} ms with {pool.workers} {self._kind} workers"
             )
-            if cost < enough:
-                return
-            self._stop_workers()
+            if trial.cost < enough:
+                return (yield from self._grow(pool, trial))
+            self._stop_pool()
             patience *= _RETRY_FACTOR[self._kind]  # The loss may have been noise.
+
+    def _grow(self, pool: WorkerPool, best: _Window | None) -> _Measuring:
+        """Doubles the workers for as long as the consumer waits, and more of them help."""
+        while True:
+            while best is None or best.is_negligible:
+                best = yield from self._time_workers()
+            count = pool.workers
+            pool.resize(max(count, min(2 * count, best.useful_workers)))
+            while not pool.ready(wait=False):
+                yield
+            if pool.workers == count:
+                return
+            self._use(pool)
+            # The new workers must bring at least a quarter of the gain that they could.
+            enough = best.cost * (1 - (1 - count / pool.workers) / 4)
+            best = yield from self._time_trial(enough)
+            if best.cost >= enough:
+                pool.resize(count)
+                return self._use(pool)
 
     def _time_inline(self, patience: float) -> _Measuring:
         window = _Window()
         while window.waited < patience:
-            timing = yield
-            window.add(timing)
+            window.add((yield))
             # An epoch that is long, or of unknown length, is reason enough to start sooner.
-            if (
-                self._kind == "process"
-                and window.waited > patience / 5
-                and (window.cost * (timing.batches_per_epoch() or math.inf) > 8 * patience)
-            ):
+            is_long = window.cost * window.items_ahead > 8 * patience
+            if self._kind == "process" and window.waited > patience / 5 and is_long:
                 break
         return window
 
-    def _time_workers(self, workers: Executor) -> _Measuring:
-        in_flight = 2 * workers.workers + 1
-        for _ in range(3 * in_flight):  # until the ring is full and its buffers are warm
-            yield
-        window = _Window()
-        while window.tasks < 4 * in_flight or window.elapsed < max(_PATIENCE[self._kind], 0.1):
-            window.add((yield))
-        return window.cost
+    def _time_trial(self, enough: float) -> _Measuring:
+        """A loss is timed again, as large buffers may still have been faulting their pages in."""
+        trial = yield from self._time_workers()
+        return trial if trial.cost < enough else (yield from self._time_workers())
 
-    def _verify(self, workers: Executor, task: Any) -> _Measuring:
+    def _time_workers(self) -> _Measuring:
+        """The first window only fills the queue and warms its buffers. Slow tasks get fewer."""
+        in_flight, least_seconds = 2 * self.workers + 1, max(_PATIENCE[self._kind], 0.1)
+        for fewest, most, seconds in (1, 3, 0.0), (2, 4, least_seconds):
+            window = _Window()
+            while (
+                window.tasks < (fewest if window.elapsed > 1 else most) * in_flight
+                or window.elapsed < seconds
+            ):
+                window.add((yield))
+        return window
+
+    def _verify(self, pool: Executor, task: Task) -> _Measuring:
         """A fresh process lacks what the program set up at run time, which may change the data."""
-        pending = [workers.submit(task), workers.submit(task)]
+        pending = [pool.submit(task), pool.submit(task)]
         while not all(each.done() for each in pending):
             yield
         theirs, others = (each.result() for each in pending)
-        ours = self._inline.submit(task).result()
+        ours = self.current.submit(task).result()
         if theirs.error and not ours.error:
             raise RuntimeError(f"a batch failed in a worker process only: {theirs.error!r}")
         # Workers that differ from each other draw fresh randomness, of which nothing is promised.
-        if self._agree(ours, theirs) or not self._agree(theirs, others):
+        if same(ours.results, theirs.results) or not same(theirs.results, others.results):
             return
-        if self._agree(ours, self._inline.submit(task).result()):
+        if same(ours.results, self.current.submit(task).result().results):
             raise RuntimeError(
                 "a worker process made another batch from the same rows. The dataset depends on "
                 "something set at run time, such as a module's variable; set it in worker_init"
@@ -261,6 +320,3 @@ class Tuner:
             "the dataset keeps state, such as a random generator, that every worker would repeat. "
             "Draw from random_map's rng or the global generators, or reseed it in worker_init"
         )
-
-    def _agree(self, one: Outcome, other: Outcome) -> bool:
-        return self._same(one.batches, other.batches)

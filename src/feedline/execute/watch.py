@@ -15,15 +15,17 @@ STALL_SECONDS = 60.0
 _FRAMES = 12
 TASK, BATCH, SAMPLE = range(3)
 IDLE = -1
+WAITS_FOR_WORKERS = -(2**62)
+"""As a marker's sample: the thread waits for other workers, and they are watched instead."""
 
 
 class Marker(NamedTuple):
-    """What a worker is at. It writes these numbers where they can be read even after its death."""
+    """What a worker is running. It writes these where they can be read even after its death."""
 
     task: int = IDLE
     batch: int = 0
     sample: int = IDLE
-    """Below IDLE, it counts steps of long work that is no hang."""
+    """Values below IDLE are no sample's id. A change among them counts as progress."""
 
     @property
     def at_sample(self) -> str:
@@ -35,7 +37,7 @@ def blank_marker() -> memoryview:
 
 
 class Watch:
-    """One wait. A timeout counts from when the worker began its batch, not its task."""
+    """Times one wait. A timeout counts from when the worker began its batch, not its task."""
 
     def __init__(self, timeout: float | None, who: str) -> None:
         self._timeout, self._who = timeout, who
@@ -46,7 +48,7 @@ class Watch:
 
     def check(self, marker: Marker, stack: Callable[[], str]) -> TimeoutError | None:
         now, place = time.monotonic(), (*marker[:SAMPLE], min(marker.sample, IDLE))
-        if self._seen not in (None, place):
+        if self._seen not in (None, place) or marker.sample == WAITS_FOR_WORKERS:
             self._since, self._has_warned = now, False
         self._seen, stuck = place, now - self._since
         if self._timeout and stuck > self._timeout:

@@ -7,7 +7,9 @@ import numpy as np
 
 from feedline.batch.columns import Columns, copied, interleave
 from feedline.common.tensors import Ids
-from feedline.datasets.base import Source
+from feedline.datasets.node import Leaf
+from feedline.datasets.source import Source
+from feedline.execute.options import Cost
 from feedline.formats.reader import Reader
 from feedline.formats.table import Table, first_fault, numbered, pick
 from feedline.formats.window import Window, plan_blocks
@@ -18,19 +20,27 @@ from feedline.plan.task import Rows
 _SWEEP_ROWS = 256
 
 
-class Files(Source):
+class Files(Source, Leaf):
+    """The rows of the files that `fl.read` found."""
+
     def __init__(self, format: str, reader: Reader, window: int | None) -> None:
-        super().__init__(len(reader))
-        self.format, self.reader, self.classes = format, reader, reader.classes
-        self.decodes = reader.seekable
-        self._blocks: Blocks | None = None
+        self.format, self.reader = format, reader
         self._window: Window | None = None
+        blocks = None
         if not (reader.seekable or reader.tables):
             self._firsts, open_blocks = plan_blocks(reader, window)
             if open_blocks < len(self._firsts) - 1:
-                self._blocks = Blocks(self._firsts, open_blocks)
-            # Tasks in flight may lie on both sides of a change of all the open blocks.
+                blocks = Blocks(self._firsts, open_blocks)
+            # Tasks in flight may need both the open blocks and those that replace them.
             self._window = Window(reader, self._firsts, 2 * open_blocks + 1)
+        cost = Cost.WAITING if reader.files and reader.files[0].remote else Cost.CPU
+        super().__init__(
+            len(reader),
+            cost=Cost.COPYING if reader.tables else cost,
+            decodes=reader.seekable,
+            blocks=blocks,
+            classes=frozenset([] if reader.classes is None else [tuple(reader.classes)]),
+        )
 
     def take(self, rows: Rows) -> Columns:
         ids = rows.ids
@@ -63,7 +73,7 @@ class Files(Source):
         return pick([table.columns for table in tables], which, rows)
 
     def sweep(self, most: int | None = None) -> Iterator[tuple[Ids, Table]]:
-        """All rows that take any reading, sound or not; or `most` runs of them, evenly spread."""
+        """Reads all rows, bad ones too, or `most` runs evenly spread. Mapped arrays give none."""
         if self.reader.tables:
             return
         cuts = self._firsts if self._window else [*range(0, len(self), _SWEEP_ROWS), len(self)]
@@ -71,9 +81,6 @@ class Files(Source):
         for first, stop in itertools.islice(itertools.pairwise(cuts), 0, None, step):
             ids = np.arange(first, stop, dtype=np.int64)
             yield ids, self.reader.read(ids)
-
-    def blocks(self) -> Blocks | None:
-        return self._blocks
 
     def locate(self, row: Rows) -> str:
         return self.reader.locate(int(row.ids[0]))

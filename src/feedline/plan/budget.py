@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from feedline.plan.batching import Batching
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import choose_order
 from feedline.plan.randomness import derive, digest
-from feedline.plan.task import SPARES, Cursor, Rows, Task, runs_of
+from feedline.plan.task import SPARES, Cursor, Rows, StepTask, runs_of
 
 # Rows within 1/24 of each other's length count as equal, so that batches differ between epochs.
 _BUCKET_PARTS = 24
@@ -49,7 +48,7 @@ class Budget:
 class BudgetPlan(IndexedPlan):
     """Plans whole batches as if each were a row, and then puts their rows in.
 
-    The rows are sorted into buckets by length, and that line is cut into batches once. Each epoch
+    The rows are sorted into buckets by length, and then cut into batches once. Each epoch
     shuffles the rows within every bucket, and the order of the batches.
     """
 
@@ -61,7 +60,6 @@ class BudgetPlan(IndexedPlan):
         structure: str,
         seed: int,
         shuffle: bool,
-        remake: Callable[[], "BudgetPlan"],
     ) -> None:
         if len(lengths) and lengths[longest := int(lengths.argmax())] > budget._limit:
             raise ValueError(
@@ -70,17 +68,14 @@ class BudgetPlan(IndexedPlan):
             )
         self._sorted = np.argsort(lengths, kind="stable")
         self._buckets, self._firsts = _cut(np.maximum(lengths[self._sorted], 1), budget)
-        self._shortest, self._remake = Rows.by_hand(self._sorted[:SPARES]), remake
+        self._shortest = Rows.by_hand(self._sorted[:SPARES])
         self._shuffle, self._recent = shuffle, dict[int, Ids]()
         structure += f" in batches {digest(lengths)} {digest(self._firsts)}"
         count = len(self._firsts) - 1
-        super().__init__(
-            lambda: choose_order(count, None, seed, shuffle, None), batching, structure
-        )
-        self.rows = len(lengths)
+        super().__init__(choose_order(count, seed, shuffle), batching, structure)
 
-    def next(self, cursor: Cursor, batches: int, executor: object, wait: bool) -> Task:
-        task = super().next(cursor, batches, executor, wait)
+    def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask:
+        task = super().next(cursor, batches, wait)
         starts = self._firsts[task.rows.ids]
         sizes = self._firsts[task.rows.ids + 1] - starts
         if self.last == "keep":
@@ -89,24 +84,21 @@ class BudgetPlan(IndexedPlan):
         positions = np.arange(cuts[-1]) + (starts - cuts[:-1]).repeat(sizes)
         epochs, ids = task.rows.epochs.repeat(sizes), np.empty_like(positions)
         for epoch, run in runs_of(epochs):
-            ids[run] = self._line(epoch).take(positions[run])
+            ids[run] = self._sorted_ids(epoch).take(positions[run])
         rows = Rows(ids, epochs, positions, self.order.seed)
         task.spares = self._shortest
         return dataclasses.replace(task, rows=rows, cuts=cuts.tolist(), real=int(cuts[task.real]))
 
-    def renewed(self) -> "BudgetPlan":
-        return self._remake()
-
-    def _line(self, epoch: int) -> Ids:
+    def _sorted_ids(self, epoch: int) -> Ids:
         if not self._shuffle:
             return self._sorted
         if epoch not in self._recent:
-            line, key = np.empty_like(self._sorted), derive(self.order.seed, "budget", epoch)
+            ids, key = np.empty_like(self._sorted), derive(self.order.seed, "budget", epoch)
             for start, stop in itertools.pairwise(self._buckets):
                 places = np.arange(stop - start, dtype=np.int64)
                 order = _native.permute(derive(key, "bucket", start), stop - start, places)
-                line[start:stop] = self._sorted[start:stop].take(order)
-            self._recent = {**dict(list(self._recent.items())[-1:]), epoch: line}
+                ids[start:stop] = self._sorted[start:stop].take(order)
+            self._recent = {**dict(list(self._recent.items())[-1:]), epoch: ids}
         return self._recent[epoch]
 
 

@@ -1,6 +1,5 @@
 """Cuts the global order of indexable data into steps, and gives one rank its share."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,31 +8,22 @@ from feedline.common.tensors import Ids
 from feedline.plan import state
 from feedline.plan.batching import Batching, EmptyEpoch
 from feedline.plan.order import Order
-from feedline.plan.task import Cursor, Rows, Task, joined
+from feedline.plan.task import Cursor, Rows, StepTask, joined
 
 
 class IndexedPlan:
     """A step takes `batch_size * world_size` positions, and rank r every world_size-th from r."""
 
-    def __init__(self, make_order: Callable[[], Order], batching: Batching, structure: str) -> None:
-        self._make_order, self._batching, self._structure = (
-            make_order,
-            batching,
-            state.abridge(structure),
-        )
-        self.order = order = make_order()
+    def __init__(self, order: Order, batching: Batching, structure: str) -> None:
+        self.order, self._batching, self._structure = order, batching, state.abridge(structure)
         self.batch_size, self.last, self.rank, self.world_size = batching
-        self.stride = self.batch_size * self.world_size
-        self.first = Cursor()
-        self.rows: int | None = order.rows
-        self.can_drift = self.world_size > 1 and order.name != "sequential"
-        self.read_seconds = 0.0
+        self.stride, self.first = batching.stride, Cursor()
         if order.rows == 0:
             raise EmptyEpoch("the dataset is empty, so there is no batch to load")
         if order.name != "function":
             self._size(0)
 
-    def next(self, cursor: Cursor, batches: int, executor: object, wait: bool) -> Task:
+    def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask:
         epoch, position, step, _ = cursor
         left = self._steps_left(cursor)
         count = min(batches, left)
@@ -50,7 +40,7 @@ class IndexedPlan:
                 positions = self._filled(positions, stop - self.stride, size, count)
             rows = self._rows(epoch, positions)
         cuts = [*range(0, count * self.batch_size, self.batch_size), len(rows.ids)]
-        return Task(cursor, end, self.stride, rows, cuts, real)
+        return StepTask(cursor, end, self.stride, rows, cuts, real)
 
     def length(self, cursor: Cursor) -> int:
         return cursor.step + self._steps_left(cursor)
@@ -88,14 +78,8 @@ class IndexedPlan:
         # Under another batch size or policy, the epoch may have no batch left.
         return cursor if self._steps_left(cursor) else Cursor(cursor.epoch + 1)
 
-    def probes(self, task: Task) -> list[Any]:
-        return [task.part(0, 1)]
-
-    def delivered(self, cursor: Cursor) -> None:
+    def release(self, cursor: Cursor) -> None:
         pass
-
-    def renewed(self) -> "IndexedPlan":
-        return IndexedPlan(self._make_order, self._batching, self._structure)
 
     def close(self) -> None:
         pass
@@ -118,7 +102,10 @@ class IndexedPlan:
     def _rows(self, epoch: int, positions: Ids) -> Rows:
         epochs = np.empty(len(positions), np.int64)
         epochs.fill(epoch)
-        return Rows(self.order.ids(epoch, positions), epochs, positions, self.order.seed)
+        order = self.order
+        return Rows(
+            order.ids(epoch, positions), epochs, positions, order.seed, None, order.is_within
+        )
 
     def _filled(self, positions: Ids, last_start: int, size: int, count: int) -> Ids:
         have = len(positions) - (count - 1) * self.batch_size

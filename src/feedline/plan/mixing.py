@@ -22,8 +22,9 @@ def checked_weights(names: Sequence[str], weights: Any) -> list[Fraction]:
         raise TypeError(
             f"weights must be a dict by name, as the datasets are, not {checks.brief(weights)}"
         )
+    known = set(names)
     for name in weights:
-        if name not in names:
+        if name not in known:
             raise ValueError(f"there is a weight for {name!r}, but the datasets are {list(names)}")
     exact = []
     for name in names:
@@ -39,16 +40,16 @@ def checked_weights(names: Sequence[str], weights: Any) -> list[Fraction]:
 
 
 class Schedule:
-    """Each quota is the source's share of the epoch, rounded.
+    """Says which source each position belongs to. A quota is a source's share, rounded.
 
-    Whether it is rounded up or down turns from epoch to epoch, so that over time even a share of
-    less than one row is met.
+    It is rounded up in some epochs and down in others, so that over time even a share of less
+    than one row is met.
     """
 
     def __init__(self, weights: Sequence[Fraction], size: int) -> None:
-        self.size = size
+        self.size, total = size, sum(weights)
         edges = itertools.accumulate(weights, initial=Fraction(0))
-        self._edges = tuple(math.floor(edge / sum(weights) * size * _ONE) for edge in edges)
+        self._edges = tuple(math.floor(edge / total * size * _ONE) for edge in edges)
 
     def before(self, epoch: int) -> tuple[int, ...]:
         """How many rows each source has given in earlier epochs."""

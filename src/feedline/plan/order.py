@@ -7,9 +7,10 @@ import numpy as np
 
 from feedline import _native
 from feedline.common import checks
+from feedline.common.generators import BorrowedGenerators
 from feedline.common.tensors import Ids
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
-from feedline.plan.randomness import BorrowedGenerators, derive, digest, generator
+from feedline.plan.randomness import derive, digest, generator
 
 
 class Weighted:
@@ -40,6 +41,8 @@ class Order:
     """The rows as they stand, and the base of the other orders."""
 
     name = "sequential"
+    is_within = False
+    """Whether the data is to shuffle itself."""
 
     def __init__(self, rows: int, seed: int) -> None:
         self.rows = rows
@@ -55,11 +58,13 @@ class Order:
         return positions
 
     def checksum(self, epoch: int) -> str | None:
-        """Of the epoch's ids, where the name, seed and length do not fix them."""
+        """A hash of the epoch's ids, where the name, seed and length do not fix them."""
         return None
 
 
 class _Shuffled(Order):
+    """A permutation for each epoch."""
+
     name = "shuffled"
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
@@ -67,15 +72,14 @@ class _Shuffled(Order):
 
 
 class _ShuffledWithin(Order):
-    """For data that shuffles itself."""
+    """The rows as they stand, of data that shuffles itself."""
 
-    name = "shuffled within"
-
-
-SHUFFLED_WITHIN = object()
+    name, is_within = "shuffled within", True
 
 
 class _ShuffledBlocks(Order):
+    """A permutation that keeps few blocks open at a time."""
+
     def __init__(self, rows: int, seed: int, blocks: Blocks) -> None:
         super().__init__(rows, seed)
         self.name, self._blocks = f"shuffled by {blocks.name}", blocks
@@ -89,7 +93,9 @@ class _ShuffledBlocks(Order):
         return recent[1].ids(positions)
 
 
-class _Drawn(Order):
+class _WeightedDraws(Order):
+    """The order of `Weighted`."""
+
     def __init__(self, rows: int, seed: int, weighted: Weighted) -> None:
         super().__init__(rows, seed)
         self._bounds, self._size = weighted._bounds, weighted._size
@@ -110,6 +116,8 @@ class _Drawn(Order):
 
 
 class _Computed(Order):
+    """The ids that a function of the user's returns."""
+
     name = "function"
 
     def __init__(self, rows: int, seed: int, function: Callable[..., Any]) -> None:
@@ -159,10 +167,17 @@ class _Computed(Order):
         return ids.astype(np.int64, copy=False)
 
 
-def choose_order(rows: int, blocks: Blocks | None, seed: int, shuffle: bool, order: Any) -> Order:
-    if order is SHUFFLED_WITHIN:
-        return _ShuffledWithin(rows, seed)
+def choose_order(
+    rows: int,
+    seed: int,
+    shuffle: bool,
+    order: Any = None,
+    blocks: Blocks | None = None,
+    shuffles_itself: bool = False,
+) -> Order:
     if order is None:
+        if shuffle and shuffles_itself:
+            return _ShuffledWithin(rows, seed)
         if shuffle and blocks:
             return _ShuffledBlocks(rows, seed, blocks)
         return _Shuffled(rows, seed) if shuffle else Order(rows, seed)
@@ -171,7 +186,7 @@ def choose_order(rows: int, blocks: Blocks | None, seed: int, shuffle: bool, ord
     if blocks:
         checks.warn(f"order= may ask for rows from anywhere. {SCATTERED_READS}")
     if isinstance(order, Weighted):
-        return _Drawn(rows, seed, order)
+        return _WeightedDraws(rows, seed, order)
     if hasattr(order, "weights") and hasattr(order, "num_samples"):
         raise TypeError("order takes no sampler. Pass fl.Weighted(sampler.weights, len(sampler))")
     if not callable(order):

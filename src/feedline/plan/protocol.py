@@ -1,36 +1,30 @@
-"""What the pipeline and the passes need of a plan, for indexable data and streams alike."""
+"""What the engine needs of a plan, and what a `Loader` needs beyond that."""
 
 from typing import Any, Protocol
 
-from feedline.plan.task import Cursor, Task
-
-
-class Exhausted(Exception):
-    """Raised by a plan that learns only by asking that it has no further step."""
+from feedline.plan.task import Cursor, StepTask
 
 
 class Plan(Protocol):
-    first: Cursor
-    rows: int | None
-    """The length of the dataset when the plan was made; None for a stream."""
-    can_drift: bool
-    """Whether ranks that disagree on the epoch would overlap."""
+    """Turns a position into the rows of the steps that follow it."""
 
-    @property
-    def read_seconds(self) -> float:
-        """All the time spent waiting for a stream's records, which no executor could save."""
-
-    def next(self, cursor: Cursor, batches: int, executor: Any, wait: bool) -> Task | None:
+    def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask | None:
         """Up to `batches` steps from the cursor on, ending with the epoch at the latest.
 
-        None if not even one is to be had without waiting, and `wait` is false.
+        None if there is no further step, or none without waiting and `wait` is false.
         """
 
-    def delivered(self, cursor: Cursor) -> None:
-        """Says that nothing before the cursor will be planned again, short of a jump."""
+    def release(self, cursor: Cursor) -> None:
+        """Says that all before the cursor is delivered, so that the plan may forget it."""
 
     def length(self, cursor: Cursor) -> int | None:
         """The steps of the cursor's epoch, taken and to come, if that is known."""
+
+
+class EpochPlan(Plan, Protocol):
+    """A plan of endless epochs, with positions that can be saved and jumped to."""
+
+    first: Cursor
 
     def fraction(self, cursor: Cursor) -> float:
         """How much of its epoch lies before the cursor."""
@@ -45,11 +39,5 @@ class Plan(Protocol):
 
     def load(self, saved: Any) -> Cursor:
         """The state's cursor, once it is certain that the same batches follow it here."""
-
-    def probes(self, task: Task) -> list[Any]:
-        """Small tasks that between them run all of the user's code."""
-
-    def renewed(self) -> "Plan":
-        """A plan that has forgotten what it learnt of the dataset and the order."""
 
     def close(self) -> None: ...

@@ -63,27 +63,27 @@ def load(state: Any, identity: Identity) -> Cursor:
     return cursor
 
 
-def save_place(place: RowPosition) -> dict[str, Any]:
+def save_stream(position: RowPosition) -> dict[str, Any]:
     return {
-        "cycle": place.mark.cycle,
-        "index": place.mark.index,
-        "skip": place.skip,
-        "epoch_size": place.epoch_size,
-        **copy.deepcopy(place.mark.spot._asdict()),
+        "cycle": position.record.cycle,
+        "index": position.record.index,
+        "skip": position.skip,
+        "epoch_size": position.epoch_size,
+        **copy.deepcopy(position.record.read._asdict()),
     }
 
 
-def load_place(saved: Any) -> RowPosition:
+def load_stream(saved: Any) -> RowPosition:
     cycle, index, skip, records, part, offset = (
         count(saved, key) for key in ("cycle", "index", "skip", "records", "part", "offset")
     )
     if not offset <= records <= index:
         raise ValueError(f"the state is damaged: {offset=}, {records=} and {index=} disagree")
-    spot = ReadPosition(
+    read = ReadPosition(
         records, part, offset, entry(saved, "first"), copy.deepcopy(entry(saved, "own"))
     )
     size = None if entry(saved, "epoch_size") is None else count(saved, "epoch_size")
-    return RowPosition(RecordPosition(cycle, index, spot), skip, size)
+    return RowPosition(RecordPosition(cycle, index, read), skip, size)
 
 
 def require_within(cursor: Cursor, size: int) -> None:

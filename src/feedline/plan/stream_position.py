@@ -1,14 +1,18 @@
-"""Positions in a stream, from which it can be read again. They are part of the saved state."""
+"""Positions in a stream, from which it can be read again. They are part of the saved state.
+
+Records are read, then shuffled in windows, then filtered into rows. Each stage has a position,
+which holds the position in the stage before.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 
 class ReadPosition(NamedTuple):
-    """A point in one cycle's records, in the order they are read."""
+    """A point in one cycle's records, in the order they are read. A cycle is one pass."""
 
     records: int = 0
-    """How many lie before it."""
+    """How many records lie before it."""
     part: int = 0
     """How many parts lie wholly before it."""
     offset: int = 0
@@ -19,14 +23,14 @@ class ReadPosition(NamedTuple):
     """The iterator's own state there, if it has one."""
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True, order=True)
 class RecordPosition:
-    """A point in the stream as it comes out of the shuffle window."""
+    """A point in the records as they come out of the shuffle window."""
 
     cycle: int
     """How often the stream has started again."""
     index: int = 0
-    spot: ReadPosition = dataclasses.field(default=ReadPosition(), compare=False)
+    read: ReadPosition = dataclasses.field(default=ReadPosition(), compare=False)
     """The same point or, when shuffling, the start of the window that holds it."""
 
     def __reduce__(self) -> Any:
@@ -37,7 +41,7 @@ class RecordPosition:
 class RowPosition(NamedTuple):
     """A point in the rows that are left after `filter` and `flat_map`."""
 
-    mark: RecordPosition
+    record: RecordPosition
     skip: int
-    """The rows made from the mark on that lie before it."""
+    """How many of the rows made from `record` on lie before it."""
     epoch_size: int | None

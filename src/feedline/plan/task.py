@@ -2,13 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.common import checks
 from feedline.common.tensors import Ids
+from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.plan.stream_position import RowPosition
 
 SPARES = 8
@@ -19,37 +21,41 @@ class Cursor(NamedTuple):
 
     epoch: int = 0
     position: int = 0
-    """Rows of the epoch's global order that lie before it."""
+    """How many rows of the epoch's global order lie before it."""
     step: int = 0
-    """Batches that began in this epoch before it."""
-    place: RowPosition | None = None
-    """Where a stream stands."""
+    """How many batches began in this epoch before it."""
+    stream: RowPosition | None = None
 
 
 class Rows(NamedTuple):
-    """The rows asked of a source, with all that their randomness may depend on."""
+    """The rows asked of a node, with all that their randomness may depend on."""
 
     ids: Ids
     epochs: Ids
     positions: Ids
     seed: int
     records: list[Any] | None = None
-    """A stream's rows travel with the task, since they cannot be read by id."""
+    """A stream's records travel with the task, since they cannot be read by id."""
+    shuffled: bool = False
+    """Tells data that shuffles itself to do so."""
 
     @classmethod
-    def by_hand(cls, ids: Ids) -> "Rows":
-        """The rows as an unshuffled first epoch with seed 0 would ask for them."""
-        return cls(ids, np.zeros(len(ids), np.int64), ids, 0)
+    def by_hand(cls, ids: Ids, epoch: int = 0) -> "Rows":
+        """The rows as an unshuffled epoch with seed 0 would ask for them."""
+        return cls(ids, np.full(len(ids), epoch, np.int64), ids, 0)
 
     def pick(self, which: slice | Ids) -> "Rows":
-        ids, epochs, positions, seed, records = self
+        ids, epochs, positions, seed, records, shuffled = self
         if records is not None:
             assert isinstance(which, slice)
             records = records[which]
-        return Rows(ids[which], epochs[which], positions[which], seed, records)
+        return Rows(ids[which], epochs[which], positions[which], seed, records, shuffled)
 
     def at(self, ids: Ids) -> "Rows":
-        return Rows(ids, self.epochs, self.positions, self.seed)
+        return Rows(ids, self.epochs, self.positions, self.seed, None, self.shuffled)
+
+    def singly(self) -> Iterator["Rows"]:
+        return (self.pick(slice(index, index + 1)) for index in range(len(self.ids)))
 
 
 def joined(parts: Sequence[Rows]) -> Rows:
@@ -57,7 +63,7 @@ def joined(parts: Sequence[Rows]) -> Rows:
     records = (
         None if parts[0].records is None else [r for part in parts for r in part.records or ()]
     )
-    return Rows(ids, epochs, positions, parts[0].seed, records)
+    return Rows(ids, epochs, positions, parts[0].seed, records, parts[0].shuffled)
 
 
 def runs_of(values: Ids) -> list[tuple[int, slice]]:
@@ -67,12 +73,6 @@ def runs_of(values: Ids) -> list[tuple[int, slice]]:
         return [(int(values[0]), slice(None))] if len(values) else []
     cuts = [0, *(change + 1 for change in changes), len(values)]
     return [(int(values[a]), slice(a, b)) for a, b in itertools.pairwise(cuts)]
-
-
-class RawBlocks(NamedTuple):
-    """The other kind of task: a stream's records, to pass through `filter` and `flat_map`."""
-
-    blocks: list[Rows]
 
 
 class Skipped(NamedTuple):
@@ -102,7 +102,7 @@ class Info(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class Task:
+class StepTask:
     """One rank's share of some steps. Only its last batch can end an epoch or hold filler."""
 
     start: Cursor
@@ -117,9 +117,14 @@ class Task:
     cursors: list[Cursor] | None = None
     """The cursor before each batch, where arithmetic cannot give it."""
     spares: Rows | None = None
-    """Rows to stand in for a batch that has no good one, where its neighbours will not do."""
+    """Filler for a batch whose rows are all bad, where the next ids cannot serve as that."""
     skipped: dict[int, dict[int, Skipped]] = dataclasses.field(default_factory=dict)
-    """By batch and row. Records that a stream's filter lost have negative rows."""
+    """By batch and row. Records that failed in a stream's filter have negative rows."""
+    worker: int | None = None
+
+    def run(self, context: WorkerContext) -> Outcome:
+        outcome: Outcome = context.job.run(self, context)
+        return outcome
 
     def __len__(self) -> int:
         return len(self.cuts) - 1
@@ -133,6 +138,8 @@ class Task:
         return Cursor(epoch, position + done * self.stride, step + done)
 
     def batch_rows(self, index: int) -> Rows:
+        if len(self.cuts) == 2:
+            return self.rows
         return self.rows.pick(slice(self.cuts[index], self.cuts[index + 1]))
 
     def valid(self, index: int) -> NDArray[np.bool_]:
@@ -141,20 +148,24 @@ class Task:
             valid[[row for row in self.skipped[index] if row >= 0]] = False
         return valid
 
-    def part(self, first: int, last: int) -> "Task":
+    def part(self, first: int, last: int) -> Self:
         """The task of the batches from `first` up to `last`."""
         base, top = self.cuts[first], self.cuts[last]
-        return Task(
-            self.cursor(first),
-            self.cursor(last),
-            self.stride,
-            self.rows.pick(slice(base, top)),
-            [cut - base for cut in self.cuts[first : last + 1]],
-            min(self.real, top) - base,
-            self.cursors and self.cursors[first:last],
-            self.spares,
-            {n - first: rows for n, rows in self.skipped.items() if first <= n < last},
+        return dataclasses.replace(
+            self,
+            start=self.cursor(first),
+            end=self.cursor(last),
+            rows=self.rows.pick(slice(base, top)),
+            cuts=[cut - base for cut in self.cuts[first : last + 1]],
+            real=min(self.real, top) - base,
+            cursors=self.cursors and self.cursors[first:last],
+            skipped={n - first: rows for n, rows in self.skipped.items() if first <= n < last},
         )
+
+    def where(self, index: int) -> str:
+        """Names a batch in an error's note."""
+        cursor, ids = self.cursor(index), checks.brief(self.batch_rows(index).ids.tolist())
+        return f"in epoch {cursor.epoch}, step {cursor.step}, of ids {ids}"
 
     def info(self, index: int, fraction: float) -> Info:
         """`fraction` is how much of its epoch lies before the cursor after this batch."""

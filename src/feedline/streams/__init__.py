@@ -1,1 +1,1 @@
-"""Runs a stream: reads ahead, sifts in the workers, and cuts the rows into steps."""
+"""Data that is read in order: one file for each kind of node, and the stages that read it."""

@@ -1,98 +1,125 @@
-"""The rows of a stream that are read but not yet in a step."""
+"""The rows of a stream that are read, but not yet in a step."""
 
 import collections
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from feedline.common import checks
 from feedline.common.tensors import Ids
-from feedline.execute.protocol import Executor
 from feedline.plan.batching import EmptyEpoch
 from feedline.plan.stream_position import RecordPosition, RowPosition
 from feedline.plan.task import Skipped
-from feedline.streams.filter_stage import Run, Sifter
+from feedline.streams.filter_stage import BlockRows, FilterStage
+from feedline.streams.reading import Reading
 
-_NO_KEYS: Ids = np.empty((3, 0), np.int64)
 
+class RowBuffer:
+    """It also knows the position of its first row, and where cycles end."""
 
-class Backlog:
-    """Also knows the place of its first row, and where cycles end."""
+    def __init__(self, stage: FilterStage, reading: Reading) -> None:
+        self._stage, self._reading = stage, reading
+        self._reset(RowPosition(RecordPosition(0), 0, None))
 
-    def __init__(self, sifter: Sifter) -> None:
-        self._sifter = sifter
-        self.records: list[Any] = []
-        self.keys = _NO_KEYS
-        """Three lines: each row's id, cycle and position."""
-        self._runs: collections.deque[Run] = collections.deque()
-        self._mark = RecordPosition(0)
-        self._skip = 0
-        """The rows from the mark on that are gone. After a seek, some may not be read yet."""
-        self._unskipped = 0
-        self._cycle_had_rows = True
+    def _reset(self, position: RowPosition) -> None:
+        self._records: list[Any] = []
+        self._keys: Ids = np.empty((3, 0), np.int64)
+        """Each row's id, cycle and position, with room for more."""
+        self._first = 0
+        """The rows before this index are gone. They are cleared out only now and then."""
+        self._blocks: collections.deque[BlockRows] = collections.deque()
+        self._record, self._skip, _ = position
+        self._unskipped = position.skip
+        """After a seek, how many of the rows to skip have yet to be read."""
+        self._dropped = 0
+        self._cycle_ends: collections.deque[int] = collections.deque()
+        """As counts of rows since the seek."""
+        self._cycle_had_rows = position.record.index > 0
         self.error: BaseException | None = None
         """What follows the last row."""
 
-    def seek(self, place: RowPosition) -> None:
-        self._sifter.seek(place.mark)
-        self.records, self.keys = [], _NO_KEYS
-        self._runs.clear()
-        self._mark, self._skip, self._unskipped = place.mark, place.skip, place.skip
-        self._cycle_had_rows, self.error = place.mark.index > 0, None
+    def seek(self, position: RowPosition) -> None:
+        self._stage.seek(position.record)
+        self._reset(position)
+
+    def __len__(self) -> int:
+        return len(self._records) - self._first
+
+    def pick(self, start: int, stop: int, step: int = 1) -> tuple[list[Any], Ids]:
+        """Some rows' records, and a view of their keys."""
+        rows = slice(self._first + start, min(self._first + stop, len(self._records)), step)
+        return self._records[rows], self._keys[:, rows]
 
     def rows_in_cycle(self) -> int | None:
         """How many rows are left of the first row's cycle, if its end has been seen."""
-        return next(self._cycle_ends(), None)
+        return self._cycle_ends[0] - self._dropped if self._cycle_ends else None
 
     def ends_at(self, count: int) -> bool:
         """Whether a cycle is known to end after that many rows."""
-        return count in self._cycle_ends()
+        return self._dropped + count in self._cycle_ends
 
-    def _cycle_ends(self) -> Iterator[int]:
-        rows = -self._skip
-        for run in self._runs:
-            rows += len(run.rows.ids)
-            if run.block.ends_cycle and run.error is None:
-                yield rows
-
-    def pull(self, executor: Executor, wait: bool, may_begin_cycle: bool) -> bool:
+    def pull(self, wait: bool, may_begin_cycle: bool) -> bool:
         """Adds one block's rows. False if there is none yet, or an error stands in the way."""
-        run = None if self.error else self._sifter.next(executor, wait, may_begin_cycle)
-        if run is None:
+        made = None if self.error else self._stage.next(wait, may_begin_cycle)
+        if made is None:
             return False
-        self._runs.append(run)
-        rows, first = run.rows, min(self._unskipped, len(run.rows.ids))
+        rows, first = made.rows, min(self._unskipped, len(made.rows.ids))
         self._unskipped -= first
-        self.records += (rows.records or [])[first:]
-        self.keys = np.concatenate([self.keys, np.array(rows[:3])[:, first:]], axis=1)
-        self._cycle_had_rows = self._cycle_had_rows or bool(rows.records)
-        self.error = run.error
-        if run.block.ends_cycle and self.error is None:
+        if rows.records:
+            self._append(rows.records[first:], [keys[first:] for keys in rows[:3]])
+            self._cycle_had_rows = True
+        self.error = made.error
+        if made.block.ends_cycle and self.error is None:
             if not self._cycle_had_rows:
-                self.error = EmptyEpoch(
-                    f"the stream gave no rows on pass {run.block.mark.cycle}. If it is an iterator "
-                    "that was already spent, pass fl.stream a function that makes a fresh one"
-                )
-                self._runs[-1] = run._replace(error=self.error)
+                self.error = self._empty_cycle(made.block.start.cycle)
             elif self._unskipped:
                 self.error = RuntimeError("the stream now ends before the saved position")
-                self._runs[-1] = run._replace(error=self.error)
+            else:
+                self._cycle_ends.append(self._dropped + len(self))
             self._cycle_had_rows = False
+        self._blocks.append(made._replace(error=self.error) if self.error else made)
         return True
+
+    def _append(self, records: list[Any], keys: list[Ids]) -> None:
+        if len(self._records) + len(records) > self._keys.shape[1]:
+            kept = self._keys[:, self._first : len(self._records)]
+            self._keys = np.empty((3, 2 * (len(self) + len(records))), np.int64)
+            self._keys[:, : len(self)] = kept
+            self._records, self._first = self._records[self._first :], 0
+        self._keys[:, len(self._records) : len(self._records) + len(records)] = keys
+        self._records += records
+
+    def _empty_cycle(self, cycle: int) -> EmptyEpoch:
+        reading = self._reading
+        if reading.world_size == 1:
+            return EmptyEpoch(
+                f"the stream gave no rows on pass {cycle}. If it is an iterator that was already "
+                "spent, pass fl.stream a function that makes a fresh one"
+            )
+        parts = next((p for n in reading.producer.walk() if (p := getattr(n, "parts", ()))), ())
+        own = checks.brief(list(parts[reading.rank :: reading.world_size]))
+        return EmptyEpoch(
+            f"rank {reading.rank} of {reading.world_size} got no rows on pass {cycle} from its "
+            f"parts {own}, so the other ranks would wait for it. Order the parts so that each "
+            "rank gets some rows, or leave out epoch_size, and every rank reads them all"
+        )
 
     def drop(
         self, count: int, times: int, epoch_size: int | None
     ) -> list[tuple[RowPosition, list[Skipped]]]:
-        """Removes `count` rows several times. Gives the place after each, and the records lost."""
-        del self.records[: count * times]
-        self.keys = self.keys[:, count * times :]
-        places, runs = [], self._runs
+        """Removes `count` rows, several times. Gives each new position, and the records skipped."""
+        first, self._first = self._first, self._first + count * times
+        self._records[first : self._first] = [None] * (count * times)
+        self._dropped += count * times
+        while self._cycle_ends and self._cycle_ends[0] <= self._dropped:
+            self._cycle_ends.popleft()
+        positions, blocks = [], self._blocks
         for _ in range(times):
             self._skip += count
             skipped: list[Skipped] = []
-            while runs and runs[0].error is None and self._skip >= len(runs[0].rows.ids):
-                run = runs.popleft()
-                self._mark, self._skip = run.block.end, self._skip - len(run.rows.ids)
-                skipped += run.skipped
-            places.append((RowPosition(self._mark, self._skip, epoch_size), skipped))
-        return places
+            while blocks and blocks[0].error is None and self._skip >= len(blocks[0].rows.ids):
+                done = blocks.popleft()
+                self._record, self._skip = done.block.end, self._skip - len(done.rows.ids)
+                skipped += done.skipped
+            positions.append((RowPosition(self._record, self._skip, epoch_size), skipped))
+        return positions

@@ -1,24 +1,32 @@
-"""The dataset that decodes one field of another."""
+"""The transform that decodes one field of images."""
 
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 from feedline import _native
 from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, samples_of
 from feedline.batch.transpose import transpose
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids, heap
-from feedline.datasets.base import RowByRow, Source
-from feedline.datasets.combine import as_dataset, as_source
+from feedline.datasets.dataset import Dataset
+from feedline.datasets.node import Node, Transform
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
+from feedline.streams.combine import as_node, as_public
+from feedline.streams.stream import Stream
 from feedline.vision import _pixels as pixels
 from feedline.vision import _recipe as recipe
 from feedline.vision._recipe import Recipe
 
 
+@overload
+def decode(ds: Dataset, *options: Any, **named: Any) -> Dataset: ...
+@overload
+def decode(ds: Stream, *options: Any, **named: Any) -> Stream: ...
+@overload
+def decode(ds: object, *options: Any, **named: Any) -> Dataset | Stream: ...
 def decode(
     ds: Any,
     field: Any = "image",
@@ -34,7 +42,7 @@ def decode(
     scale: tuple[float, float] = (0.08, 1.0),
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
     exif: bool = True,
-) -> Any:
+) -> Dataset | Stream:
     """The dataset or stream with one field turned into RGB pixels, lazily.
 
     field: a key or tuple index, holding files' bytes, Pillow images or arrays of pixels.
@@ -62,25 +70,23 @@ def decode(
         checks.one_of("layout", layout, ("HWC", "CHW")) == "CHW",
         recipe.level_tables(mean, std, dtype),
     )
-    return as_dataset(_Decode(as_source(ds), field, steps))
+    node = as_node(ds)
+    return as_public(node.transformed(_Decode(node, field, steps)))
 
 
-class _Decode(RowByRow):
-    decodes = True
+class _Decode(Transform):
+    """Decodes one field. Its stage, the count of random ones before it, keeps their draws apart."""
 
-    def __init__(self, parent: Source, field: Any, steps: Recipe) -> None:
-        super().__init__(parent)
-        self._field, self._recipe = field, steps
-        self._stage = sum(isinstance(node, _Decode) and bool(node.varies) for node in parent.walk())
-        self._backend = recipe.backend()
+    name, decodes = "decode", True
+
+    def __init__(self, parent: Node, field: Any, steps: Recipe) -> None:
+        self._field, self._recipe, self._backend = field, steps, recipe.backend()
+        self._stage = sum(isinstance(t, _Decode) and bool(t.varies) for t in parent.transforms())
         if steps.crop == "random" or steps.flip:
             self.varies = "a random crop or flip"
 
-    def describe(self) -> str:
-        return f"{self.inputs[0].describe()}.decode"
-
-    def take(self, rows: Rows) -> Columns:
-        columns = self.inputs[0].take(rows)
+    def apply(self, parent: Node, rows: Rows) -> Columns:
+        columns = parent.take(rows)
         if not isinstance(columns, Record | Slices | DeferredColumn):
             samples = list(columns)
             columns = transpose(samples, "decode", True) or samples
@@ -89,7 +95,7 @@ class _Decode(RowByRow):
                 raise KeyError(
                     f"decode has field={self._field!r}, but the samples have no fields{question}"
                 )
-            return self._images(columns, rows)
+            return self._images(parent, columns, rows)
         keys = columns.layout.keys
         if self._field not in keys:
             raise KeyError(
@@ -97,44 +103,46 @@ class _Decode(RowByRow):
                 + _meant_as_size(self._field)
             )
         fields = [
-            self._images(column, rows) if key == self._field else column
+            self._images(parent, column, rows) if key == self._field else column
             for key, column in zip(keys, columns.fields)
         ]
         return dataclasses.replace(columns, fields=fields)
 
-    def _images(self, column: Columns, rows: Rows) -> Columns:
+    def _images(self, parent: Node, column: Columns, rows: Rows) -> Columns:
         key = derive(rows.seed, "decode", self._stage)
         words = _native.random_words(key, rows.epochs, rows.positions, _native.RANDOM_WORDS)
         pictures = []
         for row, value in enumerate(_values(column)):
-            with _Blaming(self.inputs[0], rows, row, is_damage=False):
+            with _NamingSample(parent, rows, row, is_damage=False):
                 pictures.append(pixels.as_picture(value, self._recipe.exif))
         if size := self._recipe.size:
-            return self._drawn(pictures, words, rows, size)
+            return self._deferred(parent, pictures, words, rows, size)
         return (
-            self._whole(picture, words[row : row + 1], rows.pick(slice(row, row + 1)))
+            self._at_own_size(parent, picture, words[row : row + 1], rows.pick(slice(row, row + 1)))
             for row, picture in enumerate(pictures)
         )
 
-    def _whole(self, picture: Array, words: Array, row: Rows) -> Array:
-        with self._blaming(row, 0):
+    def _at_own_size(self, parent: Node, picture: Array, words: Array, row: Rows) -> Array:
+        with _NamingSample(parent, row, 0, is_damage=True):
             size = None
             if picture.ndim == 1 and self._backend.jpeg != "Pillow":
                 size = _native.jpeg_shape(picture, self._recipe.exif)
             if size is None and picture.ndim == 1:
                 picture = pixels.decoded(picture, self._recipe.exif)
-        image: Array = self._drawn([picture], words, row, size or picture.shape[:2]).draw(heap)[0]
+        image: Array = self._deferred(
+            parent, [picture], words, row, size or picture.shape[:2]
+        ).draw(heap)[0]
         return image
 
-    def _drawn(
-        self, pictures: list[Array], words: Array, rows: Rows, size: tuple[int, ...]
+    def _deferred(
+        self, parent: Node, pictures: list[Array], words: Array, rows: Rows, size: tuple[int, ...]
     ) -> DeferredColumn:
         steps = self._recipe
 
         def write(batch: Array, slots: Ids) -> None:
             out = batch.transpose(0, 2, 3, 1) if steps.channels_first else batch
             for row, problem in self._render(pictures, words, out, slots):
-                with self._blaming(rows, row):
+                with _NamingSample(parent, rows, row, is_damage=True):
                     if problem:
                         raise ValueError(problem)
                     picture = pixels.decoded(pictures[row], steps.exif)
@@ -153,15 +161,12 @@ class _Decode(RowByRow):
             pictures, words, out, slots, steps.tables, *geometry, steps.scale, steps.ratio, *paths
         )
 
-    def _blaming(self, rows: Rows, row: int) -> "_Blaming":
-        return _Blaming(self.inputs[0], rows, row, is_damage=True)
-
 
 @dataclasses.dataclass(slots=True)
-class _Blaming:
+class _NamingSample:
     """Puts the sample and its file into the message of what is wrong with an image."""
 
-    source: Source
+    source: Node
     rows: Rows
     row: int
     is_damage: bool
@@ -183,7 +188,7 @@ class _Blaming:
 
 
 def _meant_as_size(field: Any) -> str:
-    """The second argument is easily taken for the size, which only the samples can disprove."""
+    """A hint for users who passed the size as the second argument, which is the field."""
     could_be = field and isinstance(field, int | tuple | list)
     return f". Did you mean size={field!r}?" if could_be else ""
 

@@ -10,10 +10,10 @@ from typing import Any
 from feedline.common import checks
 from feedline.compat.paddle.feeds import as_variable, from_batch, from_samples
 from feedline.compat.paddle.readers import Reader, batch
-from feedline.datasets.stream import stream
 from feedline.deliver.transfer import to_device
 from feedline.loader import Loader
 from feedline.plan.batching import EmptyEpoch
+from feedline.streams.stream import stream
 
 
 class EOFException(Exception):

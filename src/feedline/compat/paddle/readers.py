@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from feedline.common import checks
-from feedline.datasets.iterables import onward
-from feedline.datasets.stream import stream
+from feedline.common.generators import OwnGenerators
 from feedline.loader import Loader
-from feedline.plan.randomness import OwnGenerators
+from feedline.streams.iterables import onward
+from feedline.streams.stream import stream
 
 Reader = Callable[[], Iterable[Any]]
 

@@ -1,6 +1,6 @@
 """PyTorch's default collation, through the native kernels wherever they give the same."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,52 +10,41 @@ from torch.utils.data import default_collate
 from feedline import _native
 from feedline.batch.collate import Collate
 from feedline.batch.columns import Columns, samples_of
-from feedline.batch.field import Rule
 from feedline.batch.incremental_stack import WHOLE_SAMPLE, drain
 from feedline.common.tensors import Alloc, Array
 
-_Finish = Callable[[Array], Any]
 _NUMBERS = (int, float, bool, np.ndarray, np.number, np.bool_)
 
 
 class DefaultCollate(Collate):
-    """By default it leaves NumPy arrays, for delivery to turn into tensors."""
+    """It leaves NumPy arrays, for delivery to turn into tensors."""
 
-    @staticmethod
-    def _collate_columns(
-        columns: Columns,
-        cuts: Sequence[int],
-        rule: Rule,
-        alloc: Alloc,
-        finish: _Finish = np.asarray,
-    ) -> list[Any]:
-        samples, stacked = drain(iter(samples_of(columns)), cuts[-1], rule, alloc)
-        if WHOLE_SAMPLE in stacked:
-            return [finish(stacked[WHOLE_SAMPLE])]
-        return [_collated(samples, alloc, finish, stacked)]
+    def _one_batch(self, columns: Columns, count: int, alloc: Alloc) -> Any:
+        samples, stacked = drain(iter(samples_of(columns)), count, self._rule, alloc)
+        return (
+            stacked[WHOLE_SAMPLE] if WHOLE_SAMPLE in stacked else _collated(samples, alloc, stacked)
+        )
 
 
-def _collated(
-    values: Sequence[Any], alloc: Alloc, finish: _Finish, stacked: dict[Any, Array]
-) -> Any:
+def _collated(values: Sequence[Any], alloc: Alloc, stacked: dict[Any, Array]) -> Any:
     first = values[0]
     kind = type(first)
     if (kind is tuple or kind is list) and len(set(map(len, values))) == 1:
         return [
-            finish(stacked[n]) if n in stacked else _collated(field, alloc, finish, {})
+            stacked[n] if n in stacked else _collated(field, alloc, {})
             for n, field in enumerate(zip(*values))
         ]
     if kind is dict:
         return {
-            key: finish(stacked[key])
+            key: stacked[key]
             if key in stacked
-            else _collated([each[key] for each in values], alloc, finish, {})
+            else _collated([each[key] for each in values], alloc, {})
             for key in first
         }
     if isinstance(first, _NUMBERS):
         batch = _native.stack(values, alloc)
         if batch is not None and batch.dtype.kind in "biufc" and batch.dtype.isnative:
-            return finish(batch)
+            return batch
     kinds = set(map(type, values))
     if kinds == {torch.Tensor} and first.layout == torch.strided and not first.is_nested:
         return torch.stack(values)  # default_collate would put it in /dev/shm, in a worker

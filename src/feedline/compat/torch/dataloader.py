@@ -1,25 +1,25 @@
 """A stand-in for `torch.utils.data.DataLoader`."""
 
-import contextlib
 import copy
-import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
-import torch
 from torch.utils import data as torch_data
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.common import checks
-from feedline.compat.torch import replay
-from feedline.compat.torch.engines import Engine, engines_for
-from feedline.compat.torch.inherited import fingerprint
+from feedline.compat.torch import datapipes, replay
+from feedline.compat.torch.engines import engine_for
+from feedline.compat.torch.epoch import Epoch
 from feedline.compat.torch.progress import Progress
-from feedline.compat.torch.round_robin import Turns
+from feedline.compat.torch.round_robin import RoundRobin
+from feedline.compat.torch.sampler_plan import SampledBatches
+from feedline.datasets.outside import FollowsEpochs
 from feedline.datasets.user import subset_rows
+from feedline.engine.engine import LoaderEngine
 from feedline.engine.stats import Stats
 from feedline.plan.randomness import derive
 from feedline.plan.ranks import of_job
+from feedline.streams.iterables import has_exact_state, state_before_reading
 
 T = TypeVar("T", covariant=True)
 FORMAT = 1
@@ -58,12 +58,18 @@ class DataLoader(Generic[T]):
         # PyTorch's own checks the arguments and holds the attributes. It is never iterated.
         self._settings = torch_data.DataLoader(**options)
         self._rows = subset_rows(dataset)
-        self._idle: list[tuple[object, list[Engine]]] = []
-        self._engines: list[Engine] = []
-        self._progress: Progress | None = None
+        self._idle: list[tuple[object, LoaderEngine]] = []
+        """Engines that no iterator holds, each with the fingerprint of what it was built from."""
+        self._engine: LoaderEngine | None = None
+        self._running: tuple[Progress, SampledBatches | RoundRobin] | None = None
+        """The latest iterator's epoch, until it ends."""
         self._loaded: dict[str, Any] | None = None
         self._seeds: list[int] = []
-        """Of the latest epoch, once persistent workers have had one."""
+        """The latest epoch's seed, once persistent workers have had one."""
+        self._worker_seed: int | None = None
+        self._last_workers: dict[str, Any] = {}
+        self._next_epoch, self._keeps_init_seeds = 0, True
+        self._followers: list[FollowsEpochs] | None = None
         _warn_if_unsharded(self._settings)
 
     def __getattr__(self, name: str) -> Any:
@@ -79,24 +85,38 @@ class DataLoader(Generic[T]):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": [], "_engines": [], "_progress": None}
+        return {**vars(self), "_idle": [], "_engine": None, "_running": None}
 
     def __len__(self) -> int:
         return len(self._settings)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Epoch(self)
+        return Epoch(self)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, with the global generators as they are now."""
         if self._loaded:
             return copy.deepcopy(self._loaded)
-        state = {**self._identity(), "generators": replay.global_states(), "seeds": [*self._seeds]}
-        progress = self._progress
-        if progress and progress.given and not progress.has_ended:
-            latest = None if progress.workers else self._engines[0].plan.keys_at(progress.given - 1)
-            return state | progress.saved(progress.latest if latest is None else latest)
-        return state | {"given": 0, "samplers": replay.own_states(self._settings)}
+        state = {
+            **self._identity(),
+            "generators": replay.global_states(),
+            "seeds": [*self._seeds],
+            "worker seed": self._worker_seed,
+            "init seeds": self._keeps_init_seeds,
+        }
+        if self._running and (batches := self._running[1]).given:
+            plan = batches.plan if isinstance(batches, SampledBatches) else None
+            latest = plan.keys_at(batches.given - 1) if plan else None
+            return state | self._running[0].saved(batches.given, latest)
+        dataset = self._settings.dataset
+        has_own = isinstance(dataset, torch_data.IterableDataset) and has_exact_state(dataset)
+        return state | {
+            "given": 0,
+            "epoch": self._next_epoch,
+            "samplers": replay.own_states(self._settings),
+            "dataset": state_before_reading(dataset) if has_own else None,
+            "workers": self._first_places(),
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next iterator goes on from there, and sets the global generators as saved."""
@@ -109,29 +129,52 @@ class DataLoader(Generic[T]):
         ]
         if differences:
             raise ValueError(f"the state is from another loader: {'; '.join(differences)}")
-        self._loaded, self._progress = copy.deepcopy(dict(state_dict)), None
+        state = self._loaded = copy.deepcopy(dict(state_dict))
+        self._running, self._seeds = None, state["seeds"]
+        # A state may lack these keys, and then goes on as it would have without them.
+        self._next_epoch, self._worker_seed = state.get("epoch", 0), state.get("worker seed")
+        self._keeps_init_seeds = state.get("init seeds", False)
+        self._last_workers = state.get("workers", {})
         # Now, so that a later set_epoch has the last word between epochs.
-        replay.restore_own(self._settings, state_dict["samplers"], epochs_too=True)
+        replay.restore_own(self._settings, state["samplers"], epochs_too=True)
+        if state.get("dataset") is not None:
+            self._settings.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
 
     def stats(self) -> Stats:
-        """As `Loader.stats`. For an IterableDataset, those of the first worker."""
-        return (self._engines or engines_for(self._settings))[0].feed.stats()
+        """As `Loader.stats`."""
+        return (self._engine or engine_for(self._settings)).tally.stats()
 
     def close(self) -> None:
         """Stop the workers. Iterating starts new ones."""
-        for engine in itertools.chain(self._engines, *(engines for _, engines in self._idle)):
-            engine.feed.close()
+        for engine in filter(None, (self._engine, *(engine for _, engine in self._idle))):
+            engine.close()
         self._idle.clear()
 
-    def _next_seed(self) -> int:
-        """DeferredColumn just when PyTorch would, so that one seed gives the same epochs."""
+    def _draw_seeds(self) -> tuple[int, int | None]:
+        """An epoch's seed, and that of its DataPipes, drawn just when PyTorch would draw them."""
         settings = self._settings
+        pipe_seed = datapipes.shared_seed(settings)
         if self._seeds:
             self._seeds = [derive(self._seeds[0], "epoch") >> 1]
-            return self._seeds[0]
-        seed = int(torch.empty((), dtype=torch.int64).random_(generator=settings.generator))
+            return self._seeds[0], pipe_seed
+        seed = datapipes.draw_seed(settings.generator)
+        if settings.num_workers:
+            datapipes.shared_seed(settings)
         self._seeds = [seed] if settings.persistent_workers else []
-        return seed
+        return seed, pipe_seed
+
+    def _first_places(self) -> dict[str, Any]:
+        """Where an IterableDataset's workers begin the next epoch. Persistent ones carry on."""
+        settings = self._settings
+        if not isinstance(settings.dataset, torch_data.IterableDataset):
+            return {}
+        places: list[dict[str, Any]] = [
+            {"given": 0, "first": None, "own": None} for _ in range(max(settings.num_workers, 1))
+        ]
+        for place, last in zip(places, self._last_workers.get("places", ())):
+            if settings.persistent_workers and (last.get("ended") or not last["given"]):
+                place.update(copy.deepcopy({key: last.get(key) for key in ("own", "generators")}))
+        return {"turn": 0, "places": places}
 
     def _identity(self) -> dict[str, Any]:
         settings = self._settings
@@ -145,99 +188,6 @@ class DataLoader(Generic[T]):
             "iterating workers": max(settings.num_workers, 1) if is_iterable else None,
             "kinds": [[s["type"], "generator" in s] for s in replay.own_states(settings)[1:]],
         }
-
-
-class _Epoch:
-    """It begins at its first `next`. Any number may run at once, each with engines of its own."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, self._settings = loader, loader._settings
-        self._held: tuple[object, list[Engine]] | None = None
-        self._batches: Any = None
-        self._length: int | None = None
-        self._progress: Progress | None = None
-        self._pins = self._settings.pin_memory and torch.accelerator.is_available()
-        self._seed = None if loader._loaded else loader._next_seed()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._settings)
-
-    def __next__(self) -> Any:
-        progress = self._progress or self._begin()
-        try:
-            if self._batches is None:
-                assert self._held is not None
-                self._batches = self._held[1][0].batches_from(progress.given)
-            batch = next(self._batches)
-        except StopIteration:
-            self._end()
-            raise
-        except Exception as error:  # As in PyTorch, the next call goes on with the next batch.
-            _advise(error)
-            progress.given += 1
-            self._batches = self._batches if isinstance(self._batches, Turns) else None
-            raise
-        progress.given += 1
-        # Trainers stop at the length, without asking for one more batch.
-        if (
-            progress.given == self._length
-            and self._held
-            and self._held[1][0].plan.ends_at(progress.given)
-        ):
-            self._end()
-        return pin_memory(batch) if self._pins else batch
-
-    def _begin(self) -> Progress:
-        loader, settings = self._loader, self._settings
-        loaded = loader._loaded
-        if loaded:
-            loader._seeds = loaded["seeds"]
-            replay.set_globals(loaded["generators"])
-            if not loaded["given"]:
-                replay.restore_own(settings, loaded["samplers"], epochs_too=False)
-                loaded, self._seed = None, None
-        seed = (
-            loaded["seed"] if loaded else loader._next_seed() if self._seed is None else self._seed
-        )
-        progress = Progress(settings, seed, loaded)
-        try:
-            now = fingerprint(settings)
-        except TypeError as error:
-            _advise(error)
-            raise
-        while loader._idle and not self._held:
-            mark, engines = loader._idle.pop()
-            self._held = (mark, engines) if mark == now else None
-        self._held = self._held or (now, engines_for(settings))
-        engines = loader._engines = self._held[1]
-        if isinstance(settings.dataset, torch_data.IterableDataset):
-            before = progress.at_start if loaded and not settings.num_workers else None
-            self._batches = Turns(engines, seed, progress.workers, before)
-        else:
-            engines[0].plan.begin(progress.keys, progress.seed, progress.given)
-            with contextlib.suppress(TypeError, NotImplementedError):
-                self._length = len(settings)
-        self._progress = loader._progress = progress
-        loader._loaded = None
-        return progress
-
-    def _end(self) -> None:
-        if self._progress:
-            self._progress.has_ended = True
-        self.__del__()
-
-    def __del__(self) -> None:
-        if self._held:
-            self._loader._idle.append(self._held)
-        self._held, self._batches = None, iter(())
-
-
-def _advise(error: Exception) -> None:
-    if "cannot be sent to worker" in str(error):
-        error.add_note("With this DataLoader: open it in worker_init_fn, or pass num_workers=0")
 
 
 def _warn_if_unsharded(settings: Any) -> None:

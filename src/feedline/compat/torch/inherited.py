@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from feedline.batch.compare import array_checksum, checksum
+from feedline.compat.torch.datapipes import unwrapped
 from feedline.compat.torch.sources import as_columns
 from feedline.execute.process.pickling import pickle_job
 
@@ -29,12 +30,14 @@ def fingerprint(loader: Any) -> object:
     if loader.persistent_workers:
         return settings, _shared_values(loader.dataset)
     settings.append(module_settings(loader))
-    pickler = pickle_job((loader.dataset, loader.collate_fn, loader.worker_init_fn), None)
+    pickler = pickle_job(
+        (unwrapped(loader.dataset), loader.collate_fn, loader.worker_init_fn), None
+    )
     return settings, zlib.crc32(pickler.file.getvalue()), list(map(array_checksum, pickler.arrays))
 
 
 def _shared_values(dataset: Any) -> list[Any]:
-    """Forked workers would see changes to these."""
+    """Checksums of the dataset's shared tensors, as forked workers would see those change."""
     attributes = getattr(dataset, "__dict__", {})
     inner = [attributes["dataset"]] if "dataset" in attributes else attributes.get("datasets", ())
     shared = (

@@ -7,15 +7,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from feedline.compat.torch import replay
+from feedline.compat.torch.sources import EpochSetup
 
 
 class Progress:
-    def __init__(self, settings: Any, seed: int, loaded: Mapping[str, Any] | None) -> None:
-        self.seed = seed
+    """It holds all that a state needs to resume within the epoch."""
+
+    def __init__(
+        self,
+        settings: Any,
+        setup: EpochSetup,
+        workers: dict[str, Any],
+        loaded: Mapping[str, Any] | None,
+    ) -> None:
+        self.setup, self.workers = setup, workers
+        """`workers` is for an IterableDataset: whose turn it is, and where each stands."""
         self.given: int = loaded["given"] if loaded else 0
-        self.workers: dict[str, Any] = loaded["workers"] if loaded else {}
-        """Of an IterableDataset: whose turn it is, and where each stands."""
-        self.has_ended = False
+        """How many batches had been delivered when this iterator began."""
         if loaded:
             replay.restore_own(settings, loaded["samplers"], epochs_too=True)
         self._samplers = replay.own_states(settings)
@@ -25,21 +33,23 @@ class Progress:
             # The first is drawn now, while the generators are as they were.
             drawn = list(map(list, itertools.islice(keys, 1)))
             self.keys = itertools.chain(drawn, keys)
-            self.latest: list[Any] = []
+            self._latest: list[Any] = []
             for skipped in itertools.islice(self.keys, self.given):
-                self.latest = list(skipped)
-        if loaded and replay.checksum(self.latest) != loaded["latest keys"]:
+                self._latest = list(skipped)
+        if loaded and replay.checksum(self._latest) != loaded["latest keys"]:
             raise RuntimeError(
                 "the sampler now gives another order than when the state was saved, so samples "
                 "would repeat or be missed. Give it a seed, a torch.Generator or a state_dict. "
                 "Each rank needs its own state"
             )
 
-    def saved(self, latest: list[Any] | None) -> dict[str, Any]:
+    def saved(self, given: int, latest: list[Any] | None) -> dict[str, Any]:
         return {
-            "given": self.given,
-            "seed": self.seed,
-            "latest keys": replay.checksum(self.latest if latest is None else latest),
+            "given": given,
+            "epoch": self.setup.number,
+            "seed": self.setup.seed,
+            "pipe seed": self.setup.pipes and self.setup.pipes.seed,
+            "latest keys": replay.checksum(self._latest if latest is None else latest),
             **copy.deepcopy({"workers": self.workers, "samplers": self._samplers}),
             "at the start": self.at_start,
         }

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.datasets.iterables import has_state
-from feedline.plan.randomness import BorrowedGenerators
+from feedline.common.generators import BorrowedGenerators
+from feedline.streams.iterables import has_state
 
 
 def _holders(loader: Any) -> list[Any]:
@@ -76,7 +76,7 @@ def set_globals(states: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def with_globals(states: dict[str, Any]) -> Iterator[None]:
-    """The caller's own are put back afterwards."""
+    """Sets the global generators for a `with` block, and then puts the caller's states back."""
     with BorrowedGenerators():
         set_globals(states)
         yield

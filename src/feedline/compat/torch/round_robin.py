@@ -1,58 +1,84 @@
-"""Takes an IterableDataset's batches from its workers."""
+"""An IterableDataset's epoch: one batch from each worker in turn, until all have ended."""
 
-import itertools
-from concurrent.futures import ThreadPoolExecutor
+import collections
 from typing import Any
 
 from feedline.common import checks
-from feedline.compat.torch.engines import Engine
+from feedline.compat.torch.iterated import Made, NextBatches
+from feedline.compat.torch.progress import Progress
+from feedline.engine.engine import LoaderEngine
+from feedline.execute.queue import OrderedQueue
+
+_MOST_BATCHES = 256
 
 
-class Turns:
-    """The batches of an IterableDataset's workers, one from each in turn until all have ended."""
+class RoundRobin:
+    """It keeps `progress.workers` up to date: whose turn it is, and each worker's place."""
 
-    def __init__(
-        self, engines: list[Engine], seed: int, state: dict[str, Any], before: Any
-    ) -> None:
-        """`state` is kept up to date. `before` has the generators for reading up to it inline."""
-        state.setdefault("turn", 0)
-        places = state.setdefault(
-            "places", [{"given": 0, "first": None, "own": None} for _ in engines]
-        )
-        self._engines, self._state, self._places = engines, state, places
-        for engine, place in zip(engines, places):
-            base = itertools.repeat((place["given"], place["own"], before))
-            keys = zip(zip(itertools.count(place["given"]), base))
-            engine.plan.begin(keys, seed, place["given"])
-        self._running = {n: each.batches_from(places[n]["given"]) for n, each in enumerate(engines)}
-        if len(engines) > 1:  # so that the workers start side by side
-            with ThreadPoolExecutor(len(engines)) as pool:
-                for engine in engines:
-                    pool.submit(engine.pipeline.start)
+    def __init__(self, engine: LoaderEngine, settings: Any, progress: Progress) -> None:
+        self._engine, self._settings, self._progress = engine, settings, progress
+        self._places: list[dict[str, Any]] = progress.workers["places"]
+        self._queues = [OrderedQueue[NextBatches](engine.executor) for _ in self._places]
+        self._ready = [collections.deque[Made | BaseException]() for _ in self._places]
+        self._running = set(range(len(self._places)))
+        self.given = progress.given
+        # By default a task holds many batches. A number that the user gave counts single ones.
+        ahead = engine.options.executor.prefetch
+        self._most = _MOST_BATCHES if ahead is None else 1
+        self._depth = 2 if ahead is None else ahead // len(self._places)
 
-    def __next__(self) -> Any:
+    def __del__(self) -> None:
+        for queue in self._queues:
+            queue.cancel()
+
+    def take(self) -> tuple[Any, int] | None:
+        """The next batch and its number of rows, or None at the end."""
+        state = self._progress.workers
         while self._running:
-            number = self._state["turn"]
-            self._state["turn"] = (number + 1) % len(self._engines)
-            if number not in self._running:
+            if (number := state["turn"]) not in self._running:
+                state["turn"] = (number + 1) % len(self._places)
                 continue
-            place = self._places[number]
-            place["given"] += 1
-            try:
-                made = next(self._running[number])
-            except Exception:
-                self._running[number] = self._engines[number].batches_from(place["given"])
-                raise
-            if not made:
-                place["given"] -= 1
-                del self._running[number]
-                continue
-            batch, first, place["own"] = made
-            if None not in (first, place["first"]) and first != place["first"]:
+            made, place = self._next_of(number), self._places[number]
+            state["turn"] = (number + 1) % len(self._places)
+            if isinstance(made, BaseException):  # As in PyTorch, the next call goes on after it.
+                place["given"], self.given = place["given"] + 1, self.given + 1
+                raise made
+            if place["first"] not in (None, made.place.get("first", place["first"])):
                 checks.warn(
                     "The IterableDataset began with another record when it was read again, so "
                     "records may repeat or be missed. Give it a fixed seed, or a state_dict"
                 )
-            place["first"] = first
-            return batch
-        raise StopIteration
+            place.update(made.place)
+            if made.rows:
+                place["given"], self.given = made.number + 1, self.given + 1
+                return made.batch, made.rows
+            self._running.remove(number)
+        return None
+
+    def _next_of(self, number: int) -> Made | BaseException:
+        ready, queue = self._ready[number], self._queues[number]
+        while True:
+            while ready:
+                made = ready.popleft()
+                if isinstance(made, BaseException) or made.number >= self._places[number]["given"]:
+                    return made
+            try:
+                self._engine.start()
+                for other in self._running:
+                    self._top_up(other, self._depth)
+                self._top_up(number, 1)
+                _, outcome = queue.take()
+                self._top_up(number, self._depth)
+            except BaseException:
+                self._engine.close()  # A Ctrl-C may have left a message half sent.
+                raise
+            if outcome.error is not None and not outcome.results:  # No batch was used up.
+                raise outcome.error
+            ready += [*outcome.results[0], *filter(None, [outcome.error])]
+
+    def _top_up(self, number: int, depth: int) -> None:
+        settings, progress, queue = self._settings, self._progress, self._queues[number]
+        while len(queue) < depth:
+            at_start = progress.at_start if progress.given and not settings.num_workers else None
+            how = self._most, settings.batch_size, settings.drop_last, at_start
+            queue.submit(NextBatches(number, progress.setup, dict(self._places[number]), *how))

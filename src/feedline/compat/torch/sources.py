@@ -1,8 +1,6 @@
-"""PyTorch's datasets as sources, with the worker set-up that they expect."""
+"""PyTorch's datasets as nodes, with the worker set-up that they expect."""
 
-import contextlib
-import copy
-import itertools
+import random
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,19 +12,16 @@ from torch.utils.data import Subset, TensorDataset
 from torch.utils.data._utils import worker as torch_worker
 
 from feedline.batch.columns import Columns
-from feedline.batch.compare import checksum
 from feedline.batch.structure import Layout
-from feedline.common import checks
+from feedline.common import checks, generators
 from feedline.common.tensors import from_tensor
-from feedline.compat.torch import replay
-from feedline.datasets.base import Source
+from feedline.compat.torch import datapipes
 from feedline.datasets.indexing import select
-from feedline.datasets.iterables import has_state, onward
+from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields
-from feedline.datasets.user import read_each
-from feedline.execute import context
-from feedline.execute.watch import IDLE, SAMPLE
-from feedline.plan.randomness import OwnGenerators, derive
+from feedline.datasets.user import UserSource, read_each
+from feedline.execute.protocol import WorkerContext
+from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
 
 _INTEGER_SAMPLERS = (
@@ -38,53 +33,88 @@ _INTEGER_SAMPLERS = (
 
 
 class Workers(NamedTuple):
+    """The loader's settings for its workers."""
+
     total: int
     init: Callable[[int], object] | None
     persistent: bool
-    settings: dict[str, dict[str, Any]]
+    module_settings: dict[str, dict[str, Any]]
 
 
-class _InWorker(Source):
-    user_code = True
+class EpochSetup(NamedTuple):
+    """What a worker must know of an epoch. Every task carries it."""
 
-    def __init__(self, dataset: Any, workers: Workers) -> None:
-        super().__init__(0)
-        self.dataset, self._workers = dataset, workers
-        self._pass: int | None = None
-        self._generators: OwnGenerators | None = None
-
-    def _enter(self, rows: Rows, number: int | None = None) -> None:
-        """Without persistent workers, PyTorch sets them up again for every epoch."""
-        count, init, persistent, settings = self._workers
-        seed, now = rows.seed, int(rows.epochs[0]) if len(rows.ids) else self._pass
-        if not count or self._pass == now or (persistent and self._pass is not None):
-            return
-        assert context.current.info is not None
-        if self._pass is not None:  # What the last epoch did to this copy is forgotten.
-            self.dataset = context.fresh_job().source.dataset
-        for name in settings.keys() & sys.modules.keys():
-            vars(sys.modules[name]).update(settings[name])
-        number = context.current.info.id if number is None else number
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=number, num_workers=count, seed=seed + number, dataset=self.dataset
-        )
-        with (own := OwnGenerators()):
-            own.seed(derive(seed, "worker", number))
-            torch.default_generator.manual_seed(seed + number)
-            if init:
-                init(number)
-        self._pass, self._generators = now, own
-
-    def describe(self) -> str:
-        return "source"
+    serial: int
+    """Differs for each iterator, even for two over the same epoch."""
+    number: int
+    seed: int
+    worker_seed: int
+    """The base of the workers' seeds. Persistent ones keep that of their first epoch."""
+    is_resumed: bool
+    keeps_init_seeds: bool
+    """False in a run whose first state was saved when `worker_init_fn` could not seed batches."""
+    pipes: datapipes.PipeSetup | None
 
 
-class MapStyle(_InWorker):
-    """Rows carry their keys as records, where those are not plain integers."""
+class TorchSource(UserSource):
+    """One worker's copy of the dataset. Keys that are not plain integers come as records."""
 
     def __init__(self, dataset: Any, workers: Workers, is_batched: bool) -> None:
-        super().__init__(dataset, workers)
-        self._is_batched = is_batched
+        Source.__init__(self, 0, user_code=True)
+        self.dataset, self.pipes = datapipes.unwrapped(dataset), datapipes.pipes_of(dataset)
+        self.workers, self._is_batched = workers, is_batched
+        self.serial: int | None = None
+        self.generators: generators.OwnGenerators | None = None
+        """The worker's global generators, as its set-up left them."""
+        self._init_keys: list[int | None] = []
+        self.batch_number = 0, 0
+        self.iterated: Any = None
+        """An IterableDataset's running epoch."""
+        self.may_be_spent = False
+        """Whether an IterableDataset was given the state that it had at the end of an epoch."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def enter(self, setup: EpochSetup, context: WorkerContext) -> bool:
+        """Prepares the epoch. Returns whether the worker was set up anew for it."""
+        if self.serial == setup.serial:
+            return False
+        workers = self.workers
+        is_anew = self.serial is None or setup.is_resumed or not workers.persistent
+        if is_anew and self.serial is not None and context.reload:
+            fresh = context.reload().node  # What the last epoch did to this copy is forgotten.
+            self.dataset, self.pipes = fresh.dataset, fresh.pipes
+        if setup.pipes:
+            setup.pipes.apply(self.pipes, context.id, max(workers.total, 1))
+        if is_anew and workers.total:
+            self._set_up(setup, context.id)
+        self.serial = setup.serial
+        return is_anew
+
+    def _set_up(self, setup: EpochSetup, number: int) -> None:
+        count, init, _, settings = self.workers
+        for name in settings.keys() & sys.modules.keys():
+            vars(sys.modules[name]).update(settings[name])
+        seed = setup.worker_seed + number
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=number, num_workers=count, seed=seed, dataset=self.dataset
+        )
+        self.generators = generators.OwnGenerators()
+        with self.generators:
+            self.generators.seed(derive(setup.worker_seed, "worker", number))
+            torch.default_generator.manual_seed(seed)
+            before = generators.capture()
+            if init:
+                init(number)
+            # What was seeded there gives the keys from which each batch is seeded.
+            seeded = before.changed(generators.capture()) if setup.keeps_init_seeds else []
+            with generators.BorrowedGenerators():
+                words = random.getrandbits(62), np.random.randint(2**31), torch.randint(2**62, ())
+            self._init_keys = [int(word) if was else None for word, was in zip(words, seeded)]
 
     def take(self, rows: Rows) -> Columns:
         samples: Iterator[Any] = iter(self._read(rows))
@@ -95,20 +125,21 @@ class MapStyle(_InWorker):
         return list(samples) if isinstance(samples, Iterator) else samples
 
     def _read(self, rows: Rows) -> Any:
-        self._enter(rows)
-        keys = rows.ids.tolist() if rows.records is None else rows.records
-        if rows.records is None and not self._reads_batches():
-            return read_each(self.dataset, keys)  # which tells where a worker is
-        return self.read(keys)
+        for key, seed in zip(self._init_keys, _SEEDERS):
+            if key is not None:
+                seed(derive(key, "batch", *self.batch_number) >> 32)
+        dataset, keys = self.dataset, rows.records
+        if self._is_batched and getattr(dataset, "__getitems__", None):
+            keys = rows.ids.tolist() if keys is None else keys
+            with checks.blaming(f"by {type(dataset).__name__} while reading {checks.brief(keys)}"):
+                return dataset.__getitems__(keys)
+        return read_each(dataset, rows) if keys is None else _each(dataset, keys)
 
-    def _reads_batches(self) -> bool:
-        return self._is_batched and bool(getattr(self.dataset, "__getitems__", None))
+    def describe(self) -> str:
+        return "source"
 
-    def read(self, keys: list[Any]) -> Any:
-        if not self._reads_batches():
-            return _each(self.dataset, keys)
-        with checks.blaming(f"by {type(self.dataset).__name__} while reading {checks.brief(keys)}"):
-            return self.dataset.__getitems__(keys)
+
+_SEEDERS = random.seed, np.random.seed, torch.default_generator.manual_seed
 
 
 def _each(dataset: Any, keys: list[Any]) -> Iterator[Any]:
@@ -117,71 +148,6 @@ def _each(dataset: Any, keys: list[Any]) -> Iterator[Any]:
             yield dataset[key]
     except Exception as error:
         raise checks.blame(error, f"by {type(dataset).__name__} while reading sample {key!r}")
-
-
-class Iterated(_InWorker):
-    """Row k is one worker's k-th batch, with what tells its place; or empty past its last.
-
-    A worker that is replaced or resumed finds its place by reading up to it.
-    """
-
-    def __init__(
-        self,
-        dataset: Any,
-        workers: Workers,
-        number: int,
-        size: int | None,
-        drop_last: bool,
-        collate: Any,
-    ) -> None:
-        super().__init__(dataset, workers)
-        self._number, self._size, self._drop_last, self._collate = number, size, drop_last, collate
-        self._iterator: Iterator[Any] = iter(())
-        self._first: str | None = None
-        self._next: tuple[int, int] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_next": None}
-
-    def take(self, rows: Rows) -> Columns:
-        self._enter(rows, self._number)
-        assert rows.records is not None
-        epoch, (wanted, (base, own, before)) = int(rows.epochs[0]), rows.records[0]
-        is_fresh = self._next is None or self._next[0] != epoch or self._next[1] > wanted
-        # Its draws go on from batch to batch, as a shuffle that all workers share needs.
-        with self._generators or contextlib.nullcontext():
-            if is_fresh:
-                with replay.with_globals(before) if before else contextlib.nullcontext():
-                    self._open(epoch, own, base)
-                    self._skip_to(wanted)
-            self._skip_to(wanted)
-            samples = self._read()
-            if not samples or (self._drop_last and len(samples) < (self._size or 1)):
-                return [[]]
-            state = copy.deepcopy(self.dataset.state_dict()) if has_state(self.dataset) else None
-            return [[self._collate(samples if self._size else samples[0]), self._first, state]]
-
-    def _open(self, epoch: int, own: Any, base: int) -> None:
-        if own is not None:
-            self.dataset.load_state_dict(copy.deepcopy(own))
-        self._iterator, self._first = onward(iter(self.dataset)), None
-        self._next = epoch, 0 if own is None else base
-
-    def _skip_to(self, wanted: int) -> None:
-        while self._next and self._next[1] < wanted:
-            context.current.marker[SAMPLE] = IDLE - 1 - self._next[1]
-            self._read()
-
-    def _read(self) -> list[Any]:
-        assert self._next is not None
-        epoch, index = self._next
-        self._next = epoch, index + 1
-        samples = list(itertools.islice(self._iterator, self._size or 1))
-        if len(samples) < (self._size or 1):
-            self._iterator = iter(())
-        if samples and not index:
-            self._first = checksum(samples[0])
-        return samples
 
 
 def as_columns(loader: Any) -> Source | None:

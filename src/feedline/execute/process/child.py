@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 
-from feedline.execute.machine import THREAD_VARIABLES
+from feedline.execute.machine import THREAD_VARIABLES, private_memory
 from feedline.execute.process import wire
 from feedline.execute.process.replies import Receiver
 from feedline.execute.watch import Marker, blank_marker
@@ -34,10 +34,12 @@ _FRAMES = 12
 
 
 class Child:
+    """A running process, with its socket and the file in which it reports where it is."""
+
     def __init__(self, index: int, shared_files: list[int], classes: list[type]) -> None:
         self.name = f"worker process {index}"
         self.receiver = Receiver(classes)
-        # Its marker, and after that the stacks that it dumps.
+        # The process writes its marker here, and after that any stack that it dumps.
         self._report = wire.anonymous_file()
         self._report.write(blank_marker())
         ours, theirs = socket.socketpair()
@@ -57,8 +59,12 @@ class Child:
     def marker(self) -> Marker:
         return Marker(*_MARKER.unpack(os.pread(self._report.fileno(), _MARKER.size, 0)))
 
+    def memory(self) -> float:
+        """The bytes that it takes: its own, and the slabs for its batches."""
+        return private_memory(self.process.pid) + os.fstat(self.receiver.file.fileno()).st_size
+
     def stack(self) -> str:
-        """Of its main thread, now or as it crashed. A signal gets it even if the GIL is held."""
+        """Its main thread's stack, now or at its crash. A signal gets it even with the GIL held."""
         if self.process.poll() is None:
             self._report.truncate(self._report.seek(_MARKER.size))
             self.process.send_signal(signal.SIGUSR1)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import resource
 import threading
 from typing import Any
 
@@ -10,6 +11,7 @@ import cloudpickle
 
 from feedline.common import checks
 from feedline.execute.buffers import over_cap
+from feedline.execute.machine import spare_memory
 from feedline.execute.process import wire
 from feedline.execute.process.child import Child
 from feedline.execute.process.errors import unpack_error
@@ -17,20 +19,26 @@ from feedline.execute.process.lazy_handles import LazyHandles
 from feedline.execute.process.replies import Reply
 from feedline.execute.process.snapshot import Snapshot
 from feedline.execute.process.worker import Request, Start
-from feedline.execute.protocol import MOST_ATTEMPTS, Finished, Future, Job, Outcome, Unsendable
+from feedline.execute.protocol import MOST_ATTEMPTS, Finished, Future, Outcome, Task, Unsendable
 from feedline.execute.watch import SAMPLE, STALL_SECONDS, Marker, Watch
 
 _MOST_FAILED_STARTS = 5
+_BARE_WORKER_BYTES = 64 * 2**20
+_DESCRIPTORS_PER_WORKER = 8  # A worker takes 3, and the rest are left to the program.
 
 
 class _Worker:
-    """One place in the pool. It outlives its processes, and knows what they still owe."""
+    """One place in the pool. It outlives its processes, and knows the tasks that they owe."""
 
-    def __init__(self, start: Start, shared_files: list[int], classes: list[type]) -> None:
-        self._start, self._shared_files = start, shared_files
-        self._classes, self._classes_in_job = classes, len(classes)
-        self.owed: dict[int, bytes] = {}
+    def __init__(self, pool: "Processes", index: int) -> None:
+        self._start = Start(index, pool.index_offset, wire.Settings.here())
+        self._shared_files, self._stop = pool.shared_files, pool.stop
+        self._classes, self._classes_in_job = pool.classes, pool.classes_in_job
+        self.owed: dict[int, tuple[int, bytes]] = {}
+        """By serial: the size of the pool when the task was submitted, and the task's pickle."""
         self.halted: dict[int, Outcome] = {}
+        self.unwanted: collections.deque[int] = collections.deque()
+        """The serials of cancelled tasks. The garbage collector may add some from any thread."""
         self._deaths: collections.Counter[tuple[int, ...]] = collections.Counter()
         self.restarts = self._failed_starts = 0
         self._spawn()
@@ -42,46 +50,53 @@ class _Worker:
         self._cancelled: list[int] = []
 
     def begin(self) -> None:
-        """Once the snapshot is written."""
-        self._send(self._start)
+        """Tells the process to load the snapshot, which must be written by now."""
+        self._post(self._start)
+        self._drop_unwanted()
         for serial in self.owed:
             self._request(serial)
 
-    def submit(self, serial: int, task: bytes) -> None:
-        self.owed[serial] = task
+    def submit(self, serial: int, workers: int, task: bytes) -> None:
+        self._drop_unwanted()
+        self.owed[serial] = workers, task
         self._request(serial)
 
-    def backlog(self) -> int:
-        """The tasks that it has yet to finish."""
-        while self.is_ready and self.child.channel.has_news():
+    def unfinished(self) -> int:
+        self._drop_unwanted()
+        while self.is_ready and self.owed and self.child.channel.has_news():
             self.collect()
         return len(self.owed) - len(self.replies)
+
+    def is_idle(self) -> bool:
+        self._drop_unwanted()
+        return not self.owed
 
     def _request(self, serial: int) -> None:
         unknown, self._classes_known = self._classes[self._classes_known :], len(self._classes)
         classes = cloudpickle.dumps(unknown) if unknown else None
         cancelled, self._cancelled = self._cancelled, []
-        self._send(
-            Request(serial, self.owed[serial], classes, self.child.receiver.returns(), cancelled)
-        )
+        returned = self.child.receiver.returns()
+        self._post(Request(serial, *self.owed[serial], classes, returned, cancelled))
 
-    def _send(self, message: object) -> None:
+    def _post(self, message: object) -> None:
         with contextlib.suppress(EOFError):  # A death is dealt with when a reply is awaited.
-            self.child.channel.send(message)
+            self.child.channel.post(message)
 
-    def cancel(self, serial: int) -> None:
-        self.owed.pop(serial, None)
-        self.halted.pop(serial, None)
-        if reply := self.replies.pop(serial, None):
-            self.child.receiver.discard(reply)
-        else:
-            self._cancelled.append(serial)
+    def _drop_unwanted(self) -> None:
+        while self.unwanted:
+            serial = self.unwanted.popleft()
+            self.owed.pop(serial, None)
+            self.halted.pop(serial, None)
+            if reply := self.replies.pop(serial, None):
+                self.child.receiver.discard(reply)
+            else:
+                self._cancelled.append(serial)
 
     def collect(self) -> None:
         try:
             message = self.child.channel.receive()
         except EOFError:
-            self._mourn()
+            self._handle_death()
             return
         if not self.is_ready:
             if message:
@@ -93,7 +108,7 @@ class _Worker:
             self.child.receiver.discard(message)
 
     def wait(self, watch: Watch) -> None:
-        """For one message, or a little while."""
+        """Waits for one message, or a little while. A process that is stuck is replaced."""
         if self.child.channel.has_news(watch.pause):
             self.collect()
         elif not self.is_ready:
@@ -102,7 +117,9 @@ class _Worker:
         elif error := watch.check(marker := self.child.marker(), self.child.stack):
             self._replace(marker, error)
 
-    def _mourn(self) -> None:
+    def _handle_death(self) -> None:
+        if self._stop.is_set():  # Another thread has closed the pool.
+            raise EOFError
         fate, marker = self.child.fate(), self.child.marker()
         self._failed_starts += not self.is_ready
         if self._failed_starts == _MOST_FAILED_STARTS:
@@ -127,6 +144,8 @@ class _Worker:
 
 
 class _Pending:
+    """The future of a task that one worker owes."""
+
     def __init__(self, pool: "Processes", worker: _Worker, serial: int) -> None:
         self._pool, self._worker, self._serial = pool, worker, serial
 
@@ -151,20 +170,21 @@ class _Pending:
         return worker.child.receiver.unpack(worker.replies.pop(self._serial), self._pool.is_full())
 
     def cancel(self) -> None:
-        self._worker.cancel(self._serial)
+        self._worker.unwanted.append(self._serial)
 
 
 class Processes:
+    """The executor of processes. A task goes to the least busy one, unless it names its worker."""
+
     name = "process"
 
     def __init__(
         self,
-        job: Job,
+        job: Any,
         workers: int,
         timeout: float | None,
         memory_limit: float,
         lazy_handles: LazyHandles | None,
-        in_turn: bool,
     ) -> None:
         snapshot = Snapshot(job, lazy_handles)
         if snapshot.size > memory_limit:
@@ -172,19 +192,21 @@ class Processes:
                 f"sharing the data with worker processes would take {snapshot.size / 1e9:.1f} GB "
                 "more memory. Keep large arrays in a memmap, which workers share at no cost"
             )
-        self.workers, self.timeout, self._in_turn = workers, timeout, in_turn
-        self._classes = snapshot.classes
+        # Python objects are copied into each worker, where they are larger than in a pickle.
+        each = _BARE_WORKER_BYTES + 4 * (snapshot.size - snapshot.index_offset)
+        self.workers = self._wanted = max(1, int(min(workers, memory_limit / each)))
+        self.timeout, self.index_offset = timeout, snapshot.index_offset
+        self.classes, self.classes_in_job = snapshot.classes, len(snapshot.classes)
+        self.stop = threading.Event()
         self._serials = itertools.count()
         self._workers: list[_Worker] = []
-        self._file, self._block_file = wire.anonymous_file(), wire.anonymous_file()
-        self._stop = threading.Event()
+        self._files = wire.anonymous_file(), wire.anonymous_file()
+        self.shared_files = [file.fileno() for file in self._files]
+        """The snapshot, and the cache of decoded blocks."""
         self._failure: Exception | None = None
         self._writer = threading.Thread(target=self._share, args=(snapshot,), daemon=True)
         try:
-            shared_files = [self._file.fileno(), self._block_file.fileno()]
-            for index in range(workers):
-                start = Start(index, workers, snapshot.index_offset, wire.Settings.here())
-                self._workers.append(_Worker(start, shared_files, snapshot.classes))
+            self._workers += (_Worker(self, index) for index in range(self.workers))
             self._writer.start()
         except BaseException:
             self.close()
@@ -197,7 +219,7 @@ class Processes:
     def _share(self, snapshot: Snapshot) -> None:
         """Copies the data while the workers boot, then tells them to load it."""
         try:
-            snapshot.write(self._file.fileno(), self._stop)
+            snapshot.write(self.shared_files[0], self.stop)
             for worker in self._workers:
                 worker.begin()
         except Exception as error:
@@ -214,7 +236,21 @@ class Processes:
                 self.await_start(worker)
             elif not worker.is_ready and worker.child.channel.has_news():
                 worker.collect()
-        return all(worker.is_ready for worker in self._workers)
+        if is_ready := all(worker.is_ready for worker in self._workers):
+            self.workers = self._wanted
+        return is_ready
+
+    def resize(self, workers: int) -> None:
+        """New workers get tasks once `ready` has said so. Retired ones first finish theirs."""
+        count = len(self._workers)
+        each = max(_BARE_WORKER_BYTES, *(worker.child.memory() for worker in self._workers))
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        most = min(count + spare_memory() / 2 / each, descriptors / _DESCRIPTORS_PER_WORKER)
+        self._wanted = int(min(workers, max(count, most)))
+        self.workers = min(self.workers, self._wanted)
+        for index in range(count, self._wanted):
+            self._workers.append(_Worker(self, index))
+            self._workers[-1].begin()
 
     def await_start(self, worker: _Worker) -> None:
         """Imports may take far longer than a batch, so a short timeout does not apply."""
@@ -231,26 +267,28 @@ class Processes:
             slabs, size = slabs + receiver.slabs_held, size + receiver.bytes_held
         return over_cap(slabs, size)
 
-    def submit(self, task: Any) -> Future:
-        pickler = wire.TaskPickler(self._classes)
+    def submit(self, task: Task) -> Future:
+        pickler = wire.TaskPickler(self.classes)
         try:
             pickler.dump(task)
         except Exception as error:
             return Finished(Outcome([], Unsendable.because(error)))
-        serial = next(self._serials)
-        worker = self._workers[serial % self.workers]
-        if not self._in_turn:  # One of them may be slowed by sharing its core with the loop.
-            worker = min(worker, *self._workers, key=_Worker.backlog)
-        worker.submit(serial, pickler.file.getvalue())
-        return _Pending(self, worker, serial)
+        while len(self._workers) > self._wanted and self._workers[-1].is_idle():
+            self._workers.pop().child.close()
+        serial, index = next(self._serials), task.worker
+        if index is None:  # The least busy, since one may be slowed by sharing the loop's core.
+            in_turn = ((serial + n) % self.workers for n in range(self.workers))
+            index = min(in_turn, key=lambda n: self._workers[n].unfinished())
+        self._workers[index].submit(serial, self.workers, pickler.file.getvalue())
+        return _Pending(self, self._workers[index], serial)
 
     def close(self) -> None:
-        self._stop.set()
+        self.stop.set()
         for worker in self._workers:
             worker.child.process.kill()
         if self._writer.is_alive() and self._writer is not threading.current_thread():
             self._writer.join()
         while self._workers:
             self._workers.pop().child.close()
-        self._file.close()
-        self._block_file.close()
+        for file in self._files:
+            file.close()

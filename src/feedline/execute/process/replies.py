@@ -1,11 +1,13 @@
 """Outcomes on their way from a worker process. Large arrays stay where they were written."""
 
 import contextlib
+import dataclasses
 import io
 import mmap
 import os
 import pickle
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -18,23 +20,26 @@ from feedline.execute.process import wire
 from feedline.execute.process.errors import PackedError, pack_error, unpack_error
 from feedline.execute.protocol import Outcome
 
-# However quickly they are made. Each worker's pool may grow to hold all the tasks in flight.
+# Limits on one task, however quick it is: a worker's pool grows to hold all its tasks in flight.
 _TASK_BYTES, _TASK_SLABS = 2**24, 80
 
 
 class Reply(NamedTuple):
+    """A worker's answer to one task."""
+
     serial: int
     slabs: list[tuple[int, int]]
     """The offset and size of each slab now lent to the loader."""
-    batches: bytes | tuple[int, int]
-    """A pickle, or the offset of its slab and its length."""
+    results: bytes | tuple[int, int]
+    """Their pickle or, if that is large, the offset of its slab and its length."""
     error: PackedError | None
-    load: float
-    cut_short: bool
-    notes: Any
+    rest: Outcome
+    """The outcome without its results and its error."""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves large arrays in their slabs, which it collects in `roots`."""
+
     def __init__(self, sender: "Sender", roots: dict[int, Array] | None) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
@@ -87,15 +92,15 @@ class Sender:
     def pack(self, serial: int, outcome: Outcome) -> Reply:
         roots: dict[int, Array] = {}
         try:
-            data = self._dumps(outcome.batches, roots)
+            data = self._dumps(outcome.results, roots)
         except Exception as error:
             good = 0
             with contextlib.suppress(Exception):
-                for good, batch in enumerate(outcome.batches):  # noqa: B007
+                for good, batch in enumerate(outcome.results):  # noqa: B007
                     self._dumps(batch, {})
             error.add_note("Raised while sending a batch from a worker process")
             return self.pack(
-                serial, Outcome(outcome.batches[:good], error, outcome.load, notes=outcome.notes)
+                serial, Outcome(outcome.results[:good], error, outcome.load, notes=outcome.notes)
             )
         batches: bytes | tuple[int, int] = data
         if len(data) >= POOLED_FROM:  # a full socket would stall the worker until the loader reads
@@ -110,7 +115,8 @@ class Sender:
         load = max(
             outcome.load, sum(size for _, size in slabs) / _TASK_BYTES, len(slabs) / _TASK_SLABS
         )
-        return Reply(serial, slabs, batches, packed, load, outcome.cut_short, outcome.notes)
+        rest = dataclasses.replace(outcome, results=[], error=None, load=load)
+        return Reply(serial, slabs, batches, packed, rest)
 
     def _dumps(self, value: object, roots: dict[int, Array] | None = None) -> bytes:
         pickler = _Pickler(self, roots)
@@ -134,6 +140,7 @@ class Receiver:
         self._leases = Leases()
         self._returned: list[int] = []
         self.slabs_held = self.bytes_held = 0
+        _RECEIVERS.add(self)
 
     def unpack(self, reply: Reply, copy_out: bool) -> Outcome:
         roots = {offset: self._lend(offset, size) for offset, size in reply.slabs}
@@ -145,10 +152,10 @@ class Receiver:
         def loads(data: Any) -> Any:
             return wire.Reader(data, array=leased, type=self._classes.__getitem__).load()
 
-        data = reply.batches
+        data = reply.results
         batches = loads(data if isinstance(data, bytes) else roots[data[0]][: data[1]])
         error = reply.error and unpack_error(reply.error, loads)
-        return Outcome(batches, error, reply.load, reply.cut_short, notes=reply.notes)
+        return dataclasses.replace(reply.rest, results=batches, error=error)
 
     def discard(self, reply: Reply) -> None:
         self._returned += [offset for offset, _ in reply.slabs]
@@ -183,4 +190,23 @@ class Receiver:
             self._mapped[offset] = Slab(offset, memory.data)
         self.slabs_held += 1
         self.bytes_held += size
-        return self._leases.lend(self._mapped[offset])
+        root = self._leases.lend(self._mapped[offset])
+        _LENT[id(root)] = root
+        return root
+
+
+_RECEIVERS: "weakref.WeakSet[Receiver]" = weakref.WeakSet()
+_LENT: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
+
+
+def _unshare_batches() -> None:
+    """Before a fork: a child that shared a batch's slab would see the next batch written there."""
+    roots = list(_LENT.values())
+    _LENT.clear()
+    for receiver in list(_RECEIVERS) if roots else ():
+        receiver._mapped.clear()
+    for root in roots:
+        _native.make_private(root)
+
+
+os.register_at_fork(before=_unshare_batches)

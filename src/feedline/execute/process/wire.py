@@ -1,5 +1,7 @@
 """Messages between a loader and its worker processes."""
 
+import collections
+import contextlib
 import io
 import os
 import pickle
@@ -56,13 +58,21 @@ class Channel:
     """
 
     def __init__(self, connection: socket.socket, peer_lives: Callable[[], bool]) -> None:
-        self._socket = connection
-        self._peer_lives = peer_lives
+        self._socket, self._peer_lives = connection, peer_lives
+        self._unsent: collections.deque[memoryview] = collections.deque()
         connection.settimeout(_PATIENCE_SECONDS)
 
     def send(self, message: object) -> None:
+        self.post(message)
+        while self._unsent:
+            self._flush()
+
+    def post(self, message: object) -> None:
+        """Sends for as long as the peer reads. If it stops, `has_news` sends the rest later."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._move(self._socket.send, memoryview(_HEADER.pack(len(data)) + data))
+        self._unsent.append(memoryview(_HEADER.pack(len(data)) + data))
+        if len(self._unsent) == 1:
+            self._flush()
 
     def receive(self) -> Any:
         (size,) = _HEADER.unpack(self._read(_HEADER.size))
@@ -71,30 +81,38 @@ class Channel:
     def has_news(self, seconds: float = 0) -> bool:
         """Whether `receive` would return or raise without waiting for the peer."""
         poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        return bool(poll.poll(1000 * seconds)) or not self._peer_lives()
+        poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        events = sum(event for _, event in poll.poll(1000 * seconds))
+        if events == select.POLLOUT:
+            with contextlib.suppress(EOFError):
+                self._flush()
+        return bool(events & ~select.POLLOUT) or not self._peer_lives()
 
     def close(self) -> None:
         self._socket.close()
 
+    def _flush(self) -> None:
+        while self._unsent and (moved := self._move(self._socket.send, self._unsent[0])):
+            if rest := self._unsent.popleft()[moved:]:
+                self._unsent.appendleft(rest)
+
     def _read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        self._move(self._socket.recv_into, memoryview(data))
+        rest = memoryview(data := bytearray(size))
+        while rest:
+            rest = rest[self._move(self._socket.recv_into, rest) :]
         return data
 
-    def _move(self, move: Callable[[memoryview], int], rest: memoryview) -> None:
-        while rest:
-            try:
-                moved = move(rest)
-            except TimeoutError:
-                if self._peer_lives():
-                    continue
-                moved = 0
-            except ConnectionError:
-                moved = 0
-            if not moved:
-                raise EOFError
-            rest = rest[moved:]
+    def _move(self, move: Callable[[memoryview], int], data: memoryview) -> int:
+        """The bytes sent or received: 0 if the peer is alive but took no part for a while."""
+        try:
+            if moved := move(data):
+                return moved
+        except TimeoutError:
+            if self._peer_lives():
+                return 0
+        except ConnectionError:
+            pass
+        raise EOFError
 
 
 def outside(kind: str, *arguments: Any) -> Any:
@@ -103,6 +121,8 @@ def outside(kind: str, *arguments: Any) -> Any:
 
 
 class Reader(pickle.Unpickler):
+    """Loads a pickle, with a supplier for each kind of value that travelled beside it."""
+
     def __init__(self, data: Any, **suppliers: Callable[..., Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._suppliers = suppliers
@@ -119,7 +139,7 @@ def brief_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def reduce_array(array: Array) -> Any:
-    """Several times quicker than NumPy's own, and always writable afterwards."""
+    """Pickles an array several times faster than NumPy does. It is writable once loaded."""
     return _rebuild_array, (array.shape, brief_dtype(array.dtype), bytearray(array.tobytes()))
 
 
@@ -128,7 +148,7 @@ def _rebuild_array(shape: tuple[int, ...], dtype: Any, data: bytearray) -> Array
 
 
 class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A stream's records may be of classes that the snapshot lacks. Those join `classes`."""
+    """Sends classes by number. One that workers have not seen yet is appended to `classes`."""
 
     def __init__(self, classes: list[type]) -> None:
         self.file = io.BytesIO()
@@ -153,11 +173,13 @@ def reduce_tensor(tensor: Any) -> Any:
     """A plain CPU tensor as an array, which can be shared; pickle would copy its whole storage."""
     import torch
 
+    if tensor.is_nested and tensor.layout == torch.strided:  # Pickle cannot tell its sizes.
+        return torch.nested.nested_tensor, ([part.detach() for part in tensor.unbind()],)
     if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor):
         return NotImplemented
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
         return NotImplemented
-    if tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+    if tensor.is_conj() or tensor.is_neg():
         return NotImplemented
     bits = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), tensor.dtype)
     try:

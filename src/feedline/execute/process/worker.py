@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from feedline import _native
-from feedline.execute import context
 from feedline.execute.process import snapshot, wire
 from feedline.execute.process.errors import pack_error
 from feedline.execute.process.replies import Sender
-from feedline.execute.protocol import Outcome, WorkerContext
+from feedline.execute.protocol import Outcome, WorkerContext, run_timed
 from feedline.execute.watch import IDLE, TASK, blank_marker
 
 
@@ -23,13 +22,15 @@ class Start(NamedTuple):
     """The loader's first message. The answer is None, or the error that stopped the start."""
 
     id: int
-    workers: int
     index_offset: int
     settings: wire.Settings
 
 
 class Request(NamedTuple):
+    """One task, and what the worker must know before it."""
+
     serial: int
+    workers: int
     task: bytes
     classes: bytes | None
     """A pickle of the classes that this worker has yet to learn."""
@@ -40,6 +41,7 @@ class Request(NamedTuple):
 
 
 def main(parent: int, connection: int, *files: int) -> None:
+    _native.exit_with_parent(parent)  # It needs no GIL, which a stuck worker may hold.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for descriptor in (connection, *files):
         os.set_inheritable(descriptor, False)
@@ -56,7 +58,7 @@ def main(parent: int, connection: int, *files: int) -> None:
 
 
 def _listen(channel: wire.Channel, inbox: "queue.SimpleQueue[Any]", cancelled: set[int]) -> None:
-    """Reads on while user code runs, so the loader never blocks, and its death is seen at once."""
+    """Reads requests while user code runs, so that the loader need not wait to send them."""
     try:
         while True:
             message = channel.receive()
@@ -84,21 +86,26 @@ def _serve(
         error.add_note("Raised while a worker process was loading the dataset")
         channel.send(pack_error(error, cloudpickle.dumps))
         return
-    context.fresh_job = lambda: snapshot.restore(snapshot_file, start.index_offset, block_file)[0]
+
+    def reload() -> Any:
+        return snapshot.restore(snapshot_file, start.index_offset, block_file)[0]
+
     sender = Sender(batch_file, classes)
     marker = _native.map_file(report_file, 0, blank_marker().nbytes, True).data.cast("q")
-    run = job(WorkerContext("process", start.id, start.workers, sender.pool.alloc, marker))
+    context = WorkerContext(job, "process", start.id, 0, sender.pool.alloc, marker, reload)
     channel.send(None)
     while True:
         request: Request = inbox.get()
         sender.take_back(request.returned)
-        marker[TASK] = request.serial
+        marker[TASK], context.workers = request.serial, request.workers
         try:
             if request.classes:
                 sender.learn(cloudpickle.loads(request.classes))
             outcome = Outcome([])
             if request.serial not in cancelled:
-                outcome = run(wire.Reader(request.task, type=sender.classes.__getitem__).load())
+                reader = wire.Reader(request.task, type=sender.classes.__getitem__)
+                outcome = run_timed(reader.load(), context)
+                del reader
         except BaseException as error:  # such as SystemExit, or a record that cannot be loaded
             outcome = Outcome([], error)
         channel.send(sender.pack(request.serial, outcome))

@@ -1,60 +1,66 @@
 """The stream as users hold it, and the functions that make one."""
 
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from feedline.common import checks
-from feedline.datasets import maps
-from feedline.datasets.base import Source
-from feedline.datasets.dataset import Dataset
+from feedline.datasets import scan
+from feedline.datasets.dataset import Dataset, Workers
 from feedline.datasets.flatten import flatten
 from feedline.datasets.indexing import column_names
+from feedline.datasets.maps import RandomMap, map_of
+from feedline.datasets.outside import FollowsEpochs
 from feedline.datasets.packed import Packing
-from feedline.datasets.packed_stream import packed_origin
-from feedline.datasets.resumable import resumable_pass
-from feedline.datasets.scan import counted, require_steady, seeded
-from feedline.datasets.streamed import (
-    DEFAULT_WINDOW,
-    Opening,
-    Origin,
-    Sift,
-    for_user_code,
-    origin_of,
-)
-from feedline.plan.randomness import derive
+from feedline.datasets.source import Source
+from feedline.execute.context import UserCode
+from feedline.execute.machine import usable_cpus
+from feedline.execute.options import ExecutorOptions
+from feedline.plan.state import abridge
+from feedline.streams.dataset_rows import DatasetRows
+from feedline.streams.factory import Factory
+from feedline.streams.filter import Filter
+from feedline.streams.interleaved import Interleaved
+from feedline.streams.iterator import SampleIterator
+from feedline.streams.joined import Head
+from feedline.streams.map_stage import MapWorkers
+from feedline.streams.node import DEFAULT_WINDOW, PassOptions, StreamNode
+from feedline.streams.packed import Packed
 
 
-class Stream:
-    """An immutable description of data that can only be read in order. All methods are lazy."""
+class Stream(FollowsEpochs):
+    """An immutable description of data that can only be read in order.
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    `fl.stream` and a dataset's `stream` method make one. All methods but `cache` are lazy.
+    """
+
+    _node: StreamNode
 
     def __iter__(self) -> Iterator[Any]:
-        """One pass, as an unshuffled first epoch with seed 0 would have it."""
-        return resumable_pass(self._source, Opening(None, 0, 0))
+        """One pass, as an unshuffled epoch with seed 0 would have it."""
+        return SampleIterator(self._node, PassOptions(0, self._epoch_of_pass()))
 
     def __repr__(self) -> str:
-        return f"<Stream: {self._source.describe()}>"
+        size = self._node.producer.epoch_size
+        return (
+            f"<Stream{f' of {size} rows an epoch' * bool(size)}: {abridge(self._node.describe())}>"
+        )
 
     def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Stream":
         """Apply `fn` to each sample, or with `batched` to the columns of several."""
-        kind = maps.BatchedMap if checks.flag("batched", batched) else maps.Map
-        return Stream(kind(for_user_code(self._source), checks.function("fn", fn)))
+        return Stream(self._node.transformed(map_of(fn, batched)))
 
     def random_map(self, fn: Callable[[Any, Any], Any]) -> "Stream":
         """Apply `fn(sample, rng)`. The generator is keyed by seed, stage, cycle and record."""
-        return Stream(maps.RandomMap(for_user_code(self._source), checks.function("fn", fn)))
+        return Stream(self._node.transformed(RandomMap(fn, self._node)))
 
     def filter(self, pred: Callable[[Any], Any]) -> "Stream":
         """Keep the samples for which `pred` is true."""
-        return Stream(Sift(for_user_code(self._source), "filter", checks.function("pred", pred)))
+        return Stream(Filter(self._node, "filter", checks.function("pred", pred)))
 
     def flat_map(self, fn: Callable[[Any], Any]) -> "Stream":
         """Replace each sample with those that `fn` returns or yields."""
-        return Stream(Sift(for_user_code(self._source), "flat_map", checks.function("fn", fn)))
+        return Stream(Filter(self._node, "flat_map", checks.function("fn", fn)))
 
     def select(self, ids_or_slice: slice) -> "Stream":
         """Keep the first rows, as in `select(slice(100))`."""
@@ -71,12 +77,7 @@ class Stream:
             )
         if kept.stop is None:
             return self
-        stop = checks.whole("the slice's end", kept.stop)
-        return derived(
-            f"{self._source.describe()}.select({stop})",
-            [self._source],
-            lambda passes: itertools.islice(passes[0], stop),
-        )
+        return Stream(Head(self._node, checks.whole("the slice's end", kept.stop)))
 
     def pack(
         self,
@@ -91,21 +92,40 @@ class Stream:
         The stream's `epoch_size` then counts these rows, not documents.
         """
         packing = Packing.checked(length, field, strategy, eos, pad_value)
-        return Stream(packed_origin(self._source, packing))
+        return Stream(Packed(self._node, packing))
 
-    def cache(self, path: str | os.PathLike[str] | None = None) -> Dataset:
+    def cache(self, path: str | os.PathLike[str] | None = None, *, workers: Workers = 0) -> Dataset:
         """Read one pass now, and keep it in memory or in the file `path`. It is then indexable."""
-        require_steady(self._source, "cache")
+        node, options = (
+            self._node,
+            ExecutorOptions.checked("auto", usable_cpus() if workers == "auto" else workers),
+        )
+        scan.require_steady(node, "cache")
 
         def samples() -> Iterator[Any]:
-            return counted(self, "cache")
+            code = UserCode(None, (0, 1))
+            pool = None if options.workers == 0 else MapWorkers.needed(node, code, options, True)
+            try:
+                if pool:
+                    pool.start()
+                rows = SampleIterator(node, PassOptions(0, 0, workers=pool))
+                yield from scan.progress_bar("cache", rows)
+            finally:
+                if pool:
+                    pool.close()
 
-        with seeded(0):
+        with scan.seeded(0):
             if path is None:
                 return Dataset(flatten(samples()))
             from feedline.datasets.cache_file import cached_in_file, of_stream
 
-            return Dataset(cached_in_file(path, of_stream(self._source, samples)))
+            factories = (each for each in node.walk() if isinstance(each, Factory))
+            sizes = [size for each in factories for size in each.file_sizes()]
+            return Dataset(cached_in_file(path, of_stream(node, samples, sizes)))
+
+
+def stream_of_rows(source: Source) -> Stream:
+    return Stream(DatasetRows(source))
 
 
 def stream(
@@ -113,6 +133,8 @@ def stream(
     parts: int | Sequence[Any] | None = None,
     epoch_size: int | None = None,
     window: int | None = None,
+    *,
+    interleave: int = 1,
 ) -> Stream:
     """Records from `factory()`, or from `factory(part)` for each part: a fresh iterable each time.
 
@@ -120,21 +142,24 @@ def stream(
     epoch_size: count this many rows, over all ranks, as an epoch. The stream goes on across
         epochs and starts again when it runs out. Without it, an epoch is one pass.
     window: how many records `shuffle=True` mixes at a time; 1,024 by default.
+    interleave: how many parts are open at once, their records taken in turn.
     """
     if not callable(factory):
         raise TypeError(
             f"stream takes a function that makes a fresh iterator, not {checks.brief(factory)}. "
             "Write fl.stream(read) rather than fl.stream(read())"
         )
-    origin = Origin(
-        (lambda opening: factory()) if parts is None else (lambda opening: factory(opening.part)),
-        f"stream({checks.name_of(factory)})",
+    node = Factory(
+        factory,
         _checked_parts(parts),
         None if epoch_size is None else checks.whole("epoch_size", epoch_size, 1),
         DEFAULT_WINDOW if window is None else checks.whole("window", window, 1),
     )
-    origin.most_ranks = len(origin.parts or [None])
-    return Stream(origin)
+    if (width := checks.whole("interleave", interleave, 1)) == 1:
+        return Stream(node)
+    if parts is None:
+        raise ValueError(f"interleave={width} needs parts to take records from. Pass parts= too")
+    return Stream(Interleaved(node, width))
 
 
 def _checked_parts(parts: Any) -> Sequence[Any] | None:
@@ -149,27 +174,3 @@ def _checked_parts(parts: Any) -> Sequence[Any] | None:
     if not (listed := list(parts)):
         raise ValueError("parts is empty, so the stream has nothing to read")
     return listed
-
-
-def derived(
-    structure: str, inputs: Sequence[Source], join: Callable[[list[Iterator[Any]]], Iterator[Any]]
-) -> Stream:
-    """A stream of what `join` makes of one pass over each input."""
-    origins = [origin for origin in map(origin_of, inputs) if origin]
-    sizes = {origin.epoch_size for origin in origins}
-    if len(sizes) > 1:
-        raise ValueError(f"joined streams need the same epoch_size, not {sorted(map(str, sizes))}")
-
-    def open_all(opening: Opening) -> Iterator[Any]:
-        return join(
-            [
-                resumable_pass(
-                    each, Opening(None, derive(opening.seed, "side", side), opening.cycle)
-                )
-                for side, each in enumerate(inputs)
-            ]
-        )
-
-    varies = next((node.varies for each in inputs for node in each.walk() if node.varies), None)
-    window = max(origin.window for origin in origins)
-    return Stream(Origin(open_all, "the stream", None, sizes.pop(), window, structure, varies))

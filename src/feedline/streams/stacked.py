@@ -20,7 +20,7 @@ _PYTHON_NUMBERS = (int, float, bool)
 
 
 class _Stacked:
-    """Stands in the place of each record that it holds."""
+    """A block's records as columns. In the list of records, it stands in for each of them."""
 
     def __init__(self, first: Any, arrays: Any, ids: Ids, nbytes: int) -> None:
         self._first, self._arrays, self._ids, self.nbytes = first, arrays, ids, nbytes

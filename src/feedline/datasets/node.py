@@ -1,0 +1,127 @@
+"""What the nodes of both trees, datasets and streams, have in common."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from feedline.batch.columns import Columns
+from feedline.execute.options import Cost
+from feedline.plan.blocks import Blocks
+from feedline.plan.task import Rows, Skipped
+
+
+class Traits(NamedTuple):
+    """What is known of a node together with all that it reads from."""
+
+    user_code: bool = False
+    cost: Cost = Cost.COPYING
+    decodes: bool = False
+    """Whether single rows are decoded, without the GIL."""
+    varies: str | None = None
+    """Names what makes the rows change from epoch to epoch, if anything does."""
+    moves_rows: bool = False
+    """Whether an id stands for another record in each epoch, as in a mix."""
+    shuffles_itself: bool = False
+    """Whether to shuffle by setting `Rows.shuffled`, since permuting the ids would do harm."""
+    blocks: Blocks | None = None
+    """Set if the rows are decoded in blocks, and there are too many to keep them all."""
+    classes: frozenset[tuple[str, ...]] = frozenset()
+    """The label names of each image folder."""
+
+    @classmethod
+    def inherited(cls, inputs: Sequence["Node"]) -> "Traits":
+        each = [node.traits for node in inputs]
+        return cls(
+            user_code=any(traits.user_code for traits in each),
+            cost=max((traits.cost for traits in each), default=Cost.COPYING),
+            decodes=any(traits.decodes for traits in each),
+            varies=next(filter(None, (traits.varies for traits in each)), None),
+            moves_rows=any(traits.moves_rows for traits in each),
+            blocks=next(filter(None, (traits.blocks for traits in each)), None),
+            classes=frozenset().union(*(traits.classes for traits in each)),
+        )
+
+
+class Node(abc.ABC):
+    """One step of a pipeline. The data lies at the leaves of the tree."""
+
+    def __init__(self, *inputs: "Node", **traits: Any) -> None:
+        """`traits` are those in which this node differs from its inputs."""
+        self.inputs = inputs
+        self.traits = Traits.inherited(inputs)._replace(**traits)
+
+    @abc.abstractmethod
+    def take(self, rows: Rows) -> Columns:
+        """Locates the rows' values. Collation does the copying."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The structure, as saved states record it. It names no code, and is never reworded."""
+
+    @abc.abstractmethod
+    def transformed(self, transform: "Transform") -> "Node":
+        """A node of the same tree, with the transform applied to each row."""
+
+    @property
+    def row_inputs(self) -> Sequence["Node"]:
+        """The inputs that `take` reads from. A stream's join reads its inputs earlier."""
+        return self.inputs
+
+    def locate(self, row: Rows) -> str | None:
+        """The file that one row comes from, and its place there."""
+        return next(filter(None, (each.locate(row) for each in self.row_inputs)), None)
+
+    def name_row(self, rows: Rows, index: int) -> str:
+        place = self.locate(rows.pick(slice(index, index + 1)))
+        return f"sample {rows.ids[index]}" + (f" ({place})" if place else "")
+
+    def skipped(self, row: Rows, error: BaseException) -> Skipped:
+        text = f"{type(error).__name__}: {error}"
+        return Skipped(int(row.ids[0]), int(row.epochs[0]), self.locate(row), text)
+
+    def walk(self, across_joins: bool = True) -> Iterator["Node"]:
+        """This node and all below it, each before its inputs."""
+        waiting = [self]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += reversed(node.inputs if across_joins else node.row_inputs)
+
+    def transforms(self) -> Iterator["Transform"]:
+        """Those that a row passes through within one `take`."""
+        return filter(None, (getattr(node, "transform", None) for node in self.walk(False)))
+
+
+class Transform(abc.ABC):
+    """Makes each row from one row of its parent. Datasets and streams share these."""
+
+    name: str
+    """What it adds to the description."""
+    user_code = decodes = False
+    varies: str | None = None
+
+    @abc.abstractmethod
+    def apply(self, parent: Node, rows: Rows) -> Columns: ...
+
+    def traits_after(self, parent: Node) -> Traits:
+        before = parent.traits
+        return before._replace(
+            user_code=before.user_code or self.user_code,
+            cost=max(before.cost, Cost.CPU),
+            decodes=before.decodes or self.decodes,
+            varies=self.varies or before.varies,
+        )
+
+
+class Leaf:
+    """The base of nodes that hold or read data themselves."""
+
+    def checksum(self) -> str | None:
+        """Identifies the data, where that can be done. Cache files record it."""
+        return None
+
+    def stamp(self) -> str | None:
+        """Quicker than the checksum. While it is the same, so is the data."""
+        return self.checksum()
+
+    def reopen(self) -> None:
+        """Forgets what the node has opened or kept."""

@@ -1,0 +1,56 @@
+"""The nodes of indexable data."""
+
+from typing import Any
+
+from feedline.batch.columns import Columns
+from feedline.datasets.node import Node, Transform
+from feedline.plan.order import Order, choose_order
+from feedline.plan.task import Rows
+
+
+class Source(Node):
+    """A node with a length, whose rows are taken by id."""
+
+    inputs: tuple["Source", ...]
+
+    def __init__(self, length: int, *inputs: "Source", **traits: Any) -> None:
+        super().__init__(*inputs, **traits)
+        self._length = length
+        self._input_lengths = [len(each) for each in inputs]
+
+    def __len__(self) -> int:
+        for each, before in zip(self.inputs, self._input_lengths):
+            if len(each) != before:
+                raise RuntimeError(
+                    f"a source had {before} rows when this dataset was built on it, and now has "
+                    f"{len(each)}. Build the dataset again"
+                )
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True  # whatever its length
+
+    def transformed(self, transform: Transform) -> "Source":
+        return Mapped(self, transform)
+
+
+class Mapped(Source):
+    """A dataset with a transform applied to each row."""
+
+    def __init__(self, parent: Source, transform: Transform) -> None:
+        super().__init__(0, parent)
+        self.transform, self.traits = transform, transform.traits_after(parent)
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def take(self, rows: Rows) -> Columns:
+        return self.transform.apply(self.inputs[0], rows)
+
+    def describe(self) -> str:
+        return f"{self.inputs[0].describe()}.{self.transform.name}"
+
+
+def order_of(source: Source, seed: int, shuffle: bool, order: Any = None) -> Order:
+    traits = source.traits
+    return choose_order(len(source), seed, shuffle, order, traits.blocks, traits.shuffles_itself)

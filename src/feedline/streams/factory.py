@@ -1,0 +1,73 @@
+"""The producers that read the user's own iterables."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from feedline.batch.compare import checksum
+from feedline.batch.structure import leaves
+from feedline.common import checks
+from feedline.common.objects import is_a
+from feedline.datasets.node import Leaf
+from feedline.streams.node import PassOptions, Producer
+
+
+class Factory(Producer, Leaf):
+    """Calls the user's function for each pass, or for each part in each pass."""
+
+    def __init__(
+        self,
+        factory: Callable[..., Iterable[Any]],
+        parts: Sequence[Any] | None,
+        epoch_size: int | None,
+        window: int,
+    ) -> None:
+        super().__init__()
+        self.factory, self.name = factory, f"stream({checks.name_of(factory)})"
+        self.parts, self.epoch_size, self.window = parts, epoch_size, window
+        self.most_ranks = len(parts or [None])
+
+    def open(self, options: PassOptions) -> Iterable[Any]:
+        return self.factory() if self.parts is None else self.factory(self.parts[options.part or 0])
+
+    def describe(self) -> str:
+        return "stream()" if self.parts is None else f"stream({len(self.parts)} parts)"
+
+    def checksum(self) -> str:
+        """Covers the parts, and the sizes of those that are files."""
+        names = [os.fspath(p) if isinstance(p, os.PathLike) else p for p in self.parts or ()]
+        return checksum([(name, _is_file(name) and os.path.getsize(name)) for name in names])
+
+    def file_sizes(self) -> list[int]:
+        """The size of each file that a part names, also within a tuple or a dict."""
+        return [os.path.getsize(each) for each in leaves(list(self.parts or ())) if _is_file(each)]
+
+
+def _is_file(name: object) -> bool:
+    return isinstance(name, str | os.PathLike) and os.path.isfile(name)
+
+
+class Reiterable(Producer):
+    """Iterates over the user's object again for each pass."""
+
+    def __init__(self, data: Iterable[Any]) -> None:
+        if isinstance(data, set | frozenset):
+            raise TypeError(
+                "a set has no fixed order, so a run could not resume. Pass sorted(data)"
+            )
+        super().__init__()
+        self.data, self.name = data, checks.name_of(data)
+        self.claimed_length = getattr(data, "__len__", None)
+
+    def open(self, options: PassOptions) -> Iterable[Any]:
+        return self.data
+
+    def describe(self) -> str:
+        return "stream()"
+
+
+def is_streamable(data: object) -> bool:
+    kind = type(data)
+    indexable = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    # PyTorch's IterableDataset inherits a __getitem__ that only raises.
+    return is_a(data, "IterableDataset") or (hasattr(kind, "__iter__") and not indexable)

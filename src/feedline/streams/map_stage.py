@@ -1,0 +1,142 @@
+"""Runs the maps ahead of a stream's `pack`, `mix`, `concat`, `zip` or `select` in workers.
+
+A block that workers cannot make exactly as the reader would is left to the reader, and so are all
+later ones. Only the reader has the stream's global generators, and the program's run-time state.
+"""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.batch.columns import samples_of
+from feedline.common import checks, generators
+from feedline.datasets.node import Node, Traits
+from feedline.execute.context import UserCode
+from feedline.execute.mapping import ordered_map
+from feedline.execute.options import ExecutorOptions
+from feedline.execute.protocol import WorkerContext
+from feedline.execute.tuning import Tuner
+from feedline.plan.task import Rows
+from feedline.streams.filter import Filtered, last_filter
+from feedline.streams.node import StreamNode
+from feedline.streams.reading import Block
+
+
+def samples_made_of(node: Node, raw: Rows) -> Iterator[Any]:
+    """Runs the node's chain on a block, as each sample is asked for."""
+    rows, error, _ = found.run(raw) if (found := last_filter(node)) else Filtered(raw)
+    if len(rows.ids):
+        yield from samples_of(node.take(rows))
+    if error:
+        error.add_note("It arose where the stream is read, so fl.Skip does not apply")
+        raise error
+
+
+@dataclasses.dataclass
+class _Job:
+    """The inputs of all joins that have work to do, by number."""
+
+    nodes: list[Node]
+    code: UserCode
+    has_generators: bool = False
+    """Whether the reader now has the global generators, so that the order of draws matters."""
+
+
+@dataclasses.dataclass(slots=True)
+class _Refusal:
+    """Why a worker leaves a block to the reader: an error, or else a global draw."""
+
+    error: str | None
+
+
+class MapWorkers:
+    """Only the reader's thread runs blocks. It has its own executor, as none is thread-safe."""
+
+    def __init__(self, nodes: list[Node], code: UserCode, options: ExecutorOptions) -> None:
+        self._numbers = {id(node): number for number, node in enumerate(nodes)}
+        sent = [each.for_workers() if isinstance(each, StreamNode) else each for each in nodes]
+        self.job = _Job(sent, dataclasses.replace(code, is_seeded=False))
+        traits = Traits.inherited(nodes)
+        self.executor = Tuner(self.job, options, traits.user_code, traits.cost)
+        self.is_off = True
+
+    @classmethod
+    def needed(
+        cls, root: Node, code: UserCode, options: ExecutorOptions, runs_root: bool = False
+    ) -> "MapWorkers | None":
+        """`runs_root` adds the root's own chain, which a loader's step would otherwise run."""
+        joined = (each for join in root.walk() if not join.row_inputs for each in join.inputs)
+        inputs = {id(each): each for each in (*[root] * runs_root, *joined)}.values()
+        nodes = [each for each in inputs if each.traits.user_code or each.traits.decodes]
+        return cls(nodes, code, options) if nodes else None
+
+    def start(self) -> None:
+        self.is_off = False
+        try:
+            self.executor.start()
+        except Exception as error:
+            self._turn_off(str(error))
+
+    def close(self) -> None:
+        self.is_off = True
+        self.executor.close()
+
+    def run(self, node: Node, blocks: Iterator[Block]) -> Iterator[tuple[Block, list[Any] | None]]:
+        """Each block with its samples, or with None if the reader must make them."""
+        sent: collections.deque[Block] = collections.deque()
+
+        def items() -> Iterator[tuple[int, Rows]]:
+            for block in blocks:
+                sent.append(block)
+                yield self._numbers[id(node)], block.rows
+
+        job = self.job
+        results = ordered_map(self.executor, _make, items(), lambda: not job.has_generators)
+        with contextlib.closing(results):
+            while id(node) in self._numbers and not self.is_off:
+                try:
+                    self.executor.start()  # again, after `loader.refresh()`
+                    made = next(results)
+                except StopIteration:
+                    return
+                except (TimeoutError, RuntimeError):  # A worker hung, or was lost too often.
+                    raise
+                except Exception as error:  # The records or the samples cannot be pickled.
+                    self._turn_off(str(error))
+                    break
+                refusal = made if isinstance(made, _Refusal) else None
+                yield sent.popleft(), None if refusal else made
+                if refusal:  # The reader has made the block without an error by now.
+                    self._turn_off(refusal.error)
+        while sent:
+            yield sent.popleft(), None
+        yield from ((block, None) for block in blocks)
+
+    def _turn_off(self, problem: str | None) -> None:
+        self.is_off = True
+        if problem:
+            checks.warn(
+                "The maps ahead of the stream's pack, mix, concat, zip or select stay in this "
+                f"process, which may be slower: {problem}"
+            )
+
+
+def _make(context: WorkerContext, item: tuple[int, Rows]) -> list[Any] | _Refusal | None:
+    job, (number, rows) = context.job, item
+
+    def make(seed: object) -> list[Any]:
+        job.code.initialise(context)
+        return list(samples_made_of(job.nodes[number], rows))
+
+    if context.executor == "inline":  # The reader itself, while the tuner times it.
+        with contextlib.suppress(Exception):
+            return None if job.has_generators else list(samples_made_of(job.nodes[number], rows))
+        return None
+    before = None if context.executor == "thread" else generators.capture()
+    try:
+        samples: list[Any] = job.code.run(context, make)
+    except Exception as error:
+        return _Refusal(f"a worker failed with {error!r}")
+    return _Refusal(None) if before and any(before.changed(generators.capture())) else samples
