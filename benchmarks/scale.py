@@ -25,7 +25,7 @@ from corpora import RESULTS
 from user_datasets import LargeImages, Rows
 
 import feedline as fl
-from feedline.engine.engine import Pipeline
+from feedline.engine.engine import LoaderEngine
 
 
 def megabytes(key: str, file: str = "/proc/self/status") -> float:
@@ -253,9 +253,9 @@ def cost_of_stats() -> str:
     loader = fl.Loader(fl.arrays(*corpora.fashion_mnist()), 32, shuffle=True)
     for _ in range(5):
         seconds = timeit.timeit(lambda: collections.deque(loader, 0), number=4)
-    clock, note, calls, spent = time.perf_counter, Pipeline._note, itertools.count(), []
+    clock, note, calls, spent = time.perf_counter, LoaderEngine._note, itertools.count(), []
     time.perf_counter = lambda: (next(calls), clock())[1]
-    Pipeline._note = lambda *given: spent.append(timeit.timeit(lambda: note(*given), number=1))
+    LoaderEngine._note = lambda *given: spent.append(timeit.timeit(lambda: note(*given), number=1))
     for _ in range(4):
         collections.deque(loader, 0)
     each = timeit.timeit(

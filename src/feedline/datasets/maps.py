@@ -14,7 +14,7 @@ from feedline.common import checks
 from feedline.common.tensors import from_tensor, heap, is_tensor, to_tensor
 from feedline.datasets.node import Node, Transform
 from feedline.datasets.stored import array_column
-from feedline.execute.context import current, in_epoch
+from feedline.execute.context import call_in_epoch, current
 from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import derive, generators
 from feedline.plan.task import Rows
@@ -29,17 +29,15 @@ def apply(
     shown: object = None,
 ) -> Iterator[Any]:
     """Calls the function for each row, lazily, so that a large sample is freed before the next."""
-    state, ids, epochs = current.state, rows.ids.tolist(), rows.epochs.tolist()
-    marker, outer_epoch = state.marker, state.epoch
+    marker, usual = current.state.marker, current.state.epoch
+    ids, epochs = rows.ids.tolist(), rows.epochs.tolist()
     for index, row in enumerate(zip(samples_of(parent.take(rows)), *more)):
         try:
-            marker[SAMPLE], state.epoch = ids[index], epochs[index]
-            result = function(*row)
+            marker[SAMPLE], epoch = ids[index], epochs[index]
+            result = function(*row) if epoch == usual else call_in_epoch(epoch, function, *row)
         except Exception as error:
             name = checks.name_of(shown or function)
             raise checks.blame(error, f"by {label}({name}) on {parent.name_row(rows, index)}")
-        finally:
-            state.epoch = outer_epoch
         yield result
     marker[SAMPLE] = IDLE
 
@@ -77,8 +75,7 @@ class BatchedMap(Map):
         columns = _for_user(parent.take(rows), True)
         label = f"map({checks.name_of(self.function)}, batched=True)"
         try:
-            with in_epoch(int(rows.epochs[0])):
-                result = self.function(columns)
+            result = call_in_epoch(rows.epochs.item(0), self.function, columns)
         except Exception as error:
             raise checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")
         return _from_user(result, len(rows.ids), f"the result of {label}")

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from feedline.datasets.mixed import Mix
 from feedline.datasets.node import Leaf, Traits
 from feedline.datasets.outside import has_own_set_epoch
 from feedline.datasets.source import Source
-from feedline.execute.context import current, in_epoch, worker_info
+from feedline.execute.context import call_in_epoch, current, worker_info
 from feedline.execute.options import Cost
 from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import derive, digest
@@ -204,27 +205,21 @@ def _read(data: Any, rows: Rows) -> Iterator[Any]:
 
 
 def read_each(data: Any, rows: Rows) -> Iterator[Any]:
-    state = current.state
-    marker, outer_epoch = state.marker, state.epoch
-    # Python ints: NumPy's halve the speed of a dataset that computes with its index.
-    for index, epoch in zip(rows.ids.tolist(), rows.epochs.tolist()):
-        try:
-            marker[SAMPLE], state.epoch = index, epoch
-            sample = data[index]
-        except Exception as error:
-            raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
-        finally:
-            state.epoch = outer_epoch
-        yield sample
-        del sample  # A large one is freed before the next is made.
-    marker[SAMPLE] = IDLE
+    marker, usual = current.state.marker, current.state.epoch
+    try:
+        # Python ints: NumPy's halve the speed of a dataset that computes with its index.
+        for index, epoch in zip(rows.ids.tolist(), rows.epochs.tolist()):
+            marker[SAMPLE] = index
+            yield data[index] if epoch == usual else call_in_epoch(epoch, getitem, data, index)
+        marker[SAMPLE] = IDLE
+    except Exception as error:
+        raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
 
 
 def _get_items(data: Any, rows: Rows) -> Any:
     name, ids = type(data).__name__, rows.ids.tolist()
     try:
-        with in_epoch(int(rows.epochs[0])):
-            return data.__getitems__(ids)
+        return call_in_epoch(rows.epochs.item(0), data.__getitems__, ids)
     except Exception as error:
         bad = next((index for index in ids if _fails(data, index)), None)
         which = f"samples {checks.brief(ids)}" if bad is None else f"sample {bad}"

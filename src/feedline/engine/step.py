@@ -14,7 +14,7 @@ from feedline.batch.field import Rule
 from feedline.batch.leaves import own_copy
 from feedline.batch.split import row_count
 from feedline.batch.structure import map_leaves, with_fields
-from feedline.common.tensors import Array
+from feedline.common.tensors import Alloc, Array
 from feedline.datasets.node import Node
 from feedline.datasets.user import UserSource
 from feedline.engine.skipping import collated_without_bad_rows
@@ -144,7 +144,7 @@ class Step:
         def collated(rows: Rows) -> Any:
             if seed:
                 seed(key)
-            return self._read_and_collate(rows, context, notes)
+            return self._read_and_collate(rows, context.alloc, notes)
 
         try:
             batch = collated(rows)
@@ -168,7 +168,7 @@ class Step:
             return map_leaves(functools.partial(owned, context.alloc), batch)
         return batch
 
-    def _read_and_collate(self, rows: Rows, context: WorkerContext, notes: Notes) -> Any:
+    def _read_and_collate(self, rows: Rows, alloc: Alloc, notes: Notes) -> Any:
         collate, began, pulling = self.options.collate, time.perf_counter(), None
         if self._collator is None:
             given = self._for_function(rows)
@@ -179,7 +179,7 @@ class Step:
             if self._collated % _MEASURED_EVERY == 0 and isinstance(columns, Iterator):
                 columns = _timed(columns, pulling := [0.0])
             taken = time.perf_counter()
-            batch = self._collator._one_batch(columns, len(rows.ids), context.alloc)
+            batch = self._collator._one_batch(columns, len(rows.ids), alloc)
         spent = time.perf_counter() - taken
         self._collated += 1
         if pulling:

@@ -1,9 +1,8 @@
 """The surroundings in which the user's code runs: what it is told, and what is set up for it."""
 
-import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from feedline.common.generators import BorrowedGenerators
@@ -58,12 +57,11 @@ def worker_info() -> WorkerInfo | None:
     return WorkerInfo(context.id, context.workers, context.executor, *code.shard, code.data)
 
 
-@contextlib.contextmanager
-def in_epoch(epoch: int) -> Iterator[None]:
+def call_in_epoch(epoch: int, function: Callable[..., T], *arguments: Any) -> T:
     state = current.state
     outer, state.epoch = state.epoch, epoch
     try:
-        yield
+        return function(*arguments)
     finally:
         state.epoch = outer
 

@@ -1,6 +1,6 @@
 """PyTorch's default collation, through the native kernels wherever they give the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from feedline.batch.columns import Columns, samples_of
 from feedline.batch.incremental_stack import WHOLE_SAMPLE, drain
 from feedline.common.tensors import Alloc, Array
 
+_Finish = Callable[[Array], Any]
+_RULE = Collate()._rule
 _NUMBERS = (int, float, bool, np.ndarray, np.number, np.bool_)
 
 
@@ -20,31 +22,38 @@ class DefaultCollate(Collate):
     """It leaves NumPy arrays, for delivery to turn into tensors."""
 
     def _one_batch(self, columns: Columns, count: int, alloc: Alloc) -> Any:
-        samples, stacked = drain(iter(samples_of(columns)), count, self._rule, alloc)
-        return (
-            stacked[WHOLE_SAMPLE] if WHOLE_SAMPLE in stacked else _collated(samples, alloc, stacked)
-        )
+        return default_batch(samples_of(columns), count, alloc, np.asarray)
 
 
-def _collated(values: Sequence[Any], alloc: Alloc, stacked: dict[Any, Array]) -> Any:
+def default_batch(given: Iterable[Any], count: int, alloc: Alloc, finish: _Finish) -> Any:
+    """`finish` is applied to each array that the kernels have stacked."""
+    samples, stacked = drain(iter(given), count, _RULE, alloc)
+    if WHOLE_SAMPLE in stacked:
+        return finish(stacked[WHOLE_SAMPLE])
+    return _collated(samples, alloc, finish, stacked)
+
+
+def _collated(
+    values: Sequence[Any], alloc: Alloc, finish: _Finish, stacked: dict[Any, Array]
+) -> Any:
     first = values[0]
     kind = type(first)
     if (kind is tuple or kind is list) and len(set(map(len, values))) == 1:
         return [
-            stacked[n] if n in stacked else _collated(field, alloc, {})
+            finish(stacked[n]) if n in stacked else _collated(field, alloc, finish, {})
             for n, field in enumerate(zip(*values))
         ]
     if kind is dict:
         return {
-            key: stacked[key]
+            key: finish(stacked[key])
             if key in stacked
-            else _collated([each[key] for each in values], alloc, {})
+            else _collated([each[key] for each in values], alloc, finish, {})
             for key in first
         }
     if isinstance(first, _NUMBERS):
         batch = _native.stack(values, alloc)
         if batch is not None and batch.dtype.kind in "biufc" and batch.dtype.isnative:
-            return batch
+            return finish(batch)
     kinds = set(map(type, values))
     if kinds == {torch.Tensor} and first.layout == torch.strided and not first.is_nested:
         return torch.stack(values)  # default_collate would put it in /dev/shm, in a worker

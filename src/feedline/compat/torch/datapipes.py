@@ -7,6 +7,8 @@ import torch
 from torch import distributed
 from torch.utils.data import IterDataPipe, MapDataPipe, graph, graph_settings
 
+_PIPES = (IterDataPipe, MapDataPipe)
+
 
 class PipeSetup(NamedTuple):
     """All workers of all ranks share the seed, so that they shard one and the same order."""
@@ -34,14 +36,14 @@ def unwrapped(dataset: Any) -> Any:
 
 
 def pipes_of(dataset: Any) -> list[Any]:
-    if not isinstance(dataset, IterDataPipe | MapDataPipe):
+    if not isinstance(dataset, _PIPES):
         return []
     pipes = graph_settings.get_all_graph_pipes(graph.traverse_dps(unwrapped(dataset)))
     return list({id(pipe): pipe for pipe in pipes}.values())
 
 
 def setup_for(dataset: Any, seed: int | None) -> PipeSetup | None:
-    if not isinstance(dataset, IterDataPipe | MapDataPipe):
+    if not isinstance(dataset, _PIPES):
         return None
     if _is_distributed():
         return PipeSetup(seed, distributed.get_rank(), distributed.get_world_size())

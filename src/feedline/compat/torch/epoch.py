@@ -121,8 +121,9 @@ class Epoch:
         if loader._followers is None:
             inner = instances_in(self._settings.dataset)
             loader._followers = [each for each in inner if isinstance(each, FollowsEpochs)]
-        told = [state.get("epoch", 0) for state in replay.own_states(self._settings)]
-        return max(loader._next_epoch, *told, *(each._record.epoch for each in loader._followers))
+        told = [each.epoch for each in replay.holders(self._settings) if replay.has_epoch(each)]
+        told += [each._record.epoch for each in loader._followers]
+        return max([loader._next_epoch, *told])
 
     def _hold_engine(self) -> LoaderEngine:
         loader, now = self._loader, fingerprint(self._settings)

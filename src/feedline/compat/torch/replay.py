@@ -15,14 +15,18 @@ from feedline.common.generators import BorrowedGenerators
 from feedline.streams.iterables import has_state
 
 
-def _holders(loader: Any) -> list[Any]:
+def holders(loader: Any) -> list[Any]:
     """The loader, and its samplers from the outside in."""
-    holders = [loader]
+    found = [loader]
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while sampler is not None and not any(sampler is each for each in holders):
-        holders.append(sampler)
+    while sampler is not None and not any(sampler is each for each in found):
+        found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
-    return holders
+    return found
+
+
+def has_epoch(holder: Any) -> bool:
+    return type(getattr(holder, "epoch", None)) is int
 
 
 def _text(generator: Any) -> str:
@@ -35,11 +39,11 @@ def _set(generator: Any, text: str) -> None:
 
 def own_states(loader: Any) -> list[dict[str, Any]]:
     states = []
-    for holder in _holders(loader):
+    for holder in holders(loader):
         state: dict[str, Any] = {"type": type(holder).__name__}
         if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
             state["generator"] = _text(generator)
-        if type(getattr(holder, "epoch", None)) is int:
+        if has_epoch(holder):
             state["epoch"] = holder.epoch
         if has_state(holder) and holder is not loader:
             state["own"] = copy.deepcopy(holder.state_dict())
@@ -48,7 +52,7 @@ def own_states(loader: Any) -> list[dict[str, Any]]:
 
 
 def restore_own(loader: Any, states: list[dict[str, Any]], epochs_too: bool) -> None:
-    for holder, state in zip(_holders(loader), states):
+    for holder, state in zip(holders(loader), states):
         if "generator" in state:
             _set(holder.generator, state["generator"])
         if "epoch" in state and epochs_too:

@@ -3,15 +3,21 @@
 import collections
 import dataclasses
 import itertools
+import operator
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from feedline import _native
 from feedline.common.tensors import heap
+from feedline.compat.torch.collation import default_batch
 from feedline.compat.torch.sources import EpochSetup, TorchSource
 from feedline.engine.engine import LoaderEngine
+from feedline.execute.buffers import Pool
+from feedline.execute.context import current
 from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.plan.task import Cursor, Rows, StepTask
 
@@ -43,11 +49,9 @@ class SamplerPlan:
         self._keys, self._setup, self._position = keys, setup, position
         self._kept: collections.deque[list[Any]] = collections.deque()
         self._error: Exception | None = None
-        self._is_local = source is not None and not source.workers.total
-        self._has_workers = source is not None and not self._is_local
+        self._has_workers = bool(source and source.workers.total)
         # A `worker_init_fn` may give each worker a state of its own, so they then take turns.
         self._turns = source.workers.total if source and source.workers.init else 0
-        self._epochs = np.full(0, setup.number)
 
     def ends_at(self, position: int) -> bool:
         self._draw(position + 1)
@@ -70,30 +74,42 @@ class SamplerPlan:
         self._draw(position + batches)
         start = position - self._position
         if not (lists := list(itertools.islice(self._kept, start, start + batches))):
-            if wait and (error := self._error):
-                self._error = None
-                raise error
+            if wait:
+                self._raise_error()
             return None
-        keys = lists[0] if len(lists) == 1 else list(itertools.chain.from_iterable(lists))
-        if len(self._epochs) != len(keys):
-            self._epochs = np.full(len(keys), self._setup.number, np.int64)
+        keys = list(itertools.chain.from_iterable(lists))
+        ids = _native.stack(keys, heap) if keys and type(keys[0]) is int else None
+        is_plain = ids is not None and ids.dtype == np.int64
+        ids = ids if ids is not None and is_plain else np.arange(len(keys))
+        epochs = np.full_like(ids, self._setup.number)
+        rows = Rows(ids, epochs, ids, self._setup.seed, None if is_plain else keys)
         # Every epoch's cursors say epoch 0, since it has a seed of its own.
         end = Cursor(0, position + len(lists), position + len(lists))
-        steps = cursor, end, 1, self._rows(keys), [0, *itertools.accumulate(map(len, lists))]
+        steps = cursor, end, 1, rows, [0, *itertools.accumulate(map(len, lists))]
         if not self._has_workers:
             return StepTask(*steps, len(keys))
         worker = position % self._turns if self._turns else None
         return _SamplerTask(*steps, len(keys), worker=worker, setup=self._setup)
 
-    def _rows(self, keys: list[Any]) -> Rows:
-        ids = _native.stack(keys, heap) if keys and type(keys[0]) is int else None
-        if ids is None or ids.dtype != np.int64:
-            return Rows(ids := np.arange(len(keys)), self._epochs, ids, self._setup.seed, keys)
-        return Rows(ids, self._epochs, ids, self._setup.seed, keys if self._is_local else None)
+    def take(self, position: int) -> list[Any] | None:
+        """One batch's keys, for a caller that has delivered all before it."""
+        self._forget_before(position)
+        self._draw(position + 1)
+        if not self._kept:
+            self._raise_error()
+        return self._kept[0] if self._kept else None
+
+    def _raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error
 
     def release(self, cursor: Cursor) -> None:
         """Keeps the latest batch's keys, which a saved state holds a checksum of."""
-        while self._kept and self._position < cursor.position - 1:
+        self._forget_before(cursor.position - 1)
+
+    def _forget_before(self, position: int) -> None:
+        while self._kept and self._position < position:
             self._kept.popleft()
             self._position += 1
 
@@ -110,23 +126,41 @@ class SampledBatches:
         source = engine.step.node if isinstance(engine.step.node, TorchSource) else None
         self.plan = SamplerPlan(keys, setup, given, source)
         self._engine, self.given = engine, given
-        self._ready: collections.deque[Any] = collections.deque()
-        self._cuts: collections.deque[int] = collections.deque()
+        self._ready: Iterator[tuple[Any, int]] = iter(())
+        self._number, self._alloc = setup.number, Pool().alloc
+        is_local = source is not None and not source.workers.total
+        self._direct = source if is_local and engine.options.step.collator else None
         engine.discard()
-        if source and not source.workers.total and setup.pipes:
+        if source and is_local and setup.pipes:
             setup.pipes.apply(source.pipes, 0, 1)
 
     def take(self) -> tuple[Any, int] | None:
         """The next batch and its number of rows, or None at the end."""
-        if not self._ready:
-            try:
-                taken = self._engine.take(self.plan, Cursor(0, self.given, self.given))
-            except Exception:
-                self.given += 1
-                raise
-            if taken is None:
-                return None
-            self._ready += self._engine.delivery(taken[1])
-            self._cuts = collections.deque(taken[0].cuts)
-        self.given += 1
-        return self._ready.popleft(), -self._cuts.popleft() + self._cuts[0]
+        try:
+            taken = self._make(self._direct) if self._direct else self._fetch()
+        except Exception:
+            self.given += 1
+            raise
+        self.given += taken is not None
+        return taken
+
+    def _fetch(self) -> tuple[Any, int] | None:
+        if ready := next(self._ready, None):
+            return ready
+        if taken := self._engine.take(self.plan, Cursor(0, self.given, self.given)):
+            cuts = taken[0].cuts
+            self._ready = zip(self._engine.delivery(taken[1]), map(operator.sub, cuts[1:], cuts))
+        return next(self._ready, None)
+
+    def _make(self, source: TorchSource) -> tuple[Any, int] | None:
+        """Without workers there is nothing to queue, and a task would cost half a light batch."""
+        if (keys := self.plan.take(self.given)) is None:
+            return None
+        state, began = current.state, time.perf_counter()
+        outer_epoch, state.epoch = state.epoch, self._number
+        try:
+            batch = default_batch(source.read(keys), len(keys), self._alloc, torch.from_numpy)
+        finally:
+            state.epoch = outer_epoch
+            self._engine.tally.stages["read"] += time.perf_counter() - began
+        return batch, len(keys)

@@ -128,18 +128,28 @@ class TorchSource(UserSource):
         for key, seed in zip(self._init_keys, _SEEDERS):
             if key is not None:
                 seed(derive(key, "batch", *self.batch_number) >> 32)
-        dataset, keys = self.dataset, rows.records
-        if self._is_batched and getattr(dataset, "__getitems__", None):
-            keys = rows.ids.tolist() if keys is None else keys
-            with checks.blaming(f"by {type(dataset).__name__} while reading {checks.brief(keys)}"):
-                return dataset.__getitems__(keys)
-        return read_each(dataset, rows) if keys is None else _each(dataset, keys)
+        if rows.records is None and not self._reads_batches():
+            return read_each(self.dataset, rows)  # which tells where a worker is
+        return self.read(rows.ids.tolist() if rows.records is None else rows.records)
+
+    def _reads_batches(self) -> bool:
+        return self._is_batched and bool(getattr(self.dataset, "__getitems__", None))
+
+    def read(self, keys: list[Any]) -> Any:
+        if not self._reads_batches():
+            return _each(self.dataset, keys)
+        with checks.blaming(f"by {type(self.dataset).__name__} while reading {checks.brief(keys)}"):
+            return self.dataset.__getitems__(keys)
 
     def describe(self) -> str:
         return "source"
 
 
-_SEEDERS = random.seed, np.random.seed, torch.default_generator.manual_seed
+_SEEDERS: tuple[Callable[[int], object], ...] = (
+    random.seed,
+    np.random.seed,
+    torch.default_generator.manual_seed,
+)
 
 
 def _each(dataset: Any, keys: list[Any]) -> Iterator[Any]:
