@@ -1,5 +1,6 @@
 """Datasets as people write them. Every loader is given the same ones."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,20 @@ class PurePython:
         for step in range(self.iterations):
             total = (total + step * index) % 65521
         return np.full(16, total, np.float32), index
+
+
+class Waiting:
+    """Each sample waits 10 ms, as for a request to a server."""
+
+    def __init__(self, scale: int = 1) -> None:
+        self.scale = scale
+
+    def __len__(self) -> int:
+        return 1024 * self.scale
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        time.sleep(0.01)
+        return np.full(16, index, np.float32), index
 
 
 class SmallSamples:
