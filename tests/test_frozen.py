@@ -1,13 +1,15 @@
 """Orders, draws and states that users' checkpoints depend on. The fixtures are never rewritten."""
 
+import base64
 import json
+import pickle
 import random
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, numbers
+from support import assert_same, lists, numbers
 
 import feedline as fl
 from feedline.common import storage
@@ -34,7 +36,7 @@ def everything():
     return fl.zip(noisy, noisy.random_map(lambda x, rng: raw(rng)))
 
 
-def sifted():
+def expanded():
     records = fl.stream(lambda part: ({"x": part + i} for i in range(9)), [0, 100, 200], window=4)
     return records.flat_map(lambda r: [r["x"]] * 2).random_map(lambda x, rng: [x, raw(rng)])
 
@@ -73,11 +75,11 @@ LOADERS = {
         3,
         shuffle=True,
     ),
-    "stream": lambda: fl.Loader(sifted(), 3, shuffle=True),
+    "stream": lambda: fl.Loader(expanded(), 3, shuffle=True),
     "stream of own parts": lambda: fl.Loader(
         own_parts(), 2, shuffle=True, shard=(1, 2), last="wrap"
     ),
-    "joined streams": lambda: fl.Loader(fl.concat(sifted(), sifted()), 2),
+    "joined streams": lambda: fl.Loader(fl.concat(expanded(), expanded()), 2),
     "shuffled": lambda: fl.Loader(numbers(50), 4, shuffle=True, seed=3),
     "huge": lambda: fl.Loader(range(10**10), 2, shuffle=True, shard=(5, 8)),
     "wrap": lambda: fl.Loader(numbers(1500), 3, shuffle=True, last="wrap", shard=(100, 128)),
@@ -134,3 +136,18 @@ def test_an_index_of_format_1_is_used(cache_folder):
         storage.write(file, {**old.facts, "index": facts["index"], "is old": True}, old.arrays)
     assert [int(row["text"]) for row in fl.read(FIXTURES / "numbers.txt.gz")] == list(range(200))
     assert index()[1].facts["is old"]
+
+
+def test_pickles_of_the_public_classes_load():
+    old = {
+        k: pickle.loads(base64.b64decode(v)) for k, v in fixture("pickles-format-1.json").items()
+    }
+    assert [row.tolist() for row in old["Ragged"]] == [[1, 2], [3]]
+    assert list(old["Ragged text"]) == ["ab", "c"]
+    assert old["Collate"]([{"x": [1]}, {"x": [2, 3]}])["x"].tolist() == [[1, 0, 0], [2, 3, 0]]
+    assert fl.collate([{"x": [1]}], fields={"x": old["Field"]})["x"].tolist() == [[1, 7, 7]]
+    assert sorted(lists(fl.Loader(numbers(4), old["Budget"]))) == [[0, 1], [2], [3]]
+    assert lists(fl.Loader(numbers(4), 4, order=old["Weighted"])) == [[1, 1, 1, 1]]
+    failing = numbers(2).map(lambda n: 1 // int(n))
+    batch, info = fl.Loader(failing, 2, on_error=old["Skip"], with_info=True).peek()
+    assert (batch.tolist(), info.valid.tolist()) == ([1, 1], [False, True])

@@ -176,3 +176,25 @@ def test_a_rank_that_may_not_replace_a_quicker_ones_file_uses_it(tmp_path, monke
 
     monkeypatch.setattr(os, "replace", replace)
     assert list(fl.arrays([4, 5]).cache(tmp_path / "a.cache")) == [4, 5]
+
+
+@pytest.mark.parametrize("part", [str, lambda path: (path, "train"), lambda path: {"at": path}])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda data: data,
+        lambda data: data.pack(4),
+        lambda data: fl.concat(data, data),
+        lambda data: fl.zip(data, data).select(slice(5500)),
+    ],
+)
+def test_the_cache_of_a_stream_whose_file_grew_is_refused(tmp_path, part, build):
+    path = tmp_path / "ids.txt"
+    data = build(
+        fl.stream(lambda _: ([int(n)] * 4 for n in path.read_text().split()), [part(path)])
+    )
+    path.write_text("1\n" * 5000)
+    assert len(data.cache(tmp_path / "cache")) == len(data.cache(tmp_path / "cache"))
+    path.write_text("1\n" * 6000)
+    with pytest.raises(ValueError, match="[Dd]elete"):
+        data.cache(tmp_path / "cache")

@@ -308,3 +308,9 @@ def test_asking_for_columns_names_what_works(names):
             ask(names)
     with pytest.raises(TypeError, match=r"not columns.*map\(.*\['age'"):
         fl.stream(lambda: data).select(names)
+
+
+def test_a_batched_map_gets_windows_as_one_array():
+    series = np.arange(24).reshape(12, 2)
+    data = fl.windows(series, 5).map(lambda windows: windows[:, :-1], batched=True)
+    assert fl.Loader(data, 2).peek().tolist() == [series[:4].tolist(), series[1:5].tolist()]

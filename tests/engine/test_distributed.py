@@ -111,11 +111,12 @@ def test_ray_actors_give_the_batches_of_an_inline_run(tmp_path):
         "HOME": str(tmp_path),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "no_grpc_proxy": "127.0.0.1",
     }
     env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with tempfile.TemporaryDirectory() as short:  # Its sockets' paths have a limit.
         env |= {**quiet, "RAY_TMPDIR": short, "PYTHONPATH": str(ROOT / "tests")}
-        command = [sys.executable, JOBS / "on_ray.py"]
+        command = [sys.executable, JOBS / "on_ray.py", free_port()]
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=150
         )

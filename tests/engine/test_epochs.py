@@ -327,3 +327,21 @@ def test_a_look_that_would_lose_a_resumed_epoch_warns():
     next(iter(resumed))
     with pytest.warns(UserWarning, match=r"resumed epoch 0 took one batch.*peek\(\)"):
         assert lists(resumed) == epochs(2)[1]
+
+
+def test_a_loader_tells_what_it_loads_and_where_it_stands():
+    rows = list(range(10))
+    loader = fl.Loader(rows, 4, shuffle=True, shard=(1, 2))
+    next(iter(loader))
+    assert loader.dataset is rows and loader.batch_size == 4
+    for shown in "epoch 0, step 1", "batch_size=4", "shuffle=True", "shard=(1, 2)", "10 rows":
+        assert shown in repr(loader)
+    assert fl.Loader(rows, fl.Budget(9, rows)).batch_size is None
+
+
+def test_a_look_at_one_batch_that_costs_a_counted_epoch_is_warned_of():
+    loader = fl.Loader(numbers(10), 4)
+    next(iter(loader))
+    with pytest.warns(match="used up epoch 0.*peek"):
+        for _ in range(loader.epoch, 3):
+            list(loader)

@@ -35,12 +35,12 @@ def counting(n, **options):
     st.data(),
 )
 def test_a_finite_stream_is_batched_like_the_same_indexable_data(
-    n, size, world, last, sifted, data
+    n, size, world, last, filtered, data
 ):
     if last == "drop":
         n += size * world
     shard = data.draw(st.integers(0, world - 1)), world
-    stream = counting(3 * n).filter(lambda x: x < n) if sifted else counting(n)
+    stream = counting(3 * n).filter(lambda x: x < n) if filtered else counting(n)
 
     def run(dataset):
         with fl.Loader(dataset, size, last=last, shard=shard, with_info=True) as loader:
@@ -510,16 +510,16 @@ def test_a_spent_iterator_is_noticed_inside_a_joined_stream_but_a_rewound_file_i
         assert list(fl.Loader(lines, 2).steps(2)) == [["a\n", "b\n"]] * 2
 
 
-@pytest.mark.parametrize("sifted", [False, True])
-def test_a_record_that_cannot_be_pickled_sends_auto_inline(sifted):
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_record_that_cannot_be_pickled_sends_auto_inline(filtered):
     records = fl.stream(lambda: ((x, x == 700 and threading.Lock()) for x in range(999)))
-    data = (records.filter(len) if sifted else records).map(lambda record: record[0])
+    data = (records.filter(len) if filtered else records).map(lambda record: record[0])
     with pytest.warns(UserWarning, match="cannot be sent"):
         assert flat(fl.Loader(data, 4, workers=2)) == list(range(999))
     with fl.Loader(data, 4, executor="process", workers=1) as loader:
-        with pytest.raises(TypeError, match="cannot be sent" if sifted else r"records \[700,"):
+        with pytest.raises(TypeError, match="cannot be sent" if filtered else r"records \[700,"):
             list(loader)
-        assert sifted or loader.state_dict()["position"] == 700
+        assert filtered or loader.state_dict()["position"] == 700
 
 
 def test_a_handle_tied_to_the_callers_thread_names_the_fix():
@@ -528,3 +528,10 @@ def test_a_handle_tied_to_the_callers_thread_names_the_fix():
         with pytest.raises(sqlite3.ProgrammingError, match="unless workers=0"):
             list(fl.Loader(data, 1))
         assert_same(list(fl.Loader(data, 1, workers=0)), [(np.array([1]),)])
+
+
+def test_a_rank_whose_parts_give_no_rows_is_told_which():
+    data = fl.stream(iter, [range(100), range(100, 200)], 16).filter(lambda x: x >= 100)
+    assert len(list(fl.Loader(data, 2, shard=(1, 2)))) == 4
+    with pytest.raises(ValueError, match=r"rank 0.*range\(0, 100\)"):
+        list(fl.Loader(data, 2, shard=(0, 2)))

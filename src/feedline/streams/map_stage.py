@@ -23,6 +23,8 @@ from feedline.streams.filter import Filtered, last_filter
 from feedline.streams.node import StreamNode
 from feedline.streams.reading import Block
 
+_DRAWS = "one draws from the global generators, which may not be reproducible here. Use random_map"
+
 
 def samples_made_of(node: Node, raw: Rows) -> Iterator[Any]:
     """Runs the node's chain on a block, as each sample is asked for."""
@@ -109,7 +111,7 @@ class MapWorkers:
                 refusal = made if isinstance(made, _Refusal) else None
                 yield sent.popleft(), None if refusal else made
                 if refusal:  # The reader has made the block without an error by now.
-                    self._turn_off(refusal.error)
+                    self._turn_off(refusal.error or (None if job.has_generators else _DRAWS))
         while sent:
             yield sent.popleft(), None
         yield from ((block, None) for block in blocks)

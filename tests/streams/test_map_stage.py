@@ -1,0 +1,105 @@
+"""Maps ahead of a stream's pack, mix, concat, zip or select run in the workers."""
+
+import os
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import flat, lists, numbers, on_each_executor, through_json
+
+import feedline as fl
+
+PROCESSES = {"executor": "process", "workers": 2}
+
+
+def records(count=600):
+    return fl.stream(lambda: range(count))
+
+
+JOINS = {
+    "pack": lambda data: data.map(lambda x: [x]).pack(1).map(lambda row: row["tokens"][0]),
+    "mix": lambda data: fl.mix({"a": data, "b": data}),
+    "concat": lambda data: fl.concat(data, data),
+    "zip": lambda data: fl.zip(data, data).map(max),
+    "select": lambda data: data.select(slice(500)),
+    "two deep": lambda data: fl.concat(fl.mix({"a": data.filter(bool)}), data),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_they_run_in_the_workers(join):
+    with fl.Loader(JOINS[join](records().map(lambda _: os.getpid())), 50, **PROCESSES) as loader:
+        processes = set(flat(loader))
+    assert processes and os.getpid() not in processes
+
+
+def test_so_do_those_of_a_dataset_in_a_streams_mix():
+    data = fl.mix({"a": numbers(99).map(lambda _: os.getpid()), "b": records()})
+    with fl.Loader(data, 50, **PROCESSES) as loader:
+        assert os.getpid() not in flat(loader)
+
+
+@pytest.mark.parametrize("join", ["pack", "mix", "two deep"])
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda data: data.random_map(lambda x, rng: int(rng.integers(1, 10**6))),
+        lambda data: data.map(lambda x: random.randrange(10**6)),
+    ],
+    ids=["keyed", "global"],
+)
+def test_draws_and_states_are_those_of_inline(join, noisy):
+    data = JOINS[join](noisy(records()))
+    inline = fl.Loader(data, 40, workers=0)
+    whole = lists(inline.steps(36))
+    with fl.Loader(data, 40, **PROCESSES) as loader:
+        early = lists(loader.steps(20))
+        inline.load_state_dict(through_json(loader.state_dict()))
+    assert early + lists(inline.steps(16)) == whole
+
+
+def test_a_map_that_begins_to_draw_late_is_warned_of():
+    data = fl.concat(records().map(lambda x: x + (x > 300 and random.randrange(1))))
+    with fl.Loader(data, 10, **PROCESSES) as loader, pytest.warns(match="Use random_map"):
+        assert flat(loader) == list(range(600))
+
+
+def test_a_map_that_cannot_be_pickled_stays_here_and_says_so():
+    lock = threading.Lock()
+    data = fl.concat(records().map(lambda x: x + lock.locked()))
+    with fl.Loader(data, 50, **PROCESSES) as loader, pytest.warns(match="stay in this process"):
+        assert flat(loader) == list(range(600))
+
+
+def test_so_does_one_that_fails_only_in_a_worker():
+    here = os.getpid()
+    data = fl.concat(records().map(lambda x: x // (x < 300 or os.getpid() == here)))
+    with fl.Loader(data, 50, **PROCESSES) as loader, pytest.warns(match="ZeroDivisionError"):
+        assert flat(loader) == list(range(600))
+
+
+@on_each_executor
+def test_an_error_comes_after_all_the_batches_before_it(how):
+    data, seen = fl.concat(records().map(lambda x: x + 0 // (x - 333))), []
+    with fl.Loader(data, 10, **how) as loader, pytest.raises(ZeroDivisionError):
+        for batch in loader:
+            seen += batch.tolist()
+    assert seen == list(range(330))
+
+
+def test_one_that_hangs_meets_the_timeout():
+    data = fl.concat(records().map(lambda x: time.sleep(60) if x == 333 else x))
+    with fl.Loader(data, 10, timeout=2, **PROCESSES) as loader, pytest.raises(TimeoutError):
+        list(loader)
+
+
+def test_refresh_reaches_them():
+    offset = np.zeros((), int)
+    data = fl.concat(records(10**5).map(lambda _: int(offset)))
+    with fl.Loader(data, 100, **PROCESSES) as loader:
+        assert set(flat(loader.steps(2))) == {0}
+        offset[()] = 7
+        loader.refresh()
+        assert flat(loader.steps(900))[-1] == 7
