@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import pickle
+import threading
 import zlib
 from typing import Any, Literal, NamedTuple, Self
 
@@ -22,12 +23,16 @@ from feedline.loader import Loader
 
 
 class _Order(NamedTuple):
+    """One epoch's order of examples."""
+
     indices: Array
     generator: Any
     """The stock shuffle's state just after it drew these."""
 
 
 class _Planned(NamedTuple):
+    """A batch to come: the state after it, its examples, and the orders drawn for it."""
+
     state: IteratorState
     indices: Array | None
     drawn: list[_Order]
@@ -59,13 +64,20 @@ class SerialIterator:
         """Orders drawn for prefetching that a reset then undid. They are the next to be used."""
         self._generator: Any = None
         self._previous_epoch_detail: float
+        self._lock = threading.RLock()
         self.reset()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> list[Any]:
-        """The next list of examples."""
+        """The next list of examples. Threads that share the iterator each get other ones."""
+        with self._lock:
+            return self._next_batch()
+
+    next = __next__
+
+    def _next_batch(self) -> list[Any]:
         if not self._planned:
             self._plan()
         state, indices, drawn = self._planned[0]
@@ -77,8 +89,6 @@ class SerialIterator:
         self._previous_epoch_detail, self._state = self.epoch_detail, state
         self._generator = drawn[-1].generator if drawn else self._generator
         return batch
-
-    next = __next__
 
     @property
     def current_position(self) -> int:
@@ -108,15 +118,20 @@ class SerialIterator:
 
     def reset(self) -> None:
         """Goes back to the start of epoch 0, and draws a new order."""
-        self._forget_plans()
-        order = None
-        if self.order_sampler is not None:
-            order, self._generator = self._draw(np.arange(len(self.dataset)), 0)
-        self._state = IteratorState(0, 0, False, order)
-        self._previous_epoch_detail = -1.0
+        with self._lock:
+            self._forget_plans()
+            order = None
+            if self.order_sampler is not None:
+                order, self._generator = self._draw(np.arange(len(self.dataset)), 0)
+            self._state = IteratorState(0, 0, False, order)
+            self._previous_epoch_detail = -1.0
 
     def serialize(self, serializer: Any) -> None:
         """Saves or loads, as `serializer(key, value)` does. The keys are Chainer's."""
+        with self._lock:
+            self._serialize(serializer)
+
+    def _serialize(self, serializer: Any) -> None:
         before = self._state
         position = int(serializer("current_position", before.current_position))
         epoch = int(serializer("epoch", before.epoch))
@@ -144,8 +159,16 @@ class SerialIterator:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _planned=self._planned.copy(), _spare=self._spare.copy())
+        with self._lock:
+            own = {"_planned": self._planned.copy(), "_spare": self._spare.copy()}
+            twin.__setstate__(vars(self) | own)
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def __enter__(self) -> Self:
         return self
@@ -203,16 +226,13 @@ class _ParallelIterator(SerialIterator):
         self._ahead = max(prefetch, workers)
         self._how: dict[str, Any] = {"executor": executor, "workers": workers}
 
-    def __next__(self) -> list[Any]:
-        """The next list of examples."""
+    def _next_batch(self) -> list[Any]:
         # Chainer's programs assign to these attributes as they go. A copy has another id.
         wanted = id(self), id(self.dataset), len(self.dataset), self.batch_size
         if wanted != self._loader_for:
             self._loader, self._loader_for = None, wanted
             self._forget_plans()
-        return super().__next__()
-
-    next = __next__
+        return super()._next_batch()
 
     def _read(self, indices: Array) -> list[Any]:
         loader = self._loader = self._loader or self._start()
@@ -248,8 +268,9 @@ class _ParallelIterator(SerialIterator):
 
     def finalize(self) -> None:
         """Stops the workers."""
-        if self._loader:
-            self._loader.close()
+        with self._lock:
+            if self._loader:
+                self._loader.close()
 
 
 def _look_up(orders: dict[int, Array], epoch: int, rows: int, rng: object) -> Array:
