@@ -21,6 +21,8 @@ FIELDS = "current_position", "epoch", "is_new_epoch", "epoch_detail", "previous_
 
 
 class Scripted:
+    """An order sampler that gives these orders, and notes the positions it was called at."""
+
     def __init__(self, orders):
         self.orders, self.positions = list(orders), []
 

@@ -90,6 +90,8 @@ def mixed(index):
 
 
 class Batched(Function):
+    """Its batched reads give other values than its single ones."""
+
     def __getitems__(self, keys):
         return [self.function(key) * 2 for key in keys]
 
@@ -150,6 +152,8 @@ def test_arguments_attributes_and_refusals_are_pytorchs():
 
 
 class SelfSharding(torch_data.IterableDataset):
+    """Each worker gives other records, and another number of them."""
+
     offset = 0
 
     def __iter__(self):
@@ -189,6 +193,8 @@ def spawned(options):
 
 
 class Halved(torch_data.IterableDataset):
+    """Two workers split one shuffle, which needs them to draw alike."""
+
     def __init__(self):
         self.values = list(range(12))
 
@@ -210,6 +216,8 @@ def test_worker_init_fn_seeds_and_changes_a_fresh_copy_in_every_epoch():
 
 
 class Counting(torch_data.IterableDataset):
+    """An endless count with a state of its own."""
+
     position = 0
 
     def __iter__(self):
@@ -235,6 +243,8 @@ SCALE = 1
 
 
 class Scaled(Function):
+    """Its sample depends on a variable of this module."""
+
     def __getitem__(self, index):
         return SCALE * int(self.function)
 
@@ -263,6 +273,8 @@ def test_workers_see_changes_between_epochs_unless_they_persist():
 
 
 class Shuffling(torch_data.Sampler):
+    """A sampler that draws from Python's global generator."""
+
     def __iter__(self):
         return iter(random.sample(range(10), 10))
 
@@ -300,6 +312,8 @@ def test_resume_at_every_step_with_the_same_random_draws(options):
 
 def test_a_sampler_that_cannot_be_drawn_again_is_refused():
     class Fresh(torch_data.Sampler):
+        """A sampler that no seed controls."""
+
         def __iter__(self):
             return iter(np.random.default_rng().permutation(1000).tolist())
 
@@ -335,6 +349,8 @@ def test_an_unsharded_loader_in_a_job_warns(monkeypatch):
 
 def test_with_a_worker_init_fn_workers_take_batches_in_turn():
     class Uneven:
+        """Its samples tell which worker read them."""
+
         def __len__(self):
             return 40
 

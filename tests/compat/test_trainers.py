@@ -27,6 +27,8 @@ LOADERS = {
 
 
 class Recorder(lightning.LightningModule):
+    """A model that notes the batches it is given."""
+
     def __init__(self):
         super().__init__()
         self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []

@@ -40,6 +40,15 @@ def state_before_reading(iterable: Any) -> Any:
         return None
 
 
+def load_before_reading(iterable: Any, state: Any) -> None:
+    """An iterable that sets up its state only in `__iter__` is begun first."""
+    try:
+        iterable.load_state_dict(copy.deepcopy(state))
+    except AttributeError:
+        next(iter(iterable), None)
+        iterable.load_state_dict(copy.deepcopy(state))
+
+
 def after(iterator: Iterator[Any], count: int, first: str | None) -> Iterator[Any]:
     """Reads past `count` records. `first` is the checksum that the first one had before."""
     iterator = onward(iterator)
@@ -71,7 +80,7 @@ def resumed(iterable: Any, state: Any, count: int, first: str | None) -> Iterato
 
 
 def _loaded(iterable: Any, state: Any) -> tuple[list[Any], Iterator[Any]]:
-    iterable.load_state_dict(copy.deepcopy(state))
+    load_before_reading(iterable, state)
     iterator = iter(iterable)
     if iterator is iterable and not same(iterable.state_dict(), state):
         iterable.load_state_dict(copy.deepcopy(state))

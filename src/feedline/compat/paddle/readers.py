@@ -102,7 +102,7 @@ def firstn(reader: Reader, n: int) -> Reader:
     return lambda: itertools.islice(reader(), stop if stop >= 0 else None)
 
 
-class _Box:
+class _Opaque:
     """Carries an item through a loader untouched."""
 
     __slots__ = ("item",)
@@ -128,23 +128,24 @@ def xmap_readers(
     size = checks.whole("buffer_size", buffer_size, None)
     ahead = max(size, workers) if size > 0 else _UNBOUNDED
     # An endless stream with a marked end, since a loader holds an item back to see if it is last.
-    boxes = stream(
-        lambda: itertools.chain(map(_Box, reader()), itertools.repeat(None)), epoch_size=sys.maxsize
-    ).map(lambda box: box and _Box(mapper(box.item)))
+    wrapped = stream(
+        lambda: itertools.chain(map(_Opaque, reader()), itertools.repeat(None)),
+        epoch_size=sys.maxsize,
+    ).map(lambda each: each and _Opaque(mapper(each.item)))
 
     def mapped() -> Iterator[Any]:
         with Loader(
-            boxes, 1, shard=(0, 1), executor="thread", workers=workers, prefetch=ahead
+            wrapped, 1, shard=(0, 1), executor="thread", workers=workers, prefetch=ahead
         ) as loader:
-            for (box,) in loader:
-                if box is None:
+            for (each,) in loader:
+                if each is None:
                     return
-                yield box.item
+                yield each.item
 
     return mapped
 
 
-class _Pump:
+class _ReaderChunks:
     """A dataset for one worker process, whose every sample is the reader's next few items."""
 
     def __init__(self, reader: Reader, most: int, seed: int) -> None:
@@ -152,12 +153,12 @@ class _Pump:
         self._items: Iterator[Any] | None = None
         self._error: Exception | None = None
         self._generators = OwnGenerators()
-        self._last = -1, _Box(None)
+        self._last = -1, _Opaque(None)
 
     def __len__(self) -> int:
         return sys.maxsize
 
-    def __getitem__(self, index: int) -> _Box:
+    def __getitem__(self, index: int) -> _Opaque:
         if index > 0 and self._items is None:
             raise RuntimeError(
                 "a reader's process was lost, and starting it again would repeat its items"
@@ -166,7 +167,7 @@ class _Pump:
             self._last = index, self._advance()
         return self._last[1]
 
-    def _advance(self) -> _Box:
+    def _advance(self) -> _Opaque:
         chunk: list[Any] = []
         deadline = time.perf_counter() + 0.02
         with self._generators:
@@ -182,7 +183,7 @@ class _Pump:
                 self._error = error
         if self._error and not chunk:
             raise self._error
-        return _Box(chunk)
+        return _Opaque(chunk)
 
 
 def multiprocess_reader(
@@ -197,11 +198,11 @@ def multiprocess_reader(
 
     def merged() -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
-            running: collections.deque[Iterator[_Box]] = collections.deque()
+            running: collections.deque[Iterator[_Opaque]] = collections.deque()
             for reader in readers:
-                pump = _Pump(reader, most, random.getrandbits(64))
+                data = _ReaderChunks(reader, most, random.getrandbits(64))
                 # So little prefetch keeps each task to one sample, and so in order.
-                loader = Loader(pump, None, shard=(0, 1), executor="process", workers=1, prefetch=2)
+                loader = Loader(data, None, shard=(0, 1), executor="process", workers=1, prefetch=2)
                 running.append(stack.enter_context(loader).steps())
             while running:
                 chunks = running.popleft()

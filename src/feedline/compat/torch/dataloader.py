@@ -19,7 +19,7 @@ from feedline.engine.engine import LoaderEngine
 from feedline.engine.stats import Stats
 from feedline.plan.randomness import derive
 from feedline.plan.ranks import of_job
-from feedline.streams.iterables import has_exact_state, state_before_reading
+from feedline.streams.iterables import has_exact_state, load_before_reading, state_before_reading
 
 T = TypeVar("T", covariant=True)
 FORMAT = 1
@@ -66,10 +66,12 @@ class DataLoader(Generic[T]):
         self._loaded: dict[str, Any] | None = None
         self._seeds: list[int] = []
         """The latest epoch's seed, once persistent workers have had one."""
+        self._drawn_seeds: tuple[int, int | None] | None = None
+        """What the latest iterator drew when it was made, until it is dropped or any is used."""
         self._worker_seed: int | None = None
         self._last_workers: dict[str, Any] = {}
         self._next_epoch, self._keeps_init_seeds = 0, True
-        self._followers: list[FollowsEpochs] | None = None
+        self._epoch_datasets: list[FollowsEpochs] | None = None
         _warn_if_unsharded(self._settings)
 
     def __getattr__(self, name: str) -> Any:
@@ -85,7 +87,7 @@ class DataLoader(Generic[T]):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": [], "_engine": None, "_running": None}
+        return {**vars(self), "_idle": [], "_engine": None, "_running": None, "_drawn_seeds": None}
 
     def __len__(self) -> int:
         return len(self._settings)
@@ -104,7 +106,7 @@ class DataLoader(Generic[T]):
             "worker seed": self._worker_seed,
             "init seeds": self._keeps_init_seeds,
         }
-        if self._running and (batches := self._running[1]).given:
+        if self._running and (batches := self._running[1]).given and not self._drawn_seeds:
             plan = batches.plan if isinstance(batches, SampledBatches) else None
             latest = plan.keys_at(batches.given - 1) if plan else None
             return state | self._running[0].saved(batches.given, latest)
@@ -112,6 +114,7 @@ class DataLoader(Generic[T]):
         has_own = isinstance(dataset, torch_data.IterableDataset) and has_exact_state(dataset)
         return state | {
             "given": 0,
+            "drawn seeds": self._drawn_seeds and [*self._drawn_seeds],
             "epoch": self._next_epoch,
             "samplers": replay.own_states(self._settings),
             "dataset": state_before_reading(dataset) if has_own else None,
@@ -138,7 +141,7 @@ class DataLoader(Generic[T]):
         # Now, so that a later set_epoch has the last word between epochs.
         replay.restore_own(self._settings, state["samplers"], epochs_too=True)
         if state.get("dataset") is not None:
-            self._settings.dataset.load_state_dict(copy.deepcopy(state["dataset"]))
+            load_before_reading(self._settings.dataset, state["dataset"])
 
     def stats(self) -> Stats:
         """As `Loader.stats`."""

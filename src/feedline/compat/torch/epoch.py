@@ -22,6 +22,7 @@ from feedline.compat.torch.sampler_plan import SampledBatches
 from feedline.compat.torch.sources import EpochSetup
 from feedline.datasets.outside import FollowsEpochs
 from feedline.engine.engine import LoaderEngine
+from feedline.execute.context import current
 
 if TYPE_CHECKING:
     from feedline.compat.torch.dataloader import DataLoader
@@ -37,9 +38,10 @@ class Epoch:
         self._held: tuple[object, LoaderEngine] | None = None
         self._batches: SampledBatches | RoundRobin | None = None
         self._length: int | None = None
+        self._seeds: tuple[int, int | None] | None = None
         self._has_ended, self._clock, self._lock = False, 0.0, threading.RLock()
         self._pins = self._settings.pin_memory and torch.accelerator.is_available()
-        self._seeds = None if loader._loaded else loader._draw_seeds()
+        self._seeds = loader._drawn_seeds = None if loader._loaded else loader._draw_seeds()
 
     def __iter__(self) -> Self:
         return self
@@ -50,6 +52,8 @@ class Epoch:
     def __next__(self) -> Any:
         with self._lock:
             began = time.perf_counter()
+            if self._loader._drawn_seeds and not self._has_ended:
+                self._loader._drawn_seeds = None  # A state is that of the iterator in use.
             try:
                 batches = None if self._has_ended else self._batches or self._begin()
                 taken = batches and batches.take()
@@ -87,7 +91,7 @@ class Epoch:
             replay.set_globals(loaded["generators"])
             if not loaded["given"]:
                 replay.restore_own(settings, loaded["samplers"], epochs_too=False)
-                loaded, self._seeds = None, None
+                self._seeds, loaded = loaded.get("drawn seeds"), None
         if loaded:
             seed, pipe_seed, number = loaded["seed"], loaded.get("pipe seed"), loader._next_epoch
         else:
@@ -117,19 +121,21 @@ class Epoch:
 
     def _number(self) -> int:
         """The epoch for Feedline's datasets: the count so far, or a later one that the user set."""
+        if current.state.epoch is not None:  # Another loader reads this one, and resumes it.
+            return current.state.epoch
         loader = self._loader
-        if loader._followers is None:
+        if loader._epoch_datasets is None:
             inner = instances_in(self._settings.dataset)
-            loader._followers = [each for each in inner if isinstance(each, FollowsEpochs)]
+            loader._epoch_datasets = [each for each in inner if isinstance(each, FollowsEpochs)]
         told = [each.epoch for each in replay.holders(self._settings) if replay.has_epoch(each)]
-        told += [each._record.epoch for each in loader._followers]
+        told += [each._record.epoch for each in loader._epoch_datasets]
         return max([loader._next_epoch, *told])
 
     def _hold_engine(self) -> LoaderEngine:
         loader, now = self._loader, fingerprint(self._settings)
         while loader._idle and not self._held:
-            mark, engine = loader._idle.pop()
-            self._held = (mark, engine) if mark == now else None
+            built_from, engine = loader._idle.pop()
+            self._held = (built_from, engine) if built_from == now else None
         self._held = self._held or (now, engine_for(self._settings))
         loader._engine = self._held[1]
         return self._held[1]
@@ -141,6 +147,8 @@ class Epoch:
         self.__del__()
 
     def __del__(self) -> None:
+        if self._loader._drawn_seeds is self._seeds:
+            self._loader._drawn_seeds = None
         if self._held:
             self._loader._idle.append(self._held)
         self._held, self._batches = None, None

@@ -98,7 +98,9 @@ class _Batches:
         if is_anew and place.get("generators"):
             replay.set_globals(place["generators"])
         # A persistent worker's draws depend on earlier epochs, so its place includes them.
-        self._news = {"generators": replay.global_states()} if source.workers.persistent else {}
+        self._unreported = (
+            {"generators": replay.global_states()} if source.workers.persistent else {}
+        )
         with replay.with_globals(task.at_start) if task.at_start else contextlib.nullcontext():
             self._records = self._open(place, context, is_anew)
 
@@ -108,12 +110,12 @@ class _Batches:
         if own is not None and self._number and not self._has_ended:
             return iterables.resumed(dataset, own, self._number * size, place["first"])
         if own is not None and (is_anew or self._has_ended):
-            dataset.load_state_dict(copy.deepcopy(own))
-            source.may_be_spent = True
+            iterables.load_before_reading(dataset, own)
+            source.may_be_at_end = True
         if self._has_ended:
             return iter(())
-        may_be_spent, source.may_be_spent = source.may_be_spent, False
-        if self._has_state and (may_be_spent or self._task.setup.is_resumed):
+        may_be_at_end, source.may_be_at_end = source.may_be_at_end, False
+        if self._has_state and (may_be_at_end or self._task.setup.is_resumed):
             self._records = iterables.next_pass(dataset)
         else:
             self._records = iterables.onward(iter(dataset))
@@ -138,7 +140,7 @@ class _Batches:
             if not isinstance(error, Exception):  # The interrupted generator would seem finished.
                 self._source.iterated = None
             raise
-        place = {**self._news, "ended": self._has_ended}
+        place = {**self._unreported, "ended": self._has_ended}
         if self._has_state:
             place["own"] = copy.deepcopy(self._dataset.state_dict())
         if self._first is not None:
@@ -148,7 +150,7 @@ class _Batches:
         if not samples or (self._has_ended and task.drop_last):
             return Made(number, None, 0, place)
         batch = context.job.options.collate(samples if task.size else samples[0])
-        self._news = {}
+        self._unreported = {}
         return Made(
             number, map_leaves(functools.partial(owned, context.alloc), batch), len(samples), place
         )

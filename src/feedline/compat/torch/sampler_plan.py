@@ -51,7 +51,7 @@ class SamplerPlan:
         self._error: Exception | None = None
         self._has_workers = bool(source and source.workers.total)
         # A `worker_init_fn` may give each worker a state of its own, so they then take turns.
-        self._turns = source.workers.total if source and source.workers.init else 0
+        self._round_robin = source.workers.total if source and source.workers.init else 0
 
     def ends_at(self, position: int) -> bool:
         self._draw(position + 1)
@@ -70,7 +70,7 @@ class SamplerPlan:
             self._error = error
 
     def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask | None:
-        position, batches = cursor.position, 1 if self._turns else batches
+        position, batches = cursor.position, 1 if self._round_robin else batches
         self._draw(position + batches)
         start = position - self._position
         if not (lists := list(itertools.islice(self._kept, start, start + batches))):
@@ -88,7 +88,7 @@ class SamplerPlan:
         steps = cursor, end, 1, rows, [0, *itertools.accumulate(map(len, lists))]
         if not self._has_workers:
             return StepTask(*steps, len(keys))
-        worker = position % self._turns if self._turns else None
+        worker = position % self._round_robin if self._round_robin else None
         return _SamplerTask(*steps, len(keys), worker=worker, setup=self._setup)
 
     def take(self, position: int) -> list[Any] | None:

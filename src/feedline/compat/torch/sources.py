@@ -70,7 +70,7 @@ class TorchSource(UserSource):
         self.batch_number = 0, 0
         self.iterated: Any = None
         """An IterableDataset's running epoch."""
-        self.may_be_spent = False
+        self.may_be_at_end = False
         """Whether an IterableDataset was given the state that it had at the end of an epoch."""
 
     def __getstate__(self) -> dict[str, Any]:
