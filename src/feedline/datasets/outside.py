@@ -11,10 +11,12 @@ from feedline.common import checks
 from feedline.datasets.node import Node
 from feedline.execute.context import current
 
-_TRACKED_IDS = 4096
+_TRACKED_ROWS = 509  # A prime, so that evenly spaced rows fall into different cells.
+_TRACKED_WORKERS = 64
 _REPEATS = 16
-# The record's cells. One for each tracked id follows them.
-_EPOCH, _IS_QUIET, _SEEN = range(3)
+# The record's cells: three values, then one cell for each tracked row, and one for each worker.
+_EPOCH, _IS_QUIET, _HAS_REPEATS, _ROWS = range(4)
+_WORKERS = _ROWS + _TRACKED_ROWS
 
 
 class FollowsEpochs:
@@ -33,24 +35,28 @@ class FollowsEpochs:
         cells[_EPOCH], cells[_IS_QUIET] = checks.whole("the epoch", epoch), True
 
     def _epoch_of_row(self, index: int, length: int) -> int:
-        if current.state.epoch is None and self._node.traits.varies:
-            stride = -(-length // _TRACKED_IDS)
-            if index % stride == 0:
-                self._note_read(index // stride, _REPEATS)
+        if self._is_watched() and self._record.repeats_rows(index):
+            self._warn_once()
         return self._epoch()
 
     def _epoch_of_pass(self) -> int:
         # A plain `for` loop is a look at the data, so only PyTorch's loader counts here.
-        if current.state.epoch is None and self._node.traits.varies and _is_under_pytorch():
+        if self._is_watched() and _is_under_pytorch():
             worker = sys.modules["torch.utils.data"].get_worker_info()
-            self._note_read(worker.id % _TRACKED_IDS if worker else 0, 1)
+            if self._record.repeats_pass(worker.id if worker else 0):
+                self._warn_once()
         return self._epoch()
 
     def _epoch(self) -> int:
         return self._record.epoch if current.state.epoch is None else current.state.epoch
 
-    def _note_read(self, cell: int, enough: int) -> None:
-        if self._record.begins_second_pass(cell, enough):
+    def _is_watched(self) -> bool:
+        varies = current.state.epoch is None and self._node.traits.varies
+        return bool(varies) and not self._record.cells()[_IS_QUIET]
+
+    def _warn_once(self) -> None:
+        if not (cells := self._record.cells())[_IS_QUIET]:  # Another worker may have been first.
+            cells[_IS_QUIET] = True
             checks.warn(
                 f"This data is being read a second time in epoch 0, so {self._node.traits.varies} "
                 "repeats what it gave. Call its set_epoch(epoch) before each pass, or use fl.Loader"
@@ -61,7 +67,7 @@ class _Record:
     """The epoch that was set, and the rows read so far. Another loader's workers share it."""
 
     def __init__(self, varies: bool, cells: Any = None) -> None:
-        self._varies, self._cells, self._repeated = varies, cells, set[int]()
+        self._varies, self._cells = varies, cells
         if varies:
             _RECORDS.add(self)
 
@@ -77,7 +83,7 @@ class _Record:
         return int(self._cells[_EPOCH]) if self._cells else 0
 
     def cells(self) -> Any:
-        self._cells = self._cells or [0] * (_SEEN + _TRACKED_IDS)
+        self._cells = self._cells or [0] * (_WORKERS + _TRACKED_WORKERS)
         return self._cells
 
     def share(self) -> None:
@@ -86,19 +92,32 @@ class _Record:
 
             self._cells = sharedctypes.RawArray("q", self.cells())
 
-    def begins_second_pass(self, cell: int, enough: int) -> bool:
-        """True once, when `enough` different rows in a row, or all rows seen, came again."""
+    def repeats_rows(self, index: int) -> bool:
+        """Notes a read. True if many tracked rows, or all, came again with no new one between.
+
+        A cell tracks the lowest row that fell into it, so any part of the data has tracked rows.
+        It holds that row's number plus 1, which is negated when the row comes again.
+        """
+        cells, cell, mark = self.cells(), _ROWS + index % _TRACKED_ROWS, index + 1
+        if cells[cell] == mark:
+            cells[cell], cells[_HAS_REPEATS] = -mark, True
+            tracked = list(filter(None, cells[_ROWS:_WORKERS]))
+            repeated = sum(each < 0 for each in tracked)
+            return repeated >= _REPEATS or 2 < repeated == len(tracked)
+        if not cells[cell] or mark < abs(cells[cell]):
+            cells[cell] = mark
+            if cells[_HAS_REPEATS]:
+                cells[_HAS_REPEATS] = False
+                cells[_ROWS:_WORKERS] = list(map(abs, cells[_ROWS:_WORKERS]))
+        return False
+
+    def repeats_pass(self, worker: int) -> bool:
+        """Notes that this worker begins a pass. True if it has begun one before."""
+        if worker >= _TRACKED_WORKERS:
+            return False
         cells = self.cells()
-        if cells[_IS_QUIET]:
-            return False
-        if not cells[_SEEN + cell]:
-            cells[_SEEN + cell] = True
-            self._repeated.clear()
-            return False
-        self._repeated.add(cell)
-        count = len(self._repeated)
-        cells[_IS_QUIET] = count >= enough or (count > 2 and count == sum(cells[_SEEN:]))
-        return bool(cells[_IS_QUIET])
+        cells[_WORKERS + worker] += 1
+        return bool(cells[_WORKERS + worker] > 1)
 
 
 def _is_under_pytorch() -> bool:

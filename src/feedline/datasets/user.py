@@ -37,7 +37,7 @@ class UserSource(Source, Leaf):
         self._data = data if factory else _checked(data)
         self._factory = factory
         self._opened_in: int | None = None
-        self._gate = _EpochGate() if factory else _gate_of(data)
+        self._epoch_lock = _EpochLock() if factory else _epoch_lock_of(data)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": None if self._factory else self._data, "factory": self._factory}
@@ -47,12 +47,12 @@ class UserSource(Source, Leaf):
         UserSource.__init__(self, [], state["factory"])
         self._data = state["data"]
         if not self._factory:
-            self._gate = _gate_of(self._data)
+            self._epoch_lock = _epoch_lock_of(self._data)
 
     @property
     def data(self) -> Any:
         if self._factory and self._opened_in != os.getpid():
-            with self._gate.lock:
+            with self._epoch_lock.condition:
                 if self._opened_in != os.getpid():
                     with _seeded(derive(0, "factory")):
                         self._data, self._opened_in = _checked(self._factory()), os.getpid()
@@ -76,10 +76,10 @@ class UserSource(Source, Leaf):
 
     def reopen(self) -> None:
         if self._factory:
-            self._opened_in, self._gate = None, _EpochGate()
+            self._opened_in, self._epoch_lock = None, _EpochLock()
 
     def begin_epoch(self, epoch: int, seed: int) -> None:
-        with self._gate.at(epoch, seed, self.data):
+        with self._epoch_lock.at(epoch, seed, self.data):
             pass
 
     def take(self, rows: Rows) -> Columns:
@@ -88,7 +88,7 @@ class UserSource(Source, Leaf):
             return _read(data, rows)
         samples: list[Any] = []
         for epoch, run in runs_of(rows.epochs):
-            with self._gate.at(epoch, rows.seed, data):
+            with self._epoch_lock.at(epoch, rows.seed, data):
                 samples += _read(data, rows.pick(run))
         return iter(samples)
 
@@ -136,19 +136,19 @@ def _seeded(key: int) -> Iterator[None]:
         yield
 
 
-class _EpochGate:
+class _EpochLock:
     """Calls `set_epoch` when the epoch changes, but never while a thread reads another epoch."""
 
     def __init__(self) -> None:
-        self.lock = threading.Condition()
+        self.condition = threading.Condition()
         self._key: int | None = None
         self._readers = 0
 
     @contextlib.contextmanager
     def at(self, epoch: int, seed: int, data: Any) -> Iterator[None]:
         key = derive(seed, "set_epoch", epoch)
-        with self.lock:
-            self.lock.wait_for(lambda: self._key == key or not self._readers)
+        with self.condition:
+            self.condition.wait_for(lambda: self._key == key or not self._readers)
             if self._key != key:
                 self._key = None
                 with _seeded(key), checks.blaming(f"by {type(data).__name__}.set_epoch({epoch})"):
@@ -158,17 +158,17 @@ class _EpochGate:
         try:
             yield
         finally:
-            with self.lock:
+            with self.condition:
                 self._readers -= 1
-                self.lock.notify_all()
+                self.condition.notify_all()
 
 
-_GATES: "weakref.WeakValueDictionary[int, _EpochGate]" = weakref.WeakValueDictionary()
+_EPOCH_LOCKS: "weakref.WeakValueDictionary[int, _EpochLock]" = weakref.WeakValueDictionary()
 
 
-def _gate_of(data: object) -> _EpochGate:
-    """All sources over one object share a gate, as two loaders may be in different epochs."""
-    return _GATES.setdefault(id(data), _EpochGate())
+def _epoch_lock_of(data: object) -> _EpochLock:
+    """All sources over one object share a lock, as two loaders may be in different epochs."""
+    return _EPOCH_LOCKS.setdefault(id(data), _EpochLock())
 
 
 def _checked(data: Any) -> Any:
