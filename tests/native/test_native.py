@@ -1,6 +1,10 @@
 """The kernels check what they are given: bad input raises, and never crashes."""
 
 import contextlib
+import mmap
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -229,3 +233,60 @@ def test_render_refuses_what_does_not_fit(change):
     assert _native.render(**sound) == [] and sound["out"].all()
     with pytest.raises(REFUSALS):
         _native.render(**sound | change)
+
+
+@pytest.fixture
+def mappings(tmp_path):
+    """Two shared mappings of one file of three pages."""
+    np.arange(3 * mmap.PAGESIZE).astype(np.uint8).tofile(tmp_path / "pages")
+    with open(tmp_path / "pages", "r+b") as file:
+        return [_native.map_file(file.fileno(), 0, 3 * mmap.PAGESIZE, True) for _ in range(2)]
+
+
+def test_a_mapping_made_private_keeps_its_values_and_shares_no_writes(mappings):
+    private, shared = mappings
+    view, before = private[5:], private.copy()
+    for _ in range(2):
+        _native.make_private(private)
+    shared[:] = 1
+    assert np.array_equal(private, before)
+    private[:] = 2
+    assert (shared == 1).all() and (view == 2).all()
+
+
+@pytest.mark.parametrize(
+    "malformed",
+    [
+        lambda mapping: None,
+        lambda mapping: mapping.data,
+        lambda mapping: mapping.astype(object),
+        lambda mapping: mapping[:0],
+        lambda mapping: mapping[1:],
+        lambda mapping: mapping[::2],
+        lambda mapping: mapping[mmap.PAGESIZE :: -1],
+        lambda mapping: mapping.reshape(3, -1).T,
+        lambda mapping: np.broadcast_to(mapping[:1], 2**40),
+    ],
+)
+def test_make_private_refuses_what_is_no_mapping(mappings, malformed):
+    with pytest.raises(REFUSALS):
+        _native.make_private(malformed(mappings[0]))
+    mappings[1][:] = 1
+    assert (mappings[0] == 1).all()
+
+
+@pytest.mark.parametrize("parent", [None, "1", 1.5, 2**31, -(2**31) - 1, 2**64, [1]])
+def test_exit_with_parent_refuses_what_is_no_process_id(parent):
+    with pytest.raises(TypeError):
+        _native.exit_with_parent(parent)
+
+
+def test_a_process_ends_at_once_only_if_its_parent_is_another():
+    # The library is loaded from its file, so that the sanitized build is the one under test.
+    program = (
+        "import sys, time; sys.path.insert(0, sys.argv[1]); import _native; "
+        "_native.exit_with_parent(int(sys.argv[2])); time.sleep(float(sys.argv[3])); sys.exit(7)"
+    )
+    command = [sys.executable, "-c", program, os.path.dirname(_native.__file__)]
+    assert subprocess.call([*command, str(os.getpid()), "0.1"]) == 7
+    assert subprocess.call([*command, str(os.getppid()), "60"]) == 0

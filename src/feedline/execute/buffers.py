@@ -19,7 +19,7 @@ from feedline.common.tensors import (
 )
 
 POOLED_FROM = 32 * 1024
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class Slab(NamedTuple):
@@ -124,6 +124,6 @@ class _PrivateMemory:
         if over_cap(self._slabs + 1, self._size + size):
             return None
         self._slabs, self._size = self._slabs + 1, self._size + size
-        memory = heap(size + _ALIGNMENT)
-        start = -memory.ctypes.data % _ALIGNMENT
+        memory = heap(size + ALIGNMENT)
+        start = -memory.ctypes.data % ALIGNMENT
         return Slab(0, memory[start : start + size].data)

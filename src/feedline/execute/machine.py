@@ -26,12 +26,16 @@ _LOCAL_RANKS = (
 _CGROUPS, _OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
 
 
-def _words(path: str) -> list[str]:
+def _text(path: str) -> str:
     try:
-        with open(path) as file:
-            return file.read().split()
+        with open(path, errors="surrogateescape") as file:
+            return file.read()
     except OSError:
-        return []
+        return ""
+
+
+def _words(path: str) -> list[str]:
+    return _text(path).split()
 
 
 def usable_cpus() -> int:
@@ -55,12 +59,17 @@ def spare_memory() -> float:
             usage = _words(f"{folder}/memory.stat")
             names = ("anon", "shmem") if "anon" in usage else ("total_rss", "total_shmem")
             spare = min(spare, int(limit[0]) - sum(_field(usage, name, 0) for name in names))
-    return spare / _local_ranks()
+    return max(spare, 0) / _local_ranks()
 
 
 def private_memory(process: int) -> float:
     """The bytes that a process shares with no other. 0 if the system won't say."""
     return _field(_words(f"/proc/{process}/status"), "RssAnon:", 0) * 1024
+
+
+def run_queue_seconds() -> float:
+    """How long this thread has waited for a free core, in all. 0 if the system won't say."""
+    return sum(map(int, _words("/proc/thread-self/schedstat")[1:2])) / 1e9
 
 
 def _field(words: list[str], name: str, default: float) -> float:
@@ -74,7 +83,7 @@ def _local_ranks() -> int:
 
 def _control_groups(controller: str) -> Iterator[str]:
     """The folders of this process's group and those above it, under cgroup v1 and v2."""
-    for line in _words(_OWN_CGROUPS):
+    for line in _text(_OWN_CGROUPS).splitlines():
         names, _, group = line.partition(":")[2].partition(":")
         if not names or controller in names.split(","):
             mount = f"{_CGROUPS}/{controller}" if names else _CGROUPS

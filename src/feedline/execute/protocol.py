@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 from feedline.common.tensors import Alloc
+from feedline.execute.machine import run_queue_seconds
 from feedline.execute.watch import BATCH, IDLE, SAMPLE, Marker
 
 MOST_ATTEMPTS = 3
 """How often a task is tried when its worker is lost each time."""
+WAITING_BELOW = 0.5
+"""Work that needs a core for less than this share of its time counts as waiting."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -23,11 +26,13 @@ class WorkerContext:
     workers: int
     alloc: Alloc
     marker: memoryview
-    """The task keeps its batch and sample up to date here, so that a hang or crash has a place."""
+    """The task keeps its batch and sample up to date here, to locate a hang or a crash."""
     reload: Callable[[], Any] | None = None
     """In a worker process, gives a fresh copy of the job as it was sent."""
     is_initialised: bool = False
     """Whether the user's `worker_init` has run here."""
+    run_queue_seconds: float = 0.0
+    """The last reading of how long this worker has waited for a free core."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,7 +51,7 @@ class Outcome:
     notes: Any = None
     """Anything else that the task reports."""
     busy: float = 1.0
-    """The share of the task's time that it spent on a core, as opposed to waiting."""
+    """The share of the task's time that it needed a core, as opposed to waiting for I/O."""
 
 
 class Task(Protocol):
@@ -130,5 +135,11 @@ def run_timed(task: Task, context: WorkerContext) -> Outcome:
     context.marker[BATCH], context.marker[SAMPLE] = 0, IDLE
     began, cpu_before = time.perf_counter(), time.thread_time()
     outcome = task.run(context)
-    outcome.busy = (time.thread_time() - cpu_before) / max(time.perf_counter() - began, 1e-9)
+    busy, elapsed = time.thread_time() - cpu_before, max(time.perf_counter() - began, 1e-9)
+    # On a crowded machine, CPU work would pass for waiting. Threads do not check for that, as
+    # reading a file would cost them the GIL.
+    if busy < WAITING_BELOW * elapsed and context.executor != "thread":
+        before, context.run_queue_seconds = context.run_queue_seconds, run_queue_seconds()
+        busy += max(context.run_queue_seconds - before, 0)
+    outcome.busy = min(busy / elapsed, 1.0)
     return outcome

@@ -26,6 +26,7 @@ from feedline.execute.protocol import (
 from feedline.execute.shared_block_cache import SharedBlockCache
 from feedline.execute.watch import TASK, Marker, Watch, blank_marker, stack_of
 
+ray = checks.needs("ray", "executor='ray'")
 _MOST_ACTORS = 32
 
 
@@ -39,6 +40,10 @@ def _dumps(value: Any, classes: list[type]) -> tuple[bytes, bytes]:
 def _loads(message: tuple[bytes, bytes], classes: list[type]) -> Any:
     known = [*classes, *cloudpickle.loads(message[1])]
     return wire.Reader(message[0], type=known.__getitem__).load()
+
+
+def _is_ready(reference: Any, seconds: float) -> bool:
+    return bool(ray.wait([reference], timeout=seconds)[0])
 
 
 class _Actor:
@@ -62,6 +67,9 @@ class _Actor:
     def failure(self) -> Any:
         return self._failure
 
+    # A ray:// client refuses the group as an option of a call. Its server imports this class
+    # afresh, so the group must be part of the definition.
+    @ray.method(concurrency_group="report")  # type: ignore[untyped-decorator]
     def report(self) -> tuple[Marker, str]:
         return Marker(*self._marker), stack_of(self._thread)
 
@@ -84,19 +92,19 @@ class _Pending:
         self._send()
 
     def _send(self) -> None:
-        self._actor = self._pool.actors[self._index]
+        self._actor, self._started = self._pool.actors[self._index]
         self._reference = self._actor.run.remote(self._serial, self._message)
 
     def done(self) -> bool:
-        return bool(self._pool.ray.wait([self._reference], timeout=0)[0])
+        return _is_ready(self._reference, 0)
 
     def result(self) -> Outcome:
         pool, attempts = self._pool, 0
         while True:
             try:
                 return self._await()
-            except pool.ray.exceptions.RayError as lost:
-                if self._actor is pool.actors[self._index]:
+            except ray.exceptions.RayError as lost:
+                if self._actor is pool.actors[self._index][0]:
                     pool.replace(self._index)
                     if (attempts := attempts + 1) == MOST_ATTEMPTS:
                         return Outcome(
@@ -106,15 +114,22 @@ class _Pending:
                 self._send()
 
     def _await(self) -> Outcome:
-        pool, watch = self._pool, None
-        while not pool.ray.wait([self._reference], timeout=watch.pause if watch else 0.1)[0]:
-            marker, stack = pool.ray.get(self._actor.report.remote())
-            watch = watch or Watch(pool.timeout, f"Ray actor {self._index}")
-            if stuck := watch.check(marker, stack.__str__):
-                pool.replace(self._index)
-                if marker.task == self._serial:
-                    return Outcome([], stuck, halted_at=marker)
-        message, error = pool.ray.get(self._reference)
+        pool = self._pool
+        if not _is_ready(self._reference, 0.1):
+            ray.get(self._started)  # Imports may take far longer than a batch, so are not timed.
+            watch = Watch(pool.timeout, f"Ray actor {self._index}")
+            # An actor that holds the GIL cannot report, so its last report stands.
+            report, marker, stack = None, Marker(self._serial), "it does not answer"
+            while not _is_ready(self._reference, watch.pause):
+                if _is_ready(report := report or self._actor.report.remote(), watch.pause):
+                    (marker, stack), report = ray.get(report), None
+                if stuck := watch.check(marker, stack.__str__):
+                    pool.replace(self._index)
+                    if marker.task == self._serial:
+                        return Outcome([], stuck, halted_at=marker)
+                    self._send()
+                    return self._await()
+        message, error = ray.get(self._reference)
         outcome: Outcome = _loads(message, pool.classes) if message else Outcome([])
         outcome.error = error and unpack_error(error)
         return outcome
@@ -130,9 +145,8 @@ class Actors:
 
     def __init__(self, job: Any, workers: int | None, timeout: float | None) -> None:
         self.timeout, self.restarts = timeout, 0
-        ray = self.ray = checks.needs("ray", "executor='ray'")
         if not ray.is_initialized():
-            _join(ray)
+            _join()
         self.workers = workers or max(
             1, min(int(ray.cluster_resources().get("CPU", 1)), _MOST_ACTORS)
         )
@@ -142,24 +156,22 @@ class Actors:
         self._sent = 0
         self.actors = list(map(self._start, range(self.workers)))
 
-    def _start(self, index: int) -> Any:
+    def _start(self, index: int) -> tuple[Any, Any]:
+        """An actor, and the reference to how its start went."""
         # They reserve no CPU, so that a second loader never waits for the first to end.
-        # The group is set on the method, as a ray:// client refuses it as an option of a call.
-        self.ray.method(concurrency_group="report")(_Actor.report)
-        kind = self.ray.remote(
+        kind = ray.remote(
             num_cpus=0, scheduling_strategy="SPREAD", concurrency_groups={"report": 1}
         )(_Actor)
-        return kind.remote(index, self.workers, wire.Settings.here(), self._job)
+        actor = kind.remote(index, self.workers, wire.Settings.here(), self._job)
+        return actor, actor.failure.remote()
 
     def replace(self, index: int) -> None:
-        self.ray.kill(self.actors[index])
+        ray.kill(self.actors[index][0])
         self.actors[index] = self._start(index)
         self.restarts += 1
 
     def ready(self, wait: bool) -> bool:
-        for failure in filter(
-            None, self.ray.get([actor.failure.remote() for actor in self.actors])
-        ):
+        for failure in filter(None, ray.get([started for _, started in self.actors])):
             raise unpack_error(failure)
         return True
 
@@ -177,11 +189,11 @@ class Actors:
     def close(self) -> None:
         actors, self.actors = self.actors, []
         # After ray.shutdown(), any call would start a new cluster.
-        for actor in actors if sys.meta_path and self.ray.is_initialized() else ():
-            self.ray.kill(actor)
+        for actor, _ in actors if sys.meta_path and ray.is_initialized() else ():
+            ray.kill(actor)
 
 
-def _join(ray: Any) -> None:
+def _join() -> None:
     if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
         raise ConnectionError(
             "executor='ray' has no Ray cluster to join, and never starts one. "

@@ -12,10 +12,10 @@ import numpy as np
 
 from feedline import _native
 from feedline.common.tensors import Array
+from feedline.execute.buffers import ALIGNMENT
 
 _SLOT_BYTES = 2**34  # The file is sparse, so unused space costs nothing.
 _HEAD = struct.Struct("<QQ")
-_ALIGNMENT = 64
 
 
 class SharedBlockCache:
@@ -56,8 +56,11 @@ class SharedBlockCache:
                 size = sum(_head(file, start))
                 # The base is a memoryview, or else views would not keep `root` alive.
                 root = np.frombuffer(_native.map_file(file, start, size, True).data, np.uint8)
-                weakref.finalize(root, _let_go, file, start, size).atexit = False
+                weakref.finalize(root, _release, file, start).atexit = False
                 self._held[slot] = root
+            except BaseException:
+                _release(file, start)
+                raise
             finally:
                 fcntl.lockf(file, fcntl.LOCK_UN, 1, start)
         pickled, spans = pickle.loads(root[_head(file, start)[0] :].data)
@@ -80,7 +83,7 @@ def _write(file: int, start: int, value: Any) -> None:
     pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
     spans, end = [], _HEAD.size
     for buffer in buffers:
-        offset = end + -end % _ALIGNMENT
+        offset = end + -end % ALIGNMENT
         end = put(buffer.raw(), offset)
         spans.append((offset, end))
     index = pickle.dumps((pickled, spans))
@@ -88,13 +91,14 @@ def _write(file: int, start: int, value: Any) -> None:
     put(memoryview(_HEAD.pack(end, len(index))), 0)  # Last, so a partial slot reads as empty.
 
 
-def _let_go(file: int, start: int, size: int) -> None:
+def _release(file: int, start: int) -> None:
+    """Ends this process's use of a slot, and empties it if no other process uses it."""
     import fcntl
 
     fcntl.lockf(file, fcntl.LOCK_UN, 1, start + 1)
     with contextlib.suppress(OSError):
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start + 1)
         try:
-            _native.punch_hole(file, start, size)
+            _native.punch_hole(file, start, _SLOT_BYTES)
         finally:
             fcntl.lockf(file, fcntl.LOCK_UN, 1, start + 1)

@@ -13,11 +13,19 @@ from feedline.execute.inline import Inline
 from feedline.execute.machine import spare_memory, usable_cpus
 from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.process.lazy_handles import LazyHandles
-from feedline.execute.protocol import Executor, Future, Outcome, Task, Unsendable, WorkerPool
+from feedline.execute.protocol import (
+    WAITING_BELOW,
+    Executor,
+    Future,
+    Outcome,
+    Task,
+    Unsendable,
+    WorkerPool,
+)
 from feedline.execute.threads import Threads
 
 # Loading time, in seconds, that must pass inline before workers are worth their start.
-_PATIENCE = {"thread": 0.02, "process": 0.25}
+_INLINE_SECONDS = {"thread": 0.02, "process": 0.25}
 _NEGLIGIBLE_SHARE = 0.02
 # Workers are kept if the wait with them is below this share of the wait inline. Threads cost
 # little and overlap the user's step, so a tie goes to them.
@@ -25,8 +33,6 @@ _WORTH_KEEPING = {"thread": 1.05, "process": 0.92}
 _RETRY_FACTOR = {"thread": 4, "process": 20}
 # The first try has at most this many workers. Their number then doubles for as long as it helps.
 _FIRST_WORKERS = {Cost.COPYING: 2, Cost.CPU: 8, Cost.WAITING: 8}
-# Work that is on a core for less than half of its time counts as waiting.
-_WAITING_BELOW = 0.5
 _MOST_WORKERS_PER_CORE = 16
 
 
@@ -67,7 +73,7 @@ class _Window:
     def useful_workers(self) -> int:
         """How many workers it would take to keep this rank's cores busy."""
         busy = max(self.busy / self.tasks, 1 / _MOST_WORKERS_PER_CORE)
-        return int(usable_cpus() / busy) if busy < _WAITING_BELOW else usable_cpus()
+        return int(usable_cpus() / busy) if busy < WAITING_BELOW else usable_cpus()
 
 
 # The measurements are generators, which `observe` resumes with one task's timing.
@@ -75,7 +81,7 @@ _Measuring: TypeAlias = Generator[None, _Window, Any]
 
 
 class _OnWorkers(NamedTuple):
-    """A task on the workers. It runs inline instead if they are given up before it is taken."""
+    """A task on the workers. It runs inline instead if they are stopped before it is taken."""
 
     tuner: "Tuner"
     pool: Executor
@@ -88,7 +94,7 @@ class _OnWorkers(NamedTuple):
     def result(self) -> Outcome:
         if self.pool is self.tuner.current:
             outcome = self.future.result()
-            if not (isinstance(outcome.error, Unsendable) and self.tuner.give_up(outcome.error)):
+            if not (isinstance(outcome.error, Unsendable) and self.tuner.fall_back(outcome.error)):
                 return outcome
         return self.tuner.submit(self.task).result()
 
@@ -106,9 +112,9 @@ class Tuner:
         self._kind = natural if options.executor == "auto" else options.executor
         self.reason, self._earlier_restarts = "no batch has been made yet", 0
         self.name, self.workers = "inline", 0
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self.current: Executor = Inline(None)
         self._inline: Inline | None = None
         self._pool: WorkerPool | None = None
@@ -140,7 +146,7 @@ class Tuner:
                 pool.ready(wait=True)
                 self._use(pool)
             except BaseException as error:
-                if not (isinstance(error, Exception) and self.give_up(error)):
+                if not (isinstance(error, Exception) and self.fall_back(error)):
                     self.close()
                     raise
             if self._pool and not workers and self._kind != "ray":
@@ -164,10 +170,10 @@ class Tuner:
         except StopIteration:
             self._set_measuring(None)
         except Exception as error:
-            if not self.give_up(error):
+            if not self.fall_back(error):
                 raise
 
-    def give_up(self, reason: Exception) -> bool:
+    def fall_back(self, reason: Exception) -> bool:
         """Goes inline for good, unless the user named the executor."""
         if self._options.executor != "auto":
             return False
@@ -185,7 +191,7 @@ class Tuner:
         """`name`, `workers` and `reason` go on telling what was last in use."""
         self._earlier_restarts = self.restarts
         inline, pool, is_ours = self._inline, self._pool, self._process == os.getpid()
-        self._forget()
+        self._reset()
         # In a forked child, the workers are the parent's.
         for executor in pool, inline:
             if executor and is_ours:
@@ -214,9 +220,11 @@ class Tuner:
         else:
             from feedline.execute.process.executor import Processes
 
-            is_trial = (self._options.executor, asked) == ("auto", None)
-            memory = spare_memory() / 2 if is_trial else math.inf
-            self._pool = Processes(self._job, count, timeout, memory, self._lazy_handles)
+            memory = math.inf if asked else spare_memory() / 2
+            may_refuse = self._options.executor == "auto"
+            self._pool = Processes(
+                self._job, count, timeout, memory, may_refuse, self._lazy_handles
+            )
         return self._pool
 
     def _stop_pool(self) -> None:
@@ -228,10 +236,10 @@ class Tuner:
 
     def _measure(self) -> _Measuring:
         """Times inline, tries workers once they seem worth it, and keeps the faster."""
-        patience = _PATIENCE[self._kind]
+        seconds = _INLINE_SECONDS[self._kind]
         yield  # The first task also pays for imports and cold caches.
         while True:
-            inline = yield from self._time_inline(patience)
+            inline = yield from self._time_inline(seconds)
             if inline.is_negligible:
                 self.reason = "loading takes too little of the time for workers to pay"
                 continue
@@ -251,7 +259,7 @@ class Tuner:
             if trial.cost < enough:
                 return (yield from self._grow(pool, trial))
             self._stop_pool()
-            patience *= _RETRY_FACTOR[self._kind]  # The loss may have been noise.
+            seconds *= _RETRY_FACTOR[self._kind]  # The loss may have been noise.
 
     def _grow(self, pool: WorkerPool, best: _Window | None) -> _Measuring:
         """Doubles the workers for as long as the consumer waits, and more of them help."""
@@ -272,13 +280,13 @@ class Tuner:
                 pool.resize(count)
                 return self._use(pool)
 
-    def _time_inline(self, patience: float) -> _Measuring:
+    def _time_inline(self, seconds: float) -> _Measuring:
         window = _Window()
-        while window.waited < patience:
+        while window.waited < seconds:
             window.add((yield))
             # An epoch that is long, or of unknown length, is reason enough to start sooner.
-            is_long = window.cost * window.items_ahead > 8 * patience
-            if self._kind == "process" and window.waited > patience / 5 and is_long:
+            is_long = window.cost * window.items_ahead > 8 * seconds
+            if self._kind == "process" and window.waited > seconds / 5 and is_long:
                 break
         return window
 
@@ -289,7 +297,7 @@ class Tuner:
 
     def _time_workers(self) -> _Measuring:
         """The first window only fills the queue and warms its buffers. Slow tasks get fewer."""
-        in_flight, least_seconds = 2 * self.workers + 1, max(_PATIENCE[self._kind], 0.1)
+        in_flight, least_seconds = 2 * self.workers + 1, max(_INLINE_SECONDS[self._kind], 0.1)
         for fewest, most, seconds in (1, 3, 0.0), (2, 4, least_seconds):
             window = _Window()
             while (
@@ -304,14 +312,14 @@ class Tuner:
         pending = [pool.submit(task), pool.submit(task)]
         while not all(each.done() for each in pending):
             yield
-        theirs, others = (each.result() for each in pending)
-        ours = self.current.submit(task).result()
-        if theirs.error and not ours.error:
-            raise RuntimeError(f"a batch failed in a worker process only: {theirs.error!r}")
+        first, second = (each.result() for each in pending)
+        inline = self.current.submit(task).result()
+        if first.error and not inline.error:
+            raise RuntimeError(f"a batch failed in a worker process only: {first.error!r}")
         # Workers that differ from each other draw fresh randomness, of which nothing is promised.
-        if same(ours.results, theirs.results) or not same(theirs.results, others.results):
+        if same(inline.results, first.results) or not same(first.results, second.results):
             return
-        if same(ours.results, self.current.submit(task).result().results):
+        if same(inline.results, self.current.submit(task).result().results):
             raise RuntimeError(
                 "a worker process made another batch from the same rows. The dataset depends on "
                 "something set at run time, such as a module's variable; set it in worker_init"

@@ -12,7 +12,7 @@ import numpy as np
 from feedline.common import checks
 
 STALL_SECONDS = 60.0
-_FRAMES = 12
+STACK_FRAMES = 12
 TASK, BATCH, SAMPLE = range(3)
 IDLE = -1
 WAITS_FOR_WORKERS = -(2**62)
@@ -42,15 +42,15 @@ class Watch:
     def __init__(self, timeout: float | None, who: str) -> None:
         self._timeout, self._who = timeout, who
         self.pause = min(timeout or STALL_SECONDS, STALL_SECONDS, 2.0) / 4
-        """How long to wait between two looks."""
+        """How long to wait between two checks."""
         self._seen: tuple[int, ...] | None = None
         self._since, self._has_warned = time.monotonic(), False
 
     def check(self, marker: Marker, stack: Callable[[], str]) -> TimeoutError | None:
-        now, place = time.monotonic(), (*marker[:SAMPLE], min(marker.sample, IDLE))
-        if self._seen not in (None, place) or marker.sample == WAITS_FOR_WORKERS:
+        now, position = time.monotonic(), (*marker[:SAMPLE], min(marker.sample, IDLE))
+        if self._seen not in (None, position) or marker.sample == WAITS_FOR_WORKERS:
             self._since, self._has_warned = now, False
-        self._seen, stuck = place, now - self._since
+        self._seen, stuck = position, now - self._since
         if self._timeout and stuck > self._timeout:
             return TimeoutError(
                 f"{self._who} made no batch within timeout={self._timeout:g} s, and is "
@@ -67,7 +67,7 @@ class Watch:
 
 def stack_of(thread: int | None) -> str:
     frame = sys._current_frames().get(thread or 0)
-    return "".join(traceback.format_stack(frame, _FRAMES)).rstrip() if frame else ""
+    return "".join(traceback.format_stack(frame, STACK_FRAMES)).rstrip() if frame else ""
 
 
 class Watchdog:

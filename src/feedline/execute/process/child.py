@@ -16,7 +16,7 @@ import time
 from feedline.execute.machine import THREAD_VARIABLES, private_memory
 from feedline.execute.process import wire
 from feedline.execute.process.replies import Receiver
-from feedline.execute.watch import Marker, blank_marker
+from feedline.execute.watch import STACK_FRAMES, Marker, blank_marker
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[7:]; "
@@ -30,7 +30,6 @@ _DEFAULTS = {
 }
 _MARKER = struct.Struct("3q")
 _STACK_BYTES = 2**16
-_FRAMES = 12
 
 
 class Child:
@@ -74,12 +73,12 @@ class Child:
         frames = re.findall(
             r"(?m)^  File .*", self._dumped().rpartition("most recent call first")[2]
         )
-        return "\n".join(reversed(frames[:_FRAMES]))
+        return "\n".join(reversed(frames[:STACK_FRAMES]))
 
     def _dumped(self) -> str:
         return os.pread(self._report.fileno(), _STACK_BYTES, _MARKER.size).decode(errors="replace")
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         try:
             code = self.process.wait(timeout=2)
         except subprocess.TimeoutExpired:

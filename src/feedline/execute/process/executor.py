@@ -28,16 +28,16 @@ _DESCRIPTORS_PER_WORKER = 8  # A worker takes 3, and the rest are left to the pr
 
 
 class _Worker:
-    """One place in the pool. It outlives its processes, and knows the tasks that they owe."""
+    """One worker of the pool. It replaces its process when that is lost, and resends its tasks."""
 
     def __init__(self, pool: "Processes", index: int) -> None:
         self._start = Start(index, pool.index_offset, wire.Settings.here())
         self._shared_files, self._stop = pool.shared_files, pool.stop
         self._classes, self._classes_in_job = pool.classes, pool.classes_in_job
-        self.owed: dict[int, tuple[int, bytes]] = {}
+        self.assigned: dict[int, tuple[int, bytes]] = {}
         """By serial: the size of the pool when the task was submitted, and the task's pickle."""
         self.halted: dict[int, Outcome] = {}
-        self.unwanted: collections.deque[int] = collections.deque()
+        self.to_cancel: collections.deque[int] = collections.deque()
         """The serials of cancelled tasks. The garbage collector may add some from any thread."""
         self._deaths: collections.Counter[tuple[int, ...]] = collections.Counter()
         self.restarts = self._failed_starts = 0
@@ -52,40 +52,40 @@ class _Worker:
     def begin(self) -> None:
         """Tells the process to load the snapshot, which must be written by now."""
         self._post(self._start)
-        self._drop_unwanted()
-        for serial in self.owed:
+        self._drop_cancelled()
+        for serial in self.assigned:
             self._request(serial)
 
     def submit(self, serial: int, workers: int, task: bytes) -> None:
-        self._drop_unwanted()
-        self.owed[serial] = workers, task
+        self._drop_cancelled()
+        self.assigned[serial] = workers, task
         self._request(serial)
 
     def unfinished(self) -> int:
-        self._drop_unwanted()
-        while self.is_ready and self.owed and self.child.channel.has_news():
+        self._drop_cancelled()
+        while self.is_ready and self.assigned and self.child.channel.is_readable():
             self.collect()
-        return len(self.owed) - len(self.replies)
+        return len(self.assigned) - len(self.replies)
 
     def is_idle(self) -> bool:
-        self._drop_unwanted()
-        return not self.owed
+        self._drop_cancelled()
+        return not self.assigned
 
     def _request(self, serial: int) -> None:
         unknown, self._classes_known = self._classes[self._classes_known :], len(self._classes)
         classes = cloudpickle.dumps(unknown) if unknown else None
         cancelled, self._cancelled = self._cancelled, []
         returned = self.child.receiver.returns()
-        self._post(Request(serial, *self.owed[serial], classes, returned, cancelled))
+        self._post(Request(serial, *self.assigned[serial], classes, returned, cancelled))
 
     def _post(self, message: object) -> None:
         with contextlib.suppress(EOFError):  # A death is dealt with when a reply is awaited.
             self.child.channel.post(message)
 
-    def _drop_unwanted(self) -> None:
-        while self.unwanted:
-            serial = self.unwanted.popleft()
-            self.owed.pop(serial, None)
+    def _drop_cancelled(self) -> None:
+        while self.to_cancel:
+            serial = self.to_cancel.popleft()
+            self.assigned.pop(serial, None)
             self.halted.pop(serial, None)
             if reply := self.replies.pop(serial, None):
                 self.child.receiver.discard(reply)
@@ -102,14 +102,14 @@ class _Worker:
             if message:
                 raise unpack_error(message)
             self.is_ready, self._failed_starts = True, 0
-        elif message.serial in self.owed:
+        elif message.serial in self.assigned:
             self.replies[message.serial] = message
         else:
             self.child.receiver.discard(message)
 
     def wait(self, watch: Watch) -> None:
         """Waits for one message, or a little while. A process that is stuck is replaced."""
-        if self.child.channel.has_news(watch.pause):
+        if self.child.channel.is_readable(watch.pause):
             self.collect()
         elif not self.is_ready:
             if error := watch.check(Marker(), self.child.stack):
@@ -120,22 +120,22 @@ class _Worker:
     def _handle_death(self) -> None:
         if self._stop.is_set():  # Another thread has closed the pool.
             raise EOFError
-        fate, marker = self.child.fate(), self.child.marker()
+        reason, marker = self.child.exit_reason(), self.child.marker()
         self._failed_starts += not self.is_ready
         if self._failed_starts == _MOST_FAILED_STARTS:
-            raise RuntimeError(f"{fate} while loading the dataset, {self._failed_starts} times")
-        self._deaths[marker[:SAMPLE]] += marker.task in self.owed
+            raise RuntimeError(f"{reason} while loading the dataset, {self._failed_starts} times")
+        self._deaths[marker[:SAMPLE]] += marker.task in self.assigned
         if self._deaths[marker[:SAMPLE]] < MOST_ATTEMPTS:
             self._replace(marker, None)
-            checks.warn(f"W{fate[1:]}{marker.at_sample}. Another now makes its batches")
+            checks.warn(f"W{reason[1:]}{marker.at_sample}. Another now makes its batches")
             return
-        error = RuntimeError(f"{fate}. That has happened {MOST_ATTEMPTS} times{marker.at_sample}")
+        error = RuntimeError(f"{reason}. That has happened {MOST_ATTEMPTS} times{marker.at_sample}")
         if self.child.process.poll() is not None and (stack := self.child.stack()):
             error.add_note(stack)
         self._replace(marker, error)
 
     def _replace(self, marker: Marker, error: Exception | None) -> None:
-        if error and self.owed.pop(marker.task, None):
+        if error and self.assigned.pop(marker.task, None):
             self.halted[marker.task] = Outcome([], error, halted_at=marker)
         self.child.close()
         self.restarts += 1
@@ -144,33 +144,33 @@ class _Worker:
 
 
 class _Pending:
-    """The future of a task that one worker owes."""
+    """The future of a task that is assigned to one worker."""
 
     def __init__(self, pool: "Processes", worker: _Worker, serial: int) -> None:
         self._pool, self._worker, self._serial = pool, worker, serial
 
-    def _has_come(self) -> bool:
+    def _is_finished(self) -> bool:
         return self._serial in self._worker.replies or self._serial in self._worker.halted
 
     def done(self) -> bool:
-        while not self._has_come() and self._worker.child.channel.has_news():
+        while not self._is_finished() and self._worker.child.channel.is_readable():
             self._worker.collect()
-        return self._has_come()
+        return self._is_finished()
 
     def result(self) -> Outcome:
         worker, child, watch = self._worker, None, None
-        while not self._has_come():
+        while not self._is_finished():
             if worker.child is not child or watch is None:
                 self._pool.await_start(worker)
                 child, watch = worker.child, Watch(self._pool.timeout, worker.child.name)
             worker.wait(watch)
         if halted := worker.halted.pop(self._serial, None):
             return halted
-        del worker.owed[self._serial]
+        del worker.assigned[self._serial]
         return worker.child.receiver.unpack(worker.replies.pop(self._serial), self._pool.is_full())
 
     def cancel(self) -> None:
-        self._worker.unwanted.append(self._serial)
+        self._worker.to_cancel.append(self._serial)
 
 
 class Processes:
@@ -184,22 +184,27 @@ class Processes:
         workers: int,
         timeout: float | None,
         memory_limit: float,
+        may_refuse: bool,
         lazy_handles: LazyHandles | None,
     ) -> None:
+        """It starts fewer workers if memory is short: one at least, unless it `may_refuse`."""
         snapshot = Snapshot(job, lazy_handles)
-        if snapshot.size > memory_limit:
+        if may_refuse and snapshot.size > memory_limit:
             raise MemoryError(
                 f"sharing the data with worker processes would take {snapshot.size / 1e9:.1f} GB "
                 "more memory. Keep large arrays in a memmap, which workers share at no cost"
             )
         # Python objects are copied into each worker, where they are larger than in a pickle.
         each = _BARE_WORKER_BYTES + 4 * (snapshot.size - snapshot.index_offset)
-        self.workers = self._wanted = max(1, int(min(workers, memory_limit / each)))
+        self.workers = self._wanted = max(
+            1, int(min(workers, (memory_limit - snapshot.size) / each))
+        )
         self.timeout, self.index_offset = timeout, snapshot.index_offset
         self.classes, self.classes_in_job = snapshot.classes, len(snapshot.classes)
         self.stop = threading.Event()
         self._serials = itertools.count()
         self._workers: list[_Worker] = []
+        self._retired_restarts = 0
         self._files = wire.anonymous_file(), wire.anonymous_file()
         self.shared_files = [file.fileno() for file in self._files]
         """The snapshot, and the cache of decoded blocks."""
@@ -214,7 +219,7 @@ class Processes:
 
     @property
     def restarts(self) -> int:
-        return sum(worker.restarts for worker in self._workers)
+        return self._retired_restarts + sum(worker.restarts for worker in self._workers)
 
     def _share(self, snapshot: Snapshot) -> None:
         """Copies the data while the workers boot, then tells them to load it."""
@@ -234,7 +239,7 @@ class Processes:
         for worker in self._workers:
             if wait:
                 self.await_start(worker)
-            elif not worker.is_ready and worker.child.channel.has_news():
+            elif not worker.is_ready and worker.child.channel.is_readable():
                 worker.collect()
         if is_ready := all(worker.is_ready for worker in self._workers):
             self.workers = self._wanted
@@ -274,6 +279,7 @@ class Processes:
         except Exception as error:
             return Finished(Outcome([], Unsendable.because(error)))
         while len(self._workers) > self._wanted and self._workers[-1].is_idle():
+            self._retired_restarts += self._workers[-1].restarts
             self._workers.pop().child.close()
         serial, index = next(self._serials), task.worker
         if index is None:  # The least busy, since one may be slowed by sharing the loop's core.

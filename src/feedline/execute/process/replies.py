@@ -76,16 +76,16 @@ class Sender:
         self._size = 0
         self.classes: list[type] = []
         self.class_numbers: dict[int, int] = {}
-        self.learn(classes)
+        self.add_classes(classes)
         self.pool = Pool(self._grow)
         self.lent: dict[int, Array] = {}
 
-    def learn(self, classes: list[type]) -> None:
+    def add_classes(self, classes: list[type]) -> None:
         for kind in classes:
             self.class_numbers[id(kind)] = len(self.classes)
             self.classes.append(kind)
 
-    def take_back(self, offsets: list[int]) -> None:
+    def reclaim(self, offsets: list[int]) -> None:
         for offset in offsets:
             del self.lent[offset]
 
@@ -185,12 +185,12 @@ class Receiver:
         self.file.close()
 
     def _lend(self, offset: int, size: int) -> Array:
-        if offset not in self._mapped:
+        if (slab := self._mapped.get(offset)) is None:
             memory = _native.map_file(self.file.fileno(), offset, size, True)
-            self._mapped[offset] = Slab(offset, memory.data)
+            slab = self._mapped[offset] = Slab(offset, memory.data)
         self.slabs_held += 1
         self.bytes_held += size
-        root = self._leases.lend(self._mapped[offset])
+        root = self._leases.lend(slab)
         _LENT[id(root)] = root
         return root
 
@@ -201,8 +201,10 @@ _LENT: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 def _unshare_batches() -> None:
     """Before a fork: a child that shared a batch's slab would see the next batch written there."""
-    roots = list(_LENT.values())
-    _LENT.clear()
+    roots = []
+    with contextlib.suppress(KeyError):  # Iterating would fail if another thread took a batch.
+        while True:
+            roots.append(_LENT.popitem()[1])
     for receiver in list(_RECEIVERS) if roots else ():
         receiver._mapped.clear()
     for root in roots:

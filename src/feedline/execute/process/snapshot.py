@@ -11,12 +11,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from feedline import _native
 from feedline.common.tensors import Array
+from feedline.execute.buffers import ALIGNMENT
 from feedline.execute.process import wire
 from feedline.execute.process.lazy_handles import LazyHandles
 from feedline.execute.process.pickling import pickle_job
 from feedline.execute.shared_block_cache import SharedBlockCache
 
-_ALIGNMENT = 64
 _WRITE_BYTES = 32 * 2**20
 
 
@@ -55,7 +55,7 @@ class Snapshot:
                     rest, offset = rest[written:], offset + written
 
     def _append(self, piece: Array, misalignment: int = 0) -> int:
-        offset = self.size + -self.size % _ALIGNMENT + misalignment
+        offset = self.size + -self.size % ALIGNMENT + misalignment
         self._pieces.append((offset, piece))
         self.size = offset + piece.nbytes
         return offset
@@ -85,7 +85,7 @@ class Snapshot:
                     views[index] = view._replace(offset=self._append(array), strides=strides)
             else:
                 memory = np.asarray(_Memory(low, high, [array for _, array, _ in group]))
-                shift = self._append(memory, low % _ALIGNMENT) - low
+                shift = self._append(memory, low % ALIGNMENT) - low
                 for index, array, view in group:
                     views[index] = view._replace(offset=array.ctypes.data + shift)
             first = last

@@ -1,7 +1,6 @@
 """Messages between a loader and its worker processes."""
 
 import collections
-import contextlib
 import io
 import os
 import pickle
@@ -19,7 +18,7 @@ import numpy as np
 from feedline.common.tensors import Array, is_plain, is_tensor
 
 _HEADER = struct.Struct("<Q")
-_PATIENCE_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def anonymous_file() -> io.FileIO:
@@ -57,10 +56,13 @@ class Channel:
     The end of the stream alone would not tell: a forked child may hold the peer's socket open.
     """
 
-    def __init__(self, connection: socket.socket, peer_lives: Callable[[], bool]) -> None:
-        self._socket, self._peer_lives = connection, peer_lives
+    def __init__(self, connection: socket.socket, is_peer_alive: Callable[[], bool]) -> None:
+        self._socket, self._is_peer_alive = connection, is_peer_alive
         self._unsent: collections.deque[memoryview] = collections.deque()
-        connection.settimeout(_PATIENCE_SECONDS)
+        self._header, self._body = bytearray(_HEADER.size), bytearray()
+        self._unread = memoryview(self._header)
+        """The part of the next message's header, or of its body, that has yet to arrive."""
+        connection.settimeout(_POLL_SECONDS)
 
     def send(self, message: object) -> None:
         self.post(message)
@@ -68,25 +70,31 @@ class Channel:
             self._flush()
 
     def post(self, message: object) -> None:
-        """Sends for as long as the peer reads. If it stops, `has_news` sends the rest later."""
+        """Sends for as long as the peer reads. If it stops, `is_readable` sends the rest later."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._unsent.append(memoryview(_HEADER.pack(len(data)) + data))
         if len(self._unsent) == 1:
             self._flush()
 
     def receive(self) -> Any:
-        (size,) = _HEADER.unpack(self._read(_HEADER.size))
-        return pickle.loads(self._read(size))
+        while self._unread:
+            self._read()
+        body, self._body, self._unread = self._body, bytearray(), memoryview(self._header)
+        return pickle.loads(body)
 
-    def has_news(self, seconds: float = 0) -> bool:
+    def is_readable(self, seconds: float = 0) -> bool:
         """Whether `receive` would return or raise without waiting for the peer."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-        events = sum(event for _, event in poll.poll(1000 * seconds))
-        if events == select.POLLOUT:
-            with contextlib.suppress(EOFError):
+        events = sum(event for _, event in poll.poll(1000 * seconds if self._unread else 0))
+        try:
+            if events == select.POLLOUT:
                 self._flush()
-        return bool(events & ~select.POLLOUT) or not self._peer_lives()
+            elif events:
+                self._read()
+        except EOFError:
+            return True
+        return not (self._unread and self._is_peer_alive())
 
     def close(self) -> None:
         self._socket.close()
@@ -96,11 +104,13 @@ class Channel:
             if rest := self._unsent.popleft()[moved:]:
                 self._unsent.appendleft(rest)
 
-    def _read(self, size: int) -> bytearray:
-        rest = memoryview(data := bytearray(size))
-        while rest:
-            rest = rest[self._move(self._socket.recv_into, rest) :]
-        return data
+    def _read(self) -> None:
+        """Reads until a message is whole, or the peer pauses."""
+        while self._unread and (moved := self._move(self._socket.recv_into, self._unread)):
+            self._unread = self._unread[moved:]
+            if not (self._unread or self._body):
+                self._body = bytearray(*_HEADER.unpack(self._header))
+                self._unread = memoryview(self._body)
 
     def _move(self, move: Callable[[memoryview], int], data: memoryview) -> int:
         """The bytes sent or received: 0 if the peer is alive but took no part for a while."""
@@ -108,7 +118,7 @@ class Channel:
             if moved := move(data):
                 return moved
         except TimeoutError:
-            if self._peer_lives():
+            if self._is_peer_alive():
                 return 0
         except ConnectionError:
             pass

@@ -33,7 +33,7 @@ class Request(NamedTuple):
     workers: int
     task: bytes
     classes: bytes | None
-    """A pickle of the classes that this worker has yet to learn."""
+    """A pickle of the classes that this worker has not been sent yet."""
     returned: list[int]
     """Slabs that the loader has finished with."""
     cancelled: list[int]
@@ -96,11 +96,11 @@ def _serve(
     channel.send(None)
     while True:
         request: Request = inbox.get()
-        sender.take_back(request.returned)
+        sender.reclaim(request.returned)
         marker[TASK], context.workers = request.serial, request.workers
         try:
             if request.classes:
-                sender.learn(cloudpickle.loads(request.classes))
+                sender.add_classes(cloudpickle.loads(request.classes))
             outcome = Outcome([])
             if request.serial not in cancelled:
                 reader = wire.Reader(request.task, type=sender.classes.__getitem__)
