@@ -21,7 +21,7 @@ import feedline as fl
 STEPS = 9
 
 
-def assert_resumes_everywhere(make, is_checked=lambda done: True):
+def assert_resumes_everywhere(make):
     loader, batches, states = make(), [], []
     while len(batches) < STEPS:
         states.append((through_json(loader.state_dict()), len(batches)))
@@ -29,7 +29,7 @@ def assert_resumes_everywhere(make, is_checked=lambda done: True):
             batches.append(batch.tolist())
             states.append((through_json(loader.state_dict()), len(batches)))
     for state, done in states:
-        for resumed in (make(), loader) if is_checked(done) else ():
+        for resumed in make(), loader:
             resumed.load_state_dict(state)
             rest = lists(itertools.islice(resumed.steps(), len(batches) - done))
             assert rest == batches[done:], f"after {done} batches, fresh {resumed is not loader}"
@@ -44,8 +44,8 @@ def test_an_iterable_resumes_everywhere(kind, size, how):
 
 
 @pytest.mark.parametrize("kind", [Rounds, CountsPasses])
-def test_a_state_that_goes_on_from_pass_to_pass_resumes_within_any_pass(kind):
-    batches = assert_resumes_everywhere(lambda: fl.Loader(kind(), 2), lambda done: done % 3)
+def test_a_state_that_goes_on_from_pass_to_pass_resumes_everywhere(kind):
+    batches = assert_resumes_everywhere(lambda: fl.Loader(kind(), 2))
     assert batches[0] != batches[3] != batches[6]
 
 

@@ -56,11 +56,12 @@ class Reiterable(Producer):
                 "a set has no fixed order, so a run could not resume. Pass sorted(data)"
             )
         super().__init__()
-        self.data, self.name = data, checks.name_of(data)
+        self.iterable, self.name = data, checks.name_of(data)
         self.claimed_length = getattr(data, "__len__", None)
 
     def open(self, options: PassOptions) -> Iterable[Any]:
-        return self.data
+        data: Iterable[Any] = self.iterable
+        return data
 
     def describe(self) -> str:
         return "stream()"

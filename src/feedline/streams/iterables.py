@@ -25,9 +25,13 @@ def has_exact_state(thing: object) -> bool:
     return has_state(thing) and not any(is_a(each, buffer) for each in _of_hugging_face(thing))
 
 
+def is_feedlines(thing: object) -> bool:
+    return type(thing).__module__.startswith("feedline.")
+
+
 def _of_hugging_face(thing: object) -> list[Any]:
     """The objects of that library in the user's iterable, which may wrap one of its datasets."""
-    if "datasets" not in sys.modules or type(thing).__module__.startswith("feedline."):
+    if "datasets" not in sys.modules or is_feedlines(thing):
         return []
     return [each for each in instances_in(thing) if type(each).__module__.startswith("datasets.")]
 
@@ -156,7 +160,7 @@ class History:
 
     def rewind(self, part: int, iterable: Any) -> None:
         """An iterable that keeps its own position would go on from where reading ahead left it."""
-        if not has_state(iterable) or type(iterable).__module__.startswith("feedline."):
+        if not has_state(iterable) or is_feedlines(iterable):
             return
         seen = self._first_states.get(part)
         if seen is None or id(seen[0]()) != id(iterable):

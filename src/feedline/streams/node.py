@@ -64,6 +64,8 @@ class Producer(StreamNode):
 
     name: str
     has_own_records = True
+    iterable: Any = None
+    """The user's object, if the same one is read in every pass."""
     parts: Sequence[Any] | None = None
     epoch_size: int | None = None
     window = DEFAULT_WINDOW

@@ -233,6 +233,8 @@ class StreamPlan:
         saved = {**state.save(cursor, self._identity), "stream": state.save_stream(at)}
         if not reading.trusts_own_state:
             saved["stream"]["own"] = None
+        elif cursor == self.first and at.record.read.own is None and not reading.firsts:
+            saved["stream"]["own"] = reading.carried_state()
         if reading.producer.parts is not None or self._own_parts:
             saved["shard"] = [self._reading.rank, self._reading.world_size]
         return saved

@@ -47,6 +47,8 @@ class Reading:
         """Set for whole batches, which generators often write into one reused buffer."""
         self.seed_globals: Seed = None
         self.draws_globals = self.has_own_state = False
+        self.after_pass: Any = None
+        """The state in which the latest pass left the user's iterable."""
         self.firsts: dict[int, str] = {}
         """The checksum of the first record of recent cycles."""
 
@@ -71,6 +73,9 @@ class Reading:
                         order.read(size, taken)
                         if len(taken) == size:
                             end = RecordPosition(cycle, start.index + size, order.position())
+                        elif self.has_own_state:
+                            self.after_pass = self.carried_state()
+                            end = RecordPosition(cycle + 1, 0, ReadPosition(own=self.after_pass))
                     except Exception as failure:
                         where = f"by {self.producer.name} after {records.count} records"
                         if "thread" in str(failure):
@@ -82,6 +87,12 @@ class Reading:
                     start = end
             finally:
                 records.close()
+
+    def carried_state(self) -> Any:
+        """An iterable that serves every pass may carry its state from one into the next."""
+        data = self.producer.iterable
+        is_usable = iterables.has_exact_state(data) and not iterables.is_feedlines(data)
+        return iterables.state_before_reading(data) if is_usable else None
 
     def _rows(self, cycle: int, ids: Ids, records: list[Any]) -> Rows:
         # Ranks with their own parts count alike, but must not draw alike.
@@ -154,8 +165,16 @@ class PartReader:
             reading.seed_globals(derive(reading.seed, "stream", self._cycle, key))
         iterable = producer.open(options)
         producer.history.rewind(self.number, iterable)
+        is_carried = self._own is not None and not self.offset and iterable is producer.iterable
+        # Unless it was loaded, the iterable is in that state already, or the user has changed it.
+        if is_loaded := is_carried and self._own is not reading.after_pass:
+            iterables.load_before_reading(iterable, self._own)
         if has_own_set_epoch(iterable):
             iterable.set_epoch(self._cycle)  # type: ignore[attr-defined]
+        if is_loaded:
+            self._keeper, reading.has_own_state = iterable, True
+            return iterables.next_pass(iterable)
+        self._own = None if is_carried else self._own
         iterator = iter(iterable)
         self._keeper = next(filter(iterables.has_exact_state, (iterator, iterable)), None)
         reading.has_own_state = self._keeper is not None
