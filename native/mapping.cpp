@@ -53,9 +53,10 @@ nb::object map_file(int descriptor, int64_t offset, int64_t size, bool shared) {
 void make_private(nb::handle array) {
   PyArrayObject* const mapped = plain_array(array, "the mapping");
   void* const address = PyArray_DATA(mapped);
-  const size_t size = PyArray_NBYTES(mapped);
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t size = (PyArray_NBYTES(mapped) + page - 1) / page * page;
   require(size > 0 && PyArray_IS_C_CONTIGUOUS(mapped) &&
-              reinterpret_cast<uintptr_t>(address) % sysconf(_SC_PAGESIZE) == 0,
+              reinterpret_cast<uintptr_t>(address) % page == 0,
           "the array must cover a mapping from its start");
   constexpr int access = PROT_READ | PROT_WRITE, anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
   void* const copy = mmap(nullptr, size, access, anonymous, -1, 0);

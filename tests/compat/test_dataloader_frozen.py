@@ -13,7 +13,7 @@ from compat.iterable_kinds import LoadsLate, Rounds
 from feedline.compat.torch import DataLoader
 
 FIXTURE = Path(__file__).parent.parent / "fixtures/dataloader-format-1.json.gz"
-SET_UP_FIXTURE = Path(__file__).parent / "dataloader-set-up-format-1.json.gz"
+SET_UP_FIXTURE = Path(__file__).parent.parent / "fixtures/dataloader-set-up-format-1.json.gz"
 
 
 class Noisy:

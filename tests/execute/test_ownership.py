@@ -198,3 +198,19 @@ def test_loaders_left_in_any_state_exit_quietly(tmp_path):
         os.left = left  # These are finalised after the package's modules have been cleared.
     """
     assert run_script(tmp_path, program).stderr == ""
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_a_daemon_thread_that_still_iterates_exits_quietly(tmp_path, executor):
+    program = f"""
+        import threading, time, numpy as np, feedline as fl
+
+        def consume(started):
+            data = fl.arrays(np.ones((64, 9000))).map(lambda row: time.sleep(0.01) or row)
+            for _ in fl.Loader(data, 2, executor="{executor}", workers=1).steps():
+                started.set()
+
+        threading.Thread(target=consume, args=(started := threading.Event(),), daemon=True).start()
+        started.wait()
+    """
+    assert run_script(tmp_path, program).stderr == ""

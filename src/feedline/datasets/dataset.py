@@ -48,8 +48,8 @@ class Dataset(FollowsEpochs):
             indexing.refuse_column_names(index, "a dataset's index")
         if isinstance(index, slice | list):
             raise TypeError(f"a dataset takes one index; for several, use .select({index!r})")
-        index = row_index(index, length := len(self))
-        rows = Rows.by_hand(np.array([index], np.int64), self._epoch_of_row(index, length))
+        index = row_index(index, len(self))
+        rows = Rows.by_hand(np.array([index], np.int64), self._epoch_of_row(index))
         return next(iter(samples_of(self._node.take(rows))))
 
     def __iter__(self) -> Iterator[Any]:

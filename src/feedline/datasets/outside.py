@@ -34,7 +34,7 @@ class FollowsEpochs:
         cells = self._record.cells()
         cells[_EPOCH], cells[_IS_QUIET] = checks.whole("the epoch", epoch), True
 
-    def _epoch_of_row(self, index: int, length: int) -> int:
+    def _epoch_of_row(self, index: int) -> int:
         if self._is_watched() and self._record.repeats_rows(index):
             self._warn_once()
         return self._epoch()

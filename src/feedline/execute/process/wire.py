@@ -183,13 +183,11 @@ def reduce_tensor(tensor: Any) -> Any:
     """A plain CPU tensor as an array, which can be shared; pickle would copy its whole storage."""
     import torch
 
-    if tensor.is_nested and tensor.layout == torch.strided:  # Pickle cannot tell its sizes.
-        return torch.nested.nested_tensor, ([part.detach() for part in tensor.unbind()],)
     if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor):
         return NotImplemented
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
         return NotImplemented
-    if tensor.is_conj() or tensor.is_neg():
+    if tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return NotImplemented
     bits = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), tensor.dtype)
     try:
