@@ -46,6 +46,8 @@ def test_to_device_converts_between_frameworks_and_keeps_the_rest(source, target
 def test_the_framework_is_told_from_the_device_or_the_data():
     assert fl.to_device(X, torch.device("meta")).is_meta
     assert fl.to_device(torch.ones(1), "meta").is_meta
+    assert fl.Loader(X, 2, device=torch.device("meta")).peek().is_meta
+    assert isinstance(fl.Loader(X, 2, device=jax.devices()[1]).peek(), jax.Array)
     assert fl.to_device(X, jax.devices()[2]).devices() == {jax.devices()[2]}
     assert isinstance(fl.collate([1, 2], device=paddle.CPUPlace()), paddle.Tensor)
     assert isinstance(fl.collate([1, 2], framework="torch"), torch.Tensor)
@@ -119,7 +121,6 @@ def test_a_pytorch_iterable_dataset_yields_each_record_once():
     ("framework", "device", "message"),
     [
         ("numpy", "cuda", "needs a framework, as in framework='torch'"),
-        ("numpy", jax.devices()[0], "framework='jax'"),
         ("torch", "gpu", "not a PyTorch device"),
         ("torch", "cuda:99", r"sees \d+ CUDA devices"),
         ("jax", "cpu:9", "JAX has no device 'cpu:9'"),

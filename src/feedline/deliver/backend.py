@@ -1,12 +1,13 @@
 """The interface that each framework implements to receive batches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from feedline.common.tensors import Array, from_tensor, is_tensor
 
+T = TypeVar("T")
 _FRAMEWORK_OF_PACKAGE = {
     "torch": "torch",
     "jax": "jax",
@@ -45,21 +46,43 @@ def numbers_in(value: Any) -> Array | None:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+class Transfer(NamedTuple):
+    """One batch on its way to a device."""
+
+    finish: Callable[[], Any]
+    """Gives the batch. The calling thread's later work on the device waits for the copy."""
+    wait: Callable[[], object] = lambda: None
+    """Blocks until the device has read the batch's host memory."""
+
+
 class Backend:
     """Delivers NumPy arrays. It is also the base class of the other frameworks' backends."""
 
     transfers = False
-    """Whether delivery copies the data. A copy can fail, and is worth starting one batch early."""
+    """Whether delivery copies the data. A copy can fail, and is worth starting early."""
+    in_background = False
+    """Whether the copies may be made from another thread."""
+    device: Any = None
     shard: tuple[int, int] | None = None
     """This host's (rank, world_size), if the device is spread over several hosts."""
 
     def __init__(self, device: Any) -> None:
         if device is not None and not (isinstance(device, str) and device == "cpu"):
-            framework = framework_of(device) or "torch"
             raise ValueError(
-                f"device={device!r} needs a framework, as in framework={framework!r}, or must be "
+                f"device={device!r} needs a framework, as in framework='torch', or must be "
                 "that framework's own device object"
             )
+
+    def bound(self, is_leased: bool) -> "Backend":
+        """The backend for the device that is current now, where the user named no particular one.
+
+        `is_leased` promises that each batch is left unchanged until its transfer's `wait`.
+        """
+        return self
+
+    def outside_modes(self, convert: Callable[[], T]) -> T:
+        """Calls it without the caller's passing modes, as its batches may be for later steps."""
+        return convert()
 
     def on_host(self, value: Any) -> Any:
         array = numbers_in(value) if framework_of(value) else None
@@ -69,7 +92,7 @@ class Backend:
         """Moves `value` to the device. `has_rows` says whether its first axis is the batch axis."""
         return self.on_host(value)
 
-    def begin(self, convert: Callable[[], Any]) -> Callable[[], Any]:
-        """Starts a batch's transfer. Returns a function that gives the batch, safe to use."""
+    def begin(self, convert: Callable[[], Any]) -> Transfer:
+        """Starts a batch's transfer. `convert` calls `on_device` for each of its fields."""
         batch = convert()
-        return lambda: batch
+        return Transfer(lambda: batch)

@@ -94,3 +94,6 @@ def _narrowed(array: Array, where: object) -> Array:
     """Casts to JAX's dtype with a range check. Without x64, JAX would truncate silently."""
     advice = "Turn on jax_enable_x64, or set to_device=False on the field"
     return cast(array, jax.dtypes.canonicalize_dtype(array.dtype), where, advice=advice)
+
+
+backend_for = Jax

@@ -51,3 +51,6 @@ class Paddle(Backend):
 
 def _current_place() -> Any:
     return paddle.framework._current_expected_place()
+
+
+backend_for = Paddle

@@ -1,8 +1,8 @@
 """Walks a batch and hands each field to the framework, on the device or on the host."""
 
-import contextlib
+import functools
 import importlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,7 +11,8 @@ from feedline.batch.collate import Collate
 from feedline.batch.field import Field, Options, Rule, root_rule
 from feedline.batch.structure import RaggedBatch, is_list_of_fields, layout_of, leaves, map_leaves
 from feedline.common import checks
-from feedline.deliver.backend import Backend, framework_of
+from feedline.deliver.backend import Backend, Transfer, framework_of
+from feedline.deliver.stage import TransferStage
 
 _PACKAGES = {"torch": "torch", "jax": "jax", "paddle": "paddlepaddle", "cupy": "cupy-cuda12x"}
 
@@ -21,41 +22,52 @@ def _backend(framework: str, device: Any) -> Backend:
         return Backend(device)
     checks.needs(framework, f"framework={framework!r}", _PACKAGES[framework])
     module = importlib.import_module(f"feedline.deliver.{framework}")
-    backend: Backend = getattr(module, framework.capitalize())(device)
+    backend: Backend = module.backend_for(device)
     return backend
 
 
 class Delivery:
-    """A loader's batches to its framework, with the next one's transfer begun a step early."""
+    """Hands a loader's batches to its framework. Those for a device go through a stage."""
 
     def __init__(self, framework: str, device: Any, rule: Rule | None) -> None:
-        self._backend = _backend(framework, device)
+        if isinstance(framework, str) and framework == "numpy":
+            framework = framework_of(device) or framework
+        self._backend = self._bound = _backend(framework, device)
+        self._arguments = framework, device, rule
         self._rule = rule or root_rule({}, None)
-        self._staged: tuple[Any, Callable[[], Any]] | None = None
+        self._stage: TransferStage | None = None
         self.transfers, self.shard = self._backend.transfers, self._backend.shard
 
+    def __reduce__(self) -> Any:
+        return Delivery, self._arguments
+
     def __call__(self, batches: list[Any]) -> list[Any]:
-        if type(self._backend) is Backend:
+        """Converts the batches now, on this thread."""
+        backend = self._backend
+        if type(backend) is Backend:
             return batches
-        if not self.transfers and not self._rule.keeps_lists:
-            return [_on_host(self._backend.on_host, batch) for batch in batches]
-        return list(map(self._finish, batches))
+        if self.transfers or self._rule.keeps_lists:
+            return [_begin(backend.bound(False), self._rule, each).finish() for each in batches]
+        return backend.outside_modes(lambda: [_on_host(backend.on_host, each) for each in batches])
 
-    def stage(self, upcoming: list[Any]) -> None:
-        """Begins the transfer of the first of these, if there is one."""
-        # An error comes again when the batch is due.
-        with contextlib.suppress(Exception):
-            self._staged = upcoming[0], _begin(self._backend, upcoming[0], self._rule)
+    def bind(self) -> None:
+        """Takes the device that is current now, for all batches until the next call."""
+        bound = self._backend.bound(True)
+        if bound.device != self._bound.device:
+            self.close()
+        self._bound = bound
 
-    def drop_staged(self) -> None:
-        self._staged = None
+    def transfer(self, batch: Any, upcoming: Sequence[Any]) -> Any:
+        """The batch on the device. The transfers of the first upcoming ones are begun too."""
+        if self._stage is None:
+            begin = functools.partial(_begin, self._bound, self._rule)
+            self._stage = TransferStage(begin, self._bound.in_background)
+        return self._stage.take(batch, upcoming)
 
-    def _finish(self, batch: Any) -> Any:
-        staged = self._staged
-        if staged is None or staged[0] is not batch:
-            return _begin(self._backend, batch, self._rule)()
-        self._staged = None
-        return staged[1]()
+    def close(self) -> None:
+        stage, self._stage = self._stage, None
+        if stage:
+            stage.close()
 
 
 def _on_host(convert: Callable[[Any], Any], batch: Any) -> Any:
@@ -65,13 +77,13 @@ def _on_host(convert: Callable[[Any], Any], batch: Any) -> Any:
     return map_leaves(convert, batch)
 
 
-def _begin(backend: Backend, batch: Any, rule: Rule) -> Callable[[], Any]:
+def _begin(backend: Backend, rule: Rule, batch: Any) -> Transfer:
     def convert() -> Any:
         if is_list_of_fields(batch) and rule.stack is not False:
             return list(_walk(backend, tuple(batch), rule, True))
         return _walk(backend, batch, rule, True)
 
-    return backend.begin(convert)
+    return backend.begin(lambda: backend.outside_modes(convert))
 
 
 def _walk(backend: Backend, node: Any, rule: Rule, has_rows: bool) -> Any:
@@ -98,7 +110,7 @@ def _move(batch: Any, device: Any, framework: str | None, rule: Rule) -> Any:
     if framework is None:
         found = map(framework_of, [device, *leaves(batch)])
         framework = next(filter(None, found), "numpy")
-    return _begin(_backend(framework, device), batch, rule)()
+    return _begin(_backend(framework, device).bound(False), rule, batch).finish()
 
 
 def to_device(batch: Any, device: Any, framework: str | None = None) -> Any:

@@ -96,16 +96,22 @@ class LoaderEngine:
             raise outcome.error
         return task, outcome.results
 
-    def upcoming(self) -> list[Any]:
-        """The batches that `take` would give next, if they are made already."""
+    def upcoming(self, most: int) -> list[Any]:
+        """The first batches that `take` would give from now on, as far as they are made."""
+        batches: list[Any] = []
         try:
-            outcome = self._queue.peek() if self._process == os.getpid() else None
+            for index in range(len(self._queue) if self._process == os.getpid() else 0):
+                if len(batches) >= most or not (outcome := self._queue.peek(index)):
+                    break
+                batches += outcome.results
+                if len(outcome.results) < len(self._queue[index]):
+                    break
         except Exception:  # A dead worker is reported at the step that it failed to make.
-            return []
+            pass
         except BaseException:
             self.close()
             raise
-        return outcome.results if outcome else []
+        return batches[:most]
 
     def discard(self) -> None:
         """Throws the prefetched batches away."""
@@ -115,7 +121,7 @@ class LoaderEngine:
         """Stops the workers. The next `take` starts new ones."""
         self._queue.cancel()
         self.executor.close()
-        self.delivery.drop_staged()
+        self.delivery.close()
         self._process = os.getpid()
 
     def _task_size(self) -> int:
@@ -167,5 +173,7 @@ def close_at_exit(owner: Any) -> None:
 @atexit.register
 def _close_all() -> None:
     """Before the interpreter goes, since a thread still in a kernel would then abort it."""
+    for lock in filter(None, (getattr(owner, "lock", None) for owner in list(_LIVE))):
+        lock.acquire(timeout=1)  # Never released, so that a daemon thread stops iterating.
     for owner in list(_LIVE):
         owner.close()

@@ -1,12 +1,14 @@
 """Reusable memory for batches, since fresh pages cost more than the copy that fills them."""
 
 import collections
+import mmap
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline import _native
 from feedline.common.tensors import (
     Alloc,
     Array,
@@ -48,6 +50,7 @@ class Leases:
     def __init__(self) -> None:
         self._open: dict[int, _Lease] = {}
         self._ended: collections.deque[_Lease] = collections.deque()
+        _ALL_LEASES.append(weakref.ref(self, _ALL_LEASES.remove))
 
     def lend(self, slab: Slab) -> Array:
         # The base is a memoryview: with an array as base, views would not reference the root.
@@ -68,6 +71,19 @@ class Leases:
 
     def in_use(self) -> list[Slab]:
         return [lease.slab for lease in list(self._open.values()) if lease() is not None]
+
+
+_ALL_LEASES: list[weakref.ref[Leases]] = []
+
+
+def slab_at(address: int) -> tuple[int, Array] | None:
+    """The start and the memory of the lent slab that holds this address, if one does."""
+    for leases in filter(None, [each() for each in _ALL_LEASES.copy()]):
+        for slab in leases.in_use():
+            memory: Any = slab.memory.obj
+            if 0 <= address - (start := _native.address(memory)) < len(memory):
+                return start, memory
+    return None
 
 
 def slab_under(root: object) -> Slab | None:
@@ -124,6 +140,6 @@ class _PrivateMemory:
         if over_cap(self._slabs + 1, self._size + size):
             return None
         self._slabs, self._size = self._slabs + 1, self._size + size
-        memory = heap(size + ALIGNMENT)
-        start = -memory.ctypes.data % ALIGNMENT
+        memory = heap(size + mmap.PAGESIZE)  # Whole pages, so that a GPU's driver can pin them.
+        start = -memory.ctypes.data % mmap.PAGESIZE
         return Slab(0, memory[start : start + size].data)

@@ -40,12 +40,12 @@ class OrderedQueue(Generic[T]):
     def submit(self, task: T) -> None:
         self._pending.append((task, self.executor.submit(task)))
 
-    def peek(self) -> Outcome | None:
-        """The oldest task's outcome, if it is finished. The task stays in the queue."""
-        if not (self._pending and self._pending[0][1].done()):
+    def peek(self, index: int = 0) -> Outcome | None:
+        """A task's outcome, by default the oldest's, if it is finished. The task stays queued."""
+        if not (index < len(self._pending) and self._pending[index][1].done()):
             return None
-        task, future = self._pending[0]
-        self._pending[0] = task, Finished(outcome := future.result())
+        task, future = self._pending[index]
+        self._pending[index] = task, Finished(outcome := future.result())
         return outcome
 
     def take(self) -> tuple[T, Outcome]:
