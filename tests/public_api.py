@@ -16,6 +16,7 @@ PAGE = Path(__file__).parent.parent / "docs/api.md"
 MODULES = [
     "feedline",
     "feedline.vision",
+    *(f"feedline.integrations.{name}" for name in ("lightning", "transformers", "accelerate")),
     *(f"feedline.compat.{name}" for name in ("torch", "chainer", "paddle", "mxnet")),
 ]
 RESULTS = {
@@ -26,6 +27,8 @@ RESULTS = {
     "vision.backend()": type(fl.vision.backend()),
     "Field(stack='ragged')": RaggedBatch,
 }
+# Their constructors are private, or their signatures are another library's.
+NAME_ONLY = ("Dataset", "Stream", "Trainer", "FeedlineMixin", "LoaderState")
 SPECIAL = ("__len__", "__getitem__", "__iter__", "__next__", "__call__", "__enter__")
 HEAD = """# API reference
 
@@ -68,9 +71,9 @@ def sections():
         entries = found[f"`{module.__name__}`"] = []
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
-                is_made_by_us = value in (fl.Dataset, fl.Stream)  # Their constructors are private.
-                entries.append((name if is_made_by_us else name + signature(value), summary(value)))
-                if isinstance(value, type) and not is_made_by_us:
+                is_bare = name in NAME_ONLY
+                entries.append((name if is_bare else name + signature(value), summary(value)))
+                if isinstance(value, type) and not is_bare:
                     entries += members(name, value)
         if module is fl:
             found["Indexable datasets"] = list(members("dataset", fl.Dataset))

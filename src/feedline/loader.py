@@ -1,5 +1,7 @@
 """The front door: checks the arguments and wires the parts."""
 
+import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -9,6 +11,7 @@ from feedline.deliver.transfer import Delivery
 from feedline.engine.engine import EngineOptions, build_engine
 from feedline.engine.planning import PlanOptions
 from feedline.engine.position import Pass, Position
+from feedline.engine.samplers import Sampler, StepSampler
 from feedline.engine.skipping import Skip, skip_limit
 from feedline.engine.stats import Stats
 from feedline.engine.step import StepOptions
@@ -17,7 +20,7 @@ from feedline.execute.options import ExecutorOptions
 from feedline.plan.batching import Batching
 from feedline.plan.budget import Budget
 from feedline.plan.order import Weighted
-from feedline.plan.ranks import resolve_shard
+from feedline.plan.ranks import Ranks
 from feedline.streams.combine import as_node, as_public
 from feedline.streams.node import StreamNode
 
@@ -35,7 +38,8 @@ class Loader:
     collate: `Collate(...)`, or any function of a list of samples.
     batch_map: `fn(batch, rng)`, run after collation, in the workers.
     valid: the name of a boolean field to add, False on filler rows.
-    shard: `(rank, world_size)`, a torch process group, or "auto" for the job's own.
+    shard: `(rank, world_size)`, a torch process group, or "auto" for the job's own, which is
+        looked up as each loop begins.
     workers, executor: where batches are made. The default measures, and picks the fastest.
     prefetch: the most batches to make ahead of the one delivered.
     worker_init: `fn(worker_id)`, run once in each place that makes batches, inline included.
@@ -48,8 +52,8 @@ class Loader:
 
     # A dataset, or a method's owner, may hold the loader. Workers then get None in its place.
     _left_out_of_workers = True
-    # Lightning reads this of any loader that has a sampler.
-    batch_sampler = None
+    # Accelerate's `skip_first_batches` would take it for 2, which PyTorch refuses without workers.
+    prefetch_factor = None
 
     @with_hints(LOADER_HINTS)
     def __init__(
@@ -88,22 +92,48 @@ class Loader:
         )
         delivery = Delivery(framework, device, step.collator._rule if step.collator else None)
         budget, size = (batch_size, 1) if isinstance(batch_size, Budget) else (None, batch_size)
-        batching = Batching.checked(size, last, resolve_shard(shard, delivery.shard))
+        self._ranks = Ranks(shard, delivery.shard)
+        batching = Batching.checked(size, last, self._ranks.shard)
         code = UserCode(
             None if isinstance(node, StreamNode) else data,  # Workers never read a stream.
-            (batching.rank, batching.world_size),
+            self._ranks.shard,
             checks.function_or_none("worker_init", worker_init, "worker_id"),
         )
         where = ExecutorOptions.checked(executor, workers, prefetch, timeout)
         self._data, self._batch_size, self._node = data, batch_size, node
         self._options = PlanOptions(batching, budget, seed, shuffle, order)
-        self._position = Position(
-            node,
-            build_engine(node, EngineOptions(step, code, where, delivery)),
-            self._options,
-            checks.flag("with_info", with_info),
-            checks.flag("progress", progress),
-        )
+        self._engine_options = EngineOptions(step, code, where, delivery)
+        self._shown = checks.flag("with_info", with_info), checks.flag("progress", progress)
+        self._step_sampler: weakref.ref[StepSampler] | None = None
+        self._position = self._new_position(self._options)
+
+    def _new_position(self, options: PlanOptions) -> Position:
+        code = dataclasses.replace(self._engine_options.code, shard=options.batching[2:])
+        engine = build_engine(self._node, self._engine_options._replace(code=code))
+        return Position(self._node, engine, options, *self._shown)
+
+    def _current(self, will_read: bool = False) -> Position:
+        """The position, built anew if this process's share has changed."""
+        rank, world_size = shard = self._ranks.resolve(will_read)
+        if shard != (batching := self._options.batching)[2:]:
+            batching = batching._replace(rank=rank, world_size=world_size)
+            position = self._new_position(options := self._options._replace(batching=batching))
+            position.take_over(self._position)
+            self._position, self._options = position, options
+        return self._position
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the position, and no workers. Launchers that spawn ranks send them one."""
+        position = self._position
+        has_moved = position.cursor != position.plan.first
+        saved = position.plan.save(position.cursor) if has_moved else None
+        return {**vars(self), "_position": saved, "_step_sampler": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._position = self._new_position(self._options)
+        if saved := attributes["_position"]:
+            self._position.restore(saved)
 
     def __repr__(self) -> str:
         batching, budget, seed, shuffle, _ = self._options
@@ -126,24 +156,23 @@ class Loader:
         return None if isinstance(self._batch_size, Budget) else self._batch_size
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._position, None)
+        return Pass(self._current(will_read=True), None)
 
     def __len__(self) -> int:
         """The number of batches in the whole of the current epoch."""
-        if (length := self._position.plan.length(self._position.cursor)) is None:
-            raise TypeError("a stream's length is unknown, unless it is given an epoch_size")
-        return length
+        return self._current().length()
 
     def __bool__(self) -> bool:
         return True  # Otherwise Python would ask for a length, which a stream lacks.
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """`n` more batches from where the loader stands, across epochs. Endless without `n`."""
-        return Pass(self._position, float("inf") if n is None else checks.whole("n", n))
+        count = float("inf") if n is None else checks.whole("n", n)
+        return Pass(self._current(will_read=True), count)
 
     def peek(self) -> Any:
         """A copy of the next batch. The loader does not move."""
-        return self._position.peek()
+        return self._current(will_read=True).peek()
 
     @property
     def epoch(self) -> int:
@@ -157,20 +186,41 @@ class Loader:
         `size` is a stream's `epoch_size` from then on.
         """
         size = None if size is None else checks.whole("size", size, 1)
-        self._position.set_epoch(checks.whole("the epoch", n), size)
+        self._current().set_epoch(checks.whole("the epoch", n), size)
 
     @property
-    def sampler(self) -> "_Sampler":
+    def sampler(self) -> Sampler:
         """For training code that calls `loader.sampler.set_epoch(n)`."""
-        return _Sampler(self.set_epoch)
+        return Sampler(self.set_epoch, self._current)
+
+    @property
+    def batch_sampler(self) -> StepSampler:
+        """For Accelerate's `skip_first_batches`, with `collate_fn`. It holds no ids."""
+        sampler = self._step_sampler() if self._step_sampler else None
+        if sampler is None:
+            sampler = StepSampler(self._current)
+            self._step_sampler = weakref.ref(sampler)  # A cycle would keep the workers alive.
+        return sampler
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        return self.batch_sampler.next_batch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: small and JSON-safe."""
-        return self._position.plan.save(self._position.cursor)
+        position = self._current()
+        return position.plan.save(position.cursor)
+
+    def _state_before_latest(self) -> dict[str, Any]:
+        """For trainers that take a batch before they train on the one before it."""
+        task, index = self._position.latest()
+        return self._position.plan.save(task.cursor(index))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state. Batch size, ranks and workers may have changed."""
-        self._position.restore(state_dict)
+        if isinstance(state_dict, Mapping) and isinstance(state_dict.get("shard"), list):
+            self._ranks.assume(state_dict["shard"])
+        self._current().restore(state_dict)
 
     def refresh(self) -> None:
         """Take up changes made to the dataset or its functions, by making later batches anew.
@@ -192,10 +242,3 @@ class Loader:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-class _Sampler:
-    """All that training code asks of a sampler."""
-
-    def __init__(self, set_epoch: Callable[[int], None]) -> None:
-        self.set_epoch = set_epoch

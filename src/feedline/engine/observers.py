@@ -62,6 +62,9 @@ class Warnings:
                 + advice
             )
 
+    def filler_is_known(self) -> None:
+        self._knows_of_filler = True
+
     def filler_delivered(self) -> None:
         if not self._knows_of_filler:
             self._knows_of_filler = True

@@ -13,6 +13,7 @@ from feedline.batch.structure import copy_arrays
 from feedline.datasets.node import Leaf
 from feedline.datasets.source import Source
 from feedline.datasets.user import begin_epoch
+from feedline.deliver.stage import AHEAD
 from feedline.engine.engine import LoaderEngine, close_at_exit
 from feedline.engine.observers import ProgressBar, Warnings
 from feedline.engine.planning import PlanOptions, choose_plan
@@ -20,6 +21,8 @@ from feedline.engine.skipping import note_skipped
 from feedline.engine.stats import Stats, Tally
 from feedline.plan.task import Cursor, StepTask
 from feedline.streams.node import StreamNode
+
+_SKIPPED_AT_ONCE = 256
 
 
 class _Ready(collections.deque[Any]):
@@ -31,8 +34,8 @@ class _Ready(collections.deque[Any]):
 class Pass:
     """One `for` loop: an epoch, or a number of steps. It begins at its first `next`."""
 
-    def __init__(self, position: "Position", steps: float | None) -> None:
-        self._position = position
+    def __init__(self, position: "Position", steps: float | None, first_step: int = 0) -> None:
+        self._position, self.first_step = position, first_step
         self.ready = _Ready()
         self.is_epoch = steps is None
         self.ready.steps_left = math.inf if steps is None else steps
@@ -100,13 +103,57 @@ class Position:
             return self._start
         return self._task.cursor(self._handed - len(self._ready))
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it stands where a loaded state put it."""
+        return self.cursor == self._resumed_at
+
+    def length(self) -> int:
+        if (length := self.plan.length(self.cursor)) is None:
+            raise TypeError("a stream's length is unknown, unless it is given an epoch_size")
+        return length
+
+    def latest(self) -> tuple[StepTask, int]:
+        """The batch delivered last, as its task and its index there."""
+        assert self._task is not None
+        return self._task, self._handed - len(self._ready) - 1
+
+    def take_over(self, old: "Position") -> None:
+        """Goes on from where the loader stood before its rank or world size became known."""
+        was = old.cursor
+        try:
+            cursor = self.plan.load(old.plan.save(was))
+        except ValueError:  # This rank now reads parts of its own, from their start.
+            if old.is_resumed:
+                raise
+            size, cursor = was.stream and was.stream.epoch_size, self.plan.first
+            cursor = self.plan.resized(cursor, size) if size else cursor
+        if not (cursor.step or old.is_resumed):
+            cursor = self.plan.start_of(max(was.epoch, cursor.epoch), cursor)
+        self._start, self._unfinished_epoch = cursor, old._unfinished_epoch
+        self._resumed_at = cursor if old.is_resumed else None
+        old._move_to(was)
+        old.close()
+
+    def skip_to(self, epoch: int, step: int) -> None:
+        """Goes forward without making batches. Only a stream's records are read on the way."""
+        cursor = self.cursor
+        while (cursor.epoch, cursor.step) < (epoch, step):
+            self._engine.start()
+            self._engine.discard()
+            self.plan.release(cursor)
+            most = step - cursor.step if cursor.epoch == epoch else _SKIPPED_AT_ONCE
+            task = self.plan.next(cursor, min(most, _SKIPPED_AT_ONCE), True)
+            assert task is not None
+            self._move_to(cursor := task.end)
+
     def restore(self, saved: Any) -> None:
         self._move_to(self.plan.load(saved))
         self._resumed_at = self.cursor
 
     def set_epoch(self, epoch: int, size: int | None) -> None:
         cursor = self.cursor
-        stays = cursor.epoch == epoch and (cursor.step == 0 or cursor == self._resumed_at)
+        stays = cursor.epoch == epoch and (cursor.step == 0 or self.is_resumed)
         cursor = cursor if stays else self.plan.start_of(epoch, cursor)
         self._move_to(cursor if size is None else self.plan.resized(cursor, size))
 
@@ -191,6 +238,7 @@ class Position:
         if is_abandoned:
             cursor = self.plan.start_of(cursor.epoch + 1, cursor)
         self._move_to(cursor)
+        self._delivery.bind()
         if isinstance(node, Source):
             begin_epoch(node, cursor.epoch, self._options.seed)
             if len(node) != self._rows:
@@ -198,6 +246,9 @@ class Position:
                     f"the dataset went from {self._rows} to {len(node)} rows. "
                     "Call loader.refresh() after changing it"
                 )
+        if current.first_step:
+            self.skip_to(cursor.epoch, current.first_step)
+            current.finished, cursor = self.cursor.epoch != cursor.epoch, self.cursor
         self._ready, current.epoch = current.ready, cursor.epoch
         if self._bar.is_wanted and current.is_epoch:
             total = self.plan.length(cursor)
@@ -220,9 +271,12 @@ class Position:
         if task.real < task.cuts[first + count] or (skipped and max(skipped) >= 0):
             self.warnings.filler_delivered()
         began = time.perf_counter()
-        batches = self._delivery(self._batches[first : first + count])
         if self._delivery.transfers:
-            self._delivery.stage(self._batches[first + 1 : first + 2] or self._engine.upcoming())
+            upcoming = self._batches[first + 1 : first + 1 + AHEAD]
+            upcoming += self._engine.upcoming(AHEAD - len(upcoming))
+            batches = [self._delivery.transfer(self._batches[first], upcoming)]
+        else:
+            batches = self._delivery(self._batches[first : first + count])
         self._ready.extend(self._with_infos(first, batches))
         self._handed += count
         tally.stages["deliver"] += time.perf_counter() - began

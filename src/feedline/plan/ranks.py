@@ -2,43 +2,87 @@
 
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.common import checks
 
-# Each launcher's variables for the rank and the number of ranks.
+# Each launcher's variables for the rank and the number of ranks. SLURM's come last, as they count
+# only the hosts when it runs another launcher.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("PMI_RANK", "PMI_SIZE"),
 )
+_SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_LIGHTNING = ("LOCAL_RANK", "WORLD_SIZE")
 
 
-def resolve_shard(shard: Any, of_device: tuple[int, int] | None) -> tuple[int, int]:
-    """Returns (rank, world_size). `of_device` is the pair implied by a multi-host sharding."""
-    if shard is None or (isinstance(shard, str) and shard == "auto"):
-        if of_device:
-            return of_device
-        rank, world_size, origin = of_job()
-        if shard is None and world_size > 1:
+class Job(NamedTuple):
+    """This process's place among the ranks, and what says so. `origin` is empty if nothing does."""
+
+    rank: int = 0
+    world_size: int = 1
+    origin: str = ""
+
+
+class Ranks:
+    """A loader's (rank, world_size). Trainers start their ranks after the loader is built."""
+
+    def __init__(self, shard: Any, of_device: tuple[int, int] | None) -> None:
+        """`of_device` is the pair implied by a multi-host sharding."""
+        is_auto = isinstance(shard, str) and shard == "auto"
+        self._follows_job = is_auto and not of_device
+        self._must_warn = shard is None and not of_device
+        self._is_assumed = False
+        self.shard = of_device or (0, 1)
+        if self._follows_job:
+            self._follow(of_job())
+        elif shard is not None and not is_auto:
+            self.shard = _given(shard)
+            if of_device and self.shard != of_device:
+                raise ValueError(
+                    f"shard={self.shard}, but the sharding gives this host {of_device}. "
+                    "Leave shard out"
+                )
+
+    def resolve(self, will_read: bool) -> tuple[int, int]:
+        """The share as it is now."""
+        if not (self._follows_job or self._must_warn):
+            return self.shard
+        job = of_job()
+        if self._follows_job:
+            self._follow(job)
+        elif job.world_size > 1:
+            self._must_warn = False
             checks.warn(
-                f"This process is one of {world_size} ranks, going by {origin}, but the loader has "
-                "no shard, so every rank loads all of the data. Pass shard='auto' to split it, or "
-                "shard=(0, 1) if that is meant"
+                f"This process is one of {job.world_size} ranks, going by {job.origin}, but the "
+                "loader has no shard, so every rank loads all of the data. Pass shard='auto' to "
+                "split it, or shard=(0, 1) if that is meant"
             )
-        return (0, 1) if shard is None else _checked((rank, world_size), origin)
+        if self._is_assumed and will_read:
+            raise ValueError(
+                f"the loaded state is of (rank, world_size) {self.shard}, but no ranks have been "
+                "started. A stream with parts needs the same number of ranks as before"
+            )
+        return self.shard
+
+    def assume(self, shard: Any) -> None:
+        """Takes a saved state's word for the share, until the job's ranks have been started."""
+        if self._follows_job and not of_job().origin and tuple(shard) != self.shard:
+            self.shard, self._is_assumed = _checked(shard, "the state"), True
+
+    def _follow(self, job: Job) -> None:
+        if job.origin:  # A job that has ended leaves the share as it was.
+            self.shard, self._is_assumed = _checked(job[:2], job.origin), False
+
+
+def _given(shard: Any) -> tuple[int, int]:
     if hasattr(shard, "get_group"):  # a device mesh
         shard = shard.get_group()
     if hasattr(shard, "rank") and hasattr(shard, "size"):
         shard = shard.rank(), shard.size()
-    checked = _checked(shard, "shard")
-    if of_device and checked != of_device:
-        raise ValueError(
-            f"shard={checked}, but the sharding gives this host {of_device}. Leave shard out"
-        )
-    return checked
+    return _checked(shard, "shard")
 
 
 def _checked(shard: Any, origin: str) -> tuple[int, int]:
@@ -55,15 +99,24 @@ def _checked(shard: Any, origin: str) -> tuple[int, int]:
     return rank, world_size
 
 
-def of_job() -> tuple[int, int, str]:
+def of_job() -> Job:
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
-        return torch.get_rank(), torch.get_world_size(), "torch.distributed"
+        return Job(torch.get_rank(), torch.get_world_size(), "torch.distributed")
     jax = sys.modules.get("jax")
     if jax and jax.distributed.is_initialized():
-        return jax.process_index(), jax.process_count(), "jax.distributed"
-    for names in _LAUNCHERS:
-        rank, world_size = (os.environ.get(name, "") for name in names)
-        if rank.isdigit() and world_size.isdigit():
-            return int(rank), int(world_size), " and ".join(names)
-    return 0, 1, ""
+        return Job(jax.process_index(), jax.process_count(), "jax.distributed")
+    if job := next(filter(None, map(_from_variables, _LAUNCHERS)), None):
+        return job
+    # Lightning's launcher sets no RANK. On later nodes its local rank stands in until `fit`, which
+    # starts the process group before it reads a batch.
+    lightning = _from_variables(_LIGHTNING) if "NODE_RANK" in os.environ else None
+    found = filter(None, (_from_variables(_SLURM), lightning))
+    return max(found, key=lambda job: job.world_size, default=Job())
+
+
+def _from_variables(names: tuple[str, str]) -> Job | None:
+    rank = os.environ.get(names[0], "")
+    if rank.isdigit() and (world_size := os.environ.get(names[1], "")).isdigit():
+        return Job(int(rank), int(world_size), " and ".join(names))
+    return None

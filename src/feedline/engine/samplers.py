@@ -1,0 +1,63 @@
+"""The parts of PyTorch's loader through which trainers steer one."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from feedline.common import checks
+from feedline.engine import lightning_loop
+from feedline.engine.position import Pass, Position
+
+
+class Sampler:
+    """All that training code asks of a sampler."""
+
+    def __init__(self, set_epoch: Callable[[int], None], position: Callable[[], Position]) -> None:
+        self._set_epoch, self._position = set_epoch, position
+
+    def set_epoch(self, epoch: int) -> None:
+        if loop := lightning_loop.running_loop():
+            lightning_loop.begin_epoch(self._position(), epoch, loop)
+        else:
+            self._set_epoch(epoch)
+
+
+class StepSampler:
+    """Lets Accelerate's `skip_first_batches` skip steps of a loader.
+
+    That builds one of PyTorch's loaders from `batch_sampler` and `collate_fn`, and drops the
+    sampler's first lists of keys. These lists are empty, so PyTorch reads nothing. `next_batch`
+    serves as the `collate_fn`, and begins the loader's own pass at the step that has been reached.
+    """
+
+    def __init__(self, position: Callable[[], Position]) -> None:
+        self._position, self._step = position, 0
+        self._pass: Pass | None = None
+
+    def __len__(self) -> int:
+        return self._position().length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        position, self._pass = self._position(), None
+        length = position.plan.length(position.cursor)
+        for step in itertools.islice(itertools.count(), length):
+            self._step = step
+            yield []
+
+    def set_epoch(self, epoch: int) -> None:
+        position = self._position()
+        if (stream := position.cursor.stream) and stream.epoch_size:
+            position.skip_to(epoch, 0)  # Its epochs go on from each other.
+        position.set_epoch(epoch, None)
+
+    def next_batch(self, samples: Any) -> Any:
+        if not isinstance(samples, list) or samples:
+            raise TypeError(
+                f"a Loader collates only its own rows, not {checks.brief(samples)}. To skip "
+                "batches of an IterableDataset, wrap it as fl.stream(lambda: dataset)"
+            )
+        self._pass = self._pass or Pass(self._position(), None, self._step)
+        return next(self._pass)

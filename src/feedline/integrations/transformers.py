@@ -1,0 +1,176 @@
+"""The Hugging Face `Trainer` on Feedline's datasets and streams."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.common import checks
+from feedline.datasets.dataset import Dataset
+from feedline.integrations.accelerate import PreparedLoader
+from feedline.loader import Loader
+from feedline.streams.stream import Stream
+
+__all__ = ["FeedlineMixin", "Trainer"]  # noqa: F822
+_STATE_FILE = "feedline_state_{}.json"
+
+
+class FeedlineMixin:
+    """Put it first among the bases of a `Trainer` subclass, to train on Feedline's data.
+
+    Other kinds of dataset keep the trainer's own loaders.
+    """
+
+    args: Any
+    accelerator: Any
+    callback_handler: Any
+    train_dataset: Any
+    eval_dataset: Any
+    _checkpoint_to_load: Path | None = None
+
+    @property
+    def _base(self) -> Any:
+        return super()
+
+    def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
+        """As the trainer's own. A checkpoint's loader state is loaded with it."""
+        from transformers.trainer_utils import get_last_checkpoint
+
+        folder = resume_from_checkpoint
+        folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder
+        self._checkpoint_to_load = Path(folder) if folder else None
+        return self._base.train(resume_from_checkpoint, *more, **options)
+
+    def get_train_dataloader(self) -> Any:
+        """An `fl.Loader` of this rank's share, which stands where the checkpoint did."""
+        args, size = self.args, vars(self)["_train_batch_size"]
+        strategy = getattr(args, "train_sampling_strategy", "random")
+        if not _is_ours(self.train_dataset) or strategy not in ("random", "sequential"):
+            return self._base.get_train_dataloader()
+        loader = _TrainingLoader(
+            self.accelerator,
+            self._new_loader(self.train_dataset, size, "training", strategy == "random"),
+        )
+        if self._checkpoint_to_load and not args.ignore_data_skip:
+            loader.load(self._checkpoint_to_load, args.process_index)
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """No batch is skipped where a loader state has been loaded."""
+        if isinstance(dataloader, _TrainingLoader) and dataloader.is_restored:
+            return dataloader
+        return self._base.get_resumed_dataloader(dataloader, num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Its predictions are gathered in the data's order, each once."""
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        if _is_ours(data):
+            return self._evaluation_loader(data, "evaluation")
+        return self._base.get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """As `get_eval_dataloader`."""
+        if _is_ours(test_dataset):
+            return self._evaluation_loader(test_dataset, "test")
+        return self._base.get_test_dataloader(test_dataset)
+
+    def _evaluation_loader(self, data: Any, purpose: str) -> PreparedLoader:
+        loader = self._new_loader(data, self.args.eval_batch_size, purpose, False)
+        prepared = PreparedLoader(self.accelerator, loader)
+        as_objects = self.args.eval_use_gather_object
+        gather = self.accelerator.gather_for_metrics
+        self.gather_function = functools.partial(gather, use_gather_object=as_objects)
+        return prepared
+
+    def _new_loader(self, data: Any, size: int, purpose: str, shuffle: bool) -> Loader:
+        trainer: Any = self
+        args, collator = self.args, trainer.data_collator
+        # Processes that share one copy of the model, as in tensor parallelism, load the same rows.
+        per_process = trainer._train_batch_size * args.gradient_accumulation_steps
+        replicas = trainer.get_total_train_batch_size(args) // per_process
+        return Loader(
+            data,
+            size,
+            shuffle=shuffle,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            last="drop" if args.dataloader_drop_last and purpose == "training" else "keep",
+            collate=_Collator(trainer._get_collator_with_removed_columns(collator, purpose)),
+            shard=(args.process_index * replicas // args.world_size, replicas),
+            workers=args.dataloader_num_workers or "auto",
+            framework="torch",
+            device=args.device,
+        )
+
+    def _validate_args(self) -> None:
+        """A stream has no `len`, but its loader has one if it has an `epoch_size`."""
+        data = self.train_dataset
+        self.train_dataset = None if isinstance(data, Stream) else data
+        self._base._validate_args()
+        self.train_dataset = data
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every rank calls this for each checkpoint that can be resumed."""
+        self._base._save_rng_state(output_dir)
+        if isinstance(prepared := self.callback_handler.train_dataloader, _TrainingLoader):
+            path = Path(output_dir, _STATE_FILE.format(self.args.process_index))
+            path.write_text(json.dumps(prepared.loader.state_dict()))
+
+
+def _is_ours(data: object) -> bool:
+    return isinstance(data, Dataset | Stream)
+
+
+class _TrainingLoader(PreparedLoader):
+    """The trainer takes a stream of unknown length for one long epoch, whatever its passes."""
+
+    is_restored = False
+
+    def load(self, folder: Path, rank: int) -> None:
+        """Without a state, as in another trainer's checkpoint, batches are skipped by count."""
+        paths = (folder / _STATE_FILE.format(each) for each in (rank, 0))
+        if path := next(filter(Path.exists, paths), None):
+            self.loader.load_state_dict(json.loads(path.read_text()))
+            self.is_restored = True
+
+    def set_epoch(self, epoch: int) -> None:
+        position = self.loader._current()
+        if position.plan.length(position.cursor) is not None:
+            self.loader.batch_sampler.set_epoch(epoch)
+
+
+class _Collator:
+    """Hugging Face's collators tell a value's meaning from its Python type."""
+
+    def __init__(self, collator: Callable[[list[Any]], Any]) -> None:
+        self._collator = collator
+
+    def __call__(self, samples: list[Any]) -> Any:
+        return self._collator(
+            [
+                {key: _plain(value) for key, value in each.items()}
+                if isinstance(each, Mapping)
+                else _plain(each)
+                for each in samples
+            ]
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Numbers and token ids as Python's own. An np.int64 label would be collated as a float."""
+    is_ids = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
+    return value.tolist() if is_ids or isinstance(value, np.generic) else value
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Trainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    about = {
+        "__doc__": "`transformers.Trainer`, taking Feedline's datasets and streams.",
+        "__module__": __name__,
+    }
+    globals()[name] = type(name, (FeedlineMixin, checks.needs("transformers", name).Trainer), about)
+    return globals()[name]
