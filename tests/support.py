@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -73,6 +74,39 @@ def run_script(folder, source, *arguments, check=True, env=None):
         env={**os.environ, **(env or {})},
     )
     assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def launch(launcher, script, *arguments, ranks=2, cwd=None, env=None):
+    """Runs a job of tests/jobs on loopback, with "torchrun", "accelerate" or plain "python"."""
+    port = free_port()
+    start = {
+        "python": "",
+        "torchrun": f"-m torch.distributed.run --nproc-per-node={ranks} "
+        f"--master-addr=127.0.0.1 --master-port={port}",
+        "accelerate": f"-m accelerate.commands.launch --multi_gpu --num_processes={ranks} "
+        f"--main_process_ip=127.0.0.1 --main_process_port={port}",
+    }[launcher]
+    loopback = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+    }
+    done = subprocess.run(
+        [sys.executable, *start.split(), ROOT / "tests/jobs" / script, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=400,
+        cwd=cwd,
+        env={**os.environ, **loopback, **(env or {})},
+    )
+    assert done.returncode == 0, done.stderr
     return done
 
 

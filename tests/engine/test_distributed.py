@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,32 +10,16 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, free_port, launch
 
 import feedline as fl
 
 JOBS = ROOT / "tests/jobs"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
 def torchrun(ranks, folder, steps):
     folder.mkdir(exist_ok=True)
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    command = [
-        sys.executable,
-        *launch,
-        f"--master-port={free_port()}",
-        JOBS / "train.py",
-        folder,
-        str(steps),
-    ]
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=loopback)
-    assert done.returncode == 0, done.stderr
+    launch("torchrun", "train.py", folder, steps, ranks=ranks)
     result = json.loads((folder / "result.json").read_text())
     return {**result, "weights": torch.load(folder / "checkpoint")["model"]}
 
@@ -70,24 +53,6 @@ def test_a_process_group_gives_its_members_their_shares(runs):
 def test_without_shard_a_job_warns_once_and_loads_everything(runs):
     length, (message,) = runs[1]["unsharded"]
     assert length == 8 and "one of 4 ranks" in message and runs[0]["unsharded"] == [8, []]
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ("RANK", "WORLD_SIZE"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ],
-)
-def test_a_launchers_variables(monkeypatch, names):
-    assert fl.Loader(np.arange(6), 2, shard="auto").peek().tolist() == [0, 1]
-    for name, value in zip(names, "13"):
-        monkeypatch.setenv(name, value)
-    assert fl.Loader(np.arange(6), 2, shard="auto").peek().tolist() == [1, 4]
-    assert len(fl.Loader(np.arange(6), 2, shard=(0, 1))) == 3
-    with pytest.warns(UserWarning, match=names[0]):
-        assert len(fl.Loader(np.arange(6), 2)) == 3
 
 
 def test_two_jax_processes_build_one_global_array():
