@@ -8,7 +8,7 @@ CORE := collate datasets epochs executors faults frozen memory mix native order 
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-install sanitize bench bench-images bench-page clean
+.PHONY: demo test test-core test-install sanitize gpu bench bench-images bench-page clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -37,9 +37,18 @@ sanitize: .venv-test/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-test/bin/python tests/sanitized.py
 
+# In the active environment, with no package index. It needs a CUDA build of PyTorch, timm, pytest,
+# pytest-timeout, Hypothesis, and the package's own build and run requirements.
+gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
+		--target build/gpu .
+	PYTHONPATH=build/gpu $(PYTHON) -m pytest tests/deliver/test_gpu.py
+	PYTHONPATH=build/gpu $(PYTHON) benchmarks/device.py
+
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/scale.py)
+	$(if $(ARGS),,.venv-bench/bin/python benchmarks/parallel.py)
 
 # torchvision needs another build of PyTorch, of several GB.
 bench-images: .venv-bench-images/installed

@@ -157,7 +157,7 @@ def main() -> None:
         ),
         "throughput": "\n".join(table(name, results) for name, results in usual.items()),
         "larger": larger_table(larger),
-        "scale": (RESULTS / "scale.md").read_text(),
+        **{name: (RESULTS / f"{name}.md").read_text() for name in ("scale", "parallel")},
     }
     page = ROOT / "docs/benchmarks.md"
     text = re.sub(

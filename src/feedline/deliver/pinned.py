@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 from feedline.execute.buffers import slab_at
 
+_ADDRESSES: set[int] = set()
+"""Of the slabs that are registered. That holds for every device."""
+
 
 class PinnedSlabs:
     """Registers each slab with the driver once, and unregisters it before its memory is freed."""
@@ -15,7 +18,6 @@ class PinnedSlabs:
     ) -> None:
         """`register(address, size)` says whether the driver agreed."""
         self._register, self._unregister = register, unregister
-        self._addresses: set[int] = set()
         self._is_refused = False
 
     def hold(self, inside: int) -> bool:
@@ -23,16 +25,16 @@ class PinnedSlabs:
         if (found := slab_at(inside)) is None:
             return False
         address, memory = found
-        if address in self._addresses:
+        if address in _ADDRESSES:
             return True
         # A driver that refuses once, such as at its limit of locked memory, is not asked again.
         self._is_refused = self._is_refused or not self._register(address, memory.nbytes)
         if not self._is_refused:
-            self._addresses.add(address)
+            _ADDRESSES.add(address)
             weakref.finalize(memory, self._release, address, os.getpid()).atexit = False
         return not self._is_refused
 
     def _release(self, address: int, process: int) -> None:
         if process == os.getpid():  # A forked child cannot use the driver.
-            self._addresses.discard(address)
+            _ADDRESSES.discard(address)
             self._unregister(address)

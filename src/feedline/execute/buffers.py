@@ -32,9 +32,9 @@ class Slab(NamedTuple):
     memory: memoryview
 
 
-def over_cap(slabs: int, size: int) -> bool:
+def over_cap(slabs: int, size: int, workers: int = 1) -> bool:
     """Whether this many slabs, totalling `size` bytes, are more than a pool should hold."""
-    return slabs > 1024 or (slabs > 8 and size > 512 * 2**20)
+    return slabs > 1024 or (slabs > 6 + 2 * workers and size > 512 * 2**20)
 
 
 class _Lease(weakref.ref[Array]):
@@ -113,7 +113,7 @@ class Pool:
     """A slab allocator that never blocks. Sizes are powers of two, so slabs are easy to reuse."""
 
     def __init__(self, grow: Callable[[int], Slab | None] | None = None) -> None:
-        self._grow = grow or _PrivateMemory().grow
+        self._grow = grow or PrivateMemory().grow
         self._leases = Leases()
         self._free: dict[int, list[Slab]] = collections.defaultdict(list)
 
@@ -130,14 +130,16 @@ class Pool:
         return heap(size) if slab is None else self._leases.lend(slab)
 
 
-class _PrivateMemory:
+class PrivateMemory:
     """Allocates aligned slabs on this process's heap, up to the pool's cap."""
 
     def __init__(self) -> None:
         self._slabs = self._size = 0
+        self.workers = 1
+        """How many threads fill the slabs. Each has two tasks in flight."""
 
     def grow(self, size: int) -> Slab | None:
-        if over_cap(self._slabs + 1, self._size + size):
+        if over_cap(self._slabs + 1, self._size + size, self.workers):
             return None
         self._slabs, self._size = self._slabs + 1, self._size + size
         memory = heap(size + mmap.PAGESIZE)  # Whole pages, so that a GPU's driver can pin them.

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from feedline.execute.buffers import Pool
+from feedline.execute.buffers import Pool, PrivateMemory
 from feedline.execute.protocol import Future, Outcome, Task, WorkerContext, run_timed
 from feedline.execute.watch import IDLE, TASK, Marker, Watch, blank_marker, stack_of
 
@@ -84,14 +84,19 @@ class Threads:
     ) -> None:
         self.name, self.timeout, self.who = name, timeout, who
         self.workers = self.restarts = 0
-        self._job, self._alloc, self._serials = job, Pool().alloc, itertools.count()
+        self._memory = PrivateMemory()
+        self._job, self._alloc, self._serials = (
+            job,
+            Pool(self._memory.grow).alloc,
+            itertools.count(),
+        )
         self._tasks: queue.SimpleQueue[_Pending | None] = queue.SimpleQueue()
         self.contexts: dict[int, WorkerContext] = {}
         self.threads: dict[int, _Worker] = {}
         self.resize(workers)
 
     def resize(self, workers: int) -> None:
-        before, self.workers = self.workers, workers
+        before, self.workers, self._memory.workers = self.workers, workers, workers
         for index in range(workers, before):
             self.threads[index].is_retired = True
         for index in range(workers):
