@@ -142,7 +142,7 @@ def test_arguments_attributes_and_refusals_are_pytorchs():
     for name in set(names) - {"shuffle", "sampler", "batch_sampler"}:
         assert getattr(ours, name) == getattr(theirs, name)
     assert len(ours) == len(iter(ours)) == 3 and ours.batch_sampler.sampler is ours.sampler
-    assert not isinstance(ours, torch_data.DataLoader)
+    assert isinstance(ours, torch_data.DataLoader)
     with pytest.raises(ValueError, match="mutually exclusive"):
         DataLoader(TENSORS, shuffle=True, sampler=[0])
     with pytest.raises(ValueError, match="should not be set"):

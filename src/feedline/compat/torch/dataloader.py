@@ -1,8 +1,9 @@
 """A stand-in for `torch.utils.data.DataLoader`."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, Generic, TypeVar
+import inspect
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from torch.utils import data as torch_data
 
@@ -18,14 +19,15 @@ from feedline.datasets.user import subset_rows
 from feedline.engine.engine import LoaderEngine
 from feedline.engine.stats import Stats
 from feedline.plan.randomness import derive
-from feedline.plan.ranks import of_job
 from feedline.streams.iterables import has_exact_state, load_before_reading, state_before_reading
 
 T = TypeVar("T", covariant=True)
 FORMAT = 1
+_ARGUMENTS = inspect.signature(torch_data.DataLoader).parameters
+_NOT_RUNNING = dict.fromkeys(("_engine", "_running", "_at_its_length", "_drawn_seeds"))
 
 
-class DataLoader(Generic[T]):
+class DataLoader(torch_data.DataLoader[T]):
     """Takes the arguments of PyTorch's, has its attributes, and yields the same batches.
 
     It adds `state_dict`, `load_state_dict`, `stats` and `close`.
@@ -54,15 +56,16 @@ class DataLoader(Generic[T]):
         pin_memory_device: str = "",
         in_order: bool = True,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name != "self"}
-        # PyTorch's own checks the arguments and holds the attributes. It is never iterated.
-        self._settings = torch_data.DataLoader(**options)
+        options = {name: value for name, value in locals().items() if name in _ARGUMENTS}
+        super().__init__(**options)
         self._rows = subset_rows(dataset)
         self._idle: list[tuple[object, LoaderEngine]] = []
         """Engines that no iterator holds, each with the fingerprint of what it was built from."""
         self._engine: LoaderEngine | None = None
         self._running: tuple[Progress, SampledBatches | RoundRobin] | None = None
         """The latest iterator's epoch, until it ends."""
+        self._at_its_length: tuple[Progress, int] | None = None
+        """The latest epoch and its length, if it ended as its last batch was given."""
         self._loaded: dict[str, Any] | None = None
         self._seeds: list[int] = []
         """The latest epoch's seed, once persistent workers have had one."""
@@ -72,53 +75,62 @@ class DataLoader(Generic[T]):
         self._last_workers: dict[str, Any] = {}
         self._next_epoch, self._keeps_init_seeds = 0, True
         self._epoch_datasets: list[FollowsEpochs] | None = None
-        _warn_if_unsharded(self._settings)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_settings" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._settings, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        settings = vars(self).get("_settings")
-        if not name.startswith("_") and name in getattr(settings, "__dict__", ()):
-            setattr(settings, name, value)
-        else:
-            super().__setattr__(name, value)
+        self._has_checked_ranks = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": [], "_engine": None, "_running": None, "_drawn_seeds": None}
+        return {**vars(self), **_NOT_RUNNING, "_idle": []}
 
-    def __len__(self) -> int:
-        return len(self._settings)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # In older pickles one of PyTorch's loaders holds the attributes.
+        older = getattr(state.pop("_settings", None), "__dict__", {})
+        vars(self).update(older | _NOT_RUNNING | state, _has_checked_ranks=False)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Any:
         return Epoch(self)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, with the global generators as they are now."""
         if self._loaded:
             return copy.deepcopy(self._loaded)
-        state = {
-            **self._identity(),
-            "generators": replay.global_states(),
-            "seeds": [*self._seeds],
-            "worker seed": self._worker_seed,
-            "init seeds": self._keeps_init_seeds,
-        }
+        state = self._lasting_state()
         if self._running and (batches := self._running[1]).given and not self._drawn_seeds:
             plan = batches.plan if isinstance(batches, SampledBatches) else None
             latest = plan.keys_at(batches.given - 1) if plan else None
             return state | self._running[0].saved(batches.given, latest)
-        dataset = self._settings.dataset
+        dataset = self.dataset
         has_own = isinstance(dataset, torch_data.IterableDataset) and has_exact_state(dataset)
         return state | {
             "given": 0,
             "drawn seeds": self._drawn_seeds and [*self._drawn_seeds],
             "epoch": self._next_epoch,
-            "samplers": replay.own_states(self._settings),
+            "samplers": replay.own_states(self),
             "dataset": state_before_reading(dataset) if has_own else None,
             "workers": self._first_places(),
+        }
+
+    def _state_before_latest(self) -> dict[str, Any]:
+        """The state for a trainer that has read one batch ahead."""
+        running = self._running
+        latest = (running[0], running[1].given) if running else self._at_its_length
+        if not latest or latest[1] == latest[0].given:
+            return DataLoader.state_dict(self)
+        progress, given = latest
+        state = self._lasting_state() | progress.saved(given - 1, None)
+        if running and isinstance(running[1], RoundRobin):
+            state["workers"] = running[1].workers_before_latest()
+        # That batch's keys are forgotten by now, so the order goes unchecked.
+        return state | {"latest keys": None, "drawn seeds": [state["seed"], state["pipe seed"]]}
+
+    def _lasting_state(self) -> dict[str, Any]:
+        return {
+            **self._identity(),
+            "generators": replay.global_states(),
+            "seeds": [*self._seeds],
+            "worker seed": self._worker_seed,
+            "init seeds": self._keeps_init_seeds,
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -133,19 +145,19 @@ class DataLoader(Generic[T]):
         if differences:
             raise ValueError(f"the state is from another loader: {'; '.join(differences)}")
         state = self._loaded = copy.deepcopy(dict(state_dict))
-        self._running, self._seeds = None, state["seeds"]
+        self._running, self._at_its_length, self._seeds = None, None, state["seeds"]
         # A state may lack these keys, and then goes on as it would have without them.
         self._next_epoch, self._worker_seed = state.get("epoch", 0), state.get("worker seed")
         self._keeps_init_seeds = state.get("init seeds", False)
         self._last_workers = state.get("workers", {})
         # Now, so that a later set_epoch has the last word between epochs.
-        replay.restore_own(self._settings, state["samplers"], epochs_too=True)
+        replay.restore_own(self, state["samplers"], epochs_too=True)
         if state.get("dataset") is not None:
-            load_before_reading(self._settings.dataset, state["dataset"])
+            load_before_reading(self.dataset, state["dataset"])
 
     def stats(self) -> Stats:
         """As `Loader.stats`."""
-        return (self._engine or engine_for(self._settings)).tally.stats()
+        return (self._engine or engine_for(self)).tally.stats()
 
     def close(self) -> None:
         """Stop the workers. Iterating starts new ones."""
@@ -155,49 +167,36 @@ class DataLoader(Generic[T]):
 
     def _draw_seeds(self) -> tuple[int, int | None]:
         """An epoch's seed, and that of its DataPipes, drawn just when PyTorch would draw them."""
-        settings = self._settings
-        pipe_seed = datapipes.shared_seed(settings)
+        pipe_seed = datapipes.shared_seed(self)
         if self._seeds:
             self._seeds = [derive(self._seeds[0], "epoch") >> 1]
             return self._seeds[0], pipe_seed
-        seed = datapipes.draw_seed(settings.generator)
-        if settings.num_workers:
-            datapipes.shared_seed(settings)
-        self._seeds = [seed] if settings.persistent_workers else []
+        seed = datapipes.draw_seed(self.generator)
+        if self.num_workers:
+            datapipes.shared_seed(self)
+        self._seeds = [seed] if self.persistent_workers else []
         return seed, pipe_seed
 
     def _first_places(self) -> dict[str, Any]:
         """Where an IterableDataset's workers begin the next epoch. Persistent ones carry on."""
-        settings = self._settings
-        if not isinstance(settings.dataset, torch_data.IterableDataset):
+        if not isinstance(self.dataset, torch_data.IterableDataset):
             return {}
         places: list[dict[str, Any]] = [
-            {"given": 0, "first": None, "own": None} for _ in range(max(settings.num_workers, 1))
+            {"given": 0, "first": None, "own": None} for _ in range(max(self.num_workers, 1))
         ]
         for place, last in zip(places, self._last_workers.get("places", ())):
-            if settings.persistent_workers and (last.get("ended") or not last["given"]):
+            if self.persistent_workers and (last.get("ended") or not last["given"]):
                 place.update(copy.deepcopy({key: last.get(key) for key in ("own", "generators")}))
         return {"turn": 0, "places": places}
 
     def _identity(self) -> dict[str, Any]:
-        settings = self._settings
-        is_iterable = isinstance(settings.dataset, torch_data.IterableDataset)
-        has_length = hasattr(settings.dataset, "__len__") and not is_iterable
+        is_iterable = isinstance(self.dataset, torch_data.IterableDataset)
+        has_length = hasattr(self.dataset, "__len__") and not is_iterable
         return {
             "feedline dataloader": FORMAT,
-            "length": len(settings.dataset) if has_length else None,
+            "length": len(self.dataset) if has_length else None,
             "rows": self._rows,
-            "batch_size": settings.batch_size,
-            "iterating workers": max(settings.num_workers, 1) if is_iterable else None,
-            "kinds": [[s["type"], "generator" in s] for s in replay.own_states(settings)[1:]],
+            "batch_size": self.batch_size,
+            "iterating workers": max(self.num_workers, 1) if is_iterable else None,
+            "kinds": [[s["type"], "generator" in s] for s in replay.own_states(self)[1:]],
         }
-
-
-def _warn_if_unsharded(settings: Any) -> None:
-    sampler = getattr(settings.batch_sampler, "sampler", None)
-    _, world_size, origin = of_job()
-    if world_size > 1 and type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):
-        checks.warn(
-            f"This process is one of {world_size} ranks, going by {origin}, and will load all of "
-            "the data. Lightning and Accelerate do not shard this loader: pass a DistributedSampler"
-        )

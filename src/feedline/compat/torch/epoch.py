@@ -13,7 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.common import checks
 from feedline.common.objects import instances_in
-from feedline.compat.torch import datapipes, replay
+from feedline.compat.torch import datapipes, replay, sharding
 from feedline.compat.torch.engines import engine_for
 from feedline.compat.torch.inherited import fingerprint
 from feedline.compat.torch.progress import Progress
@@ -21,6 +21,7 @@ from feedline.compat.torch.round_robin import RoundRobin
 from feedline.compat.torch.sampler_plan import SampledBatches
 from feedline.compat.torch.sources import EpochSetup
 from feedline.datasets.outside import FollowsEpochs
+from feedline.engine import lightning_loop
 from feedline.engine.engine import LoaderEngine
 from feedline.execute.context import current
 
@@ -30,24 +31,29 @@ if TYPE_CHECKING:
 _SERIALS = itertools.count()
 
 
+def _can_pin() -> bool:
+    """As in PyTorch, nothing is pinned for MPS."""
+    return bool(torch.accelerator.is_available() and not torch.backends.mps.is_available())
+
+
 class Epoch:
     """It begins at its first `next`. Any number may run at once, each with an engine of its own."""
 
     def __init__(self, loader: "DataLoader[Any]") -> None:
-        self._loader, self._settings = loader, loader._settings
+        self._loader = loader
         self._held: tuple[object, LoaderEngine] | None = None
         self._batches: SampledBatches | RoundRobin | None = None
         self._length: int | None = None
         self._seeds: tuple[int, int | None] | None = None
         self._has_ended, self._clock, self._lock = False, 0.0, threading.RLock()
-        self._pins = self._settings.pin_memory and torch.accelerator.is_available()
+        self._pins = loader.pin_memory and _can_pin()
         self._seeds = loader._drawn_seeds = None if loader._loaded else loader._draw_seeds()
 
     def __iter__(self) -> Self:
         return self
 
     def __len__(self) -> int:
-        return len(self._settings)
+        return len(self._loader)
 
     def __next__(self) -> Any:
         with self._lock:
@@ -82,15 +88,20 @@ class Epoch:
                 "split its records by torch.utils.data.get_worker_info()"
             )
         elif batches.plan.ends_at(batches.given):  # Trainers stop without asking for one more.
+            self._loader._at_its_length = self._running[0], batches.given
             self._end()
 
     def _begin(self) -> SampledBatches | RoundRobin:
-        loader, settings = self._loader, self._settings
+        loader = self._loader
+        if loop := lightning_loop.running_loop():
+            lightning_loop.warn_if_not_restored(loop)
+        if not loader._has_checked_ranks:
+            loader._has_checked_ranks = sharding.warn_if_unsharded(loader)
         loaded, is_resumed = loader._loaded, loader._loaded is not None
         if loaded:
             replay.set_globals(loaded["generators"])
             if not loaded["given"]:
-                replay.restore_own(settings, loaded["samplers"], epochs_too=False)
+                replay.restore_own(loader, loaded["samplers"], epochs_too=False)
                 self._seeds, loaded = loaded.get("drawn seeds"), None
         if loaded:
             seed, pipe_seed, number = loaded["seed"], loaded.get("pipe seed"), loader._next_epoch
@@ -99,24 +110,23 @@ class Epoch:
         workers = copy.deepcopy(loaded["workers"]) if loaded else loader._first_places()
         # A persistent worker that has lost its generators would repeat its first epoch's draws.
         is_lost = any(not place.get("generators") for place in workers.get("places", ()))
-        if not settings.persistent_workers or loader._worker_seed is None:
+        if not loader.persistent_workers or loader._worker_seed is None:
             loader._worker_seed = seed
-        pipes = datapipes.setup_for(settings.dataset, pipe_seed)
+        pipes = datapipes.setup_for(loader.dataset, pipe_seed)
         how = seed if is_lost else loader._worker_seed, is_resumed, loader._keeps_init_seeds, pipes
-        progress = Progress(
-            settings, EpochSetup(next(_SERIALS), number, seed, *how), workers, loaded
-        )
+        progress = Progress(loader, EpochSetup(next(_SERIALS), number, seed, *how), workers, loaded)
         engine = self._hold_engine()
-        if isinstance(settings.dataset, IterableDataset):
-            self._batches = RoundRobin(engine, settings, progress)
-            claimed = settings._IterableDataset_len_called
+        if isinstance(loader.dataset, IterableDataset):
+            self._batches = RoundRobin(engine, loader, progress)
+            claimed = loader._IterableDataset_len_called
             self._length = None if claimed is None else claimed + 1
         else:
             self._batches = SampledBatches(engine, progress.keys, progress.setup, progress.given)
             with contextlib.suppress(TypeError, NotImplementedError):
-                self._length = len(settings)
+                self._length = len(loader._index_sampler)
         self._running = loader._running = progress, self._batches
         loader._loaded, loader._next_epoch, loader._last_workers = None, number + 1, workers
+        loader._at_its_length = None
         return self._batches
 
     def _number(self) -> int:
@@ -125,18 +135,18 @@ class Epoch:
             return current.state.epoch
         loader = self._loader
         if loader._epoch_datasets is None:
-            inner = instances_in(self._settings.dataset)
+            inner = instances_in(self._loader.dataset)
             loader._epoch_datasets = [each for each in inner if isinstance(each, FollowsEpochs)]
-        told = [each.epoch for each in replay.holders(self._settings) if replay.has_epoch(each)]
+        told = [each.epoch for each in replay.holders(self._loader) if replay.has_epoch(each)]
         told += [each._record.epoch for each in loader._epoch_datasets]
         return max([loader._next_epoch, *told])
 
     def _hold_engine(self) -> LoaderEngine:
-        loader, now = self._loader, fingerprint(self._settings)
+        loader, now = self._loader, fingerprint(self._loader)
         while loader._idle and not self._held:
             built_from, engine = loader._idle.pop()
             self._held = (built_from, engine) if built_from == now else None
-        self._held = self._held or (now, engine_for(self._settings))
+        self._held = self._held or (now, engine_for(self._loader))
         loader._engine = self._held[1]
         return self._held[1]
 

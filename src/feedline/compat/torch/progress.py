@@ -36,7 +36,7 @@ class Progress:
             self._latest: list[Any] = []
             for skipped in itertools.islice(self.keys, self.given):
                 self._latest = list(skipped)
-        if loaded and replay.checksum(self._latest) != loaded["latest keys"]:
+        if loaded and loaded["latest keys"] not in (None, replay.checksum(self._latest)):
             raise RuntimeError(
                 "the sampler now gives another order than when the state was saved, so samples "
                 "would repeat or be missed. Give it a seed, a torch.Generator or a state_dict. "

@@ -1,6 +1,7 @@
 """An IterableDataset's epoch: one batch from each worker in turn, until all have ended."""
 
 import collections
+import copy
 from typing import Any
 
 from feedline.common import checks
@@ -15,8 +16,14 @@ _MOST_BATCHES = 256
 class RoundRobin:
     """It keeps `progress.workers` up to date: whose turn it is, and each worker's place."""
 
-    def __init__(self, engine: LoaderEngine, settings: Any, progress: Progress) -> None:
-        self._engine, self._settings, self._progress = engine, settings, progress
+    def __init__(self, engine: LoaderEngine, loader: Any, progress: Progress) -> None:
+        self._engine, self._progress = engine, progress
+        # The loader itself is not kept: in a cycle, its workers would outlive its last reference.
+        self._batching, self._has_workers = (
+            (loader.batch_size, loader.drop_last),
+            loader.num_workers,
+        )
+        self._before_latest: tuple[int, dict[str, Any]] | None = None
         self._places: list[dict[str, Any]] = progress.workers["places"]
         self._queues = [OrderedQueue[NextBatches](engine.executor) for _ in self._places]
         self._ready = [collections.deque[Made | BaseException]() for _ in self._places]
@@ -48,12 +55,20 @@ class RoundRobin:
                     "The IterableDataset began with another record when it was read again, so "
                     "records may repeat or be missed. Give it a fixed seed, or a state_dict"
                 )
+            self._before_latest = number, place.copy()
             place.update(made.place)
             if made.rows:
                 place["given"], self.given = made.number + 1, self.given + 1
                 return made.batch, made.rows
             self._running.remove(number)
         return None
+
+    def workers_before_latest(self) -> dict[str, Any]:
+        workers = dict(self._progress.workers, places=[*self._places])
+        if self._before_latest:
+            number, place = self._before_latest
+            workers["turn"], workers["places"][number] = number, place
+        return copy.deepcopy(workers)
 
     def _next_of(self, number: int) -> Made | BaseException:
         ready, queue = self._ready[number], self._queues[number]
@@ -77,8 +92,8 @@ class RoundRobin:
             ready += [*outcome.results[0], *filter(None, [outcome.error])]
 
     def _top_up(self, number: int, depth: int) -> None:
-        settings, progress, queue = self._settings, self._progress, self._queues[number]
+        progress, queue = self._progress, self._queues[number]
         while len(queue) < depth:
-            at_start = progress.at_start if progress.given and not settings.num_workers else None
-            how = self._most, settings.batch_size, settings.drop_last, at_start
+            at_start = progress.at_start if progress.given and not self._has_workers else None
+            how = self._most, *self._batching, at_start
             queue.submit(NextBatches(number, progress.setup, dict(self._places[number]), *how))
