@@ -18,6 +18,14 @@ _RULE = Collate()._rule
 _NUMBERS = (int, float, bool, np.ndarray, np.number, np.bool_)
 
 
+def for_later(receive: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it outside inference mode, as its batches may be for steps that train."""
+    if not torch.is_inference_mode_enabled():
+        return receive(*arguments)
+    with torch.inference_mode(False), torch.no_grad():
+        return receive(*arguments)
+
+
 class DefaultCollate(Collate):
     """It leaves NumPy arrays, for delivery to turn into tensors."""
 

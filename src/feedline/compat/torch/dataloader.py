@@ -2,13 +2,14 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch.utils import data as torch_data
 
 from feedline.common import checks
-from feedline.compat.torch import datapipes, replay
+from feedline.compat.torch import datapipes, epoch_seeded, prepared, replay
 from feedline.compat.torch.engines import engine_for
 from feedline.compat.torch.epoch import Epoch
 from feedline.compat.torch.progress import Progress
@@ -27,7 +28,7 @@ _ARGUMENTS = inspect.signature(torch_data.DataLoader).parameters
 _NOT_RUNNING = dict.fromkeys(("_engine", "_running", "_at_its_length", "_drawn_seeds"))
 
 
-class DataLoader(torch_data.DataLoader[T]):
+class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
     """Takes the arguments of PyTorch's, has its attributes, and yields the same batches.
 
     It adds `state_dict`, `load_state_dict`, `stats` and `close`.
@@ -83,13 +84,26 @@ class DataLoader(torch_data.DataLoader[T]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # In older pickles one of PyTorch's loaders holds the attributes.
         older = getattr(state.pop("_settings", None), "__dict__", {})
-        vars(self).update(older | _NOT_RUNNING | state, _has_checked_ranks=False)
+        self.__dict__.update(older | _NOT_RUNNING | state, _has_checked_ranks=False)
 
     def __iter__(self) -> Any:
         return self._get_iterator()
 
     def _get_iterator(self) -> Any:
         return Epoch(self)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate keeps a loader that says yes. This question is all that it tells one."""
+        caller = sys._getframe(1)
+        if caller.f_code.co_qualname != "Accelerator.prepare_data_loader":
+            return isinstance(self, prepared.Prepared)
+        arguments = caller.f_locals
+        return prepared.adopt(self, arguments["self"], arguments.get("device_placement"))
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        pass
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, with the global generators as they are now."""
@@ -125,8 +139,10 @@ class DataLoader(torch_data.DataLoader[T]):
         return state | {"latest keys": None, "drawn seeds": [state["seed"], state["pipe seed"]]}
 
     def _lasting_state(self) -> dict[str, Any]:
+        order_seed = epoch_seeded.seed_of(self)
         return {
             **self._identity(),
+            **({} if order_seed is None else {"order seed": order_seed}),
             "generators": replay.global_states(),
             "seeds": [*self._seeds],
             "worker seed": self._worker_seed,
@@ -144,6 +160,7 @@ class DataLoader(torch_data.DataLoader[T]):
         ]
         if differences:
             raise ValueError(f"the state is from another loader: {'; '.join(differences)}")
+        epoch_seeded.set_seed(self, state_dict.get("order seed"))
         state = self._loaded = copy.deepcopy(dict(state_dict))
         self._running, self._at_its_length, self._seeds = None, None, state["seeds"]
         # A state may lack these keys, and then goes on as it would have without them.
@@ -198,5 +215,9 @@ class DataLoader(torch_data.DataLoader[T]):
             "rows": self._rows,
             "batch_size": self.batch_size,
             "iterating workers": max(self.num_workers, 1) if is_iterable else None,
-            "kinds": [[s["type"], "generator" in s] for s in replay.own_states(self)[1:]],
+            "kinds": [
+                [s["type"], "generator" in s]
+                for s in replay.own_states(self)[1:]
+                if s["type"] != epoch_seeded.EpochSeeded.__name__
+            ],
         }

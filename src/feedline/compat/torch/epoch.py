@@ -13,7 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.common import checks
 from feedline.common.objects import instances_in
-from feedline.compat.torch import datapipes, replay, sharding
+from feedline.compat.torch import datapipes, pinning, replay, sharding
 from feedline.compat.torch.engines import engine_for
 from feedline.compat.torch.inherited import fingerprint
 from feedline.compat.torch.progress import Progress
@@ -21,6 +21,7 @@ from feedline.compat.torch.round_robin import RoundRobin
 from feedline.compat.torch.sampler_plan import SampledBatches
 from feedline.compat.torch.sources import EpochSetup
 from feedline.datasets.outside import FollowsEpochs
+from feedline.deliver.stage import TransferStage
 from feedline.engine import lightning_loop
 from feedline.engine.engine import LoaderEngine
 from feedline.execute.context import current
@@ -31,11 +32,6 @@ if TYPE_CHECKING:
 _SERIALS = itertools.count()
 
 
-def _can_pin() -> bool:
-    """As in PyTorch, nothing is pinned for MPS."""
-    return bool(torch.accelerator.is_available() and not torch.backends.mps.is_available())
-
-
 class Epoch:
     """It begins at its first `next`. Any number may run at once, each with an engine of its own."""
 
@@ -43,10 +39,11 @@ class Epoch:
         self._loader = loader
         self._held: tuple[object, LoaderEngine] | None = None
         self._batches: SampledBatches | RoundRobin | None = None
+        self._stage: TransferStage | None = None
         self._length: int | None = None
         self._seeds: tuple[int, int | None] | None = None
         self._has_ended, self._clock, self._lock = False, 0.0, threading.RLock()
-        self._pins = loader.pin_memory and _can_pin()
+        self._pins = loader.pin_memory and pinning.is_possible()
         self._seeds = loader._drawn_seeds = None if loader._loaded else loader._draw_seeds()
 
     def __iter__(self) -> Self:
@@ -72,13 +69,20 @@ class Epoch:
             if not (batches and taken and self._held):
                 self._end()
                 raise StopIteration
+            batch = taken[0]
+            if self._pins:
+                batch = (
+                    self._stage.take(batch, batches.upcoming())
+                    if self._stage
+                    else pin_memory(batch)
+                )
             tally, now = self._held[1].tally, time.perf_counter()
             tally.rows, tally.batches = tally.rows + taken[1], tally.batches + 1
             tally.waited += now - began
             tally.seconds, self._clock = tally.seconds + now - (self._clock or began), now
             if batches.given == self._length:
                 self._at_length(batches)
-        return pin_memory(taken[0]) if self._pins else taken[0]
+        return batch
 
     def _at_length(self, batches: SampledBatches | RoundRobin) -> None:
         if isinstance(batches, RoundRobin):
@@ -116,12 +120,17 @@ class Epoch:
         how = seed if is_lost else loader._worker_seed, is_resumed, loader._keeps_init_seeds, pipes
         progress = Progress(loader, EpochSetup(next(_SERIALS), number, seed, *how), workers, loaded)
         engine = self._hold_engine()
-        if isinstance(loader.dataset, IterableDataset):
+        is_iterable = isinstance(loader.dataset, IterableDataset)
+        if self._pins and loader.num_workers and torch.cuda.is_available():
+            self._stage = pinning.stage(list if is_iterable else engine.delivery)
+        if is_iterable:
             self._batches = RoundRobin(engine, loader, progress)
             claimed = loader._IterableDataset_len_called
             self._length = None if claimed is None else claimed + 1
         else:
-            self._batches = SampledBatches(engine, progress.keys, progress.setup, progress.given)
+            self._batches = SampledBatches(
+                engine, progress.keys, progress.setup, progress.given, not self._stage
+            )
             with contextlib.suppress(TypeError, NotImplementedError):
                 self._length = len(loader._index_sampler)
         self._running = loader._running = progress, self._batches
@@ -161,4 +170,6 @@ class Epoch:
             self._loader._drawn_seeds = None
         if self._held:
             self._loader._idle.append(self._held)
-        self._held, self._batches = None, None
+        if self._stage:
+            self._stage.close()
+        self._held, self._batches, self._stage = None, None, None

@@ -1,10 +1,13 @@
 """An IterableDataset's epoch: one batch from each worker in turn, until all have ended."""
 
 import collections
+import contextlib
 import copy
+import itertools
 from typing import Any
 
 from feedline.common import checks
+from feedline.compat.torch.collation import for_later
 from feedline.compat.torch.iterated import Made, NextBatches
 from feedline.compat.torch.progress import Progress
 from feedline.engine.engine import LoaderEngine
@@ -63,6 +66,16 @@ class RoundRobin:
             self._running.remove(number)
         return None
 
+    def upcoming(self) -> list[Any]:
+        """The next batch, if it is made."""
+        number = self._progress.workers["turn"]
+        ready, queue = self._ready[number], self._queues[number]
+        with contextlib.suppress(Exception):  # A failure is reported when its batch is due.
+            if not ready and queue and (outcome := for_later(queue.peek, 0)) and outcome.results:
+                ready = outcome.results[0]
+        first = itertools.islice(ready, 1)
+        return [made.batch for made in first if isinstance(made, Made) and made.rows]
+
     def workers_before_latest(self) -> dict[str, Any]:
         workers = dict(self._progress.workers, places=[*self._places])
         if self._before_latest:
@@ -82,7 +95,7 @@ class RoundRobin:
                 for other in self._running:
                     self._top_up(other, self._depth)
                 self._top_up(number, 1)
-                _, outcome = queue.take()
+                _, outcome = for_later(queue.take) if self._has_workers else queue.take()
                 self._top_up(number, self._depth)
             except BaseException:
                 self._engine.close()  # A Ctrl-C may have left a message half sent.

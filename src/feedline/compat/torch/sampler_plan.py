@@ -13,8 +13,9 @@ import torch
 
 from feedline import _native
 from feedline.common.tensors import heap
-from feedline.compat.torch.collation import default_batch
+from feedline.compat.torch.collation import default_batch, for_later
 from feedline.compat.torch.sources import EpochSetup, TorchSource
+from feedline.deliver.stage import AHEAD
 from feedline.engine.engine import LoaderEngine
 from feedline.execute.buffers import Pool
 from feedline.execute.context import current
@@ -121,12 +122,19 @@ class SampledBatches:
     """One epoch's batches. As in PyTorch, the call after an error gives the next batch."""
 
     def __init__(
-        self, engine: LoaderEngine, keys: Iterator[Any], setup: EpochSetup, given: int
+        self,
+        engine: LoaderEngine,
+        keys: Iterator[Any],
+        setup: EpochSetup,
+        given: int,
+        converts: bool,
     ) -> None:
+        """Without `converts`, the caller turns the arrays into tensors."""
         source = engine.step.node if isinstance(engine.step.node, TorchSource) else None
         self.plan = SamplerPlan(keys, setup, given, source)
         self._engine, self.given = engine, given
-        self._ready: Iterator[tuple[Any, int]] = iter(())
+        self._ready = collections.deque[tuple[Any, int]]()
+        self._convert = engine.delivery if converts else list
         self._number, self._alloc = setup.number, Pool().alloc
         is_local = source is not None and not source.workers.total
         self._direct = source if is_local and engine.options.step.collator else None
@@ -145,12 +153,17 @@ class SampledBatches:
         return taken
 
     def _fetch(self) -> tuple[Any, int] | None:
-        if ready := next(self._ready, None):
-            return ready
-        if taken := self._engine.take(self.plan, Cursor(0, self.given, self.given)):
-            cuts = taken[0].cuts
-            self._ready = zip(self._engine.delivery(taken[1]), map(operator.sub, cuts[1:], cuts))
-        return next(self._ready, None)
+        if not self._ready:
+            cursor = Cursor(0, self.given, self.given)
+            if taken := for_later(self._engine.take, self.plan, cursor):
+                cuts = taken[0].cuts
+                self._ready += zip(self._convert(taken[1]), map(operator.sub, cuts[1:], cuts))
+        return self._ready.popleft() if self._ready else None
+
+    def upcoming(self) -> list[Any]:
+        """The next batches, as far as they are made."""
+        ready = [batch for batch, _ in itertools.islice(self._ready, AHEAD)]
+        return [*ready, *for_later(self._engine.upcoming, AHEAD - len(ready))]
 
     def _make(self, source: TorchSource) -> tuple[Any, int] | None:
         """Without workers there is nothing to queue, and a task would cost half a light batch."""
