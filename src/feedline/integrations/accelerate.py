@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,10 @@ class PreparedLoader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        with self._active():
-            yield from map(self._noted, self.loader)
+        return self._while_active(self.loader)
+
+    def steps(self, n: int | None = None) -> Iterator[Any]:
+        return self._while_active(self.loader.steps(n))
 
     @property
     def batch_sampler(self) -> "_ActiveSteps":
@@ -87,14 +89,18 @@ class PreparedLoader:
         finally:
             self._accelerator.gradient_state._remove_dataloader(self)
 
+    def _while_active(self, batches: Iterable[Any]) -> Iterator[Any]:
+        with self._active():
+            yield from map(self._noted, batches)
+
     def _noted(self, batch: Any) -> Any:
-        task, index = self.loader._position.latest()
+        task, index = self._latest = self.loader._position.latest()
         self.end_of_dataloader = task.cursor(index + 1).epoch != task.cursor(index).epoch
         return batch
 
     def _places(self) -> list[int]:
         """Where each row of the latest batch comes in its step, over all ranks. -1 for filler."""
-        task, index = self.loader._position.latest()
+        task, index = self._latest
         valid, (rank, world_size) = task.valid(index), self.loader._ranks.shard
         places: list[int] = np.where(valid, np.arange(len(valid)) * world_size + rank, -1).tolist()
         return places
@@ -118,39 +124,41 @@ class _ActiveSteps:
 def _gather_for_metrics(
     accelerator: Any, usual: Callable[..., Any], input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    from accelerate import utils
+    from accelerate.utils import recursively_apply
 
     prepared = accelerator.gradient_state.active_dataloader
     if not isinstance(prepared, PreparedLoader):
         return usual(input_data, use_gather_object=use_gather_object)
     places, size = prepared._places(), prepared.loader.batch_size
 
-    def rows_to_keep(every: list[tuple[list[int], int]], starts: Any) -> Any:
-        """`every` holds each process's places and its number of values."""
-        # A value may be repeated to the batch size, as is usual for a loss.
-        if any(count not in (len(own), size) for own, count in every):
-            return [start + n for start, (_, count) in zip(starts, every) for n in range(count)]
-        found = {
-            place: start + n
-            for start, (own, _) in zip(starts, every)
-            for n, place in enumerate(own)
-        }
-        return [found[place] for place in sorted(found) if place >= 0]
-
     def gather_tensor(tensor: Any) -> Any:
         tensor = tensor.reshape(1) if tensor.ndim == 0 else tensor
         every = _rank_states.gathered((places, len(tensor)))
-        whole = accelerator.gather(accelerator.pad_across_processes(tensor))
-        most = len(whole) // len(every)
-        return whole[rows_to_keep(every, [n * most for n in range(len(every))])]
+        most = max(count for _, count in every)
+        padded = tensor.new_zeros((most, *tensor.shape[1:]))
+        padded[: len(tensor)] = tensor.detach()
+        return accelerator.gather(padded)[[rank * most + n for rank, n in _to_keep(every, size)]]
 
-    if not use_gather_object and _holds_only_tensors(input_data):
-        return utils.recursively_apply(gather_tensor, input_data)
-    lists = _rank_states.gathered((places, list(input_data)))
-    values = [value for _, own in lists for value in own]
-    starts = np.cumsum([0, *(len(own) for _, own in lists)])
-    return [values[n] for n in rows_to_keep([(at, len(own)) for at, own in lists], starts)]
+    def gather(data: Any) -> Any:
+        found = list(leaves(data))
+        if found and all(map(is_tensor, found)) and not use_gather_object:
+            return recursively_apply(gather_tensor, data)
+        if isinstance(data, Mapping):
+            return {key: gather(value) for key, value in data.items()}
+        has_rows = isinstance(data, list | tuple) or getattr(data, "ndim", 0)
+        every = _rank_states.gathered((places, list(data) if has_rows else [data]))
+        kept = _to_keep([(own, len(values)) for own, values in every], size)
+        return [every[rank][1][n] for rank, n in kept]
+
+    return gather(input_data)
 
 
-def _holds_only_tensors(data: Any) -> bool:
-    return all(map(is_tensor, leaves(data)))
+def _to_keep(every: list[tuple[list[int], int]], size: int | None) -> list[tuple[int, int]]:
+    """The values to keep, as (process, index), from each one's places and number of values."""
+    # A value may be repeated to the batch size, as is usual for a loss.
+    if all(count in (len(places), size) for places, count in every):
+        found = {at: (rank, n) for rank, (own, _) in enumerate(every) for n, at in enumerate(own)}
+        return [found[at] for at in sorted(found) if at >= 0]
+    # The values are not one for each row, so only a batch that is all filler can be left out.
+    counts = [count if max(places) >= 0 else 0 for places, count in every]
+    return [(rank, n) for rank, count in enumerate(counts) for n in range(count)]

@@ -1,6 +1,5 @@
 """The Hugging Face `Trainer` on Feedline's datasets and streams."""
 
-import functools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -29,34 +28,19 @@ class FeedlineMixin:
     callback_handler: Any
     train_dataset: Any
     eval_dataset: Any
-    _checkpoint_to_load: Path | None = None
 
     @property
     def _base(self) -> Any:
         return super()
 
-    def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
-        """As the trainer's own. A checkpoint's loader state is loaded with it."""
-        from transformers.trainer_utils import get_last_checkpoint
-
-        folder = resume_from_checkpoint
-        folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder
-        self._checkpoint_to_load = Path(folder) if folder else None
-        return self._base.train(resume_from_checkpoint, *more, **options)
-
     def get_train_dataloader(self) -> Any:
-        """An `fl.Loader` of this rank's share, which stands where the checkpoint did."""
-        args, size = self.args, vars(self)["_train_batch_size"]
-        strategy = getattr(args, "train_sampling_strategy", "random")
-        if not _is_ours(self.train_dataset) or strategy not in ("random", "sequential"):
+        """An `fl.Loader` of this rank's share."""
+        data, strategy = self.train_dataset, self.args.train_sampling_strategy
+        needs_sampler = strategy not in ("random", "sequential") and isinstance(data, Dataset)
+        if needs_sampler or not _is_ours(data):
             return self._base.get_train_dataloader()
-        loader = _TrainingLoader(
-            self.accelerator,
-            self._new_loader(self.train_dataset, size, "training", strategy == "random"),
-        )
-        if self._checkpoint_to_load and not args.ignore_data_skip:
-            loader.load(self._checkpoint_to_load, args.process_index)
-        return loader
+        size = vars(self)["_train_batch_size"]
+        return self._new_loader(data, size, "training", strategy != "sequential")
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """No batch is skipped where a loader state has been loaded."""
@@ -65,26 +49,34 @@ class FeedlineMixin:
         return self._base.get_resumed_dataloader(dataloader, num_batches)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Its predictions are gathered in the data's order, each once."""
+        """An `fl.Loader` of this rank's share, in the data's order."""
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
         if _is_ours(data):
-            return self._evaluation_loader(data, "evaluation")
+            return self._new_loader(data, self.args.eval_batch_size, "evaluation", False)
         return self._base.get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """As `get_eval_dataloader`."""
         if _is_ours(test_dataset):
-            return self._evaluation_loader(test_dataset, "test")
+            return self._new_loader(test_dataset, self.args.eval_batch_size, "test", False)
         return self._base.get_test_dataloader(test_dataset)
 
-    def _evaluation_loader(self, data: Any, purpose: str) -> PreparedLoader:
-        loader = self._new_loader(data, self.args.eval_batch_size, purpose, False)
-        prepared = PreparedLoader(self.accelerator, loader)
-        as_objects = self.args.eval_use_gather_object
-        gather = self.accelerator.gather_for_metrics
-        self.gather_function = functools.partial(gather, use_gather_object=as_objects)
-        return prepared
+    def evaluation_loop(self, dataloader: Any, *more: Any, **options: Any) -> Any:
+        """The predictions for an `fl.Loader` are gathered in the data's order, each once."""
+        if not isinstance(dataloader, Loader):
+            return self._base.evaluation_loop(dataloader, *more, **options)
+        prepared, args = PreparedLoader(self.accelerator, dataloader), self.args
+        self.gather_function = lambda data: self.accelerator.gather_for_metrics(
+            data, use_gather_object=args.eval_use_gather_object and isinstance(data, list)
+        )
+        # Each rank's loss is weighted by its rows, so it must be that rank's own mean.
+        was, args.average_tokens_across_devices = args.average_tokens_across_devices, False
+        try:
+            with dataloader:
+                return self._base.evaluation_loop(prepared, *more, **options)
+        finally:
+            args.average_tokens_across_devices = was
 
     def _new_loader(self, data: Any, size: int, purpose: str, shuffle: bool) -> Loader:
         trainer: Any = self
@@ -100,7 +92,8 @@ class FeedlineMixin:
             last="drop" if args.dataloader_drop_last and purpose == "training" else "keep",
             collate=_Collator(trainer._get_collator_with_removed_columns(collator, purpose)),
             shard=(args.process_index * replicas // args.world_size, replicas),
-            workers=args.dataloader_num_workers or "auto",
+            # Each evaluation has a new loader, and a worker takes seconds to import the collator.
+            workers=(args.dataloader_num_workers if purpose == "training" else 0) or "auto",
             framework="torch",
             device=args.device,
         )
@@ -111,6 +104,21 @@ class FeedlineMixin:
         self.train_dataset = None if isinstance(data, Stream) else data
         self._base._validate_args()
         self.train_dataset = data
+
+    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
+        """Also serves an `fl.Loader` that a subclass's `get_train_dataloader` returns."""
+        if isinstance(loader, Loader):
+            loader = _TrainingLoader(self.accelerator, loader)
+            loader.may_skip = not self.args.ignore_data_skip
+            if checkpoint and loader.may_skip:
+                loader.load(Path(checkpoint), self.args.process_index)
+        return self._base._prepare_for_training(max_steps, loader, checkpoint)
+
+    def _finalize_training(self, *more: Any, **options: Any) -> Any:
+        """The trainer keeps its loader, which would keep its workers."""
+        if isinstance(prepared := self.callback_handler.train_dataloader, _TrainingLoader):
+            prepared.loader.close()
+        return self._base._finalize_training(*more, **options)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Every rank calls this for each checkpoint that can be resumed."""
@@ -128,6 +136,8 @@ class _TrainingLoader(PreparedLoader):
     """The trainer takes a stream of unknown length for one long epoch, whatever its passes."""
 
     is_restored = False
+    may_skip = True
+    """Whether a stream may be read through the epochs that a checkpoint has behind it."""
 
     def load(self, folder: Path, rank: int) -> None:
         """Without a state, as in another trainer's checkpoint, batches are skipped by count."""
@@ -139,7 +149,7 @@ class _TrainingLoader(PreparedLoader):
     def set_epoch(self, epoch: int) -> None:
         position = self.loader._current()
         if position.plan.length(position.cursor) is not None:
-            self.loader.batch_sampler.set_epoch(epoch)
+            (self.loader.batch_sampler if self.may_skip else self.loader).set_epoch(epoch)
 
 
 class _Collator:

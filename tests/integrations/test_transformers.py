@@ -1,0 +1,257 @@
+"""The Hugging Face Trainer on Feedline's data, in one process."""
+
+import gc
+import os
+import re
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from jobs import hugging_face_cases as cases
+from jobs.hugging_face_cases import DATA, Model, arguments, run_trainer
+from support import ROOT, is_running, run_script
+
+import feedline as fl
+from feedline.integrations.transformers import FeedlineMixin, Trainer
+
+# An epoch is four steps, of 3, 3, 3 and 1 batches.
+STEPS = {"max_steps": 10, "gradient_accumulation_steps": 3}
+DONE = {2: 6, 4: 10, 5: 13, 8: 20, 9: 23}
+on_each_kind = pytest.mark.parametrize("data", DATA.values(), ids=DATA)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_and_isolated():
+    """Each run begins with a full collection, and sets variables that later tests would inherit."""
+    gc.freeze()
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        yield
+    gc.unfreeze()
+
+
+def whole_run(folder, data, **options):
+    return run_trainer(folder, data, save_steps=1, **STEPS, **options)
+
+
+def resumed(folder, step, data, **options):
+    checkpoint = str(folder / f"checkpoint-{step}")
+    return run_trainer(folder / "again", data, checkpoint, save_strategy="no", **STEPS, **options)
+
+
+def returning_a_plain_loader(base):
+    class Plain(base):
+        def get_train_dataloader(self):
+            return fl.Loader(self.train_dataset, 2, shuffle=True, framework="torch")
+
+    return Plain
+
+
+@on_each_kind
+@pytest.mark.parametrize("kind", [Trainer, returning_a_plain_loader(Trainer)])
+def test_training_resumes_from_any_step(data, kind, tmp_path):
+    seen, weight = whole_run(tmp_path, data(), kind=kind)
+    assert len(seen) == 26 and seen[:10] != seen[10:20]
+    assert sorted(x for batch in seen[:10] for x in batch) == list(range(20))
+    for step, done in DONE.items():
+        assert resumed(tmp_path, step, data(), kind=kind) == (seen[done:], weight)
+
+
+@pytest.mark.parametrize("name", ["dataset", "epoch_size"])
+@pytest.mark.parametrize("kind", [Trainer, returning_a_plain_loader(transformers.Trainer)])
+def test_a_checkpoint_without_a_loader_state_resumes_by_count(name, kind, tmp_path):
+    seen, weight = whole_run(tmp_path, DATA[name](), kind=kind)
+    for path in tmp_path.glob("*/feedline_state_*"):
+        path.unlink()
+    # At an epoch's end the stock trainer does nothing that would tell a stream to read on.
+    for step in DONE if kind is Trainer or name == "dataset" else (2, 5, 9):
+        assert resumed(tmp_path, step, DATA[name](), kind=kind) == (seen[DONE[step] :], weight)
+
+
+def test_resuming_reads_no_skipped_row(tmp_path):
+    log = tmp_path / "reads"
+
+    def noted(sample):
+        with log.open("a") as file:
+            print(int(sample["x"]), file=file)
+        return sample
+
+    options = {"num_train_epochs": 1, "per_device_train_batch_size": 10}
+    first, _ = run_trainer(tmp_path, cases.rows(100).map(noted), None, 7, **options)
+    log.unlink()
+    rest, _ = run_trainer(tmp_path, cases.rows(100).map(noted), True, **options)
+    assert len(first) == 7 and len(rest) == 3
+    reads = log.read_text().split()[:30]  # Any after these are for the next epoch.
+    assert list(map(int, reads)) == [x for batch in rest for x in batch]
+
+
+def test_resuming_opens_no_finished_part_of_a_stream(tmp_path):
+    opened = []
+
+    def read(part):
+        opened.append(part)
+        return cases.read_part(part)
+
+    data = fl.stream(read, parts=40, epoch_size=20)
+    options = {"num_train_epochs": 3, "train_sampling_strategy": "sequential"}
+    run_trainer(tmp_path, data, None, 23, **options)
+    opened.clear()
+    assert run_trainer(tmp_path, data, True, **options)[0][0] == [46, 47]
+    assert opened[0] == 9
+
+
+def test_ignore_data_skip_starts_the_epoch_again(tmp_path):
+    seen, _ = whole_run(tmp_path, cases.rows())
+    assert resumed(tmp_path, 5, cases.rows(), ignore_data_skip=True)[0][:10] == seen[10:20]
+
+
+def test_ignore_data_skip_does_not_read_through_a_streams_earlier_epochs(tmp_path):
+    data = cases.stream(100, epoch_size=20)
+    whole_run(tmp_path, data)
+    seen, _ = resumed(tmp_path, 5, data, ignore_data_skip=True)
+    assert sorted(x for batch in seen for x in batch)[:20] == list(range(20))
+
+
+def test_a_stream_of_unknown_length_needs_max_steps(tmp_path):
+    with pytest.raises(ValueError, match="max_steps"):
+        run_trainer(tmp_path, cases.stream())
+
+
+def test_evaluating_during_training_changes_no_batch(tmp_path):
+    args = arguments(tmp_path, eval_strategy="steps", eval_steps=3, save_strategy="no", **STEPS)
+    held_out = {"a": cases.rows(7), "b": cases.stream(4), "c": [cases.row(8)]}
+    trainer = Trainer(model := Model(), args, train_dataset=cases.rows(), eval_dataset=held_out)
+    trainer.train()
+    assert model.seen == whole_run(tmp_path, cases.rows())[0]
+    metrics = trainer.evaluate()
+    assert [metrics[f"eval_{name}_loss"] for name in "abc"] == pytest.approx([3, 1.5, 8])
+
+
+@pytest.mark.parametrize("data", [cases.rows(7), cases.stream(7), cases.stream(7, epoch_size=7)])
+def test_evaluation_counts_each_sample_once(data, tmp_path):
+    expected = {"predictions": list(range(7)), "labels": [0, 1, 2, 0, 1, 2, 0], "loss": 3}
+    assert cases.evaluated(tmp_path, data, eval_use_gather_object=True) == expected
+    assert cases.evaluated_by_batch(tmp_path, data)[1:] == [[[3, 4, 5], False], [[6], True]]
+
+
+def test_other_datasets_keep_the_stock_loaders(tmp_path):
+    data = [cases.row(i) for i in range(20)]
+    trainer = Trainer(Model(), arguments(tmp_path), train_dataset=data, eval_dataset=data)
+    made = trainer.get_train_dataloader(), trainer.get_eval_dataloader()
+    for loader in (*made, trainer.get_test_dataloader(data)):
+        assert isinstance(loader, torch.utils.data.DataLoader)
+    assert whole_run(tmp_path, data) == whole_run(tmp_path, data, kind=transformers.Trainer)
+
+
+def test_no_worker_outlives_training_or_an_evaluation(tmp_path):
+    def noted(sample):
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        return sample
+
+    data = cases.rows().map(noted)
+    loaders = [
+        fl.Loader(data, 3, workers=1, executor="process", framework="torch") for _ in range(3)
+    ]
+
+    class Plain(Trainer):
+        def get_train_dataloader(self):
+            return loaders[0]
+
+        def get_eval_dataloader(self, eval_dataset=None):
+            return loaders[round(self.state.epoch)]
+
+    args = arguments(tmp_path, num_train_epochs=2, eval_strategy="epoch", save_strategy="no")
+    Plain(Model(), args, train_dataset=data, eval_dataset=data).train()
+    workers = {int(path.stem) for path in tmp_path.glob("*.pid")} - {os.getpid()}
+    assert len(workers) == 3 and not any(map(is_running, workers))
+
+
+def tokenizer():
+    words = {word: n for n, word in enumerate(["pad", "mask", *"abcdefghijklmn"])}
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="pad"))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, pad_token="pad", mask_token="mask"
+    )
+
+
+def documents():
+    return fl.arrays(np.arange(8)).map(lambda i: {"input_ids": np.arange(2, 4 + i, dtype="u2")})
+
+
+def test_collators_treat_numpy_values_as_lists_here_and_in_a_worker(tmp_path):
+    """Each batch has another collator, so that one worker serves them all."""
+    words, masks = tokenizer(), transformers.DataCollatorForLanguageModeling
+    kinds = [
+        (transformers.default_data_collator, lambda ids: (ids[:2], {"label": np.int32(len(ids))})),
+        (transformers.DataCollatorWithPadding(words), lambda ids: (ids, {"label": np.int64(1)})),
+        (masks(words, mlm=False), lambda ids: (ids, {})),
+        (transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True), lambda i: (i, {})),
+        (transformers.DataCollatorForSeq2Seq(words), lambda ids: (ids, {"labels": ids[1:]})),
+        (masks(words, mlm_probability=0.5), lambda ids: (ids, {})),
+    ]
+    samples, expected, collators = [], [], [collator for collator, _ in kinds]
+    for kind, (collator, fields) in enumerate(kinds):
+        made = (fields(np.arange(2, end, dtype=np.uint16)) for end in (9, 14))
+        pair = [{"input_ids": ids, **more} for ids, more in made]
+        expected.append(collator([{k: v.tolist() for k, v in each.items()} for each in pair]))
+        samples += [{**each, "position_ids": kind, "unused": "text"} for each in pair]
+
+    def collate(pair):
+        kind, _ = (each.pop("position_ids") for each in pair)
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        return collators[kind](pair)
+
+    def batches(workers):
+        options = {"dataloader_num_workers": workers, "train_sampling_strategy": "sequential"}
+        data = fl.arrays(np.arange(12)).map(lambda i: samples[i])
+        trainer = Trainer(cases.language_model(), arguments(tmp_path, **options), collate, data)
+        with trainer.get_train_dataloader() as loader:
+            return list(map(dict, loader))
+
+    here, there = batches(0), batches(1)
+    assert len(list(tmp_path.glob("*.pid"))) >= 2
+    torch.testing.assert_close(here[:5], list(map(dict, expected[:5])), rtol=0, atol=0)
+    torch.testing.assert_close(there, here, rtol=0, atol=0)  # The random masks too.
+    assert here[5]["labels"].max() > 0 and -100 in here[5]["labels"][1]
+
+
+def test_the_mixin_generates_with_a_seq2seq_trainer(tmp_path):
+    class Seq2SeqTrainer(FeedlineMixin, transformers.Seq2SeqTrainer):
+        pass
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+    config = transformers.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
+    data = documents().map(lambda row: {**row, "labels": row["input_ids"][-1:]})
+    options = {"predict_with_generate": True, "generation_max_length": 3, "max_steps": 2}
+    trainer = Seq2SeqTrainer(
+        transformers.T5ForConditionalGeneration(config),
+        arguments(tmp_path, transformers.Seq2SeqTrainingArguments, **options),
+        train_dataset=data,
+        data_collator=transformers.DataCollatorForSeq2Seq(tokenizer()),
+    )
+    trainer.train()
+    assert Path(tmp_path, "checkpoint-2/feedline_state_0.json").exists()
+    output = trainer.predict(data)
+    assert output.label_ids[:, 0].tolist() == list(range(3, 11)) and len(output.predictions) == 8
+
+
+def test_importing_the_integrations_imports_no_trainer(tmp_path):
+    source = """
+        import sys
+        import feedline.integrations.accelerate
+        from feedline.integrations.transformers import FeedlineMixin
+        print(sorted({"accelerate", "torch", "transformers"} & set(sys.modules)))
+    """
+    assert run_script(tmp_path, source).stdout == "[]\n"
+
+
+def test_the_example_learns_and_goes_on(tmp_path, capsys):
+    main = runpy.run_path(str(ROOT / "examples/train_transformers.py"))["main"]
+    main(str(tmp_path), "1")
+    main(str(tmp_path), "3")
+    first, second = map(float, re.findall(r"held-out loss (\S+)", capsys.readouterr().out))
+    assert second < first < 3 and second < 1
