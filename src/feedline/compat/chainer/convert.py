@@ -1,6 +1,7 @@
 """Examples to arrays, and arrays to devices."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from feedline.batch.collate import Collate
 from feedline.batch.field import Field
+from feedline.batch.structure import map_leaves
 from feedline.deliver import transfer
 
 _SEQUENCES = frozenset((tuple, list))
@@ -16,10 +18,13 @@ _SEQUENCES = frozenset((tuple, list))
 def to_device(device: Any, x: Any) -> Any:
     """None leaves `x` alone, a negative id means NumPy, and any other id that GPU under CuPy.
 
-    A PyTorch, JAX or Paddle device gives that framework's array.
+    A Chainer, PyTorch, JAX or Paddle device gives that framework's array.
     """
     if device is None:
         return x
+    packages = {base.__module__.partition(".")[0] for base in type(device).__mro__}
+    if not packages.isdisjoint(("chainer", "chainerx")):
+        return map_leaves(sys.modules["chainer"].get_device(device).send, x)
     if isinstance(device, str) and device.startswith(("@numpy", "@cupy:")):
         device = -1 if device == "@numpy" else int(device.removeprefix("@cupy:"))
     if not isinstance(device, int | np.integer):
@@ -52,6 +57,11 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
     else:
         result = _collate(padding)(batch)
     return to_device(device, result)
+
+
+def _concat_arrays(arrays: Sequence[Any], padding: Any = None) -> Any:
+    """One field's values as one array. Converters written for Chainer call it by this name."""
+    return concat_examples([(array,) for array in arrays], None, (padding,))[0]
 
 
 def _inner_tuples_as_lists(example: Any) -> Any:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import pickle
+import sys
 import threading
 import zlib
 from typing import Any, Literal, NamedTuple, Self
@@ -38,7 +39,21 @@ class _Planned(NamedTuple):
     drawn: list[_Order]
 
 
-class SerialIterator:
+class _Base:
+    """Python lets a class gain a base later only if it has one other than `object`."""
+
+    def __del__(self) -> None:
+        """Chainer's would stop workers that a copy shares. They stop with their loader."""
+
+
+def _join_chainers_iterators() -> None:
+    """Chainer's updaters and evaluators take only instances of its own `Iterator`."""
+    theirs = getattr(sys.modules.get("chainer.dataset.iterator"), "Iterator", None)
+    if theirs and not issubclass(SerialIterator, theirs):
+        SerialIterator.__bases__ = (_Base, theirs)
+
+
+class SerialIterator(_Base):
     """Lists of examples, read in the calling thread. Batches wrap across epochs."""
 
     def __init__(
@@ -55,6 +70,7 @@ class SerialIterator:
             raise ValueError("the dataset is empty")
         if order_sampler is None and shuffle is not False:
             order_sampler = ShuffleOrderSampler()
+        _join_chainers_iterators()
         self.dataset = dataset
         self.batch_size = checks.whole("batch_size", batch_size, 1)
         self.repeat = repeat
@@ -136,8 +152,11 @@ class SerialIterator:
         position = int(serializer("current_position", before.current_position))
         epoch = int(serializer("epoch", before.epoch))
         is_new_epoch = bool(serializer("is_new_epoch", before.is_new_epoch))
-        order = None if before.order is None else _exchange(serializer, "order", before.order)
-        previous = -1.0
+        order = None if before.order is None else _exchange_order(serializer, before.order)
+        size = len(self.dataset if order is None else order)
+        previous = (
+            max(epoch + (position - self.batch_size) / size, 0.0) if epoch or position else -1.0
+        )
         with contextlib.suppress(KeyError):  # Chainer's older snapshots lack it.
             previous = float(serializer("previous_epoch_detail", self._previous_epoch_detail))
         generator = self._generator
@@ -168,6 +187,7 @@ class SerialIterator:
         return vars(self) | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        _join_chainers_iterators()
         vars(self).update(state, _lock=threading.RLock())
 
     def __enter__(self) -> Self:
@@ -214,11 +234,21 @@ def _exchange(serializer: Any, key: str, value: Array) -> Array:
     return given if returned is None else np.asarray(returned)
 
 
+def _exchange_order(serializer: Any, order: Array) -> Array:
+    try:
+        return _exchange(serializer, "order", order)
+    except KeyError:  # Chainer's older snapshots have another key.
+        return _exchange(serializer, "_order", order)
+
+
 class _ParallelIterator(SerialIterator):
     """Each planned batch is one epoch of a loader, whose order looks up that batch's indices."""
 
     _loader: Loader | None = None
     _loader_for: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_loader": None, "_loader_for": None}
 
     def _parallelise(
         self, executor: Literal["thread", "process"], workers: int, prefetch: int

@@ -135,6 +135,8 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
         state = self._lasting_state() | progress.saved(given - 1, None)
         if running and isinstance(running[1], RoundRobin):
             state["workers"] = running[1].workers_before_latest()
+        if given == 1:  # The epoch will begin again, and must draw the same order.
+            state["generators"] = progress.at_start
         # That batch's keys are forgotten by now, so the order goes unchecked.
         return state | {"latest keys": None, "drawn seeds": [state["seed"], state["pipe seed"]]}
 
