@@ -16,6 +16,7 @@ PAGE = Path(__file__).parent.parent / "docs/api.md"
 MODULES = [
     "feedline",
     "feedline.vision",
+    "feedline.formats",
     *(f"feedline.integrations.{name}" for name in ("lightning", "transformers", "accelerate")),
     *(f"feedline.compat.{name}" for name in ("torch", "chainer", "paddle", "mxnet")),
 ]

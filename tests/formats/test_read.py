@@ -203,7 +203,7 @@ class TestIndex:
         assert len(list((cache_folder / "index-1").iterdir())) == 4
 
     def test_a_slow_scan_shows_progress(self, tmp_path, monkeypatch, capsys):
-        monkeypatch.setattr("feedline.formats.index._QUIET_SECONDS", 0)
+        monkeypatch.setattr("feedline.io.index._QUIET_SECONDS", 0)
         monkeypatch.setattr("feedline.datasets.scan._QUIET_SECONDS", 0)
         fl.read(write(tmp_path / "piped.txt", "a\n")).filter(bool)
         assert not capsys.readouterr().err

@@ -40,7 +40,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.formats.remote._PAUSES", (0.01,) * 4)
+    monkeypatch.setattr("feedline.io.remote._PAUSES", (0.01,) * 4)
     handler = functools.partial(Handler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         vars(server).update(failures=0, status=503, has_ranges=True, sent=0)

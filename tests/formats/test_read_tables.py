@@ -152,7 +152,7 @@ def test_a_damaged_row_group_spoils_only_its_rows(tmp_path):
 
 
 def test_a_block_over_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr("feedline.formats.limits.MOST_BLOCK_BYTES", 2**20)
+    monkeypatch.setattr("feedline.io.limits.MOST_BLOCK_BYTES", 2**20)
     with pytest.raises(ValueError, match="limit on what is decoded at once"):
         read({"a": [np.zeros(2**18)] * 2})
 

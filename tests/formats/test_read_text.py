@@ -300,7 +300,7 @@ def test_limits(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="longer than the limit of 128 MiB"):
         fl.read(tmp_path / "a.txt.gz")
     (tmp_path / "b.txt.gz").write_bytes((member + zlib.compress(b"\n", wbits=31)) * 1000)
-    monkeypatch.setattr("feedline.formats.limits.FREE_EXPANSION_BYTES", 2**25)
+    monkeypatch.setattr("feedline.io.limits.FREE_EXPANSION_BYTES", 2**25)
     with pytest.raises(ValueError, match="expands more than the limit"):
         fl.read(tmp_path / "b.txt.gz")
 

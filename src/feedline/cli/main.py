@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from feedline.formats.kinds import FORMATS
 from feedline.formats.read import read
+from feedline.formats.registry import all_formats
 
 _READ_OPTIONS = (
     *("format", "columns", "fill", "window", "storage_options", "encoding", "types"),
@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     reading = _Parser(add_help=False)
     reading.add_argument("path", nargs="+", help="files, folders, patterns or URLs")
     add = reading.add_argument_group("the options of fl.read").add_argument
-    add("--format", choices=FORMATS)
+    add("--format", choices=list(all_formats()))
     add("--columns", type=_names, metavar="A,B")
     add("--fill", type=_pairs, metavar="VALUE|A=VALUE,B=VALUE")
     add("--window", type=int, metavar="ROWS")

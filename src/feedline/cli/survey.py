@@ -8,7 +8,8 @@ import numpy as np
 from feedline.batch.columns import samples_of
 from feedline.common.tensors import Ids
 from feedline.datasets.dataset import Dataset
-from feedline.formats.kinds import by_name, is_image
+from feedline.formats.detection import by_name
+from feedline.formats.images import is_image
 from feedline.formats.source import Files
 from feedline.formats.table import Table, pick
 

@@ -1,1 +1,17 @@
-"""Users' files as indexable data: one module for each format, and the parts that they share."""
+"""One file for each format that `fl.read` opens. Other packages add theirs as a `FileFormat`."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from feedline.formats.plugins import FileFormat
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "FileFormat":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from feedline.formats.plugins import FileFormat  # The plugins' own modules import this.
+
+        return FileFormat
+
+
+__all__ = ["FileFormat"]

@@ -14,14 +14,15 @@ import numpy as np
 
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import describe_rows
-from feedline.formats import limits
-from feedline.formats.content import DEFLATE, Content
-from feedline.formats.file import File, Seekable
-from feedline.formats.index import Index, Progress, indexes
-from feedline.formats.listing import Listing
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader, differing
+from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Table
+from feedline.io import limits
+from feedline.io.content import DEFLATE, Content
+from feedline.io.file import File, Seekable
+from feedline.io.index import Index, Progress, indexes
+from feedline.io.listing import Listing
 
 _HEADER_BYTES = 2**16
 _DEFLATE_BEST = 1032
@@ -194,7 +195,7 @@ def _npy(content: Content, name: str) -> _Part:
 
 
 def open_npy(listing: Listing, options: Options) -> Reader:
-    files = [entry.file() for entry in listing.entries]
+    files = listing.files()
     shards = [{"data": _npy(Content.of(file), str(file)).checked(str(file))} for file in files]
     return _Arrays(shards, options)
 
@@ -257,3 +258,16 @@ def open_idx(listing: Listing, options: Options) -> Reader:
         if shard.setdefault(key, part) is not part:
             raise ValueError(f"both {shard[key].content.file} and {entry.file()} hold {key}s")
     return _Arrays([dict(sorted(shard.items())) for shard in shards.values()], options)
+
+
+FORMATS = (
+    Format("npy", open_npy, "npy", rb"\x93NUMPY"),
+    Format("npz", open_npz, "npz", rb"PK\x03\x04.{26}[^\0]{1,200}\.npy"),
+    Format(
+        "idx",
+        open_idx,
+        "idx",
+        rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x05]",
+        names=r"idx\d-(u?byte|int|float|double|short)",
+    ),
+)

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from feedline.formats import limits
 from feedline.formats.arrow_reader import (
     PartReader,
     common_types,
@@ -15,10 +13,13 @@ from feedline.formats.arrow_reader import (
     opened,
     schema_bytes,
 )
-from feedline.formats.file import File
-from feedline.formats.index import Index, Progress, indexes
-from feedline.formats.listing import Listing
+from feedline.formats.lazy_arrow import pa
 from feedline.formats.options import Options
+from feedline.formats.registry import Format
+from feedline.io import limits
+from feedline.io.file import File
+from feedline.io.index import Index, Progress, indexes
+from feedline.io.listing import Listing
 
 _MAGIC = b"ARROW1"
 _FRAMES = (b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd")  # The LZ4 and Zstandard magic numbers.
@@ -81,7 +82,7 @@ class _Arrow(PartReader):
     """Reads Arrow IPC data by record batch."""
 
     def __init__(self, listing: Listing, options: Options) -> None:
-        files = [entry.file() for entry in listing.entries]
+        files = listing.files()
         columns = options.columns
         found = indexes(files, lambda file, seen: _scan(file, seen, columns), ["arrow", columns])
         super().__init__(files, found, common_types(files, found, options), options)
@@ -105,3 +106,14 @@ class _Arrow(PartReader):
 
 def open_arrow(listing: Listing, options: Options) -> PartReader:
     return _Arrow(listing, options)
+
+
+FORMATS = (
+    Format(
+        "arrow",
+        open_arrow,
+        "arrow arrows feather ipc",
+        rb"ARROW1|\xff\xff\xff\xff",
+        needs="pyarrow",
+    ),
+)

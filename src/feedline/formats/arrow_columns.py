@@ -5,16 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import types
 
 from feedline.batch.casting import cast
 from feedline.batch.columns import offsets_of
 from feedline.common.tensors import Array, Ids
-from feedline.formats import limits
+from feedline.formats.lazy_arrow import pa, pc, types
 from feedline.formats.options import NO_FILL, Options
 from feedline.formats.table import Column, Faults, Lists, Runs, Table
+from feedline.io import limits
 
 _EXACT_DIGITS = 15  # Decimals of this many digits come back from a float64 unchanged.
 

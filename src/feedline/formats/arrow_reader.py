@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from feedline.batch.columns import offsets_of
 from feedline.common.tensors import Array, Ids
-from feedline.formats import limits
 from feedline.formats.arrow_columns import in_words, normal, to_table
-from feedline.formats.file import File, Seekable
-from feedline.formats.index import Index
+from feedline.formats.lazy_arrow import pa
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader, differing
 from feedline.formats.table import Faults, Table
+from feedline.io import limits
+from feedline.io.file import File, Seekable
+from feedline.io.index import Index
 
 
 class PartReader(Reader):

@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from feedline.common import checks
-from feedline.formats import csv_types, limits
+from feedline.formats import csv_types
 from feedline.formats.arrow_reader import PartReader, arrow_input, first_line
 from feedline.formats.csv_dialect import sniff
 from feedline.formats.csv_types import Evidence
 from feedline.formats.encoding import Text, reopened, scan_text
-from feedline.formats.file import File
-from feedline.formats.index import Index, indexes
-from feedline.formats.listing import Listing
+from feedline.formats.lazy_arrow import arrow_csv, pa, pc
 from feedline.formats.options import Options
 from feedline.formats.reader import WrongFieldCount, differing
+from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Table
+from feedline.io import limits
+from feedline.io.file import File
+from feedline.io.index import Index, indexes
+from feedline.io.listing import Listing
 
 _PART_BYTES = 2**18
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
@@ -85,18 +85,18 @@ def _parse(data: bytes, facts: dict[str, Any], odd_rows: list[Any] | None = None
             odd_rows.append(row)
         return "skip"
 
-    reading = pyarrow.csv.ReadOptions(
+    reading = arrow_csv.ReadOptions(
         use_threads=False, block_size=min(len(data) + 2, 2**31 - 1), column_names=names
     )
-    parsing = pyarrow.csv.ParseOptions(
+    parsing = arrow_csv.ParseOptions(
         delimiter=delimiter, quote_char='"' if facts["quoted"] else False, newlines_in_values=True
     )
-    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    as_text = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     try:
-        table = pyarrow.csv.read_csv(arrow_input(data), reading, parsing, as_text)
+        table = arrow_csv.read_csv(arrow_input(data), reading, parsing, as_text)
     except pa.ArrowInvalid:
         parsing.invalid_row_handler = on_odd_row
-        table = pyarrow.csv.read_csv(arrow_input(data), reading, parsing, as_text)
+        table = arrow_csv.read_csv(arrow_input(data), reading, parsing, as_text)
     if facts["spaced"]:
         table = pa.table([pc.utf8_ltrim(column, " ") for column in table.columns], names)
     blank = None
@@ -231,7 +231,7 @@ class _Delimited(PartReader):
                 error.every = functools.partial(_every_odd_row, files, usual, chosen)
                 raise
 
-        files = [entry.file() for entry in listing.entries]
+        files = listing.files()
         found = scanned(options.quoted)
         if len({index.facts["quoted"] for index in found}) > 1:  # If one is unquoted, all are.
             found = scanned(False)
@@ -322,3 +322,10 @@ def open_csv(listing: Listing, options: Options) -> PartReader:
 
 def open_tsv(listing: Listing, options: Options) -> PartReader:
     return _Delimited(listing, options, "\t")
+
+
+_OPTIONS = ("encoding", "types", "delimiter", "decimal", "header", "quoted")
+FORMATS = (
+    Format("csv", open_csv, "csv", options=_OPTIONS, needs="pyarrow"),
+    Format("tsv", open_tsv, "tsv tab", options=_OPTIONS, needs="pyarrow"),
+)

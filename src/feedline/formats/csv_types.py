@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from feedline.common import checks
+from feedline.formats.lazy_arrow import pa, pc
 from feedline.formats.table import Faults
 
 _NANS = ("NaN", "nan", "NAN")

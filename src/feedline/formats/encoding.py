@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from feedline.formats import limits
-from feedline.formats.content import Content
-from feedline.formats.file import File
-from feedline.formats.index import Index, Progress
+from feedline.io import limits
+from feedline.io.content import Content
+from feedline.io.file import File
+from feedline.io.index import Index, Progress
 
 _HEAD_BYTES = 2**16
 _MARKS = {

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,14 +12,15 @@ import numpy as np
 from feedline import _native
 from feedline.common.tensors import Ids
 from feedline.datasets.ragged import Ragged
-from feedline.formats import limits
-from feedline.formats.file import File
-from feedline.formats.kinds import SPLIT
-from feedline.formats.listing import Entry, Listing, normal
+from feedline.formats.detection import SPLIT
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
-from feedline.formats.remote import shown
+from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, end_to_end
+from feedline.io import limits
+from feedline.io.file import File
+from feedline.io.listing import Entry, Listing, normal
+from feedline.io.remote import shown
 from feedline.plan.randomness import digest
 
 _DOWNLOADS = 16
@@ -135,3 +137,12 @@ def _class_names(listing: Listing) -> list[str]:
 
 def open_images(listing: Listing, options: Options) -> Reader:
     return _Images(listing, options)
+
+
+def is_image(data: bytes) -> bool:
+    return bool(re.match(_MAGIC, data, re.DOTALL))
+
+
+_MAGIC = rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftypavif"
+_SUFFIXES = "jpg jpeg jpe jfif png webp gif bmp tif tiff ppm pgm pbm pnm jp2 avif"
+FORMATS = (Format("images", open_images, _SUFFIXES, _MAGIC, options=("classes",)),)

@@ -8,10 +8,9 @@ import functools
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from feedline.formats import limits
+from feedline.formats.lazy_arrow import pa, pc
+from feedline.io import limits
 
 _EXACT = 2**53
 _ARROW = {"bool": "bool", "int": "int64", "wide": "int64", "float": "float64", "string": "string"}

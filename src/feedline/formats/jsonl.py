@@ -6,21 +6,22 @@ import re
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.json
 
 from feedline.common.tensors import Array, Ids
-from feedline.formats import json_kinds, limits
+from feedline.formats import json_kinds
 from feedline.formats.arrow_columns import in_words, to_table
 from feedline.formats.arrow_reader import arrow_input
 from feedline.formats.encoding import Text, scan_text
-from feedline.formats.file import File
-from feedline.formats.index import Index, Progress, indexes
+from feedline.formats.lazy_arrow import arrow_json, pa
 from feedline.formats.lines import Lines, scan_lines
-from feedline.formats.listing import Listing
 from feedline.formats.options import NO_FILL, Options
 from feedline.formats.reader import differing
+from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, check_text
+from feedline.io import limits
+from feedline.io.file import File
+from feedline.io.index import Index, Progress, indexes
+from feedline.io.listing import Listing
 
 _OPEN, _CLOSE = b"{}"
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
@@ -34,10 +35,10 @@ def _parse_all(data: Array, starts: Ids, ends: Ids, schema: Any = None) -> Any:
     if not ((data[starts] == _OPEN).all() and (data[ends - 1] <= _CLOSE).all()):
         return None
     data = data[starts[0] : ends[-1]]
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1))
-    parsing = pyarrow.json.ParseOptions(schema, True, "infer" if schema is None else "ignore")
+    reading = arrow_json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1))
+    parsing = arrow_json.ParseOptions(schema, True, "infer" if schema is None else "ignore")
     try:
-        table = pyarrow.json.read_json(arrow_input(data), reading, parsing)
+        table = arrow_json.read_json(arrow_input(data), reading, parsing)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
     return table if table.num_rows == len(starts) else None
@@ -131,7 +132,7 @@ class _JsonLines(Lines):
         def scan(file: File, progress: Progress) -> Index:
             return scan_text(file, options.encoding, progress, _scan)
 
-        files = [entry.file() for entry in listing.entries]
+        files = listing.files()
         found = indexes(files, scan, ["jsonl", options.encoding])
         super().__init__(files, found)
         kinds = {f: index.facts["kind"] for f, index in zip(files, found) if index.facts["kind"]}
@@ -211,3 +212,15 @@ def _converted(name: str, value: Any, kind: str) -> Any:
 
 def open_jsonl(listing: Listing, options: Options) -> Lines:
     return _JsonLines(listing, options)
+
+
+FORMATS = (
+    Format(
+        "jsonl",
+        open_jsonl,
+        "jsonl ndjson json",
+        rb'(?:\xef\xbb\xbf)?\{\s*"',
+        options=("encoding", "types"),
+        needs="pyarrow",
+    ),
+)

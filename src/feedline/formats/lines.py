@@ -6,11 +6,11 @@ import numpy as np
 
 from feedline.common.tensors import Ids
 from feedline.formats.encoding import Text, reopened
-from feedline.formats.file import File
-from feedline.formats.index import Index
 from feedline.formats.ranges import read_ranges
 from feedline.formats.reader import Reader
 from feedline.formats.table import Runs, end_to_end
+from feedline.io.file import File
+from feedline.io.index import Index
 
 _NEWLINE, _RETURN, _SPACE = b"\n\r "
 

@@ -2,7 +2,7 @@
 
 import codecs
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,6 @@ import numpy as np
 from feedline.common import checks
 
 _TYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
-_TEXT_FORMATS = ("csv", "tsv", "jsonl", "text")
-_APPLIES_TO = {
-    "encoding": _TEXT_FORMATS,
-    "types": _TEXT_FORMATS[:3],
-    "keep_blank": ("text",),
-    "classes": ("images",),
-    **dict.fromkeys(("delimiter", "decimal", "header", "quoted"), _TEXT_FORMATS[:2]),
-}
 NO_FILL: Any = type("NoFill", (), {})
 
 
@@ -35,6 +27,7 @@ class Options:
     quoted: bool | None
     keep_blank: bool
     classes: Any
+    dtype: Any
     takes_types: bool = dataclasses.field(default=False, init=False)
     """Whether the format accepts `types`, so that errors may suggest it. Set by `require_fit`."""
 
@@ -72,13 +65,15 @@ class Options:
         self.quoted = None if self.quoted is None else checks.flag("quoted", self.quoted)
         self.keep_blank = checks.flag("keep_blank", self.keep_blank)
 
-    def require_fit(self, format: str) -> None:
-        self.takes_types = format in _APPLIES_TO["types"]
-        for name, formats in _APPLIES_TO.items():
+    def require_fit(self, format: str, taken: Mapping[str, Collection[str]]) -> None:
+        """`taken` holds the options of each format."""
+        self.takes_types = "types" in taken[format]
+        for name in sorted({name for names in taken.values() for name in names}):
             value = getattr(self, name)
             is_set = bool(value) if name in ("types", "keep_blank") else value is not None
-            if is_set and format not in formats:
-                raise ValueError(f"{name}= is for {', '.join(formats)}, but the format is {format}")
+            if is_set and name not in taken[format]:
+                fitting = ", ".join(each for each, names in taken.items() if name in names)
+                raise ValueError(f"{name}= is for {fitting}, but the format is {format}")
 
     def chosen(self, available: Iterable[str], where: str) -> list[str]:
         """The columns to read. Raises if an option names a column that does not exist."""

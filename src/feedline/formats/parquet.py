@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from feedline.formats.arrow_reader import (
     PartReader,
@@ -18,10 +16,12 @@ from feedline.formats.arrow_reader import (
     opened,
     schema_bytes,
 )
-from feedline.formats.file import File
-from feedline.formats.index import Index, indexes
-from feedline.formats.listing import Entry, Listing
+from feedline.formats.lazy_arrow import pa, pq
 from feedline.formats.options import Options
+from feedline.formats.registry import Format
+from feedline.io.file import File
+from feedline.io.index import Index, indexes
+from feedline.io.listing import Entry, Listing
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 16}
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
@@ -88,7 +88,7 @@ class _Parquet(PartReader):
     """Reads Parquet files by row group, adding a column for each Hive partition key."""
 
     def __init__(self, listing: Listing, options: Options) -> None:
-        files = [entry.file() for entry in listing.entries]
+        files = listing.files()
         columns = options.columns
         found = indexes(files, lambda file, _: _scan(file, columns), ["parquet", columns])
         self._dictionaries = [index.facts["dictionaries"] for index in found]
@@ -128,3 +128,6 @@ class _Parquet(PartReader):
 
 def open_parquet(listing: Listing, options: Options) -> PartReader:
     return _Parquet(listing, options)
+
+
+FORMATS = (Format("parquet", open_parquet, "parquet pq parq", b"PAR1", needs="pyarrow"),)

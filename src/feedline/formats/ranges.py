@@ -8,9 +8,9 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Slices, offsets_of
 from feedline.common.tensors import Array, Ids
-from feedline.formats.content import Content
-from feedline.formats.file import changed
 from feedline.formats.table import gathered, numbered
+from feedline.io.content import Content
+from feedline.io.file import changed
 
 _WORTH_SKIPPING = 2**22
 

@@ -1,20 +1,16 @@
 """The front door to users' files."""
 
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from feedline.common import checks
 from feedline.common.argument_hints import READ_HINTS, with_hints
 from feedline.datasets.dataset import Dataset
-from feedline.formats import kinds
-from feedline.formats.listing import Listing
+from feedline.formats import detection
 from feedline.formats.options import Options
+from feedline.formats.registry import all_formats
 from feedline.formats.source import Files
-
-# Each format's module, whose `open_<format>` gives its reader.
-_MODULES = {"npy": "arrays", "npz": "arrays", "idx": "arrays", "tsv": "csv"}
-_NEED_ARROW = ("parquet", "arrow", "csv", "tsv", "jsonl")
+from feedline.io.listing import Listing
 
 
 @with_hints(READ_HINTS)
@@ -34,6 +30,7 @@ def read(
     quoted: bool | None = None,
     keep_blank: bool = False,
     classes: Sequence[str] | None = None,
+    dtype: Any = None,
 ) -> Dataset:
     """Indexable data with dict samples, from a file, folder, pattern, URL or a list of them.
 
@@ -58,22 +55,23 @@ def read(
     header: the number of a CSV file's header line, from 1; or False, or the names, if it has none.
     keep_blank: give a text file's blank lines as rows.
     classes: an image folder's classes in the order of their labels, such as another folder's.
+    dtype: the type of the numbers in a raw token file.
     """
-    checks.one_of("format", format, (None, *kinds.FORMATS))
+    formats = all_formats()
+    checks.one_of("format", format, (None, *formats))
     window = None if window is None else checks.whole("window", window, 1)
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
     names: Any = columns
     options = Options(
-        names, fill, encoding, types, delimiter, decimal, header, quoted, keep_blank, classes
+        names, fill, encoding, types, delimiter, decimal, header, quoted, keep_blank, classes, dtype
     )
     listing = Listing(path, storage_options)
-    format, listing.entries = kinds.choose(listing, format)
-    options.require_fit(format)
-    if format in _NEED_ARROW:
-        checks.needs("pyarrow", f"reading {format}")
-    module = importlib.import_module(f"feedline.formats.{_MODULES.get(format, format)}")
-    reader = getattr(module, f"open_{format}")(listing, options)
+    format, listing.entries = detection.choose(listing, format)
+    options.require_fit(format, {name: each.options for name, each in formats.items()})
+    if package := formats[format].needs:
+        checks.needs(package, f"reading {format}")
+    reader = formats[format].open(listing, options)
     if not len(reader):
         raise ValueError(f"{listing.shown} has no rows")
     return Dataset(Files(format, reader, window))

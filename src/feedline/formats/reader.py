@@ -8,8 +8,8 @@ import numpy as np
 
 from feedline.batch.columns import offsets_of
 from feedline.common.tensors import Ids
-from feedline.formats.file import File
 from feedline.formats.table import Table
+from feedline.io.file import File
 
 _READ_BYTES = 2**24
 
@@ -21,6 +21,8 @@ class Reader(abc.ABC):
     """Whether single rows are cheap to read. If not, rows are read and cached in blocks."""
     cuts: Ids | None = None
     """The rows at which a block may begin or end. None allows any row."""
+    joins_parts = True
+    """Whether a block may span several cuts."""
     nbytes = 0
     """The rough decoded size of all rows. It affects shuffling, so only the files determine it."""
     tables: list[Table] | None = None

@@ -10,15 +10,16 @@ from feedline.batch.columns import Slices
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
-from feedline.formats import limits
-from feedline.formats.content import Content
-from feedline.formats.file import File, Seekable
-from feedline.formats.index import Index, Progress, indexes
-from feedline.formats.listing import Listing
 from feedline.formats.options import NO_FILL, Options
 from feedline.formats.ranges import read_ranges
 from feedline.formats.reader import Reader
+from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, check_text, end_to_end, numbered, pick
+from feedline.io import limits
+from feedline.io.content import Content
+from feedline.io.file import File, Seekable
+from feedline.io.index import Index, Progress, indexes
+from feedline.io.listing import Listing
 
 _KEY = "__key__"
 _KINDS = {"cls": "int64", "txt": "string", "text": "string", "json": "string"}
@@ -83,7 +84,7 @@ class _Shards(Reader):
     """Reads tar shards, with a row for each sample key and a column for each suffix."""
 
     def __init__(self, listing: Listing, options: Options) -> None:
-        files = [entry.file() for entry in listing.entries]
+        files = listing.files()
         found = indexes(files, _scan, "tar")
         self._keys = [_keys(index) for index in found]
         super().__init__(files, (len(keys.starts) for keys in self._keys))
@@ -169,3 +170,6 @@ def _integers(runs: Runs, absent: Array, fill: Any, faults: Faults) -> Array:
 
 def open_tar(listing: Listing, options: Options) -> Reader:
     return _Shards(listing, options)
+
+
+FORMATS = (Format("tar", open_tar, "tar tgz", rb".{257}ustar"),)

@@ -2,12 +2,13 @@
 
 from feedline.common.tensors import Ids
 from feedline.formats.encoding import scan_text
-from feedline.formats.file import File
-from feedline.formats.index import Index, Progress, indexes
 from feedline.formats.lines import Lines, scan_lines
-from feedline.formats.listing import Listing
 from feedline.formats.options import Options
+from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Table, check_text
+from feedline.io.file import File
+from feedline.io.index import Index, Progress, indexes
+from feedline.io.listing import Listing
 
 
 class _TextLines(Lines):
@@ -26,7 +27,10 @@ def open_text(listing: Listing, options: Options) -> Lines:
         )
 
     options.chosen(["text"], listing.shown)
-    files = [entry.file() for entry in listing.entries]
+    files = listing.files()
     reader = _TextLines(files, indexes(files, scan, ["text", options.encoding, options.keep_blank]))
     reader.schema = {"text": "string"}
     return reader
+
+
+FORMATS = (Format("text", open_text, "txt text", options=("encoding", "keep_blank")),)

@@ -36,7 +36,7 @@ def plan_blocks(reader: Reader, window: int | None) -> tuple[Ids, int]:
         firsts = np.arange(0, rows, wanted, dtype=np.int64)
     else:  # Small parts are joined, since every open block costs a little for every batch.
         starts = reader.cuts[reader.cuts < rows]
-        firsts = starts[np.diff(starts // wanted, prepend=-1) > 0]
+        firsts = starts[np.diff(starts // (wanted if reader.joins_parts else 1), prepend=-1) > 0]
     return np.append(firsts, rows), max(least, window * len(firsts) // max(rows, 1))
 
 

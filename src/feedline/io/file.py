@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from feedline.formats.remote import Remote, shown
+from feedline.io.remote import Remote, shown
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

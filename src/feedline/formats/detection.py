@@ -1,41 +1,17 @@
 """Tells which format the listed files have, and which of them are the data."""
 
 import collections
+import functools
 import re
 
 from feedline.common import checks
-from feedline.formats.content import Content
-from feedline.formats.listing import Entry, Listing
-from feedline.formats.remote import shown
+from feedline.formats.registry import all_formats
+from feedline.io.content import Content
+from feedline.io.listing import Entry, Listing
+from feedline.io.remote import shown
 
-_SUFFIXES = {
-    "npy": "npy",
-    "npz": "npz",
-    "idx": "idx",
-    "parquet": "parquet pq parq",
-    "arrow": "arrow arrows feather ipc",
-    "csv": "csv",
-    "tsv": "tsv tab",
-    "jsonl": "jsonl ndjson json",
-    "text": "txt text",
-    "tar": "tar tgz",
-    "images": "jpg jpeg jpe jfif png webp gif bmp tif tiff ppm pgm pbm pnm jp2 avif",
-}
-FORMATS = tuple(_SUFFIXES)
-_BY_SUFFIX = {suffix: format for format, each in _SUFFIXES.items() for suffix in each.split()}
-_MAGIC = {
-    "npy": rb"\x93NUMPY",
-    "npz": rb"PK\x03\x04.{26}[^\0]{1,200}\.npy",
-    "idx": rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x05]",
-    "parquet": rb"PAR1",
-    "arrow": rb"ARROW1|\xff\xff\xff\xff",
-    "tar": rb".{257}ustar",
-    "images": rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|"
-    rb"II\*\0|MM\0\*|BM....\0{4}|....ftypavif",
-    "jsonl": rb'(?:\xef\xbb\xbf)?\{\s*"',
-}
 SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|dev|test|t10k)(ing|id|idation)?(?![a-z])")
-_PAPERWORK = re.compile(
+_METADATA = re.compile(
     r"(readme|licen[sc]e|notice|changelog)(\..*)?|(dataset_infos?|dataset_dict|state)\.json"
     r"|_(success|metadata|common_metadata|started_.*|committed_.*)",
     re.IGNORECASE,
@@ -43,7 +19,10 @@ _PAPERWORK = re.compile(
 
 
 def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
-    entries = [e for e in listing.entries if e.is_named or not _is_paperwork(e.name)]
+    for each in all_formats().values():
+        if each.claim and format in (None, each.name) and (claimed := each.claim(listing)):
+            return each.name, claimed
+    entries = [e for e in listing.entries if e.is_named or not _is_metadata(e.name)]
     kinds = [by_name(entry.name) for entry in entries]
     if format is None:
         if not any(kinds) or "images" in kinds or any(entry.is_named for entry in entries):
@@ -77,22 +56,21 @@ def _warn_if_unrelated(listing: Listing, format: str, entries: list[Entry]) -> N
         )
 
 
-def is_image(data: bytes) -> bool:
-    return bool(re.match(_MAGIC["images"], data, re.DOTALL))
-
-
-def _is_paperwork(name: str) -> bool:
-    return bool(_PAPERWORK.fullmatch(name)) and by_name(name) in (None, "text", "jsonl")
+def _is_metadata(name: str) -> bool:
+    return bool(_METADATA.fullmatch(name)) and by_name(name) in (None, "text", "jsonl")
 
 
 def by_name(name: str, compressed: str | None = None) -> str | None:
     if compressed is not None and not compressed.lower().endswith((".zst", ".xz", ".bz2", ".zip")):
         return None
     name = name.lower().removesuffix(".gz")
-    if "idx" in name and re.search(r"idx\d-(u?byte|int|float|double|short)$", name):
-        return "idx"
-    _, dot, suffix = name.rpartition(".")
-    return _BY_SUFFIX.get(suffix) if dot else None
+    stem, dot, suffix = name.rpartition(".")
+    return _by_ending(dot + suffix if stem else name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_ending(ending: str) -> str | None:
+    return next((each.name for each in all_formats().values() if each.fits_name(ending)), None)
 
 
 def _by_content(entry: Entry) -> str | None:
@@ -102,12 +80,14 @@ def _by_content(entry: Entry) -> str | None:
         if entry.is_named:
             raise
         return None
-    return next((kind for kind, magic in _MAGIC.items() if re.match(magic, head, re.DOTALL)), None)
+    matching = (f for f in all_formats().values() if f.magic and re.match(f.magic, head, re.DOTALL))
+    found = max(matching, key=lambda each: len(each.magic or b""), default=None)
+    return found and found.name
 
 
 def _only_format(listing: Listing, entries: list[Entry], kinds: list[str | None]) -> str:
     counts = collections.Counter(filter(None, kinds))
-    fix = f"Give format=, one of {', '.join(FORMATS)}"
+    fix = f"Give format=, one of {', '.join(all_formats())}"
     if not entries:
         raise FileNotFoundError(f"there are no data files in {listing.shown}")
     if unknown := [e for e, kind in zip(entries, kinds) if not kind and (e.is_named or not counts)]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline import _native
 from feedline.common import checks, storage
-from feedline.formats.file import File
+from feedline.io.file import File
 
 FORMAT = 1
 Index: TypeAlias = storage.Stored

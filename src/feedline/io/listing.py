@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.common import checks
-from feedline.formats.file import File
-from feedline.formats.remote import Remote, shown
+from feedline.io.concurrency import concurrently
+from feedline.io.file import File
+from feedline.io.remote import Remote, shown
 
-_LITTER = frozenset(
+_IGNORED = frozenset(
     {"__MACOSX", "__pycache__", "_temporary", "_delta_log", "@eaDir", "Thumbs.db", "desktop.ini"}
 )
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -52,6 +53,11 @@ class Listing:
         for each in given:
             for expanded in [each] if os.path.exists(each) else _expanded(each):
                 self.entries += self._find(expanded.removeprefix("file://"))
+
+    def files(self) -> list[File]:
+        if any(entry.remote for entry in self.entries):
+            return list(concurrently(Entry.file, self.entries))
+        return [entry.file() for entry in self.entries]
 
     def _find(self, path: str) -> Iterable[Entry]:
         if "://" in path:
@@ -128,7 +134,7 @@ def _order(path: str) -> list[str]:
 
 def _is_data(path: str) -> bool:
     names = path.replace(os.sep, "/").split("/")
-    return not any(name.startswith((".", "~$")) or name in _LITTER for name in names)
+    return not any(name.startswith((".", "~$")) or name in _IGNORED for name in names)
 
 
 def _paths(path: Any) -> list[str]:

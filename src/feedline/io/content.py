@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from feedline.formats import limits
-from feedline.formats.file import File
+from feedline.io import limits
+from feedline.io.file import File
 
 _READ_BYTES = 2**20
 _FEED_BYTES = 2**16

@@ -1,0 +1,53 @@
+"""What a format is, and the list of all formats."""
+
+import functools
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from feedline import formats
+from feedline.formats.options import Options
+from feedline.formats.reader import Reader
+from feedline.io.listing import Entry, Listing
+
+
+class Format(NamedTuple):
+    """One format. Each module of this folder that has some lists them in its `FORMATS`."""
+
+    name: str
+    """Saved states record it."""
+    open: Callable[[Listing, Options], Reader]
+    suffixes: str = ""
+    """With spaces between, in lower case and without the dot."""
+    magic: bytes | None = None
+    """A pattern for a file's first 512 bytes. Of two that match, the longer pattern counts."""
+    names: str | None = None
+    """A pattern for the ends of file names that have no suffix to go by."""
+    options: tuple[str, ...] = ()
+    """The arguments of `read` that it takes, beyond those that all formats do."""
+    needs: str | None = None
+    """The optional package that it is read with."""
+    claim: Callable[[Listing], list[Entry] | None] | None = None
+    """Given any listing, the data files, if it is of a folder in a layout of this format's."""
+    stream: Callable[..., Any] | None = None
+    """Reads one file from front to back without an index. See `streaming.py`."""
+
+    def fits_name(self, name: str) -> bool:
+        _, dot, suffix = name.rpartition(".")
+        return bool(
+            (dot and suffix in self.suffixes.split())
+            or (self.names and re.search(f"(?:{self.names})$", name))
+        )
+
+
+@functools.cache
+def all_formats() -> Mapping[str, Format]:
+    from feedline.formats.plugins import installed
+
+    names = (each.name for each in pkgutil.iter_modules(formats.__path__, "feedline.formats."))
+    own = [
+        each for name in names for each in vars(importlib.import_module(name)).get("FORMATS", ())
+    ]
+    return {each.name: each for each in (*installed(), *own)}

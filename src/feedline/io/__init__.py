@@ -1,0 +1,1 @@
+"""Bytes from anywhere: listing, ranges, codecs, retries, the page cache and the index store."""
