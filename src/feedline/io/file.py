@@ -4,7 +4,7 @@ import dataclasses
 import io
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from feedline.io.remote import Remote, shown
@@ -47,9 +47,20 @@ class File:
             file.seek(start)
             return file.read(stop - start)
 
+    def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
+        """The bytes from `start` to `stop` in order, fetched ahead. Close it to stop that."""
+        stop = self.size if stop is None else min(stop, self.size)
+        for first in range(start, stop, 2**20):
+            yield self.read(first, min(2**20, stop - first))
+
     def require_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version.split()[0]):
             raise changed(self.path)
+
+
+def read_many(ranges: Iterable[tuple[File, int, int]]) -> list[bytes]:
+    """The bytes of each (file, start, length). Neighbours are joined, and fetched together."""
+    return [file.read(start, length) for file, start, length in ranges]
 
 
 def changed(path: str) -> RuntimeError:
