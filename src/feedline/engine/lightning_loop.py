@@ -11,6 +11,8 @@ from typing import Any
 from feedline.common import checks
 from feedline.engine.position import Position
 
+_ADVICE = "Add feedline.integrations.lightning.LoaderState() to the Trainer's callbacks"
+
 
 def running_loop() -> Any:
     """The fit loop that is calling, if any. Its validation loop does not count."""
@@ -40,7 +42,12 @@ def warn_if_not_restored(loop: Any) -> None:
     ):
         checks.warn(
             "Lightning has resumed without restoring the loader's state, so data will repeat. "
-            "Add feedline.integrations.lightning.LoaderState() to the Trainer's callbacks"
+            + _ADVICE
+        )
+    elif getattr(loop, "restarted_on_epoch_end", False):
+        checks.warn(
+            "With max_steps, Lightning resumes inside the epoch that the checkpoint had ended, so "
+            "data will be skipped. " + _ADVICE
         )
 
 
@@ -56,7 +63,9 @@ def begin_epoch(position: Position, number: int, loop: Any) -> None:
         if has_begun:
             iter(loop._data_fetcher)
     elif not (has_begun or position.is_resumed):
-        position.set_epoch(cursor.epoch + (cursor.step > 0) if number else 0, None)
+        # A loader that was just set up again has given only the batch that Lightning read ahead.
+        is_probed = holds_a_batch(loop) and loop._last_train_dl_reload_epoch == number
+        position.set_epoch(cursor.epoch + (cursor.step > is_probed) if number else 0, None)
 
 
 def _passes_per_epoch(position: Position, loop: Any) -> int:

@@ -16,7 +16,8 @@ class Sampler:
         self._set_epoch, self._position = set_epoch, position
 
     def set_epoch(self, epoch: int) -> None:
-        if loop := lightning_loop.running_loop():
+        loop = lightning_loop.running_loop()
+        if loop and epoch == loop.epoch_progress.current.processed:  # Else a hook chose the number.
             lightning_loop.begin_epoch(self._position(), epoch, loop)
         else:
             self._set_epoch(epoch)

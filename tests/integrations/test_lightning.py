@@ -1,0 +1,339 @@
+"""Under Lightning's Trainer, with a checkpoint at any step."""
+
+import functools
+import itertools
+import json
+import logging
+import os
+import pickle
+import re
+import runpy
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from support import ROOT, launch, lists, run_script
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import feedline as fl
+from feedline.compat.torch import DataLoader
+from feedline.integrations.lightning import LoaderState
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::lightning", "ignore:::torch", "ignore::FutureWarning"
+)
+OPTIONS = {"shuffle": True, "framework": "torch", "workers": 0}
+
+
+def indexable(rows=12):
+    return fl.Loader(np.arange(float(rows)), 4, **OPTIONS)
+
+
+def sized_stream():
+    return fl.Loader(fl.stream(lambda: np.arange(17.0), epoch_size=12, window=6), 4, **OPTIONS)
+
+
+def unsized_stream():
+    return fl.Loader(fl.stream(lambda: np.arange(12.0), window=6), 4, **OPTIONS)
+
+
+def cycled():
+    return [indexable(), indexable(8)]
+
+
+def stand_in():
+    return DataLoader(np.arange(12.0), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+
+class Recorder(lightning.LightningModule):
+    """A model that notes the batches it is given."""
+
+    def __init__(self, make, estimates):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+        self.make, self.estimates = make, estimates
+
+    def train_dataloader(self):
+        return self.make()
+
+    def training_step(self, batch):
+        rows = torch.cat(batch) if isinstance(batch, list) else batch
+        self.seen.append((self.current_epoch, rows.tolist()))
+        return (self.weight - rows[0]) ** 2
+
+    def validation_step(self, batch):
+        self.validated = batch.tolist()
+
+    def configure_optimizers(self):
+        if self.estimates:
+            assert self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Saver(lightning.pytorch.callbacks.Checkpoint):
+    """Saves wherever ModelCheckpoint can, and notes how many batches lie before each file."""
+
+    def __init__(self, folder, most):
+        self.folder, self.most, self.saved = folder, most, []
+
+    def save(self, trainer, module, when):
+        if len(self.saved) < self.most:
+            path = self.folder / f"{when}-{len(module.seen)}"
+            trainer.save_checkpoint(path)
+            self.saved.append((path, len(module.seen)))
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if not trainer.fit_loop._should_accumulate():
+            self.save(trainer, module, "step")
+
+    def on_validation_end(self, trainer, module):
+        self.save(trainer, module, "validation")
+
+    def on_train_epoch_end(self, trainer, module):
+        self.save(trainer, module, "epoch")
+
+
+@pytest.fixture
+def fit(tmp_path, caplog):
+    caplog.set_level(logging.ERROR, "lightning.pytorch")
+    runs = itertools.count()
+
+    def fit(make, checkpoint=None, *, callback=True, saves=99, estimates=False, **options):
+        if options.pop("keeps_loader", False):
+            make = functools.cache(make)
+        model, saver = Recorder(make, estimates), Saver(tmp_path / str(next(runs)), saves)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            callbacks=[saver, LoaderState()] if callback else [saver],
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+            **{"max_epochs": 3, **options},
+        )
+        validation = fl.Loader(np.arange(3), 2, **OPTIONS | {"shuffle": False})
+        validates = "val_check_interval" in options
+        trainer.fit(model, val_dataloaders=validation if validates else None, ckpt_path=checkpoint)
+        model.saved, model.finished = saver.saved, trainer
+        return model
+
+    return fit
+
+
+def assert_resumes_anywhere(fit, make, **options):
+    """From every checkpoint of two epochs, and again from those that follow an epoch's end."""
+    whole = fit(make, **options)
+    early = [(path, count) for path, count in whole.saved if whole.seen[count - 1][0] < 2]
+    assert len(early) >= 6
+    for path, count in early:
+        resumed = fit(make, path, saves=2 * (count in (2, 3)), **options)
+        assert (resumed.seen, resumed.weight) == (whole.seen[count:], whole.weight), path.name
+        for later, more in resumed.saved:
+            again = fit(make, later, saves=0, **options)
+            assert again.seen == whole.seen[count + more :], (path.name, later.name)
+            assert again.weight == whole.weight
+    return whole
+
+
+def alone(loader):
+    return [(epoch, batch.tolist()) for epoch in range(3) for batch in loader]
+
+
+SETTINGS = {
+    "plain": {},
+    "estimated_stepping_batches": {"estimates": True},
+    "max_steps": {"max_steps": 8, "max_epochs": -1},
+    "accumulation": {"accumulate_grad_batches": 2},
+    "validation within epochs": {"val_check_interval": 2},
+    "validation after epochs": {"val_check_interval": 1.0},
+    "max_steps and validation": {"max_steps": 8, "val_check_interval": 1.0},
+    "reloading one loader": {"reload_dataloaders_every_n_epochs": 1, "keeps_loader": True},
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("make", [indexable, sized_stream, unsized_stream])
+def test_lightning_gives_the_loaders_own_batches_and_resumes_anywhere(fit, make, setting):
+    options = SETTINGS[setting]
+    whole = assert_resumes_anywhere(fit, make, **options)
+    assert whole.seen == alone(make())[: options.get("max_steps")]
+    assert "val_check_interval" not in options or whole.validated == [2]
+
+
+@pytest.mark.parametrize("make", [indexable, sized_stream, unsized_stream, cycled])
+def test_limited_epochs_differ_and_resume(fit, make):
+    whole = assert_resumes_anywhere(fit, make, limit_train_batches=2)
+    assert len({tuple(rows) for _, rows in whole.seen}) == len(whole.seen) == 6
+
+
+@pytest.mark.parametrize(("every", "estimates"), [(1, False), (1, True), (2, False)])
+@pytest.mark.parametrize("make", [indexable, sized_stream, unsized_stream])
+def test_loaders_that_are_made_anew_resume(fit, make, every, estimates):
+    options = {"reload_dataloaders_every_n_epochs": every, "estimates": estimates}
+    whole = assert_resumes_anywhere(fit, make, **options)
+    assert make is sized_stream or whole.seen == alone(make())
+
+
+@pytest.mark.parametrize("estimates", [False, True])
+def test_loaders_that_are_made_anew_may_have_other_data_each_epoch(fit, monkeypatch, estimates):
+    def growing(model):
+        return indexable(12 + 4 * model.current_epoch)
+
+    monkeypatch.setattr(Recorder, "train_dataloader", growing)
+    options = {"reload_dataloaders_every_n_epochs": 1, "estimates": estimates}
+    assert len(assert_resumes_anywhere(fit, None, **options).seen) == 3 + 4 + 5
+
+
+@pytest.mark.parametrize("callback", [True, False])
+def test_a_shorter_loader_that_is_cycled_never_replays_an_epoch(fit, callback):
+    whole, shorter = assert_resumes_anywhere(fit, cycled), indexable(8)
+    passes = [[batch.tolist() for batch in shorter] for _ in range(6)]
+    expected = [rows for n in (0, 2, 4) for rows in passes[n] + passes[n + 1][:1]]
+    assert [rows[4:] for _, rows in fit(cycled, callback=callback).seen] == expected
+    for path, count in whole.saved[:4]:
+        assert fit(cycled, path, callback=callback, saves=0).seen == whole.seen[count:]
+
+
+@pytest.mark.parametrize("make", [indexable, sized_stream, unsized_stream])
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_run_that_max_steps_ended_goes_on_at_the_next_batch(fit, make, steps, tmp_path):
+    first = fit(make, max_steps=steps)
+    first.finished.save_checkpoint(tmp_path / "after fit")
+    for path in first.saved[-1][0], tmp_path / "after fit":
+        for limit in {"max_steps": 9}, {}:
+            assert first.seen + fit(make, path, saves=0, **limit).seen == alone(make())
+
+
+@pytest.mark.parametrize("make", [indexable, sized_stream])
+@pytest.mark.parametrize("step", [3, 4, 5])
+def test_a_step_that_failed_is_made_again(fit, make, step, tmp_path, monkeypatch):
+    def fail(model, *_):
+        if len(model.seen) == step:
+            model.trainer.save_checkpoint(tmp_path / "failed")
+            raise ZeroDivisionError
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Recorder, "on_train_batch_start", fail)
+        fit(make)
+    assert fit(make, tmp_path / "failed").seen == alone(make())[step:]
+
+
+@pytest.mark.parametrize("make", [indexable, sized_stream, stand_in])
+def test_a_checkpoint_made_without_the_callback_resumes_with_or_without_it(fit, make):
+    whole = fit(make, callback=False)
+    for path, count in whole.saved[:8]:
+        for options in {}, {"estimates": True}, {"max_steps": 9}:
+            assert fit(make, path, saves=0, **options).seen == whole.seen[count:]
+        if path.name.startswith("step"):
+            assert fit(make, path, saves=0, callback=False).seen == whole.seen[count:]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("step-4", {"estimates": True}, "data will repeat"),
+        ("epoch-3", {"max_steps": 9}, "data will be skipped"),
+    ],
+)
+def test_a_resume_that_needs_the_callback_says_so(fit, tmp_path, recwarn, name, options, message):
+    def advice():
+        return [str(each.message) for each in recwarn if "LoaderState" in str(each.message)]
+
+    fit(indexable, callback=False, **options)
+    fit(indexable, tmp_path / "0" / name, **options)
+    fit(indexable, tmp_path / "0/step-4", callback=False)
+    assert not advice()
+    fit(indexable, tmp_path / "0" / name, callback=False, **options)
+    assert len(advice()) == 1 and message in advice()[0]
+
+
+@pytest.mark.parametrize("setting", ["plain", "max_steps", "estimated_stepping_batches"])
+def test_the_stand_in_shuffles_each_epoch_and_resumes_anywhere(fit, setting):
+    seen = assert_resumes_anywhere(fit, stand_in, **SETTINGS[setting]).seen
+    first, second = ([row for at, rows in seen if at == n for row in rows] for n in range(2))
+    assert first != second and sorted(first) == sorted(second) == list(range(12))
+
+
+@pytest.mark.parametrize("limit", [2, 3])
+def test_the_stand_in_gives_pytorchs_batches(fit, limit):
+    def make(kind):
+        rows = np.arange(12.0)
+        return lambda: kind(rows, 4, sampler=torch.utils.data.DistributedSampler(rows, 1, 0))
+
+    whole = assert_resumes_anywhere(fit, make(DataLoader), limit_train_batches=limit)
+    assert whole.seen == fit(make(torch.utils.data.DataLoader), limit_train_batches=limit).seen
+
+
+def test_the_callback_restores_torchdatas_loader_too(fit):
+    def make():
+        return StatefulDataLoader(np.arange(12.0), 4)
+
+    whole = fit(make)
+    for path, count in whole.saved[:5]:
+        assert fit(make, path, saves=0).seen == whole.seen[count:]
+
+
+def test_a_hook_may_choose_the_epoch_itself(fit, monkeypatch):
+    def same_order(model):
+        model.trainer.train_dataloader.sampler.set_epoch(7)
+
+    monkeypatch.setattr(Recorder, "on_train_epoch_start", same_order)
+    (seventh := indexable()).set_epoch(7)
+    assert [rows for _, rows in fit(indexable).seen] == [batch.tolist() for batch in seventh] * 3
+
+
+def test_other_loaders_than_the_checkpoints_are_refused(fit):
+    path = fit(indexable).saved[0][0]
+    with pytest.raises(ValueError, match="states of 1 training loaders, but there are 2"):
+        fit(cycled, path)
+    with pytest.raises(ValueError, match="12"):
+        fit(lambda: indexable(16), path)
+
+
+def test_importing_the_module_does_not_import_lightning(tmp_path):
+    source = "import sys, feedline.integrations.lightning; print(*sys.modules)"
+    imported = set(run_script(tmp_path, source).stdout.split())
+    assert not imported & {"lightning", "pytorch_lightning", "torch"}
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "python"])
+def test_two_ranks_share_each_epoch_and_resume_twice(launcher, tmp_path):
+    launch(launcher, "lightning_ranks.py", tmp_path, env={"OMP_NUM_THREADS": "1"})
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    assert all("one of 2 ranks" in rank.pop("warning") for rank in ranks)
+    assert list(ranks[0]) == ["indexable", "parts", "stand-in"]
+    for kind in ranks[0]:
+        assert_shared_and_resumed([rank[kind] for rank in ranks])
+
+
+def assert_shared_and_resumed(ranks):
+    """Each rank has the (batches, weight) of an unbroken run, then those of three short ones."""
+    for (whole, weight), *parts in ranks:
+        assert [len(seen) for seen, _ in parts] == [5, 2, 5]
+        assert [batch for seen, _ in parts for batch in seen] == whole
+        assert parts[-1][1] == weight == ranks[0][0][1] != 0
+    batches = [pair for rank in ranks for pair in rank[0][0]]
+    epochs = [[row for at, rows in batches if at == n for row in rows] for n in range(3)]
+    assert all(sorted(rows) == list(range(16)) for rows in epochs)
+    assert len(set(map(tuple, epochs))) == 3
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_copy_that_a_spawned_rank_gets_stands_where_the_loader_does(is_stream):
+    rows = fl.arrays(np.arange(12.0))
+    loader = fl.Loader(rows.stream() if is_stream else rows, 4, **OPTIONS)
+    list(loader.steps(4))
+    copy = pickle.loads(pickle.dumps(loader))
+    assert lists(copy.steps(5)) == lists(loader.steps(5))
+
+
+def test_the_example_learns_and_resumes(tmp_path, monkeypatch, capsys, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning keeps its seed there.
+    for epochs in "2", "6":
+        monkeypatch.setattr("sys.argv", ["train", "--epochs", epochs, "--folder", str(tmp_path)])
+        runpy.run_path(str(ROOT / "examples/train_lightning.py"), run_name="__main__")
+    epochs, accuracies = zip(*re.findall(r"epoch (\d+): ([\d.]+)%", capsys.readouterr().out))
+    assert epochs == tuple("012345") and float(accuracies[-1]) > 90
