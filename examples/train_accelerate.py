@@ -19,11 +19,12 @@ from feedline.integrations.accelerate import prepare
 def main(folder: str, epochs: str = "3") -> None:
     x = np.random.default_rng(0).normal(size=(1001, 8)).astype(np.float32)
     rows = fl.arrays(x=x, y=(x.sum(1) > 0).astype(np.int64))
+    train_rows, test_rows = rows.select(slice(900)), rows.select(slice(900, None))
 
     accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=2)
     where = {"shard": "auto", "device": accelerator.device}
-    train = prepare(accelerator, fl.Loader(rows[:900], 32, shuffle=True, **where))
-    test = prepare(accelerator, fl.Loader(rows[900:], 32, **where))
+    train = prepare(accelerator, fl.Loader(train_rows, 32, shuffle=True, **where))
+    test = prepare(accelerator, fl.Loader(test_rows, 32, **where))
     torch.manual_seed(0)
     model = torch.nn.Linear(8, 2)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.5))

@@ -20,6 +20,7 @@ from feedline.integrations.transformers import Trainer
 def main(folder: str, epochs: str = "3") -> None:
     tokens = ((np.arange(320)[:, None] + np.arange(8)) % 32).astype(np.uint16)
     rows = fl.arrays(input_ids=tokens, labels=tokens)
+    train, test = rows.select(slice(288)), rows.select(slice(288, None))
 
     set_seed(0)
     config = GPT2Config(vocab_size=32, n_embd=32, n_layer=1, n_head=1)
@@ -29,13 +30,14 @@ def main(folder: str, epochs: str = "3") -> None:
         num_train_epochs=int(epochs),
         per_device_train_batch_size=32,
         learning_rate=1e-2,
+        lr_scheduler_type="constant",
         save_strategy="epoch",
         use_cpu=not torch.cuda.is_available(),
         report_to=[],
     )
-    trainer = Trainer(GPT2LMHeadModel(config), args, train_dataset=rows[:288])
+    trainer = Trainer(GPT2LMHeadModel(config), args, train_dataset=train)
     trainer.train(resume_from_checkpoint=any(Path(folder).glob("checkpoint-*")))
-    print(f"held-out loss {trainer.evaluate(rows[288:])['eval_loss']:.3f}")
+    print(f"held-out loss {trainer.evaluate(test)['eval_loss']:.3f}")
 
 
 if __name__ == "__main__":

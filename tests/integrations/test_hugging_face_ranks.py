@@ -9,11 +9,7 @@ from support import launch
 @pytest.fixture(scope="module", params=["torchrun", "accelerate"])
 def ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    env = {
-        "HF_HOME": str(folder / "home"),
-        "OMP_NUM_THREADS": "1",
-        "ACCELERATE_TORCH_DEVICE": "cpu",  # torch.load refuses Accelerate's "cpu:0".
-    }
+    env = {"HF_HOME": str(folder / "home"), "OMP_NUM_THREADS": "1"}
     launch(request.param, "hugging_face_ranks.py", folder, env=env)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 

@@ -219,6 +219,17 @@ def test_collators_treat_numpy_values_as_lists_here_and_in_a_worker(tmp_path):
     assert here[5]["labels"].max() > 0 and -100 in here[5]["labels"][1]
 
 
+def test_random_masks_and_dropout_resume_exactly(tmp_path):
+    def weights(resume):
+        model, args = cases.language_model(), arguments(tmp_path, save_steps=1, max_steps=7)
+        model.model.layers[0].self_attn.attention_dropout = 0.5
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.9)
+        Trainer(model, args, collator, documents()).train(resume and str(tmp_path / resume))
+        return model.lm_head.weight.tolist()
+
+    assert weights(None) == weights("checkpoint-4") == weights("checkpoint-5")
+
+
 def test_the_mixin_generates_with_a_seq2seq_trainer(tmp_path):
     class Seq2SeqTrainer(FeedlineMixin, transformers.Seq2SeqTrainer):
         pass
@@ -252,6 +263,8 @@ def test_importing_the_integrations_imports_no_trainer(tmp_path):
 def test_the_example_learns_and_goes_on(tmp_path, capsys):
     main = runpy.run_path(str(ROOT / "examples/train_transformers.py"))["main"]
     main(str(tmp_path), "1")
+    written = (tmp_path / "checkpoint-9/trainer_state.json").stat().st_mtime_ns
     main(str(tmp_path), "3")
+    assert (tmp_path / "checkpoint-9/trainer_state.json").stat().st_mtime_ns == written
     first, second = map(float, re.findall(r"held-out loss (\S+)", capsys.readouterr().out))
     assert second < first < 3 and second < 1

@@ -145,7 +145,7 @@ def _gather_for_metrics(
             return recursively_apply(gather_tensor, data)
         if isinstance(data, Mapping):
             return {key: gather(value) for key, value in data.items()}
-        has_rows = isinstance(data, list | tuple) or getattr(data, "ndim", 0)
+        has_rows = isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
         every = _rank_states.gathered((places, list(data) if has_rows else [data]))
         kept = _to_keep([(own, len(values)) for own, values in every], size)
         return [every[rank][1][n] for rank, n in kept]
