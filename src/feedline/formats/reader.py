@@ -27,6 +27,8 @@ class Reader(abc.ABC):
     """The rough decoded size of all rows. It affects shuffling, so only the files determine it."""
     tables: list[Table] | None = None
     """A table for each file, if the files are memory-mapped and need no reading."""
+    code_page_files: Sequence[File] = ()
+    """The files that are decoded as Windows-1252, which `read` warns of if it was a guess."""
     classes: list[str] | None = None
     labels: Ids
     """Each row's class, if there are classes."""
