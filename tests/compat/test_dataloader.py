@@ -342,9 +342,9 @@ def test_after_an_error_the_next_batch_follows():
 def test_an_unsharded_loader_in_a_job_warns(monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    DataLoader(TENSORS, sampler=torch_data.DistributedSampler(TENSORS, 2, 0))
+    next(iter(DataLoader(TENSORS, sampler=torch_data.DistributedSampler(TENSORS, 2, 0))))
     with pytest.warns(UserWarning, match="DistributedSampler"):
-        DataLoader(TENSORS, shuffle=True)
+        next(iter(DataLoader(TENSORS, shuffle=True)))
 
 
 def test_with_a_worker_init_fn_workers_take_batches_in_turn():
