@@ -134,7 +134,7 @@ def test_a_large_gzip_file_is_read_from_anywhere(tmp_path):
         ({"a.jsonl": "\n"}, {}, ValueError, "has no rows"),
         ({"a.bin": "x"}, {}, ValueError, "cannot tell the format of .*a.bin. Give format="),
         ({"a.csv": "a\n1", "b.txt": "x"}, {}, ValueError, "several formats.*format='csv'"),
-        ({"a.txt": "x", "b.txt.zst": b"\x28\xb5\x2f\xfd"}, {}, ValueError, "Zstandard"),
+        ({"a.txt": "x", "b.txt.zst": b"\x28\xb5\x2f\xfd"}, {}, ValueError, "truncated"),
         ({"a.txt": "x"}, {"format": "xls"}, ValueError, "format must be one of"),
         ({"a.txt": "x"}, {"columns": ["b"]}, ValueError, r"names 'b'.*\['text'\]"),
         ({"a.txt": "x"}, {"decimal": ","}, ValueError, "decimal= is for csv"),

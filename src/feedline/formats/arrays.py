@@ -25,7 +25,6 @@ from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
 _HEADER_BYTES = 2**16
-_DEFLATE_BEST = 1032
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
@@ -50,8 +49,7 @@ class _Part(NamedTuple):
                 f"{name} holds pickled Python objects, which are never loaded. "
                 "Save numbers or text, or use Parquet for rows of different lengths"
             )
-        stored = (content.stop or content.file.size) - content.start
-        room = stored * (_DEFLATE_BEST if content.compression else 1)
+        room = content.most_bytes
         if min(self.shape, default=0) < 0 or self.offset + self.nbytes > room:
             raise ValueError(f"{name} is truncated: it is too short for its shape {self.shape}")
         if not content.is_seekable and self.shape:
@@ -252,7 +250,7 @@ def open_idx(listing: Listing, options: Options) -> Reader:
     shards: dict[str, dict[str, _Part]] = {}
     for entry in listing.entries:
         part = _idx(entry.file())
-        name = re.sub(r"images?|labels?|idx\d.*|\.gz$", "", entry.name.lower())
+        name = re.sub(r"images?|labels?|idx\d.*|\.(gz|zstd?|lz4|bz2|xz)$", "", entry.name.lower())
         shard = shards.setdefault(entry.path.removesuffix(entry.name) + name, {})
         key = "label" if len(part.shape) == 1 or "label" in entry.name.lower() else "image"
         if shard.setdefault(key, part) is not part:

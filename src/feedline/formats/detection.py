@@ -6,6 +6,7 @@ import re
 
 from feedline.common import checks
 from feedline.formats.registry import all_formats
+from feedline.io.compression import without_suffix
 from feedline.io.content import Content
 from feedline.io.listing import Entry, Listing
 from feedline.io.remote import shown
@@ -36,9 +37,11 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
     chosen = [entry for entry, kind in zip(entries, kinds) if kind == format or entry.is_named]
     if not chosen:
         raise FileNotFoundError(f"there are no data files in {listing.shown}")
-    # Skip a .gz file whose unpacked copy is next to it.
+    # Skip a compressed file whose unpacked copy is next to it.
     paths = {entry.path for entry in chosen if not entry.is_named}
-    chosen = [e for e in chosen if not (e.path[-3:].lower() == ".gz" and e.path[:-3] in paths)]
+    chosen = [
+        e for e in chosen if (plain := without_suffix(e.path)) == e.path or plain not in paths
+    ]
     if format != "images":
         _warn_if_unrelated(listing, format, chosen)
     return format, chosen
@@ -47,7 +50,7 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
 def _warn_if_unrelated(listing: Listing, format: str, entries: list[Entry]) -> None:
     found = {"/".join([*e.folders, e.name]) for e in entries if e.folders is not None}
     splits = {match[1].lower(): name for name in sorted(found) if (match := SPLIT.search(name))}
-    stems = {re.sub(r"\d+", "", name): name for name in sorted(found)}
+    stems = {re.sub(r"\d+", "", without_suffix(name)): name for name in sorted(found)}
     examples = splits if len(splits) > 1 or format != "npy" else stems
     if len(examples) > 1 and not any(re.search(r"\d\.npy", name) for name in examples.values()):
         checks.warn(
@@ -63,7 +66,7 @@ def _is_metadata(name: str) -> bool:
 def by_name(name: str, compressed: str | None = None) -> str | None:
     if compressed is not None and not compressed.lower().endswith((".zst", ".xz", ".bz2", ".zip")):
         return None
-    name = name.lower().removesuffix(".gz")
+    name = without_suffix(name.lower())
     stem, dot, suffix = name.rpartition(".")
     return _by_ending(dot + suffix if stem else name)
 

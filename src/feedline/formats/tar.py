@@ -1,5 +1,6 @@
 """WebDataset shards: the members whose names agree up to the first dot make one sample."""
 
+import re
 import tarfile
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,30 @@ from feedline.io.listing import Listing
 _KEY = "__key__"
 _KINDS = {"cls": "int64", "txt": "string", "text": "string", "json": "string"}
 _PICTURES = {"jpg", "jpeg", "png", "webp", "gif", "bmp"}
+_NO_SAMPLE = re.compile(
+    r"__[^/]*__/|(.*/)?(__MACOSX/|(README|readme|Readme|LICEN[SC]E|NOTICE|CHANGELOG)"
+    r"\.(md|txt|rst|html)$)"
+)
+
+
+def split_name(name: str) -> tuple[str, str] | None:
+    """A member's sample key and field, or None if it is part of no sample.
+
+    Hidden files, names without a suffix, a README and folders like `__meta__` are left out.
+    """
+    name = name.removeprefix("./")
+    if not name.isascii():  # Bytes that are not UTF-8 are written out, as in caf\xe9.
+        name = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    folder, slash, base = name.rpartition("/")
+    stem, _, field = base.partition(".")
+    if not (stem and field) or _NO_SAMPLE.match(name):
+        return None
+    return folder + slash + stem, field.lower()
+
+
+def field_kind(field: str) -> str:
+    """The field's type in a schema: "int64", "string" or "bytes"."""
+    return _KINDS.get(field.rpartition(".")[2], "bytes")
 
 
 def _members(content: Content, progress: Progress) -> Iterator[tarfile.TarInfo]:

@@ -5,6 +5,7 @@ MOST_BLOCK_BYTES = 4 * 2**30
 """Limits anything decoded whole: a row group, a record batch, an array's row, a tar member."""
 MOST_NESTING = 64
 MOST_KEYS = 4096
+MOST_COLUMNS = 100_000
 # Beyond FREE_EXPANSION_BYTES of output, text and archives may expand at most this many times.
 MOST_EXPANSION = 500
 FREE_EXPANSION_BYTES = 2**30
@@ -15,6 +16,22 @@ def require_decodable(size: int, what: str) -> None:
         raise ValueError(
             f"{what} holds {size / 2**30:,.1f} GiB, and the limit on what is decoded at once is "
             f"{MOST_BLOCK_BYTES // 2**30} GiB. Write the data in smaller parts"
+        )
+
+
+def check_expansion(file: object, decoded: int, stored: int) -> None:
+    if decoded > max(FREE_EXPANSION_BYTES, MOST_EXPANSION * stored):
+        raise ValueError(
+            f"{file} expands more than the limit of {MOST_EXPANSION} times. "
+            "If that is as it should be, unpack it first"
+        )
+
+
+def require_few_columns(count: int, file: object) -> None:
+    if count > MOST_COLUMNS:
+        raise ValueError(
+            f"{file} has {count:,} columns, and the limit is {MOST_COLUMNS:,}. "
+            "Store each row's numbers as one array, in a .npy file or a list column"
         )
 
 
