@@ -26,7 +26,7 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "no final newline": lambda text: text[:-1].encode(),
@@ -44,6 +44,27 @@ def test_encodings_and_line_ends(tmp_path, how, suffix):
     assert read("a.csv", CLEAN) == read("b.csv", SEMICOLONS) == TABLE
     assert read("a.jsonl", json_lines(TABLE)) == TABLE
     assert read("a.txt", " café \n=1+1\n") == [{"text": " café "}, {"text": "=1+1"}]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "txt", "txt.gz"])
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("Zoë €", "cp1252"), ("Łomża", "iso-8859-2"), ("шлюзы", "cp1251")]
+)
+def test_a_code_page_is_warned_of_once(tmp_path, suffix, word, encoding):
+    text = {"csv": f"text\n{word}\n", "jsonl": f'{{"text": "{word}"}}\n'}.get(suffix, word)
+    for name in "ab":
+        write(tmp_path / "data" / f"{name}.{suffix}", text.encode(encoding))
+    for _ in "scanned", "indexed already":
+        with pytest.warns(UserWarning, match="and 1 more.*Windows-1252.*encoding=") as said:
+            data = fl.read(tmp_path / "data")
+        assert len(said) == 1 and data[1]["text"] == word.encode(encoding).decode("cp1252")
+    assert fl.read(tmp_path / "data", encoding=encoding)[1]["text"] == word
+
+
+def test_a_code_page_that_shows_late(tmp_path):
+    path = write(tmp_path / "a.txt", b"plain\n" * 300_000 + b"caf\xe9\n\x1a")
+    with pytest.warns(UserWarning, match="encoding="):
+        assert fl.read(path)[-1] == {"text": "café"}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +134,7 @@ def test_csv_types(tmp_path):
         ("a,b\nx,1,2\ny,3,4\n", "line 1 has 2 fields", {"header": 2}, ["y", 3, 4]),
         ('a,b\n"x,1\ny,2\n', "line 2.*quoted=False", {"quoted": False}, ['"x', 1]),
         ('a,b\n"x" z,1\n', "line 2.*quoted=False", {"quoted": False}, ['"x" z', 1]),
-        ("a\nшлюзы\n".encode("cp1251"), "encoding=", {"encoding": "cp1251"}, ["шлюзы"]),
+        ("a\n日本、\n".encode("cp932"), "encoding=", {"encoding": "cp932"}, ["日本、"]),
     ],
 )
 def test_the_message_names_the_option_that_settles_a_doubt(tmp_path, text, message, option, first):
@@ -303,6 +324,10 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr("feedline.io.limits.FREE_EXPANSION_BYTES", 2**25)
     with pytest.raises(ValueError, match="expands more than the limit"):
         fl.read(tmp_path / "b.txt.gz")
+    with pytest.raises(ValueError, match="expands more than the limit"):  # by its index
+        fl.read(write(tmp_path / "c.txt.gz", b"x" + b"\n" * 2**23))
+    path = write(tmp_path / "d.txt", b"a\n" * 10**6 + b"b" + b"\r" * 10**6 + b"\n")
+    assert fl.read(path)[-1] == {"text": "b"}
 
 
 def test_a_string_fills_empty_text_cells(tmp_path):

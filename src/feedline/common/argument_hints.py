@@ -28,7 +28,6 @@ READ_HINTS = {
     "transform": "call .map(fn) or fl.vision.decode on the result",
     "sep": "use delimiter=",
     "usecols": "use columns=",
-    "dtype": "use types=",
 }
 
 

@@ -3,22 +3,17 @@
 import codecs
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from feedline.common import checks
 from feedline.io import limits
 from feedline.io.content import Content
 from feedline.io.file import File
 from feedline.io.index import Index, Progress
 
 _HEAD_BYTES = 2**16
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_ADVICE = "Name its encoding, as in encoding='cp1251'"
+_WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 
 class _NotUtf8(Exception):
@@ -57,10 +52,8 @@ class Text:
         return (offset, run) if offset else (self.start, run[self.start :])
 
 
-def scan_text(
-    file: File, encoding: str | None, progress: Progress, scan: Callable[[Text], Index]
-) -> Index:
-    """Detects the encoding, runs `scan` and notes it in the index. `scan` reports bad UTF-8."""
+def decoded(file: File, encoding: str | None) -> tuple[Content, bool]:
+    """The file as UTF-8, going by its start, and whether its encoding is certain."""
     raw = Content.of(file)
     head = raw.read(0, _HEAD_BYTES)
     known = encoding or _by_first_bytes(head, file)
@@ -71,10 +64,18 @@ def scan_text(
         and b"\r\n" not in head
         and head.count(b"\r") > head.count(b"\n")
     )
+    return content, known is not None
+
+
+def scan_text(
+    file: File, encoding: str | None, progress: Progress, scan: Callable[[Text], Index]
+) -> Index:
+    """Detects the encoding, runs `scan` and notes it in the index. `scan` reports bad UTF-8."""
+    content, is_certain = decoded(file, encoding)
     try:
-        index = scan(Text(content, progress, known is not None))
+        index = scan(Text(content, progress, is_certain))
     except _NotUtf8:
-        content = dataclasses.replace(content, encoding=_older_encoding(raw))
+        content = dataclasses.replace(content, encoding=_code_page(Content.of(file)))
         index = scan(Text(content, progress, True))
     index.facts["content"] = content.compression, content.encoding, content.bare_returns
     return index
@@ -84,38 +85,60 @@ def reopened(file: File, facts: dict[str, Any]) -> Content:
     return Content(file, *facts["content"])
 
 
+def in_code_page(contents: Sequence[Content]) -> list[File]:
+    return [content.file for content in contents if content.encoding == "cp1252"]
+
+
+def warn_of_code_page(files: Sequence[File]) -> None:
+    """`files` were decoded as Windows-1252, though the user named no encoding."""
+    if files:
+        others = f" (and {len(files) - 1} more)" if len(files) > 1 else ""
+        checks.warn(
+            f"{files[0]}{others} is not Unicode, so it is read as Windows-1252. Text in another "
+            "code page comes out garbled. Pass encoding='cp1252' if that is right, or the "
+            "file's own, as in encoding='cp1251'"
+        )
+
+
 def _by_first_bytes(head: bytes, file: File) -> str | None:
+    """The form of Unicode that `head` shows. None leaves it open."""
     if head.startswith(codecs.BOM_UTF8):
         return "utf-8"
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
-        return "utf-16-be" if even > odd else "utf-16-le"
     if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{file} is a workbook or an archive, not text. Save it as CSV")
-    if even + odd > len(head) / 20:
-        raise ValueError(f"{file} is not text: it holds many zero bytes. Check the format")
+    if b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        import chardet
+
+        candidates = ["utf-8", "cp1252", *_WIDE_ENCODINGS]
+        found = chardet.detect(head, include_encodings=candidates, compat_names=False)["encoding"]
+        if found in _WIDE_ENCODINGS:
+            return found
+    if head.count(0) > len(head) / 20:
+        raise ValueError(
+            f"{file} is not text: it holds many zero bytes. Check the format, or give encoding="
+        )
     return None
 
 
-def _older_encoding(raw: Content) -> str | None:
-    """Returns "cp1252", or None for slightly damaged UTF-8. Raises for any other encoding."""
+def _code_page(raw: Content) -> str | None:
+    """Returns "cp1252" for a file that is not UTF-8, or None if only a few of its bytes are not.
+
+    chardet would call such damaged UTF-8 Windows-1252, and so garble every row for one bad byte.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    wide = stray = in_words = 0
+    valid = invalid = 0
     fits = True
     for data, _ in raw.pieces():
-        if not (text := decoder.decode(data)).isascii():
-            strays = re.findall("[\udc80-\udcff]+", text)
-            stray += sum(map(len, strays))
-            wide += len(text) - len(text.encode("ascii", "ignore")) - sum(map(len, strays))
-            # Long runs of non-ASCII bytes suggest a non-Latin script, not accented letters.
-            in_words += sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
-            fits = fits and not re.search(rb"[\x81\x8d\x8f\x90\x9d]", data)
-    if wide >= stray:
+        text = decoder.decode(data)
+        good = text.encode("utf-8", "ignore").decode()
+        invalid += len(text) - len(good)
+        valid += len(good) - len(good.encode("ascii", "ignore"))
+        fits = fits and "\ufffd" not in data.decode("cp1252", "replace")
+    if valid >= invalid:
         return None
-    if not fits or in_words > stray / 2:
-        raise ValueError(f"{raw.file} is neither UTF-8 nor Windows-1252. {_ADVICE}")
-    if wide > stray / 20:
-        raise ValueError(f"{raw.file} mixes UTF-8 with another encoding. Save it in one")
+    if not fits:
+        raise ValueError(
+            f"{raw.file} is neither Unicode nor Windows-1252. Name its encoding, as in "
+            "encoding='cp1251'"
+        )
     return "cp1252"

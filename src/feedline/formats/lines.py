@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from feedline.common.tensors import Ids
-from feedline.formats.encoding import Text, reopened
+from feedline.formats.encoding import Text, in_code_page, reopened
 from feedline.formats.ranges import read_ranges
 from feedline.formats.reader import Reader
 from feedline.formats.table import Runs, end_to_end
+from feedline.io import limits
 from feedline.io.file import File
 from feedline.io.index import Index
 
 _NEWLINE, _RETURN, _SPACE = b"\n\r "
+_INDEX_BYTES_PER_LINE = 16
 
 
 def scan_lines(
@@ -27,9 +29,14 @@ def scan_lines(
         data = np.frombuffer(run, np.uint8)
         ends = np.flatnonzero(data == _NEWLINE)
         ends = ends if run.endswith(b"\n") else np.append(ends, len(run))
+        # The index counts as expansion too: for short lines it is far larger than the text.
+        needed = size + _INDEX_BYTES_PER_LINE * (lines + len(ends))
+        limits.check_expansion(text.content.file, needed, text.content.file.size)
         starts = np.append(0, ends[:-1] + 1)
-        while (returns := (ends > starts) & (data[ends - 1] == _RETURN)).any():
-            ends = ends - returns
+        if b"\r" in run:
+            ends -= (ends > starts) & (data[ends - 1] == _RETURN)
+            for line in np.flatnonzero((ends > starts) & (data[ends - 1] == _RETURN)).tolist():
+                ends[line] = starts[line] + len(run[starts[line] : ends[line]].rstrip(b"\r"))
         if b"\xef\xbb\xbf" in run:  # Concatenated files keep their byte-order marks.
             starts += [3 * run.startswith(b"\xef\xbb\xbf", start) for start in starts.tolist()]
         kept = np.ones(len(ends), bool)
@@ -55,9 +62,11 @@ class Lines(Reader):
         self._ranges = [index.arrays["ranges"] for index in indexes]
         super().__init__(files, map(len, self._ranges))
         self._contents = [reopened(file, index.facts) for file, index in zip(files, indexes)]
+        self.code_page_files = in_code_page(self._contents)
         self._blanks = [index.arrays["rows_before_blanks"] for index in indexes]
         self.seekable = all(content.is_seekable for content in self._contents)
-        self.nbytes = sum(index.facts["bytes"] for index in indexes) + 16 * len(self)
+        self.nbytes = sum(index.facts["bytes"] for index in indexes)
+        self.nbytes += _INDEX_BYTES_PER_LINE * len(self)
 
     def lines(self, ids: Ids) -> Runs:
         return end_to_end(*read_ranges(self._contents, self._ranges, *self.split(ids)), "str")

@@ -10,6 +10,7 @@ import numpy as np
 from feedline.common import checks
 
 _TYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
+_FALSE_IF_UNSET = ("types", "keep_blank", "escaped")
 NO_FILL: Any = type("NoFill", (), {})
 
 
@@ -28,6 +29,7 @@ class Options:
     keep_blank: bool
     classes: Any
     dtype: Any
+    escaped: bool = False
     takes_types: bool = dataclasses.field(default=False, init=False)
     """Whether the format accepts `types`, so that errors may suggest it. Set by `require_fit`."""
 
@@ -64,29 +66,32 @@ class Options:
             self.header = checks.whole("header, the number of its line,", self.header, 1)
         self.quoted = None if self.quoted is None else checks.flag("quoted", self.quoted)
         self.keep_blank = checks.flag("keep_blank", self.keep_blank)
+        self.escaped = checks.flag("escaped", self.escaped)
 
     def require_fit(self, format: str, taken: Mapping[str, Collection[str]]) -> None:
         """`taken` holds the options of each format."""
         self.takes_types = "types" in taken[format]
         for name in sorted({name for names in taken.values() for name in names}):
             value = getattr(self, name)
-            is_set = bool(value) if name in ("types", "keep_blank") else value is not None
+            is_set = bool(value) if name in _FALSE_IF_UNSET else value is not None
             if is_set and name not in taken[format]:
                 fitting = ", ".join(each for each, names in taken.items() if name in names)
-                raise ValueError(f"{name}= is for {fitting}, but the format is {format}")
+                hint = ". Use types=" if name == "dtype" and self.takes_types else ""
+                raise ValueError(f"{name}= is for {fitting}, but the format is {format}{hint}")
 
     def chosen(self, available: Iterable[str], where: str) -> list[str]:
         """The columns to read. Raises if an option names a column that does not exist."""
-        names = list(available)
+        names = dict.fromkeys(available)
         filled = self.fill if isinstance(self.fill, Mapping) else ()
         for option, wanted in ("columns", self.columns), ("types", self.types), ("fill", filled):
             for name in wanted or ():
-                inside = option == "fill" and str(name).startswith(tuple(f"{n}." for n in names))
-                if name not in names and not inside:
+                if name in names:
+                    continue
+                if not (option == "fill" and str(name).startswith(tuple(f"{n}." for n in names))):
                     raise ValueError(
-                        f"{option} names {name!r}, but {where} has the columns {names[:50]}"
+                        f"{option} names {name!r}, but {where} has the columns {list(names)[:50]}"
                     )
-        return self.columns or names
+        return self.columns or list(names)
 
     def fill_for(self, path: tuple[str, ...]) -> Any:
         """The fill value at `path`. A dict may name a struct's field, as in "a.b", or a struct."""

@@ -7,6 +7,7 @@ from feedline.common import checks
 from feedline.common.argument_hints import READ_HINTS, with_hints
 from feedline.datasets.dataset import Dataset
 from feedline.formats import detection
+from feedline.formats.encoding import warn_of_code_page
 from feedline.formats.options import Options
 from feedline.formats.registry import all_formats
 from feedline.formats.source import Files
@@ -28,6 +29,7 @@ def read(
     decimal: str | None = None,
     header: int | bool | Sequence[str] | None = None,
     quoted: bool | None = None,
+    escaped: bool = False,
     keep_blank: bool = False,
     classes: Sequence[str] | None = None,
     dtype: Any = None,
@@ -48,12 +50,13 @@ def read(
 
     The rest settle what the files leave open. Errors say when one is needed.
 
-    encoding: UTF-8, UTF-16 and Windows-1252 are found without it.
+    encoding: Unicode is found without it. Other text is read as Windows-1252, with a warning.
     types: str, int, float or bool, by column of a CSV or JSON Lines file.
     delimiter, decimal, quoted: a CSV file's separator, its decimal mark, and whether
         quotation marks enclose values.
+    escaped: whether a backslash escapes quotation marks, delimiters and itself in a CSV file.
     header: the number of a CSV file's header line, from 1; or False, or the names, if it has none.
-    keep_blank: give a text file's blank lines as rows.
+    keep_blank: give a text file's blank lines as rows, and a CSV file's rows of empty fields.
     classes: an image folder's classes in the order of their labels, such as another folder's.
     dtype: the type of the numbers in a raw token file.
     """
@@ -64,7 +67,18 @@ def read(
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
     names: Any = columns
     options = Options(
-        names, fill, encoding, types, delimiter, decimal, header, quoted, keep_blank, classes, dtype
+        names,
+        fill,
+        encoding,
+        types,
+        delimiter,
+        decimal,
+        header,
+        quoted,
+        keep_blank,
+        classes,
+        dtype,
+        escaped,
     )
     listing = Listing(path, storage_options)
     format, listing.entries = detection.choose(listing, format)
@@ -74,4 +88,6 @@ def read(
     reader = formats[format].open(listing, options)
     if not len(reader):
         raise ValueError(f"{listing.shown} has no rows")
+    if encoding is None:
+        warn_of_code_page(reader.code_page_files)
     return Dataset(Files(format, reader, window))
