@@ -41,9 +41,11 @@ def test_its_files_are_found_shuffled_and_read_in_workers(run):
             (batch,) = loader
         print(sorted(zip(batch["word"], batch["length"].tolist())), batch["ones"].shape)
         print(list(fl.read("unnamed", columns=["word"])))
+        print(*(row["word"] for row in fl.read("data", stream=True)))
     """)
     assert done.stdout.splitlines() == [
         "[('a', 1), ('bb', 2), ('ccc', 3), ('eeeee', 5), ('é', 1)] (5, 2)",
         "[{'word': 'z'}]",
+        "a bb ccc é eeeee",
     ]
     assert "'broken', from word_files:MISSING, is left out" in done.stderr

@@ -2,6 +2,10 @@
 
 import collections
 import os
+import sys
+import threading
+import time
+import traceback
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +14,7 @@ import pytest
 from files import numbers_in, parquet, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import run_script
+from support import eventually, run_script
 
 import feedline as fl
 
@@ -183,3 +187,67 @@ def test_memory_is_level_at_ten_times_the_data(tmp_path, workers):
     """
     small, large = map(float, run_script(tmp_path, program, workers).stdout.split())
     assert large < small + 60  # Arrow's allocator wanders by half that. The data grows by 290 MB.
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data,
+        lambda data: fl.concat(data.select(slice(1600)), data.select(slice(1600, None))),
+        lambda data: fl.mix({"a": data}),
+    ],
+)
+def test_blocks_are_decoded_before_their_steps_across_an_epochs_end_too(
+    path, monkeypatch, change, shuffle
+):
+    steps_waited, original = set(), pq.ParquetFile.read_row_groups
+
+    def noting(self, *arguments, **options):
+        if "_decode_ahead" not in [frame.name for frame in traceback.extract_stack()]:
+            steps_waited.add(step)
+        return original(self, *arguments, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_groups", noting)
+    data, step, threads = change(fl.read(path, window=16 * BLOCK)), 0, set(threading.enumerate())
+    with fl.Loader(data, 64, shuffle=shuffle, executor="thread", workers=1, prefetch=1) as loader:
+        for step, _ in enumerate(loader.steps(70), 1):  # noqa: B007
+            eventually(lambda: not any(map(is_decoding, sys._current_frames().values())))
+            time.sleep(0.01)
+    assert len(steps_waited - {0, 1, 2}) <= 2
+    eventually(lambda: set(threading.enumerate()) <= threads)
+
+
+def is_decoding(frame):
+    return "_decode_ahead" in [each.name for each in traceback.extract_stack(frame)]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_in_a_mix_with_runs_each_rank_decodes_its_share(path, decoded, ranks):
+    def mixed(run_length):
+        sources = {"a": fl.read(path, window=8 * BLOCK), "b": fl.arrays(id=-1 - np.arange(ROWS))}
+        return fl.mix(sources, run_length=run_length)
+
+    expected = numbers_in(fl.Loader(mixed(4), 32, shuffle=True, workers=0), "id")
+    assert sorted(expected) == list(range(-ROWS, ROWS))
+    for rank in range(ranks):
+        decoded.clear()
+        loader = fl.Loader(mixed(4), 32 // ranks, shuffle=True, shard=(rank, ranks), workers=0)
+        assert numbers_in(loader, "id") == expected[rank::ranks]
+        assert len(decoded) <= 1.25 * BLOCKS / ranks
+    with pytest.warns(UserWarning, match=f"run_length={ranks}"):
+        fl.Loader(mixed(1), 8, shuffle=True, shard=(0, ranks))
+    with pytest.raises(ValueError, match="epoch_size=10 must be a multiple of run_length=4"):
+        fl.mix({"a": range(9)}, epoch_size=10, run_length=4)
+
+
+@pytest.mark.parametrize("other_block", [20, 70, 200])
+def test_an_aligned_zip_decodes_each_files_blocks_about_once(path, tmp_path, decoded, other_block):
+    other = write(tmp_path / "b.parquet", parquet({"id": range(ROWS)}, other_block))
+    files = [fl.read(each, window=8 * BLOCK) for each in (path, other)]
+    pairs = list(fl.Loader(fl.zip(*files, align=True), 16, shuffle=True, workers=0))
+    assert all(a["id"].tolist() == b["id"].tolist() for a, b in pairs)
+    assert sorted(numbers_in((a for a, _ in pairs), "id")) == list(range(ROWS))
+    assert len(decoded) <= 1.5 * (BLOCKS + ROWS / other_block)
+    with pytest.warns(UserWarning, match="align=True"):
+        fl.Loader(fl.zip(*files), 16, shuffle=True)

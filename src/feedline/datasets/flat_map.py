@@ -76,8 +76,8 @@ class FlatMap(Source, Leaf):
     def reopen(self) -> None:
         self._kept = _Kept()
 
-    def locate(self, row: Rows) -> str | None:
-        return super().locate(row.at(np.searchsorted(self.firsts, row.ids, side="right") - 1))
+    def routes(self, rows: Rows) -> Iterable[tuple[Source, Rows]]:
+        return [(self.inputs[0], rows.at(np.searchsorted(self.firsts, rows.ids, "right") - 1))]
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.flat_map({digest(self.firsts)})"

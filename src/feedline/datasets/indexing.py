@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,17 @@ from feedline.batch.structure import Layout
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.datasets.source import Source
+from feedline.datasets.stored import only_field
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest
+from feedline.plan.stratified import stratified
 from feedline.plan.task import Rows, runs_of
 
 
 class _Reindexed(Source):
     """Its rows are some of its parent's, under other ids."""
+
+    keeps_samples = True
 
     @abc.abstractmethod
     def parent_ids(self, ids: Ids) -> Ids: ...
@@ -27,8 +31,8 @@ class _Reindexed(Source):
     def take(self, rows: Rows) -> Columns:
         return self.inputs[0].take(rows.at(self.parent_ids(rows.ids)))
 
-    def locate(self, row: Rows) -> str | None:
-        return self.inputs[0].locate(row.at(self.parent_ids(row.ids)))
+    def routes(self, rows: Rows) -> Iterable[tuple[Source, Rows]]:
+        return [(self.inputs[0], rows.at(self.parent_ids(rows.ids)))]
 
 
 class Sliced(_Reindexed):
@@ -100,19 +104,25 @@ def _even_cuts(rows: int, parts: int) -> Ids:
 class Concat(Source):
     """Datasets end to end. It takes over the inputs of a nested one, so depth costs nothing."""
 
+    keeps_samples = True
+
     def __init__(self, parts: Sequence[Source]) -> None:
         shown = ", ".join(f"{len(part)} x {part.describe()}" for part in parts)
         self._structure = f"concat({shown})"
         flat = [each for p in parts for each in (p.inputs if isinstance(p, Concat) else [p])]
         self.firsts = offsets_of(np.array([len(part) for part in flat], np.int64))
-        super().__init__(int(self.firsts[-1]), *flat, blocks=_joined_blocks(parts))
+        super().__init__(length := int(self.firsts[-1]), *flat, blocks=_joined_blocks(parts))
+        reaches = [share * len(part) for part in flat if (share := part.traits.reads_ahead)]
+        self.traits = self.traits._replace(
+            reads_ahead=min(reaches) / length if any(reaches) else None
+        )
 
     def take(self, rows: Rows) -> Columns:
         return take_from_each(self.inputs, *self._route(rows))
 
-    def locate(self, row: Rows) -> str | None:
-        which, row = self._route(row)
-        return self.inputs[int(which[0])].locate(row)
+    def routes(self, rows: Rows) -> Iterable[tuple[Source, Rows]]:
+        which, rows = self._route(rows)
+        return ((self.inputs[n], rows.pick(places)) for n, places in grouped(which))
 
     def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         which = np.searchsorted(self.firsts, rows.ids, side="right") - 1
@@ -138,7 +148,7 @@ def _joined_blocks(parts: Sequence[Source]) -> Blocks | None:
 class Zip(Source):
     """Datasets of one length, side by side."""
 
-    def __init__(self, parts: Sequence[Source]) -> None:
+    def __init__(self, parts: Sequence[Source], align: bool) -> None:
         lengths = [len(part) for part in parts]
         if len(set(lengths)) > 1:
             raise ValueError(
@@ -147,10 +157,17 @@ class Zip(Source):
             )
         super().__init__(lengths[0], *parts)
         self.layout = Layout(tuple, tuple(range(len(parts))))
+        each = list(filter(None, (part.traits.blocks for part in parts)))
+        self.is_misaligned = len({blocks.name for blocks in each}) > 1 and not align
+        if each and align:
+            self.traits = self.traits._replace(blocks=_aligned_blocks(each))
 
     def take(self, rows: Rows) -> Columns:
         fields = [part.take(rows._replace(seed=seed)) for part, seed in self.sides(rows.seed)]
         return Record(self.layout, fields, len(rows.ids))
+
+    def narrowed(self, field: Any) -> Source:
+        return only_field(self, self.layout, field)
 
     def sides(self, seed: int) -> list[tuple[Source, int]]:
         """Each side gets its own seed, so that zip(augmented, augmented) gives two views."""
@@ -160,6 +177,18 @@ class Zip(Source):
         return f"zip({', '.join(part.describe() for part in self.inputs)})"
 
 
+def _aligned_blocks(each: Sequence[Blocks]) -> Blocks:
+    """The largest blocks, and only as many at a time as all of the parts have room for."""
+    firsts = min((blocks.firsts for blocks in each), key=len)
+
+    def room(blocks: Blocks) -> int:
+        """A block that an edge cuts is decoded with both of its neighbours."""
+        touched = len(np.union1d(blocks.firsts, firsts)) - 1
+        return blocks.window * (len(firsts) - 1) // touched
+
+    return Blocks(firsts, max(1, min(map(room, each))))
+
+
 def take_from_each(
     parts: Sequence[Source],
     which: Ids,
@@ -167,13 +196,17 @@ def take_from_each(
     asked: Callable[[int, Rows], Rows] = lambda number, rows: rows,
 ) -> Columns:
     """Takes row i from `parts[which[i]]`. `asked(number, rows)` may change a part's rows first."""
-    by_part = which.argsort(kind="stable")
-    runs = runs_of(which[by_part])
-    if len(runs) == 1:
-        return parts[runs[0][0]].take(asked(runs[0][0], rows))
-    slots = [by_part[run] for _, run in runs]
-    taken = [parts[n].take(asked(n, rows.pick(places))) for (n, _), places in zip(runs, slots)]
-    return interleave(taken, slots, len(which))
+    groups = grouped(which)
+    if len(groups) == 1:
+        return parts[groups[0][0]].take(asked(groups[0][0], rows))
+    taken = [parts[n].take(asked(n, rows.pick(places))) for n, places in groups]
+    return interleave(taken, [places for _, places in groups], len(which))
+
+
+def grouped(which: Ids) -> list[tuple[int, Ids]]:
+    """Each value, with the places that hold it."""
+    by_value = which.argsort(kind="stable")
+    return [(value, by_value[run]) for value, run in runs_of(which[by_value])]
 
 
 def column_names(wanted: Any) -> list[str]:
@@ -186,7 +219,7 @@ def refuse_column_names(wanted: Any, operation: str) -> None:
     if names := column_names(wanted):
         raise TypeError(
             f"{operation} picks rows, not columns. For all of a column's values, use "
-            f"fl.Loader(ds, len(ds)).peek()[{names[0]!r}]. To keep only some columns, use "
+            f"ds.column({names[0]!r}). To keep only some columns, use "
             f"fl.read(path, columns={names}) or a map"
         )
 
@@ -221,7 +254,9 @@ def _require_in_range(ids: Sequence[int], length: int) -> None:
             raise IndexError(f"cannot select id {index} from {length} rows")
 
 
-def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
+def random_split(
+    parent: Source, fractions: Any, seed: int, labels: Callable[[], Any] | None = None
+) -> list[Source]:
     length = len(parent)
     if parent.traits.moves_rows:
         raise ValueError(
@@ -244,6 +279,9 @@ def random_split(parent: Source, fractions: Any, seed: int) -> list[Source]:
         counts = np.floor(exact).astype(np.int64)
         # The rows left over go to the parts that rounding cost the most.
         counts[np.argsort(counts - exact, kind="stable")[: length - counts.sum()]] += 1
+    if labels:
+        members = stratified(labels(), counts, derive(seed, "random_split"))
+        return [Selected(parent, np.sort(ids) if parent.traits.blocks else ids) for ids in members]
     spans = list(itertools.pairwise(offsets_of(counts).tolist()))
     if parent.traits.blocks:  # The same members, but left in the files' order to keep blocks whole.
         ids = _native.permute(

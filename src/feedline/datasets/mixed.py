@@ -8,7 +8,7 @@ import numpy as np
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.structure import Layout, with_fields
 from feedline.common.tensors import Ids
-from feedline.datasets.indexing import take_from_each
+from feedline.datasets.indexing import grouped, take_from_each
 from feedline.datasets.ragged import Ragged
 from feedline.datasets.source import Source, order_of
 from feedline.plan.mixing import Schedule
@@ -21,10 +21,23 @@ class Mix(Source):
     """Each source goes through cycles of its own, which it sees as its epochs."""
 
     def __init__(
-        self, parts: Mapping[str, Source], schedule: Schedule, label: str | None, structure: str
+        self,
+        parts: Mapping[str, Source],
+        schedule: Schedule,
+        label: str | None,
+        structure: str,
+        run_length: int,
     ) -> None:
+        """The schedule counts runs of `run_length` rows."""
+        reaches = (
+            part.traits.reads_ahead * len(part) / (run_length * (count + 1))
+            for part, count in zip(parts.values(), schedule.before(1))
+            if part.traits.reads_ahead
+        )
         own = {"varies": "mix", "moves_rows": True, "shuffles_itself": True, "blocks": None}
-        super().__init__(schedule.size, *parts.values(), **own)
+        ahead = min((min(reach, 0.5) for reach in reaches), default=None)
+        super().__init__(schedule.size * run_length, *parts.values(), reads_ahead=ahead, **own)
+        self.run_length = run_length
         self._schedule, self._label, self._structure = schedule, label, structure
         self._names = Ragged.from_list(list(parts))
         self._lengths = np.array(self._input_lengths, np.int64)
@@ -48,9 +61,14 @@ class Mix(Source):
     def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         """Each row's source, and its cycle and position there."""
         which, counts = np.empty_like(rows.ids), np.empty_like(rows.ids)
+        ids, length = rows.ids, self.run_length
+        if length > 1:
+            ids = ids // length
         for epoch, run in runs_of(rows.epochs):
-            which[run], earlier = self._schedule.places(rows.seed, epoch, rows.ids[run])
+            which[run], earlier = self._schedule.places(rows.seed, epoch, ids[run])
             counts[run] = earlier + np.array(self._schedule.before(epoch))[which[run]]
+        if length > 1:
+            counts = counts * length + rows.ids % length
         cycles, positions = np.divmod(counts, self._lengths[which])
         return which, Rows(positions, cycles, positions, rows.seed, None, rows.shuffled)
 
@@ -65,6 +83,11 @@ class Mix(Source):
                 ids[run] = order.ids(cycle, rows.positions[run])
         shuffled = rows.shuffled and order.is_within
         return Rows(ids, rows.epochs, rows.positions, order.seed, None, shuffled)
+
+    def routes(self, rows: Rows) -> Iterator[tuple[Source, Rows]]:
+        which, within = self._route(rows)
+        for number, places in grouped(which):
+            yield self.inputs[number], self._asked(number, within.pick(places))
 
     def locate(self, row: Rows) -> str:
         which, within = self._route(row)

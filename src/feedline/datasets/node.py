@@ -1,7 +1,7 @@
 """What the nodes of both trees, datasets and streams, have in common."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from feedline.batch.columns import Columns
@@ -25,6 +25,8 @@ class Traits(NamedTuple):
     """Whether to shuffle by setting `Rows.shuffled`, since permuting the ids would do harm."""
     blocks: Blocks | None = None
     """Set if the rows are decoded in blocks, and there are too many to keep them all."""
+    reads_ahead: float | None = None
+    """If blocks are worth reading ahead, for what share of an epoch there is room."""
     classes: frozenset[tuple[str, ...]] = frozenset()
     """The label names of each image folder."""
 
@@ -38,6 +40,7 @@ class Traits(NamedTuple):
             varies=next(filter(None, (traits.varies for traits in each)), None),
             moves_rows=any(traits.moves_rows for traits in each),
             blocks=next(filter(None, (traits.blocks for traits in each)), None),
+            reads_ahead=min(filter(None, (traits.reads_ahead for traits in each)), default=None),
             classes=frozenset().union(*(traits.classes for traits in each)),
         )
 
@@ -67,9 +70,23 @@ class Node(abc.ABC):
         """The inputs that `take` reads from. A stream's join reads its inputs earlier."""
         return self.inputs
 
+    def routes(self, rows: Rows) -> Iterable[tuple["Node", Rows]]:
+        """The inputs that these rows are made from, each with the rows that it is asked for."""
+        return ((each, rows) for each in self.row_inputs)
+
     def locate(self, row: Rows) -> str | None:
         """The file that one row comes from, and its place there."""
-        return next(filter(None, (each.locate(row) for each in self.row_inputs)), None)
+        return next(filter(None, (each.locate(own) for each, own in self.routes(row))), None)
+
+    def read_ahead(self, rows: Rows) -> None:
+        """Begins to fetch and decode the blocks of these rows, and returns at once."""
+        for each, own in self.routes(rows):
+            if each.traits.reads_ahead:
+                each.read_ahead(own)
+
+    def stop_reading_ahead(self) -> None:
+        for each in self.row_inputs:
+            each.stop_reading_ahead()
 
     def name_row(self, rows: Rows, index: int) -> str:
         place = self.locate(rows.pick(slice(index, index + 1)))
@@ -98,6 +115,8 @@ class Transform(abc.ABC):
     """What it adds to the description."""
     user_code = decodes = False
     varies: str | None = None
+    writes: Any = None
+    """The one field that it changes or adds, if it leaves the others alone."""
 
     @abc.abstractmethod
     def apply(self, parent: Node, rows: Rows) -> Columns: ...

@@ -11,8 +11,9 @@ from feedline.batch.casting import cast
 from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, offsets_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
+from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.documents import column_of, flat_tokens
+from feedline.datasets.documents import are_stored_tokens, column_of, flat_tokens
 from feedline.datasets.scan import scan
 from feedline.datasets.source import Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks
@@ -127,11 +128,29 @@ def packed_rows(
     return Record(_LAYOUT, [DeferredColumn(shape, values.dtype, tokens), *numbers], len(spans))
 
 
+def _shown_parts(offsets: Ids, spans: Ids, column: Slices, extra: int) -> tuple[Ids, Ids, Slices]:
+    """Copies only what the rows show of each document, which may be a whole file.
+
+    The rows must share no document, as after `Arrangement.part`. `extra` is 1 with an `eos`.
+    """
+    firsts, starts, stops = spans.T
+    counts = np.diff(firsts, append=len(column))
+    skipped = np.maximum(starts.repeat(counts) - offsets[:-1], 0)
+    lengths = np.minimum(stops.repeat(counts), offsets[1:] - extra) - offsets[:-1] - skipped
+    shown = Slices(column.arrays, column.starts + skipped, lengths, column.form, column.which)
+    offsets = offsets_of(lengths + extra)
+    spans = np.stack([firsts, offsets[firsts], offsets[firsts] + stops - starts], axis=1)
+    return offsets, spans, Slices((shown.joined(),), offsets_of(lengths)[:-1], lengths)
+
+
 def _measure(
     parent: Source, packing: Packing, rows: Rows, columns: Columns
 ) -> tuple[Array | None, Ids, Ids, set[np.dtype[Any]]]:
     """The array that the documents are stored in, if any, and their starts, sizes and dtype."""
     name_row, column = functools.partial(parent.name_row, rows), column_of(columns, packing.field)
+    if are_stored_tokens(column) and len(column.arrays) > 1 and column.lengths is not None:
+        dtypes = {column.arrays[0].dtype} if column.lengths.any() else set()
+        return None, column.starts, packing.sizes(column.lengths, name_row), dtypes
     values, starts, lengths = flat_tokens(column, name_row)
     stored = values if isinstance(column, Slices) and values is column.arrays[0] else None
     return (
@@ -176,6 +195,7 @@ class Packed(Source):
     def take(self, rows: Rows) -> Record:
         parent, packing, arranged = self.inputs[0], self._packing, self._arranged
         if self._stored:
+            require_unchanged(self._stored[:1])
             spans = arranged.spans.take(rows.ids, axis=0)
             return packed_rows(
                 arranged.offsets, spans, *self._stored, packing.length, self._specials
@@ -184,10 +204,11 @@ class Packed(Source):
         assert needed is not None
         documents = Rows.by_hand(needed)
         name_row = functools.partial(parent.name_row, documents)
-        values, starts, lengths = flat_tokens(
-            column_of(parent.take(documents), packing.field), name_row
-        )
-        before = np.diff(offsets) - (packing.eos is not None)
+        column, extra = column_of(parent.take(documents), packing.field), packing.eos is not None
+        if are_stored_tokens(column) and (column.lengths == np.diff(offsets) - extra).all():
+            offsets, spans, column = _shown_parts(offsets, spans, column, extra)
+        values, starts, lengths = flat_tokens(column, name_row)
+        before = np.diff(offsets) - extra
         for row in np.flatnonzero(lengths != before)[:1].tolist():
             raise RuntimeError(
                 f"{name_row(row)} had {before[row]} tokens when it was packed, and now has "
@@ -196,10 +217,14 @@ class Packed(Source):
         values = cast(values, self._dtype, "the tokens")
         return packed_rows(offsets, spans, values, starts, packing.length, self._specials)
 
+    def routes(self, rows: Rows) -> list[tuple[Source, Rows]]:
+        """Only the document that each row begins with."""
+        places, order = self._arranged.spans[rows.ids, 0], self._arranged.order
+        return [(self.inputs[0], Rows.by_hand(places if order is None else order[places]))]
+
     def locate(self, row: Rows) -> str:
-        places, order = self._arranged.spans[row.ids, 0], self._arranged.order
-        documents = Rows.by_hand(places if order is None else order[places])
-        return f"which begins with {self.inputs[0].name_row(documents, 0)}"
+        ((parent, documents),) = self.routes(row)
+        return f"which begins with {parent.name_row(documents, 0)}"
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.{self._packing.describe()} {self._checksum}"

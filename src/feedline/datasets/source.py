@@ -1,9 +1,10 @@
 """The nodes of indexable data."""
 
+import copy
 from typing import Any
 
 from feedline.batch.columns import Columns
-from feedline.datasets.node import Node, Transform
+from feedline.datasets.node import Node, Traits, Transform
 from feedline.plan.order import Order, choose_order
 from feedline.plan.task import Rows
 
@@ -12,9 +13,13 @@ class Source(Node):
     """A node with a length, whose rows are taken by id."""
 
     inputs: tuple["Source", ...]
+    keeps_samples = False
+    """Whether each of its samples is one of an input's, unchanged."""
 
     def __init__(self, length: int, *inputs: "Source", **traits: Any) -> None:
         super().__init__(*inputs, **traits)
+        if blocks := self.traits.blocks:
+            self.traits = self.traits._replace(reads_ahead=blocks.share / 2)
         self._length = length
         self._input_lengths = [len(each) for each in inputs]
 
@@ -33,6 +38,15 @@ class Source(Node):
     def transformed(self, transform: Transform) -> "Source":
         return Mapped(self, transform)
 
+    def narrowed(self, field: Any) -> "Source":
+        """The same rows, with the other fields left unread where that can be done."""
+        if not self.keeps_samples:
+            return self
+        narrow = copy.copy(self)
+        narrow.inputs = tuple(each.narrowed(field) for each in self.inputs)
+        narrow.traits = Traits.inherited(narrow.inputs)._replace(blocks=self.traits.blocks)
+        return narrow
+
 
 class Mapped(Source):
     """A dataset with a transform applied to each row."""
@@ -46,6 +60,9 @@ class Mapped(Source):
 
     def take(self, rows: Rows) -> Columns:
         return self.transform.apply(self.inputs[0], rows)
+
+    def narrowed(self, field: Any) -> Source:
+        return self if self.transform.writes in (None, field) else self.inputs[0].narrowed(field)
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.{self.transform.name}"

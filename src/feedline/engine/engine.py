@@ -122,6 +122,8 @@ class LoaderEngine:
         self._queue.cancel()
         self.executor.close()
         self.delivery.close()
+        if self.step.node.traits.reads_ahead:
+            self.step.node.stop_reading_ahead()
         self._process = os.getpid()
 
     def _task_size(self) -> int:

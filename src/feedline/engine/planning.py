@@ -9,6 +9,8 @@ from feedline.batch.columns import Columns
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.datasets.documents import column_of, lengths_of
+from feedline.datasets.indexing import Zip
+from feedline.datasets.mixed import Mix
 from feedline.datasets.scan import require_steady, scan
 from feedline.datasets.source import Source, order_of
 from feedline.engine.engine import LoaderEngine
@@ -52,11 +54,32 @@ def choose_plan(node: Source | StreamNode, options: PlanOptions, engine: LoaderE
             option = "Budget" if order is None else "order="
             raise ValueError(f"{option} needs indexable data. Call cache() on the stream first")
         return _stream_plan(node, options, engine)
+    _warn_of_repeated_decoding(node, options)
     if budget is None:
-        return IndexedPlan(order_of(node, seed, shuffle, order), batching, node.describe())
+        where = engine.options.executor
+        is_wanted = order is None and where.executor != "inline" and where.prefetch != 0
+        ahead = node.traits.reads_ahead if is_wanted else None
+        return IndexedPlan(order_of(node, seed, shuffle, order), batching, node.describe(), ahead)
     if order is not None:
         raise ValueError("a Budget orders the rows by length, so it cannot take order=")
     return BudgetPlan(budget, _lengths(node, budget), batching, node.describe(), seed, shuffle)
+
+
+def _warn_of_repeated_decoding(source: Source, options: PlanOptions) -> None:
+    """The remedies change the order, so they are not the default."""
+    ranks = options.batching.world_size
+    for node in source.walk() if source.traits.reads_ahead and options.shuffle else ():
+        if isinstance(node, Zip) and node.is_misaligned:
+            checks.warn(
+                "The files in this zip have different blocks, so a shuffle may decode some many "
+                "times over. Pass align=True to fl.zip, unless a saved state must still load"
+            )
+        is_shared = isinstance(node, Mix) and node.run_length % ranks
+        if is_shared and any(each.traits.blocks for each in node.inputs):
+            checks.warn(
+                f"Within this mix each of the {ranks} ranks decodes every block. Pass "
+                f"run_length={ranks} to fl.mix, unless a saved state must still load"
+            )
 
 
 def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -> StreamPlan:

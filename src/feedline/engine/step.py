@@ -88,6 +88,8 @@ class Step:
             make = functools.partial(self._batch, task, context, seed, notes)
             return run_items(context, len(task), make, task.where)
 
+        if task.upcoming is not None:
+            self.node.read_ahead(task.upcoming)
         outcome = None
         if self.user_code:
             outcome = self.code.run(context, one_by_one)

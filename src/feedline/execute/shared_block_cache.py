@@ -1,9 +1,13 @@
 """Values that one worker process builds and the others map. Each is kept while it is in use."""
 
+import collections
 import contextlib
+import errno
 import os
 import pickle
 import struct
+import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +20,9 @@ from feedline.execute.buffers import ALIGNMENT
 
 _SLOT_BYTES = 2**34  # The file is sparse, so unused space costs nothing.
 _HEAD = struct.Struct("<QQ")
+# The system's locks belong to the process, so its threads' uses of each slot are counted here.
+_USERS: collections.Counter[tuple[int, int]] = collections.Counter()
+_USERS_LOCK = threading.RLock()
 
 
 class SharedBlockCache:
@@ -49,6 +56,15 @@ class SharedBlockCache:
                 fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), 1, start)
             except (BlockingIOError, PermissionError):
                 return None
+            except OSError as error:
+                if error.errno != errno.EDEADLK:
+                    raise
+                # The system takes all of a process's threads for one, and so sees a deadlock
+                # where a thread that reads ahead is merely busy.
+                time.sleep(0.02)
+                return self.get(slot, make, wait)
+            with _USERS_LOCK:
+                _USERS[file, start] += 1
             try:
                 fcntl.lockf(file, fcntl.LOCK_SH, 1, start + 1)
                 if not _head(file, start)[0]:
@@ -92,11 +108,14 @@ def _write(file: int, start: int, value: Any) -> None:
 
 
 def _release(file: int, start: int) -> None:
-    """Ends this process's use of a slot, and empties it if no other process uses it."""
+    """Ends one use of a slot, and empties it if there is no other, here or in a sibling."""
     import fcntl
 
-    fcntl.lockf(file, fcntl.LOCK_UN, 1, start + 1)
-    with contextlib.suppress(OSError):
+    with _USERS_LOCK, contextlib.suppress(OSError):
+        _USERS[file, start] -= 1
+        if _USERS[file, start]:
+            return
+        fcntl.lockf(file, fcntl.LOCK_UN, 1, start + 1)
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start + 1)
         try:
             _native.punch_hole(file, start, _SLOT_BYTES)

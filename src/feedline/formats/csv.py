@@ -15,6 +15,7 @@ from feedline.formats.lazy_arrow import pa, pc
 from feedline.formats.options import Options
 from feedline.formats.partitions import Partitions
 from feedline.formats.registry import Format
+from feedline.formats.streaming import by_blocks
 from feedline.formats.table import Faults, Table
 from feedline.io.listing import Listing
 
@@ -83,6 +84,8 @@ _OPTIONS = (
     *("header", "quoted", "escaped", "keep_blank"),
 )
 FORMATS = (
-    Format("csv", open_csv, "csv", options=_OPTIONS, needs="pyarrow"),
-    Format("tsv", open_tsv, "tsv tab", options=_OPTIONS, needs="pyarrow"),
+    Format("csv", open_csv, "csv", options=_OPTIONS, needs="pyarrow", stream=by_blocks(open_csv)),
+    Format(
+        "tsv", open_tsv, "tsv tab", options=_OPTIONS, needs="pyarrow", stream=by_blocks(open_tsv)
+    ),
 )

@@ -1,191 +1,189 @@
-"""Reads JSON Lines. Arrow parses many lines at once; Python parses those that Arrow refuses."""
+"""Reads JSON Lines, and arrays of objects. Arrow parses many records at once; Python the rest."""
 
 import contextlib
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from feedline.common.tensors import Array, Ids
-from feedline.formats import json_kinds
+from feedline.common import checks
+from feedline.common.tensors import Ids
 from feedline.formats.arrow_columns import in_words, to_table
-from feedline.formats.arrow_reader import arrow_input
 from feedline.formats.encoding import Text, scan_text
-from feedline.formats.lazy_arrow import arrow_json, pa
+from feedline.formats.json_kinds import Kinds, arrow_type, holds_objects, is_odd
+from feedline.formats.json_records import is_array, parse, parse_all, scan_array
+from feedline.formats.lazy_arrow import pa
 from feedline.formats.lines import Lines, scan_lines
 from feedline.formats.options import NO_FILL, Options
-from feedline.formats.reader import differing
+from feedline.formats.partitions import Partitions
+from feedline.formats.reader import Reader, differing
 from feedline.formats.registry import Format
-from feedline.formats.table import Faults, Runs, Table, check_text
-from feedline.io import limits
+from feedline.formats.json_stream import json_runs
+from feedline.formats.table import Faults, JsonValues, Runs, Table, check_text
 from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
-_OPEN, _CLOSE = b"{}"
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
-_STEPS = np.zeros(256, np.int8)
-_STEPS[list(b"{[")], _STEPS[list(b"}]")] = 1, -1
 _CONVERSIONS = {"int64": int, "float64": float}
-
-
-def _parse_all(data: Array, starts: Ids, ends: Ids, schema: Any = None) -> Any:
-    """Parses the lines with Arrow. Returns None unless that gives exactly one row for each."""
-    if not ((data[starts] == _OPEN).all() and (data[ends - 1] <= _CLOSE).all()):
-        return None
-    data = data[starts[0] : ends[-1]]
-    reading = arrow_json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1))
-    parsing = arrow_json.ParseOptions(schema, True, "infer" if schema is None else "ignore")
-    try:
-        table = arrow_json.read_json(arrow_input(data), reading, parsing)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
-    return table if table.num_rows == len(starts) else None
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    if _is_too_deep(line):
-        raise ValueError(f"it nests deeper than the limit of {limits.MOST_NESTING}")
-    try:
-        record = json.loads(line.decode())
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON: {error.msg}, at character {error.pos + 1}") from None
-    if not isinstance(record, dict):
-        raise ValueError(f"it is not a JSON object, and begins with {line[:20]!r}")
-    return record
-
-
-def _is_too_deep(line: bytes) -> bool:
-    if line.count(b"[") + line.count(b"{") <= limits.MOST_NESTING:
-        return False
-    steps = _STEPS[np.frombuffer(_STRING.sub(b"", line), np.uint8)]
-    return bool(np.cumsum(steps, dtype=np.int32).max(initial=0) > limits.MOST_NESTING)
-
-
-class _Inference:
-    """Infers the kind of a file's records. Lines that cannot be parsed fail later, when read."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._seen = file, 0
-        self.kind: Any = None
-        self.first_problem: str | None = None
-
-    def visit(self, run: bytes, starts: Ids, ends: Ids, numbers: Ids) -> None:
-        if not self._seen and re.fullmatch(rb"\s*(\[.*|\{\s*)", run[starts[0] : ends[0]]):
-            raise ValueError(
-                f"{self._file} is not JSON Lines: line {numbers[0]} is not a whole object. "
-                "Write one object on each line, as `jq -c '.[]'` does with an array"
-            )
-        while len(starts):
-            # Start with few lines: Arrow is slow if every line has different keys.
-            count = min(max(self._seen, 128), len(starts))
-            self._add(run, starts[:count], ends[:count], numbers[:count])
-            starts, ends, numbers = starts[count:], ends[count:], numbers[count:]
-            self._seen += count
-
-    def _add(self, run: bytes, starts: Ids, ends: Ids, numbers: Ids) -> None:
-        if not json_kinds.oddity(self.kind):
-            with contextlib.suppress(json_kinds.NeedsValues, UnicodeDecodeError):
-                kind = json_kinds.merged(self.kind, self._by_arrow(run, starts, ends), "")
-                if not json_kinds.oddity(kind):
-                    self.kind = kind
-                    return
-        for start, end, number in zip(starts.tolist(), ends.tolist(), numbers.tolist()):
-            try:
-                record = _parse(run[start:end])
-            except ValueError as error:
-                self.first_problem = self.first_problem or f"line {number}: {error}"
-                continue
-            where = f"on line {number}"
-            self.kind = json_kinds.merged(self.kind, json_kinds.of_value(record, where), where)
-
-    def _by_arrow(self, run: bytes, starts: Ids, ends: Ids) -> Any:
-        data = np.frombuffer(run, np.uint8)
-        # "[" and "{" differ only in bit 0x20, so one comparison finds both.
-        opened = starts[0] + np.flatnonzero(data[starts[0] : ends[-1]] | 0x20 == _OPEN)
-        counts = np.diff(np.searchsorted(opened, [*starts, ends[-1]]))
-        busy = np.flatnonzero(counts > limits.MOST_NESTING).tolist()
-        if any(_is_too_deep(run[starts[line] : ends[line]]) for line in busy):
-            raise json_kinds.NeedsValues
-        if (table := _parse_all(data, starts, ends)) is None:
-            raise json_kinds.NeedsValues
-        columns = zip(table.column_names, table.columns)
-        return {name: json_kinds.of_array(column.combine_chunks()) for name, column in columns}
+_EXTRACT = "write them as an array or one on each line, as `jq -c '.data[]'` does"
 
 
 def _scan(text: Text) -> Index:
-    inference = _Inference(text.content.file)
-    index = scan_lines(text, False, inference.visit)
-    if inference.kind is None and inference.first_problem:
-        raise ValueError(f"{text.content.file} is not JSON Lines. At {inference.first_problem}")
-    if isinstance(inference.kind, list):
-        raise ValueError(f"{text.content.file} {inference.kind[1]}")
-    index.facts["kind"] = inference.kind
+    file = text.content.file
+    kinds = Kinds(file)
+
+    def visit(run: bytes, starts: Ids, ends: Ids, numbers: Ids) -> None:
+        is_first = not (kinds.by_column or kinds.first_problem)
+        if is_first and re.fullmatch(rb"\s*(\[.*|\{\s*)", run[starts[0] : ends[0]]):
+            raise ValueError(
+                f"{file} is not JSON Lines: line {numbers[0]} is not a whole object. "
+                f"If it is a document that holds the records, {_EXTRACT}"
+            )
+        kinds.visit(run, starts, ends, numbers)
+
+    index = scan_array(text, kinds.visit) if is_array(text) else scan_lines(text, False, visit)
+    if not kinds.by_column and kinds.first_problem:
+        unit, (number, why) = "row" if "is_array" in index.facts else "line", kinds.first_problem
+        raise ValueError(f"{file} is not JSON Lines. At {unit} {number}: {why}")
+    index.facts.update(kind=kinds.by_column, uneven=sorted(kinds.uneven))
     return index
 
 
+def _indexes(files: list[File], encoding: str | None) -> list[Index]:
+    def scan(file: File, progress: Progress) -> Index:
+        return scan_text(file, encoding, progress, _scan)
+
+    found = indexes(files, scan, ["jsonl", encoding])
+    # An older index does not say whether nested objects all have the same keys.
+    unsure = [
+        number
+        for number, (facts, _) in enumerate(found)
+        if "uneven" not in facts and any(map(holds_objects, (facts["kind"] or {}).values()))
+    ]
+    again = indexes([files[number] for number in unsure], scan, ["jsonl", encoding, "uneven"])
+    for number, index in zip(unsure, again):
+        found[number] = index
+    return found
+
+
+def _warn_of_documents(files: list[File], found: list[Index]) -> None:
+    """A JSON document on one line is valid JSON Lines, but its writer may have meant a table."""
+    for file, (facts, arrays) in zip(files, found):
+        if len(arrays["ranges"]) != 1 or "is_array" in facts:
+            continue
+        is_nested = any(isinstance(kind, dict | list) for kind in (facts["kind"] or {}).values())
+        if (is_nested or len(files) == 1) and not re.search(r"(?i)\.(jsonl|ndjson)", str(file)):
+            checks.warn(
+                f"{file} is one JSON object, so it is read as one row. If that is meant, name its "
+                f"keys with columns=. If it holds the records, {_EXTRACT}; from pandas, use "
+                "to_json(orient='records')"
+            )
+            return
+
+
 class _JsonLines(Lines):
-    """Reads JSON Lines files, with a column for each top-level key."""
+    """Reads JSON records, with a column for each top-level key."""
 
     def __init__(self, listing: Listing, options: Options) -> None:
-        def scan(file: File, progress: Progress) -> Index:
-            return scan_text(file, options.encoding, progress, _scan)
-
         files = listing.files()
-        found = indexes(files, scan, ["jsonl", options.encoding])
+        found = _indexes(files, options.encoding)
         super().__init__(files, found)
-        kinds = {f: index.facts["kind"] for f, index in zip(files, found) if index.facts["kind"]}
-        names = dict.fromkeys(name for kind in kinds.values() for name in kind)
-        self._options, self._types, self._converted = options, {}, set()
-        for name in options.chosen(names, listing.shown):
-            kind = self._column_kind(name, kinds)
-            if stated := options.types.get(name):
-                self._types[name] = pa.type_for_alias(stated)
-                if json_kinds.oddity(kind) or json_kinds.arrow_type(kind) != self._types[name]:
-                    self._converted.add(name)
+        self._are_arrays = ["is_array" in index.facts for index in found]
+        if not options.columns:
+            _warn_of_documents(files, found)
+        own = {f: index.facts["kind"] for f, index in zip(files, found) if index.facts["kind"]}
+        kinds = Kinds(listing.shown)
+        for facts, _ in found:
+            kinds.uneven.update(facts.get("uneven", ()))
+            for name, kind in (facts["kind"] or {}).items():
+                kinds.add(name, kind)
+        self._options, self._partitions = options, Partitions(listing, options, kinds.by_column)
+        self._types: dict[str, Any] = {}
+        """The columns that Arrow parses."""
+        self._converted: set[str] = set()
+        self._plain: list[str] = []
+        """The columns that fit no type, and come as `json.loads` gives them."""
+        self.schema = {}
+        for name in options.chosen([*kinds.by_column, *self._partitions.types], listing.shown):
+            if name in self._partitions.types:
+                self.schema[name] = in_words(self._partitions.types[name])
             else:
-                self._types[name] = json_kinds.arrow_type(kind)
-        self.schema = {name: in_words(kind) for name, kind in self._types.items()}
+                self.schema[name] = self._add_column(name, kinds, own)
 
-    def _column_kind(self, name: str, kinds: dict[File, dict[str, Any]]) -> Any:
-        options, kind = self._options, None
-        first = next(file for file, each in kinds.items() if name in each)
-        fix = f"keep it as text with types={{{name!r}: str}}, or leave it out with columns="
-        for file, each in kinds.items():
-            if name not in each and options.fill_for((name,)) is NO_FILL:
-                raise differing(first, file, f"only one has the column {name!r}", "give fill=")
-            kind = json_kinds.merged(kind, each.get(name), f"in {file}")
-            if name in options.types:
-                continue
-            if why := json_kinds.oddity(each.get(name)):
-                raise ValueError(f"in {file}, column {name!r} {why}. To go on, {fix}")
-            if why := json_kinds.oddity(kind):
-                raise differing(first, file, f"column {name!r} {why}", fix)
-        return kind
+    def _add_column(self, name: str, kinds: Kinds, own: dict[File, dict[str, Any]]) -> str:
+        """Decides how the column is read, and gives its type in words."""
+        options, kind = self._options, kinds.by_column[name]
+        fill = options.fill_for((name,))
+        if stated := options.types.get(name):
+            self._types[name] = pa.type_for_alias(stated)
+            if is_odd(kind) or arrow_type(kind) != self._types[name]:
+                self._converted.add(name)
+        elif is_odd(kind) or (name in kinds.uneven and not self._fills_members(name)):
+            self._plain.append(name)
+            # With fill={name: None}, saved states have always recorded the inferred type.
+            return in_words(arrow_type(kind)) if fill is None and not is_odd(kind) else "json"
+        else:
+            self._types[name] = arrow_type(kind)
+        if fill is NO_FILL and (lacking := [file for file in own if name not in own[file]]):
+            first = next(file for file in own if name in own[file])
+            raise differing(first, lacking[0], f"only one has the column {name!r}", "give fill=")
+        return in_words(self._types[name])
+
+    def _fills_members(self, name: str) -> bool:
+        """Whether the user's fill stands in for the keys that some of a column's objects lack."""
+        fill = self._options.fill
+        if isinstance(fill, Mapping):
+            within = (str(path).startswith(f"{name}.") for path in fill)
+            return fill.get(name) is not None or any(within)
+        if fill is not None:
+            checks.warn(
+                f"the objects in column {name!r} have different keys, and fill={fill!r} gives "
+                f"each one all of them. To keep them as they are, give fill={{{name!r}: None}}; "
+                f"if it is meant, fill={{{name!r}: {fill!r}}}"
+            )
+        return fill is not None
+
+    def place(self, file: int, row: int) -> str:
+        return Reader.place(self, file, row) if self._are_arrays[file] else super().place(file, row)
 
     def read(self, ids: Ids) -> Table:
         lines, faults = self.lines(ids), Faults(len(ids))
         check_text(lines, faults, "the line")
-        table = None
-        if faults.codes is None and not self._converted:
+        table, columns = None, {}
+        if self._types and faults.codes is None and not (self._converted or self._plain):
             ends = lines.starts + lines.lengths
-            table = _parse_all(lines.values, lines.starts, ends, pa.schema(self._types))
+            table = parse_all(lines.values, lines.starts, ends, pa.schema(self._types))
         if table is None:
-            table = self._line_by_line(lines, faults)
-        return to_table(table, self._types, self._options, faults)
+            records = self._records(lines, faults)
+            columns = {name: self._plain_column(name, records) for name in self._plain}
+            table = self._typed_columns(records, faults)
+        columns |= to_table(table, self._types, self._options, faults).columns
+        if added := {n: kind for n, kind in self._partitions.types.items() if n in self.schema}:
+            files = self.split(ids)[0]
+            table = pa.table({name: self._partitions.column(name, files) for name in added})
+            columns |= to_table(table, added, self._options, faults).columns
+        return Table({name: columns[name] for name in self.schema}, faults)
 
-    def _line_by_line(self, lines: Runs, faults: Faults) -> Any:
+    def _records(self, lines: Runs, faults: Faults) -> list[dict[str, Any]]:
         data, records = lines.values.tobytes(), []
         for row, (start, length) in enumerate(zip(lines.starts.tolist(), lines.lengths.tolist())):
             try:
-                record = _parse(data[start : start + length])
+                record = parse(data[start : start + length])
                 for name in self._converted:
                     record[name] = _converted(name, record.get(name), self._options.types[name])
             except ValueError as error:
                 record = {}
                 faults.add(row, str(error))
             records.append(record)
+        return records
+
+    def _plain_column(self, name: str, records: list[dict[str, Any]]) -> JsonValues:
+        fill = self._options.fill_for((name,))
+        absent = json.dumps(None if fill is NO_FILL else fill, default=lambda scalar: scalar.item())
+        values = (record.get(name) for record in records)
+        return JsonValues([absent if value is None else json.dumps(value) for value in values])
+
+    def _typed_columns(self, records: list[dict[str, Any]], faults: Faults) -> Any:
         schema = pa.schema(self._types)
         with contextlib.suppress(ValueError, TypeError, OverflowError):
             return pa.Table.from_pylist(records, schema)
@@ -219,8 +217,9 @@ FORMATS = (
         "jsonl",
         open_jsonl,
         "jsonl ndjson json",
-        rb'(?:\xef\xbb\xbf)?\{\s*"',
+        rb'(?:\xef\xbb\xbf)?(?:\[\s*)?\{\s*"',
         options=("encoding", "types"),
         needs="pyarrow",
+        stream=json_runs,
     ),
 )

@@ -15,6 +15,7 @@ from feedline.datasets.ragged import Ragged
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader, differing
 from feedline.formats.registry import Format
+from feedline.formats.streaming import by_blocks
 from feedline.formats.table import Faults, Runs, Table
 from feedline.io.content import Content
 from feedline.io.file import File
@@ -54,9 +55,8 @@ def installed() -> Iterator[Format]:
             continue
         suffixes = " ".join(each.lower().lstrip(".") for each in plugin.suffixes)
         magic = plugin.magic and re.escape(plugin.magic)
-        yield Format(
-            point.name, functools.partial(_WholeFiles, point.name, plugin), suffixes, magic
-        )
+        opener = functools.partial(_WholeFiles, point.name, plugin)
+        yield Format(point.name, opener, suffixes, magic, stream=by_blocks(opener))
 
 
 class _WholeFiles(Reader):

@@ -1,7 +1,7 @@
 """The front door to users' files."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from feedline.common import checks
 from feedline.common.argument_hints import READ_HINTS, with_hints
@@ -11,10 +11,18 @@ from feedline.formats.encoding import warn_of_code_page
 from feedline.formats.options import Options
 from feedline.formats.registry import all_formats
 from feedline.formats.source import Files
+from feedline.formats.streaming import stream_files
 from feedline.io.listing import Listing
+from feedline.streams.stream import Stream, stream_of_rows
 
 
-@with_hints(READ_HINTS)
+@overload
+def read(path: Any, *given: Any, stream: Literal[False] = False, **options: Any) -> Dataset: ...
+@overload
+def read(path: Any, *given: Any, stream: Literal[True], **options: Any) -> Stream: ...
+@overload
+def read(path: Any, *given: Any, stream: bool, **options: Any) -> Dataset | Stream: ...
+@with_hints(READ_HINTS)  # type: ignore[misc]
 def read(
     path: Any,
     format: str | None = None,
@@ -33,7 +41,9 @@ def read(
     keep_blank: bool = False,
     classes: Sequence[str] | None = None,
     dtype: Any = None,
-) -> Dataset:
+    stream: bool = False,
+    epoch_size: int | None = None,
+) -> Dataset | Stream:
     """Indexable data with dict samples, from a file, folder, pattern, URL or a list of them.
 
     Images arrive as their files' bytes, which `fl.vision.decode` turns into pixels.
@@ -47,6 +57,8 @@ def read(
         A string also fills a CSV file's empty text cells, which are otherwise "".
     window: how many rows a shuffle mixes at a time, where files are decoded in blocks.
     storage_options: for fsspec.
+    stream: give a `Stream`, which begins at once, with no scan of the files.
+    epoch_size: as for `fl.stream`. With it, each rank reads only its own files.
 
     The rest settle what the files leave open. Errors say when one is needed.
 
@@ -65,6 +77,11 @@ def read(
     window = None if window is None else checks.whole("window", window, 1)
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
+    stream = checks.flag("stream", stream)
+    if epoch_size is not None:
+        epoch_size = checks.whole("epoch_size", epoch_size, 1)
+        if not stream:
+            raise ValueError(f"{epoch_size=} needs stream=True. An epoch is otherwise all the rows")
     names: Any = columns
     options = Options(
         names,
@@ -81,13 +98,17 @@ def read(
         escaped,
     )
     listing = Listing(path, storage_options)
+    format = format or (None if dtype is None else "tokens")
     format, listing.entries = detection.choose(listing, format)
     options.require_fit(format, {name: each.options for name, each in formats.items()})
     if package := formats[format].needs:
         checks.needs(package, f"reading {format}")
+    if stream and (read_runs := formats[format].stream):
+        return stream_files(format, read_runs, listing, options, window, epoch_size)
     reader = formats[format].open(listing, options)
     if not len(reader):
         raise ValueError(f"{listing.shown} has no rows")
     if encoding is None:
         warn_of_code_page(reader.code_page_files)
-    return Dataset(Files(format, reader, window))
+    files = Files(format, reader, window)
+    return stream_of_rows(files, epoch_size) if stream else Dataset(files)

@@ -5,11 +5,12 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from feedline import formats
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
+from feedline.formats.runs import ReadRuns
 from feedline.io.listing import Entry, Listing
 
 
@@ -31,8 +32,8 @@ class Format(NamedTuple):
     """The optional package that it is read with."""
     claim: Callable[[Listing], list[Entry] | None] | None = None
     """Given any listing, the data files, if it is of a folder in a layout of this format's."""
-    stream: Callable[..., Any] | None = None
-    """Reads one file from front to back without an index. See `streaming.py`."""
+    stream: ReadRuns | None = None
+    """Reads one file from front to back. None if the format opens without a scan anyway."""
 
     def fits_name(self, name: str) -> bool:
         _, dot, suffix = name.rpartition(".")

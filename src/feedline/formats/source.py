@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from feedline.batch.columns import Columns, copied, interleave
+from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Ids
 from feedline.datasets.node import Leaf
 from feedline.datasets.source import Source
@@ -26,19 +27,21 @@ class Files(Source, Leaf):
     def __init__(self, format: str, reader: Reader, window: int | None) -> None:
         self.format, self.reader = format, reader
         self._window: Window | None = None
-        blocks = None
+        blocks = ahead = None
         if not (reader.seekable or reader.tables):
             self._firsts, open_blocks = plan_blocks(reader, window)
             if open_blocks < len(self._firsts) - 1:
                 blocks = Blocks(self._firsts, open_blocks)
             # Tasks in flight may need both the open blocks and those that replace them.
             self._window = Window(reader, self._firsts, 2 * open_blocks + 1)
+            ahead = 0.5  # There is room for all blocks, or else `blocks` says for how many.
         cost = Cost.WAITING if reader.files and reader.files[0].remote else Cost.CPU
         super().__init__(
             len(reader),
             cost=Cost.COPYING if reader.tables else cost,
             decodes=reader.seekable,
             blocks=blocks,
+            reads_ahead=ahead,
             classes=frozenset([] if reader.classes is None else [tuple(reader.classes)]),
         )
 
@@ -47,7 +50,11 @@ class Files(Source, Leaf):
         if tables := self.reader.tables:
             files, places = self.reader.split(ids)
             numbers, which = numbered(files, len(tables))
-            return self._picked([tables[number] for number in numbers], which, places, ids)
+            used = [tables[number] for number in numbers]
+            require_unchanged(
+                getattr(column, "values", column) for t in used for column in t.columns.values()
+            )
+            return self._picked(used, which, places, ids)
         if self._window is None:
             places = np.arange(len(ids), dtype=np.int64)
             return self._picked([self.reader.read(ids)], np.zeros_like(ids), places, ids)
@@ -61,6 +68,15 @@ class Files(Source, Leaf):
         slots = [np.flatnonzero(parts == part) for part in range(parts.max() + 1)]
         return interleave([copied(self.take(rows.pick(each))) for each in slots], slots, len(ids))
 
+    def read_ahead(self, rows: Rows) -> None:
+        assert self._window is not None
+        blocks = np.searchsorted(self._firsts, rows.ids, side="right") - 1
+        self._window.read_ahead(list(dict.fromkeys(blocks.tolist())))
+
+    def stop_reading_ahead(self) -> None:
+        if self._window:
+            self._window.stop_reading_ahead()
+
     def _picked(self, tables: Sequence[Table], which: Ids, rows: Ids, ids: Ids) -> Columns:
         if fault := first_fault(tables, which, rows):
             error = ValueError(f"{self.reader.locate(int(ids[fault[0]]))}: {fault[1]}")
@@ -71,6 +87,11 @@ class Files(Source, Leaf):
                 )
             raise error
         return pick([table.columns for table in tables], which, rows)
+
+    def narrowed(self, field: object) -> Source:
+        if field not in self.reader.schema or len(self.reader.schema) == 1:
+            return self
+        return Files(self.format, self.reader.narrowed(str(field)), None)
 
     def sweep(self, most: int | None = None) -> Iterator[tuple[Ids, Table]]:
         """Reads all rows, bad ones too, or `most` runs evenly spread. Mapped arrays give none."""

@@ -1,7 +1,7 @@
 """WebDataset shards: the members whose names agree up to the first dot make one sample."""
 
+import collections
 import re
-import tarfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,97 +12,78 @@ from feedline.common import checks
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
 from feedline.formats.options import NO_FILL, Options
-from feedline.formats.ranges import read_ranges
+from feedline.formats.ranges import read_fields
 from feedline.formats.reader import Reader
 from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, check_text, end_to_end, numbered, pick
+from feedline.formats.tar_members import Members, field_kind, split_name
+from feedline.formats.tar_stream import tar_runs
 from feedline.io import limits
 from feedline.io.content import Content
-from feedline.io.file import File, Seekable
+from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
 _KEY = "__key__"
-_KINDS = {"cls": "int64", "txt": "string", "text": "string", "json": "string"}
+_FILL_ADVICE = ". Give fill, or choose columns"
 _PICTURES = {"jpg", "jpeg", "png", "webp", "gif", "bmp"}
-_NO_SAMPLE = re.compile(
-    r"__[^/]*__/|(.*/)?(__MACOSX/|(README|readme|Readme|LICEN[SC]E|NOTICE|CHANGELOG)"
-    r"\.(md|txt|rst|html)$)"
-)
+_MAYBE_NO_SAMPLE = rb"__/|(?i:readme)|LICEN[SC]E|NOTICE|CHANGELOG"
 
 
-def split_name(name: str) -> tuple[str, str] | None:
-    """A member's sample key and field, or None if it is part of no sample.
-
-    Hidden files, names without a suffix, a README and folders like `__meta__` are left out.
-    """
-    name = name.removeprefix("./")
-    if not name.isascii():  # Bytes that are not UTF-8 are written out, as in caf\xe9.
-        name = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    folder, slash, base = name.rpartition("/")
-    stem, _, field = base.partition(".")
-    if not (stem and field) or _NO_SAMPLE.match(name):
-        return None
-    return folder + slash + stem, field.lower()
-
-
-def field_kind(field: str) -> str:
-    """The field's type in a schema: "int64", "string" or "bytes"."""
-    return _KINDS.get(field.rpartition(".")[2], "bytes")
-
-
-def _members(content: Content, progress: Progress) -> Iterator[tarfile.TarInfo]:
-    def read(start: int, length: int) -> bytes:
-        if length > limits.MOST_LINE_BYTES:
-            raise limits.long_line(f"a header in {content.file}")
-        return content.read(start, length)
-
-    stream: Any = Seekable(read, ahead=2**13 if content.is_seekable else 2**16)
-    try:
-        with tarfile.open(fileobj=stream, mode="r:") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]
-                limits.require_decodable(member.size, f"{member.name} in {content.file}")
-                taken = content.taken if content.compression else member.offset
-                content.require_modest(member.offset, taken)
-                progress(taken)
-                yield member
-            end = archive.offset
-    except tarfile.TarError as error:
-        raise ValueError(f"{content.file} is truncated, or no tar file: {error}") from None
-    # tarfile takes a damaged header, or the end of the data, for the end of the archive.
-    rest = content.read(end, 2**16)
-    if len(rest) < tarfile.BLOCKSIZE or any(rest[: 2 * tarfile.BLOCKSIZE]):
-        raise ValueError(f"{content.file} is truncated or damaged, after byte {end}")
-    if b"ustar" in rest:
-        raise ValueError(f"{content.file} holds several archives end to end. Keep them apart")
-
-
-def _scan(file: File, progress: Progress) -> Index:
-    content = Content.of(file)
-    rows: dict[str, int] = {}
-    fields: dict[str, dict[int, tuple[int, int]]] = {}
+def _samples(members: Members, file: File) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:
+    """Each run of neighbours with one key, and the start and length of each of its fields."""
     stored: dict[str, tuple[int, int]] = {}
-    for member in _members(content, progress):
-        folder, slash, name = member.name.removeprefix("./").rpartition("/")
-        stem, _, field = name.partition(".")
+    key, fields = "", dict[str, tuple[int, int]]()
+    for member in members:
         if member.isreg() and not member.issparse():
             stored[member.name] = member.offset_data, member.size
-        if member.isdir() or not (stem and field) or "__MACOSX" in folder:
+        if member.isdir() or not (split := split_name(member.name)):
             continue
         if (place := stored.get(member.linkname if member.islnk() else member.name)) is None:
             raise ValueError(f"{member.name} in {file} is not a plain file. Pack with tar -h")
-        row = rows.setdefault(folder + slash + stem, len(rows))
-        if fields.setdefault(field.lower(), {}).setdefault(row, place) is not place:
+        if split[0] != key:
+            if fields:
+                yield key, fields
+            key, fields = split[0], {}
+        if split[1] in fields:
             raise ValueError(f"{file} holds {member.name} twice")
-        if len(fields) > limits.MOST_KEYS:
-            raise ValueError(f"{file} has over {limits.MOST_KEYS} suffixes. Keys must have no dots")
-    keys = Ragged.from_list(list(rows) or [""])
-    arrays = {"keys": keys.values, "key offsets": keys.offsets[: len(rows) + 1]}
+        fields[split[1]] = place
+    if fields:
+        yield key, fields
+
+
+def _scan(file: File, progress: Progress) -> Index:
+    members, keys, count = Members(file, progress), list[str](), 0
+    rows: dict[str, int] = {}
+    fields: dict[str, dict[int, tuple[int, int]]] = {}
+    for key, sample in _samples(members, file):
+        # A key that comes back adds to its sample, unless it repeats a field: then it is another.
+        if key not in rows or any(rows[key] in fields.get(field, ()) for field in sample):
+            rows[key] = len(keys)
+            keys.append(key)
+        for field, place in sample.items():
+            fields.setdefault(field, {})[rows[key]] = place
+        count += len(sample)
+        if len(fields) > limits.MOST_KEYS or len(fields) * len(keys) > max(2**22, 64 * count):
+            raise ValueError(
+                f"{file} has too many suffixes: {len(fields):,} in its first {len(keys):,} "
+                "samples. Keys must have no dots"
+            )
+    text = Ragged.from_list(keys or [""])
+    arrays = {"keys": text.values, "key offsets": text.offsets[: len(keys) + 1]}
     for field, places in fields.items():
-        ranges = arrays[f".{field}"] = np.full((len(rows), 2), -1, np.int64)
+        ranges = arrays[f".{field}"] = np.full((len(keys), 2), -1, np.int64)
         ranges[list(places)] = list(places.values())
-    return Index({"compression": content.compression}, arrays)
+    return Index({"compression": members.compression, "rules": 2}, arrays)
+
+
+def _indexes(files: list[File]) -> list[Index]:
+    """An index without "rules" may list a README or `__meta__` as a sample, and is then remade."""
+    found = indexes(files, _scan, "tar")
+    for number, (facts, arrays) in enumerate(found):
+        if "rules" not in facts and re.search(_MAYBE_NO_SAMPLE, arrays["keys"].data):
+            (found[number],) = indexes([files[number]], _scan, ["tar", 2])
+    return found
 
 
 class _Shards(Reader):
@@ -110,43 +91,69 @@ class _Shards(Reader):
 
     def __init__(self, listing: Listing, options: Options) -> None:
         files = listing.files()
-        found = indexes(files, _scan, "tar")
+        found = _indexes(files)
         self._keys = [_keys(index) for index in found]
         super().__init__(files, (len(keys.starts) for keys in self._keys))
         self._contents = [Content(f, index.facts["compression"]) for f, index in zip(files, found)]
         self.seekable = all(content.is_seekable for content in self._contents)
         self._options = options
         ranges = _fields(found)
+        self._dotted = _dotted(ranges)
         if len(numbered_fields := [name for name in ranges if name[0].isdigit()]) > len(self):
             checks.warn(
                 f"A sample's key ends at the first dot of a name, so {listing.shown} has only "
                 f"{len(self)} samples, with fields like {numbered_fields[0]!r}. Rename them"
             )
+        elif self._dotted and options.fill is not None:
+            checks.warn(f"In {listing.shown}, {next(iter(self._dotted.values()))}")
         chosen = options.chosen([_KEY, *ranges], listing.shown)
+        if options.columns is None and options.fill is None and not self._dotted:
+            chosen = self._in_every_shard(ranges)
         self._ranges = {name: ranges[name] for name in chosen if name != _KEY}
-        self.schema = {name: _KINDS.get(name.rpartition(".")[2], "bytes") for name in chosen}
+        self.schema = {name: field_kind(name) for name in chosen}
         self.schema.update({_KEY: "string"} if _KEY in chosen else {})
         sizes = (int(part[:, 1].sum()) for each in self._ranges.values() for part in each)
         self.nbytes = sum(sizes) + 64 * len(self)
 
+    def _in_every_shard(self, ranges: dict[str, list[Array]]) -> list[str]:
+        """The columns, less those that a whole shard lacks, since none of its rows would read."""
+        lacking = {
+            name: file
+            for name, parts in ranges.items()
+            for file, part in zip(self.files, parts)
+            if len(part) and part[:, 1].max() < 0
+        }
+        if not lacking or len(lacking) == len(ranges):
+            return [_KEY, *ranges]
+        name, file = next(iter(lacking.items()))
+        checks.warn(
+            f"{file} has no .{name} members, so the columns {list(lacking)[:20]} are left out. "
+            f"To keep them, give fill, as in fill={{{name!r}: ''}}; or choose with columns="
+        )
+        return [_KEY, *(name for name in ranges if name not in lacking)]
+
     def read(self, ids: Ids) -> Table:
         (which, rows), faults = self.split(ids), Faults(len(ids))
-        columns = {name: self._field(name, which, rows, faults) for name in self.schema}
-        return Table(columns, faults)
-
-    def _field(self, name: str, which: Ids, rows: Ids, faults: Faults) -> Any:
-        if name == _KEY:
+        fields = read_fields(self._contents, list(self._ranges.values()), which, rows)
+        columns = {
+            name: self._column(name, data, lengths, faults)
+            for name, (data, lengths) in zip(self._ranges, fields)
+        }
+        if _KEY in self.schema:
             numbers, which = numbered(which, len(self.files))
             keys = pick([self._keys[number] for number in numbers], which, rows)
             assert isinstance(keys, Slices) and keys.lengths is not None
-            return end_to_end(keys.joined(), keys.lengths, "str")
-        data, lengths = read_ranges(self._contents, self._ranges[name], which, rows)
+            columns[_KEY] = end_to_end(keys.joined(), keys.lengths, "str")
+        return Table({name: columns[name] for name in self.schema}, faults)
+
+    def _column(self, name: str, data: Array, lengths: Ids, faults: Faults) -> Any:
         absent, fill, kind = lengths < 0, self._options.fill_for((name,)), self.schema[name]
         runs = end_to_end(data, np.maximum(lengths, 0), "str" if kind == "string" else "bytes")
         if kind == "string":
             check_text(runs, faults, f"its .{name}")
         if absent.any() and (fill is NO_FILL or (kind == "int64" and not isinstance(fill, int))):
-            faults.add(absent, f"column {name!r} has no member. Give fill, or choose columns")
+            cause = f": {self._dotted[name]}" if name in self._dotted else _FILL_ADVICE
+            faults.add(absent, f"column {name!r} has no member{cause}")
         if kind == "int64":
             return _integers(runs, absent, fill, faults)
         if absent.any() and isinstance(fill, str | bytes):
@@ -176,10 +183,29 @@ def _fields(found: list[Index]) -> dict[str, list[Array]]:
     }
     pictures = [name for name in fields if name in _PICTURES]
     shards = list(zip(*map(fields.__getitem__, pictures)))
-    if len(pictures) > 1 and all(np.all(sum(r[:, 1] >= 0 for r in each) <= 1) for each in shards):
+    if len(pictures) > 1 and _are_exclusive([fields[name] for name in pictures]):
         fields = {name: each for name, each in fields.items() if name not in pictures}
         fields.setdefault("image", [np.max(each, axis=0) for each in shards])
     return fields
+
+
+def _dotted(fields: dict[str, list[Array]]) -> dict[str, str]:
+    """Explains fields like "0.mp3" beside "mp3": they end alike, and no sample has two of them."""
+    by_suffix, found = collections.defaultdict(list), dict[str, str]()
+    for name in fields:
+        by_suffix[name.rpartition(".")[2]].append(name)
+    for names in by_suffix.values():
+        if len(names) > 1 and _are_exclusive([fields[name] for name in names]):
+            cause = (
+                f"a key ends at the first dot of a name, so {names[0]!r} and {names[1]!r} are "
+                "different columns. Rename the members that have a dot within their key"
+            )
+            found.update(dict.fromkeys(names, cause))
+    return found
+
+
+def _are_exclusive(fields: list[list[Array]]) -> bool:
+    return all(np.all(sum(part[:, 1] >= 0 for part in shard) <= 1) for shard in zip(*fields))
 
 
 def _integers(runs: Runs, absent: Array, fill: Any, faults: Faults) -> Array:
@@ -197,4 +223,4 @@ def open_tar(listing: Listing, options: Options) -> Reader:
     return _Shards(listing, options)
 
 
-FORMATS = (Format("tar", open_tar, "tar tgz", rb".{257}ustar"),)
+FORMATS = (Format("tar", open_tar, "tar tgz tzst tbz2 txz", rb".{257}ustar", stream=tar_runs),)

@@ -2,9 +2,11 @@
 
 from feedline.common.tensors import Ids
 from feedline.formats.encoding import scan_text
+from feedline.formats.line_stream import line_runs
 from feedline.formats.lines import Lines, scan_lines
 from feedline.formats.options import Options
 from feedline.formats.registry import Format
+from feedline.formats.runs import Runs
 from feedline.formats.table import Faults, Table, check_text
 from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
@@ -33,4 +35,9 @@ def open_text(listing: Listing, options: Options) -> Lines:
     return reader
 
 
-FORMATS = (Format("text", open_text, "txt text", options=("encoding", "keep_blank")),)
+def _runs(listing: Listing, options: Options, start: object) -> Runs:
+    options.chosen(["text"], listing.shown)
+    return line_runs(listing, options, start, lambda line: {"text": line})
+
+
+FORMATS = (Format("text", open_text, "txt text", options=("encoding", "keep_blank"), stream=_runs),)

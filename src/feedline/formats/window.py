@@ -1,19 +1,25 @@
 """Divides rows into blocks, and caches the blocks that a process has decoded."""
 
 import collections
+import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.common.tensors import Ids
 from feedline.execute.machine import usable_cpus
+from feedline.execute.protocol import WorkerContext
+from feedline.execute.queue import OrderedQueue
 from feedline.execute.shared_block_cache import SharedBlockCache
+from feedline.execute.tasks import Each
+from feedline.execute.threads import Threads
 from feedline.formats.reader import Reader
 from feedline.formats.table import Table, by_rows
+from feedline.io.concurrency import concurrently
 from feedline.plan.blocks import MOST_LANES
 
 # Changing any of the next four values changes the shuffle order.
@@ -21,7 +27,7 @@ _WHOLE_BYTES = 512 * 2**20
 _WINDOW_BYTES = 256 * 2**20
 _LEAST_BLOCK_BYTES = 2**16
 _LEAST_BLOCKS = 2
-_MOST_THREADS = 8
+_REMOTE_BLOCKS_AT_ONCE = 8
 
 
 def plan_blocks(reader: Reader, window: int | None) -> tuple[Ids, int]:
@@ -52,50 +58,75 @@ class Window:
     ):
         self._reader, self._firsts, self.capacity = reader, firsts, capacity
         self._shared = shared_blocks or SharedBlockCache(len(firsts))
+        self._is_remote = reader.files[0].remote is not None
+        self._ahead: OrderedQueue[Each] | None = None
+        self._process = os.getpid()
         self.clear()
 
     def __reduce__(self) -> Any:
         return Window, (self._reader, self._firsts, self.capacity, self._shared)
 
     def clear(self) -> None:
+        self.stop_reading_ahead()
         self._kept: collections.OrderedDict[int, Table] = collections.OrderedDict()
-        self._turns: dict[int, threading.Lock] = {}
+        self._decoding: dict[int, threading.Lock] = {}
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def tables(self, numbers: Sequence[int]) -> list[Table]:
         if self._process != os.getpid():  # A fork may have come while a thread held a lock.
             self.clear()
         with self._lock:
-            found = {number: self._recall(number) for number in numbers}
+            found = {number: self._touched(number) for number in numbers}
         # First decode the blocks that no one else is decoding, then wait for the rest.
         for wait in (False, True):
             missing = [number for number in numbers if found[number] is None]
-            found.update(zip(missing, self._each(lambda n, wait=wait: self._get(n, wait), missing)))
+            get = functools.partial(self._get, wait=wait)
+            # Worker processes that share the blocks use the cores already.
+            width = 1 if self._shared.is_shared else usable_cpus() if missing[1:] else 1
+            width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote and missing[1:] else width
+            made = (
+                concurrently(get, missing, width, len(missing)) if width > 1 else map(get, missing)
+            )
+            found.update(zip(missing, made, strict=True))
         return [table for table in found.values() if table]
 
-    def _each(self, get: Callable[..., Table | None], numbers: list[int]) -> list[Table | None]:
-        if len(numbers) < 2 or self._shared.is_shared:
-            return list(map(get, numbers))
-        threads = _MOST_THREADS if self._reader.files[0].remote else usable_cpus()
-        with ThreadPoolExecutor(min(threads, _MOST_THREADS), "feedline-blocks") as pool:
-            return list(pool.map(get, numbers))
+    def read_ahead(self, numbers: Sequence[int]) -> None:
+        """Decodes these blocks on other threads, in place of those asked for before."""
+        if self._process != os.getpid():
+            self.clear()
+        with self._lock:
+            # More would push out the blocks that are in use.
+            missing = [n for n in numbers[: self.capacity - 1] if not self._touched(n)]
+            if missing and self._ahead is None:
+                width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote else -(-usable_cpus() // 2)
+                self._ahead = OrderedQueue(Threads(weakref.ref(self), width, None))
+                self._stop = weakref.finalize(self, _stop, self._ahead, self._process)
+            if self._ahead is not None:
+                self._ahead.cancel()  # An error is met again by the step that needs the block.
+                for number in missing:
+                    self._ahead.submit(Each(_decode_ahead, [number]))
 
-    def _recall(self, number: int) -> Table | None:
+    def stop_reading_ahead(self) -> None:
+        if self._ahead is not None:
+            self._ahead = None
+            self._stop()
+
+    def _touched(self, number: int) -> Table | None:
         if number in self._kept:
             self._kept.move_to_end(number)
         return self._kept.get(number)
 
     def _get(self, number: int, wait: bool) -> Table | None:
         with self._lock:
-            turn = self._turns.setdefault(number, threading.Lock())
-        if turn.locked() and not wait:
+            lock = self._decoding.setdefault(number, threading.Lock())
+        if lock.locked() and not wait:
             return None
-        with turn:
+        with lock:
             with self._lock:
-                if table := self._recall(number):
+                if table := self._touched(number):
                     return table
                 while len(self._kept) >= self.capacity:
-                    self._turns.pop(self._kept.popitem(last=False)[0], None)
+                    self._decoding.pop(self._kept.popitem(last=False)[0], None)
             if table := self._decode(number, wait):
                 with self._lock:
                     self._kept[number] = table
@@ -108,3 +139,14 @@ class Window:
 
         # Shared blocks skip `by_rows`, as pickling would separate the packed columns again.
         return self._shared.get(number, read, wait) if self._shared.is_shared else by_rows(read())
+
+
+def _decode_ahead(context: WorkerContext, number: int) -> None:
+    if window := context.job():
+        window._get(number, wait=False)
+
+
+def _stop(queue: OrderedQueue[Each], process: int) -> None:
+    if process == os.getpid():
+        queue.cancel()
+        queue.executor.close()

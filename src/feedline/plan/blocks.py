@@ -33,6 +33,11 @@ class Blocks(NamedTuple):
     """How many blocks may be open at once."""
 
     @property
+    def share(self) -> float:
+        """How much of the data is open at once."""
+        return min(1, self.window / max(1, int(np.count_nonzero(np.diff(self.firsts)))))
+
+    @property
     def name(self) -> str:
         return f"blocks {digest(self.firsts)}, {self.window} at a time"
 

@@ -7,6 +7,7 @@ import numpy as np
 from feedline.common.tensors import Ids
 from feedline.plan import state
 from feedline.plan.batching import Batching, EmptyEpoch
+from feedline.plan.lookahead import Lookahead
 from feedline.plan.order import Order
 from feedline.plan.task import Cursor, Rows, StepTask, joined
 
@@ -14,7 +15,10 @@ from feedline.plan.task import Cursor, Rows, StepTask, joined
 class IndexedPlan:
     """A step takes `batch_size * world_size` positions, and rank r every world_size-th from r."""
 
-    def __init__(self, order: Order, batching: Batching, structure: str) -> None:
+    def __init__(
+        self, order: Order, batching: Batching, structure: str, reads_ahead: float | None = None
+    ) -> None:
+        self._lookahead = Lookahead(order, batching, reads_ahead) if reads_ahead else None
         self.order, self._batching, self._structure = order, batching, state.abridge(structure)
         self.batch_size, self.last, self.rank, self.world_size = batching
         self.stride, self.first = batching.stride, Cursor()
@@ -40,7 +44,8 @@ class IndexedPlan:
                 positions = self._filled(positions, stop - self.stride, size, count)
             rows = self._rows(epoch, positions)
         cuts = [*range(0, count * self.batch_size, self.batch_size), len(rows.ids)]
-        return StepTask(cursor, end, self.stride, rows, cuts, real)
+        upcoming = self._lookahead.after(cursor, stop) if self._lookahead else None
+        return StepTask(cursor, end, self.stride, rows, cuts, real, upcoming=upcoming)
 
     def length(self, cursor: Cursor) -> int:
         return cursor.step + self._steps_left(cursor)

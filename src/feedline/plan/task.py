@@ -121,6 +121,8 @@ class StepTask:
     skipped: dict[int, dict[int, Skipped]] = dataclasses.field(default_factory=dict)
     """By batch and row. Records that failed in a stream's filter have negative rows."""
     worker: int | None = None
+    upcoming: Rows | None = None
+    """Some rows of later steps, whose blocks are worth reading ahead."""
 
     def run(self, context: WorkerContext) -> Outcome:
         outcome: Outcome = context.job.run(self, context)

@@ -40,15 +40,19 @@ def concat(*datasets: object) -> Dataset | Stream:
 
 
 @overload
-def zip(*datasets: Dataset) -> Dataset: ...
+def zip(*datasets: Dataset, align: bool = False) -> Dataset: ...
 @overload
-def zip(*datasets: Stream) -> Stream: ...
+def zip(*datasets: Stream, align: bool = False) -> Stream: ...
 @overload
-def zip(*datasets: object) -> Dataset | Stream: ...
-def zip(*datasets: object) -> Dataset | Stream:
-    """Tuples of the samples that datasets of one length have at the same place."""
-    parts = _parts("zip", datasets)
-    return as_public(indexing.Zip(parts) if _are_indexable(parts) else joined.Zip(parts))
+def zip(*datasets: object, align: bool = False) -> Dataset | Stream: ...
+def zip(*datasets: object, align: bool = False) -> Dataset | Stream:
+    """Tuples of the samples that datasets of one length have at the same place.
+
+    align: of several files that are read in blocks, shuffle by blocks that suit them all.
+        Otherwise the first one's are used, and the others' may be decoded many times.
+    """
+    parts, align = _parts("zip", datasets), checks.flag("align", align)
+    return as_public(indexing.Zip(parts, align) if _are_indexable(parts) else joined.Zip(parts))
 
 
 def mix(
@@ -56,6 +60,8 @@ def mix(
     weights: Mapping[str, float] | None = None,
     epoch_size: int | None = None,
     source_field: str | None = None,
+    *,
+    run_length: int = 1,
 ) -> Dataset | Stream:
     """The datasets' rows in fixed proportions, met exactly and evenly in every epoch.
 
@@ -66,6 +72,8 @@ def mix(
     epoch_size: by default the sum of the lengths. If a stream has none, a pass ends once every
         dataset has run out, by when some have begun again.
     source_field: the name of a field to add, which holds the name of the row's dataset.
+    run_length: take this many rows at a time from each indexable dataset. With a multiple of the
+        world size, each rank decodes only its share of files that are read in blocks.
     """
     if not (
         isinstance(datasets, Mapping) and datasets and all(isinstance(n, str) for n in datasets)
@@ -84,10 +92,15 @@ def mix(
         raise ValueError(
             f"{name!r} is empty, so it cannot be mixed. Leave it out, or give it weight 0"
         )
+    nodes, run_length = list(parts.values()), checks.whole("run_length", run_length, 1)
+    if run_length > 1 and not _are_indexable(nodes):
+        raise ValueError("run_length is for indexable data. A stream's ranks share out its parts")
     if epoch_size is not None:
         epoch_size = checks.whole("epoch_size", epoch_size, 1)
+        if epoch_size % run_length:
+            raise ValueError(f"{epoch_size=} must be a multiple of {run_length=}")
     elif all(sizes.values()):
-        epoch_size = sum(filter(None, sizes.values()))
+        epoch_size = -(-sum(filter(None, sizes.values())) // run_length) * run_length
     label = None if source_field is None else checks.field_name("source_field", source_field)
     total = sum(shares)
     shares = [share / total for share in shares if share]
@@ -96,10 +109,11 @@ def mix(
         + (f" by {part.producer.window}" if isinstance(part, StreamNode) else "")
         for (name, part), share in builtins.zip(parts.items(), shares)
     )
-    structure = f"mix({', '.join(described)})"
-    schedule = Schedule(shares, epoch_size or UNCOUNTED_ROUND)
-    if _are_indexable(nodes := list(parts.values())):
-        return Dataset(mixed.Mix(dict(builtins.zip(parts, nodes)), schedule, label, structure))
+    structure = f"mix({', '.join(described)})" + f" in runs of {run_length}" * (run_length > 1)
+    schedule = Schedule(shares, (epoch_size or UNCOUNTED_ROUND) // run_length)
+    if _are_indexable(nodes):
+        named = dict(builtins.zip(parts, nodes))
+        return Dataset(mixed.Mix(named, schedule, label, structure, run_length))
     return Stream(Mix(parts, schedule, epoch_size, label, structure))
 
 

@@ -20,8 +20,9 @@ class DatasetRows(Producer):
 
     name, has_own_records = "the dataset", False
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, epoch_size: int | None = None) -> None:
         super().__init__(source)
+        self.epoch_size = epoch_size
         self.source, self.traits, self.claimed_length = source, source.traits, source.__len__
 
     def open(self, options: PassOptions) -> "_Ids":

@@ -69,6 +69,10 @@ class Producer(StreamNode):
     parts: Sequence[Any] | None = None
     epoch_size: int | None = None
     window = DEFAULT_WINDOW
+    first_window: int | None = None
+    """If set, shuffle windows grow from this size, so that the first batch comes sooner."""
+    opens_ahead = False
+    """Whether a part begins to fetch its records when it is opened, without blocking."""
     most_ranks = 1
     """How many ranks could each read a share of their own."""
     claimed_length: Callable[[], int] | None = None

@@ -140,9 +140,7 @@ class PartReader:
         reading, before, state = self._reading, len(into), current.state
         outer_epoch, state.epoch = state.epoch, self._cycle
         try:
-            if self._iterator is None:
-                self._iterator = iterables.unshared(self._open(), reading.copies)
-            into.extend(itertools.islice(self._iterator, size))
+            into.extend(itertools.islice(self._iterator or self.open(), size))
         finally:
             state.epoch = outer_epoch
             if len(into) > before and not self.offset:
@@ -152,6 +150,10 @@ class PartReader:
         if has_ended := len(into) - before < size:
             reading.producer.history.finished(self.number)
         return not has_ended
+
+    def open(self) -> Iterator[Any]:
+        self._iterator = iterables.unshared(self._open(), self._reading.copies)
+        return self._iterator
 
     def own_state(self) -> Any:
         return self._own if self._keeper is None else copy.deepcopy(self._keeper.state_dict())
@@ -233,7 +235,6 @@ class _Window:
 
     def __init__(self, reading: Reading, records: _Records, start: RecordPosition) -> None:
         self._reading, self._records, self._cycle = reading, records, start.cycle
-        self._size = reading.producer.window
         self._skip = start.index - start.read.records
         self._start = self._next_start = start.read
         self._left: list[tuple[int, Any]] = []
@@ -258,6 +259,13 @@ class _Window:
 
     def position(self) -> ReadPosition:
         return self._start if self._left else self._next_start
+
+    @property
+    def _size(self) -> int:
+        """Of the window that is being read."""
+        producer = self._reading.producer
+        grown = max(producer.first_window or producer.window, self._next_start.records)
+        return min(producer.window, grown)
 
     def _read_next(self, size: int) -> None:
         try:

@@ -124,8 +124,8 @@ class Stream(FollowsEpochs):
             return Dataset(cached_in_file(path, of_stream(node, samples, sizes)))
 
 
-def stream_of_rows(source: Source) -> Stream:
-    return Stream(DatasetRows(source))
+def stream_of_rows(source: Source, epoch_size: int | None = None) -> Stream:
+    return Stream(DatasetRows(source, epoch_size))
 
 
 def stream(

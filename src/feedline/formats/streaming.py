@@ -1,0 +1,180 @@
+"""`fl.read(stream=True)`: files read from front to back, several at once, with no index."""
+
+import copy
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.batch.columns import Columns, samples_of
+from feedline.execute.protocol import WorkerContext
+from feedline.execute.queue import OrderedQueue
+from feedline.execute.tasks import Each
+from feedline.execute.threads import Threads
+from feedline.formats.options import Options
+from feedline.formats.reader import Reader
+from feedline.formats.runs import BadRecord, ReadRuns, Run, Runs
+from feedline.formats.table import Table, pick
+from feedline.io.listing import Listing
+from feedline.plan.randomness import digest
+from feedline.plan.task import Rows
+from feedline.streams.factory import Factory
+from feedline.streams.interleaved import Interleaved
+from feedline.streams.node import DEFAULT_WINDOW, PassOptions, StreamNode
+from feedline.streams.stream import Stream
+
+# Changing either of the next two values changes the shuffle order.
+_OPEN_FILES = 8
+_FIRST_WINDOW = 128
+_ROWS_AT_ONCE = 1024
+
+
+def stream_files(
+    name: str,
+    read_runs: ReadRuns,
+    listing: Listing,
+    options: Options,
+    window: int | None,
+    epoch_size: int | None,
+) -> Stream:
+    files = _Files(name, read_runs, listing, options, window or DEFAULT_WINDOW, epoch_size)
+    return Stream(_Checked(Interleaved(files, _OPEN_FILES, only_if_shuffled=True)))
+
+
+class _Files(Factory):
+    """Each file is a part."""
+
+    opens_ahead, first_window = True, _FIRST_WINDOW
+
+    def __init__(
+        self,
+        name: str,
+        read_runs: ReadRuns,
+        listing: Listing,
+        options: Options,
+        window: int,
+        epoch_size: int | None,
+    ) -> None:
+        files = listing.files()
+        super().__init__(read_runs, list(map(str, files)), epoch_size, window)
+        self.name, self._sizes = f"read({listing.shown})", [file.size for file in files]
+        self._format, self._listing, self._options = name, listing, options
+        self._read_runs = read_runs
+
+    def open(self, options: PassOptions) -> "_Records":
+        number, one = options.part or 0, copy.copy(self._listing)
+        one.entries, one.shown = one.entries[number : number + 1], (self.parts or ())[number]
+        return _Records(functools.partial(self._read_runs, one, self._options))
+
+    def checksum(self) -> str:
+        return digest(np.array(self._sizes, np.int64))
+
+    def file_sizes(self) -> list[int]:
+        return self._sizes
+
+    def describe(self) -> str:
+        return f"read({self._format} stream {self.checksum()})"
+
+
+class _Records:
+    """One file's samples. A thread fetches the next run while this one goes out."""
+
+    def __init__(self, read_runs: Callable[[Any], Runs]) -> None:
+        self._read_runs = read_runs
+        self._begin(None, 0)
+
+    def _begin(self, start: Any, given: int) -> None:
+        self._start, self._given = start, given
+        self._skip, self._samples = given, iter(())
+        self._queue = OrderedQueue[Each](Threads(self._read_runs(start), 1, None, who="a file"))
+        self._stop = weakref.finalize(self, _stop, self._queue, os.getpid())
+        self._queue.submit(Each(_next_run, [None]))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        while (sample := next(self._samples, None)) is None:
+            outcome = self._queue.take()[1] if self._queue else None
+            if outcome and outcome.error is not None:
+                raise outcome.error
+            if not (run := outcome and outcome.results[0]):
+                raise StopIteration
+            self._queue.submit(Each(_next_run, [None]))
+            # A run that is read again may be cut differently, so skipping can span several.
+            if not self._skip:
+                self._start, self._given = run.start, 0
+            self._samples = iter(run.samples)
+            self._skip -= sum(1 for _ in itertools.islice(self._samples, self._skip))
+        self._given += 1
+        return sample
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"start": self._start, "given": self._given}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._stop()
+        self._begin(state["start"], state["given"])
+
+
+def _next_run(context: WorkerContext, _: None) -> Any:
+    return next(context.job, None)
+
+
+def _stop(queue: OrderedQueue[Each], process: int) -> None:
+    if process == os.getpid():
+        queue.cancel()
+        queue.submit(Each(lambda context, _: context.job.close(), [None]))
+        queue.executor.close()
+
+
+class _Checked(StreamNode):
+    """Raises for a bad record in the step that holds it, where `fl.Skip` applies."""
+
+    has_own_records = True
+
+    def __init__(self, parent: StreamNode) -> None:
+        super().__init__(parent)
+        self.producer = parent.producer
+
+    def take(self, rows: Rows) -> Columns:
+        for record in rows.records or ():
+            if type(record) is BadRecord:
+                raise ValueError(record.problem)
+        return self.inputs[0].take(rows)
+
+    def describe(self) -> str:
+        return self.inputs[0].describe()
+
+
+def by_blocks(open_reader: Callable[[Listing, Options], Reader]) -> ReadRuns:
+    """For a format whose reader opens a single file quickly, such as by its footer."""
+    return functools.partial(_blocks, open_reader)
+
+
+def _blocks(
+    open_reader: Callable[[Listing, Options], Reader],
+    listing: Listing,
+    options: Options,
+    start: Any,
+) -> Runs:
+    reader = open_reader(listing, options)
+    cuts = np.arange(0, len(reader), _ROWS_AT_ONCE) if reader.cuts is None else reader.cuts
+    for first, stop in itertools.pairwise(np.unique([*cuts, len(reader)]).tolist()):
+        if first >= (start or 0):
+            table = reader.read(np.arange(first, stop, dtype=np.int64))
+            yield Run(first, _samples(reader, table, first, stop - first))
+
+
+def _samples(reader: Reader, table: Table, first: int, count: int) -> Iterator[Any]:
+    problems = dict(table.faults)
+    for begin in range(0, count, _ROWS_AT_ONCE):
+        rows = np.arange(begin, min(begin + _ROWS_AT_ONCE, count), dtype=np.int64)
+        samples = samples_of(pick([table.columns], np.zeros_like(rows), rows))
+        for row, sample in enumerate(samples, begin):
+            is_bad = row in problems
+            yield BadRecord(f"{reader.locate(first + row)}: {problems[row]}") if is_bad else sample
