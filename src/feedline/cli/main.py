@@ -79,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", "show the schema, counts, classes and lengths")
     inspect.add_argument("--grid", metavar="OUT.png", help="save a batch of augmented images")
     command("check", "list every unreadable record, and exit with 1 if there is any")
+    command("index", "store the index beside the data, so that other machines need no scan")
     bench = command("bench", "measure throughput, and where the time goes")
     bench.add_argument("--batch-size", type=int, default=64)
     bench.add_argument("--seconds", type=_positive, default=5, help="about how long to measure")

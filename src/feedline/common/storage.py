@@ -65,11 +65,16 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
             except (ImportError, OSError) as error:
                 is_busy = isinstance(error, BlockingIOError)
             else:
-                if not os.fstat(file.fileno()).st_nlink:
+                if not (status := os.fstat(file.fileno())).st_nlink:
                     continue  # The last holder deleted this lock file, so open the current one.
                 stack.callback(lock.unlink, missing_ok=True)
-                for left in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
-                    left.unlink(missing_ok=True)  # Left by a writer that was killed.
+                # A holder marks the lock file, so a marked one was left by a writer that was
+                # killed. Only then is the folder, which may be large, searched for what it wrote.
+                if status.st_size:
+                    for left in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
+                        left.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    file.truncate(1)
                 is_busy = False
             yield not is_busy
             return

@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline.batch.columns import samples_of
 from feedline.common import checks
+from feedline.common.errors import is_unskippable
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.plan.task import Rows, Skipped, joined
@@ -53,6 +54,8 @@ def _error_of(source: Node, row: Rows) -> Exception | None:
     except (ImportError, MemoryError):  # These are not the sample's fault.
         raise
     except Exception as error:
+        if is_unskippable(error):
+            raise
         return error
     return None
 
@@ -68,6 +71,8 @@ def collated_without_bad_rows(
 
     The filler is the batch's first good row. Failing that it is a later id, or one of `spares`.
     """
+    if is_unskippable(error):
+        raise error
     skipped: dict[int, Skipped] = {}
     each = list(rows.singly())
     for _ in range(_ROUNDS):  # A failure may come and go.

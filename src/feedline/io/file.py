@@ -1,5 +1,6 @@
 """One file's bytes as they are stored, on a local disk or behind a URL."""
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -7,7 +8,11 @@ import stat
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
-from feedline.io.remote import Remote, shown
+from feedline.io import pages
+from feedline.io.fetch import Object
+from feedline.io.fetch import changed as changed
+from feedline.io.page_cache import PAGE
+from feedline.io.remote import Remote, shown, version_of
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -31,27 +36,46 @@ class File:
             info = remote.call("info", path)
         if info is None or info.get("size") is None:
             raise ValueError(f"the server does not give the size of {shown(path)}. Download it")
-        return cls(path, info["size"], remote.version(info), remote)
+        return cls(path, info["size"], version_of(info), remote)
 
     def __str__(self) -> str:
         return shown(self.path)
+
+    def __repr__(self) -> str:
+        return f"File({str(self)!r})"
+
+    def _object(self) -> Object:
+        assert self.remote
+        return Object(self.remote, self.path, self.size, self.version)
 
     def read(self, start: int, length: int) -> bytes:
         """Reads `length` bytes from `start`, or fewer at the end of the file."""
         if (stop := min(start + length, self.size)) <= start:
             return b""
         if self.remote:
-            return self.remote.read(self.path, self.size, self.version, start, stop)
+            return pages.read(self._object(), start, stop)
         with open(self.path, "rb") as file:
             self.require_unchanged(os.fstat(file.fileno()))
             file.seek(start)
             return file.read(stop - start)
 
-    def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
-        """The bytes from `start` to `stop` in order, fetched ahead. Close it to stop that."""
+    def chunks(
+        self, start: int = 0, stop: int | None = None, ahead: int = 4
+    ) -> Generator[bytes, None, None]:
+        """The bytes from `start` to `stop` in order, up to 1 MiB at a time.
+
+        After the first piece, `ahead` requests are in flight until the generator is closed.
+        """
         stop = self.size if stop is None else min(stop, self.size)
-        for first in range(start, stop, 2**20):
-            yield self.read(first, min(2**20, stop - first))
+        if self.remote and start < stop:
+            yield from pages.chunks(self._object(), start, stop, ahead)
+            return
+        for first in range(start, stop, PAGE):
+            yield self.read(first, min(PAGE, stop - first))
+
+    def scanning(self, ahead: int) -> contextlib.AbstractContextManager[None]:
+        """Within it, this thread's reads are fetched ahead once they go from front to back."""
+        return pages.scanning(self._object(), ahead) if self.remote else contextlib.nullcontext()
 
     def require_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version.split()[0]):
@@ -60,11 +84,14 @@ class File:
 
 def read_many(ranges: Iterable[tuple[File, int, int]]) -> list[bytes]:
     """The bytes of each (file, start, length). Neighbours are joined, and fetched together."""
-    return [file.read(start, length) for file, start, length in ranges]
-
-
-def changed(path: str) -> RuntimeError:
-    return RuntimeError(f"{path} has changed since it was opened. Call fl.read again")
+    ranges = list(ranges)
+    remote = {
+        number: (file._object(), start, stop)
+        for number, (file, start, length) in enumerate(ranges)
+        if file.remote and start < (stop := min(start + length, file.size))
+    }
+    fetched = dict(zip(remote, pages.read_many(list(remote.values()))))
+    return [fetched[n] if n in fetched else File.read(*each) for n, each in enumerate(ranges)]
 
 
 class Seekable(io.RawIOBase):

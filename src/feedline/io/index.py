@@ -1,8 +1,10 @@
 """Indexes: the results of scanning a file, kept in the user's cache folder. A stored format."""
 
+import functools
 import hashlib
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +14,8 @@ import numpy as np
 
 from feedline import _native
 from feedline.common import checks, storage
+from feedline.io import stored_index, urls
+from feedline.io.concurrency import WIDTH, concurrently
 from feedline.io.file import File
 
 FORMAT = 1
@@ -23,36 +27,35 @@ Scan: TypeAlias = Callable[[File, Progress], Index]
 _MAPPED_FROM = 2**20
 _QUIET_SECONDS = 0.5
 _CLOCK_TICK_SECONDS = 0.02
+_UNCHECKED = "page checksums"
+"""The fact that marks an index as taken from beside the data, and only right if the pages are."""
 
 
 def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
     """Loads or builds each file's index. `settings` is the format and all that affects a scan."""
-    folder = storage.cache_folder() / f"index-{FORMAT}"
-    paths = [folder / _name(file, settings) for file in files]
+    cache = storage.cache_folder() / f"index-{FORMAT}"
+    paths = [cache / _name(file, settings) for file in files]
+    if stored_index.recordings:
+        return _record(files, paths, scan, settings)
     found = list(map(_load, paths, files))
-    if all(found):
-        return list(filter(None, found))
-    from tqdm.auto import tqdm
+    failures = list[OSError]()
+    if not all(found) and (folder := _folder(files)):
+        missing = [number for number, index in enumerate(found) if index is None]
+        stored = stored_index.StoredIndex(files[0].remote, folder)
+        for place, index, checksums in stored.load([files[n] for n in missing], settings):
+            number, facts = missing[place], {_UNCHECKED: checksums} if checksums else {}
+            index = Index({**index.facts, **facts}, index.arrays)
+            found[number] = _keep(paths[number], files[number], index, failures)
+        failures.clear()  # The next start will find these again.
 
-    total = sum(file.size for file, index in zip(files, found) if index is None)
-    done, failures = 0, list[OSError]()
-    with tqdm(
-        desc="indexing", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=None
-    ) as bar:
+    def build(number: int, scan: Callable[[], Index], wait: bool) -> bool:
+        path, file = paths[number], files[number]
+        with storage.locked(path, wait) as is_ours:
+            if is_ours:
+                found[number] = _load(path, file) or _keep(path, file, scan(), failures)
+        return is_ours
 
-        def progress(taken: int) -> None:
-            bar.update(max(done + taken - bar.n, 0))
-
-        # Ranks that start together each index the unlocked files first, then wait for the rest.
-        for wait in (False, True):
-            for number, (file, path) in enumerate(zip(files, paths)):
-                if found[number] is None:
-                    with storage.locked(path, wait) as is_ours:
-                        if is_ours:
-                            index = _load(path, file)
-                            found[number] = index or _build(path, file, scan, progress, failures)
-                            done += file.size
-                            progress(0)
+    _scan_all({n: file for n, file in enumerate(files) if found[n] is None}, scan, build)
     if failures:
         checks.warn(
             f"The index could not be stored, so the next start will scan again ({failures[0]}). "
@@ -61,8 +64,86 @@ def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
     return list(filter(None, found))
 
 
+def _record(files: Sequence[File], paths: list[Path], scan: Scan, settings: Any) -> list[Index]:
+    """Scans every file anew, for `feedline index`."""
+    found: dict[int, stored_index.Scanned] = {}
+
+    def build(number: int, scan: Callable[[], Index], wait: bool) -> bool:
+        file, began = files[number], time.monotonic()
+        index, seconds = scan(), time.monotonic() - began
+        index = _keep(paths[number], file, index, [])
+        checksums = stored_index.checksums_of(file)
+        found[number] = stored_index.Scanned(file, settings, index, seconds, checksums)
+        return True
+
+    if not files:
+        return []
+    if not (folder := _folder(files)):
+        raise ValueError(
+            f"no index can be stored beside {files[0]}: "
+            "the files must be under one folder, and their URLs must have no query"
+        )
+    _scan_all(dict(enumerate(files)), scan, build)
+    scans = [found[number] for number in range(len(files))]
+    stored_index.recordings[-1].setdefault((files[0].remote, folder), []).extend(scans)
+    return [each.index for each in scans]
+
+
+def _scan_all(
+    files: dict[int, File], scan: Scan, build: Callable[[int, Callable[[], Index], bool], bool]
+) -> None:
+    """Calls `build(number, scan, wait)` for each file. If not to wait, it may decline."""
+    if not files:
+        return
+    from tqdm.auto import tqdm
+
+    # Local scans are limited by Python, where threads would only get in each other's way.
+    width = min(WIDTH, len(files)) if any(file.remote for file in files.values()) else 1
+    taken, lock, has_ended = dict.fromkeys(files, 0), threading.Lock(), False
+
+    def advance(number: int, to: int) -> None:
+        if has_ended:  # Another scan has failed, or the user has interrupted.
+            raise KeyboardInterrupt
+        if to > taken[number]:
+            with lock:
+                bar.update(to - taken[number])
+            taken[number] = to
+
+    def scanned(number: int) -> Index:
+        if (file := files[number]).remote is None:
+            # Wait out the clock's tick: another write within it would keep the file's timestamp.
+            age = time.time() - os.stat(file.path).st_ctime
+            time.sleep(_CLOCK_TICK_SECONDS - age if 0 <= age < _CLOCK_TICK_SECONDS else 0)
+        with file.scanning(ahead=min(2 * WIDTH // width, WIDTH // 2)):
+            return scan(file, lambda to: advance(number, to))
+
+    def attempt(number: int, wait: bool) -> bool:
+        if is_built := build(number, lambda: scanned(number), wait):
+            advance(number, files[number].size)
+        return is_built
+
+    total, left = sum(file.size for file in files.values()), list(files)
+    with tqdm(
+        desc="indexing", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=None
+    ) as bar:
+        try:
+            # Ranks that start together each index the unlocked files first, then wait for the rest.
+            for wait in (False, True):
+                each = functools.partial(attempt, wait=wait)
+                built = list(concurrently(each, left, width) if width > 1 else map(each, left))
+                left = [number for number, is_built in zip(left, built) if not is_built]
+        finally:
+            has_ended = True
+
+
+def _folder(files: Sequence[File]) -> str | None:
+    is_one_store = len({file.remote for file in files}) == 1
+    return stored_index.folder_of([file.path for file in files]) if is_one_store else None
+
+
 def _name(file: File, settings: Any) -> str:
-    return hashlib.sha256(json.dumps([str(file), settings]).encode()).hexdigest()[:32]
+    path = str(file) + urls.query(file.path)
+    return hashlib.sha256(json.dumps([path, settings]).encode()).hexdigest()[:32]
 
 
 def _stamp(file: File) -> dict[str, Any]:
@@ -80,17 +161,17 @@ def _load(path: Path, file: File) -> Index | None:
         index = storage.parse(memory, verify=True)
     except (OSError, storage.Damaged):
         return None
-    return index if index.facts["index"] == _stamp(file) else None
+    return _adopted(index, file) if index.facts["index"] == _stamp(file) else None
 
 
-def _build(
-    path: Path, file: File, scan: Scan, progress: Progress, failures: list[OSError]
-) -> Index:
-    if file.remote is None:
-        # Wait out the file system's clock tick: another write within it would keep the timestamp.
-        age = time.time() - os.stat(file.path).st_ctime
-        time.sleep(_CLOCK_TICK_SECONDS - age if 0 <= age < _CLOCK_TICK_SECONDS else 0)
-    index = scan(file, progress)
+def _adopted(index: Index, file: File) -> Index:
+    """Has the file's reads check its pages, if the index depends on that."""
+    if (checksums := index.facts.pop(_UNCHECKED, None)) and file.remote:
+        file.remote.checksums[file.path] = bytes.fromhex(checksums)
+    return index
+
+
+def _keep(path: Path, file: File, index: Index, failures: list[OSError]) -> Index:
     index = Index(json.loads(json.dumps({**index.facts, "index": _stamp(file)})), index.arrays)
     try:
         with storage.replacing(path, durable=False) as stored:
@@ -103,4 +184,4 @@ def _build(
                 "Free some, or set FEEDLINE_CACHE to another folder",
             ) from None
         failures.append(error)
-    return _load(path, file) or index
+    return _load(path, file) or _adopted(index, file)

@@ -1,22 +1,27 @@
 """Finds the files that a path, folder, pattern or list names, in one order on every machine."""
 
 import glob
+import itertools
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.common import checks
+from feedline.io import stored_index
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File
-from feedline.io.remote import Remote, shown
+from feedline.io.remote import Remote, options_in
+from feedline.io.urls import is_http, plain, shown
+from feedline.io.urls import normal as normal
 
 _IGNORED = frozenset(
     {"__MACOSX", "__pycache__", "_temporary", "_delta_log", "@eaDir", "Thumbs.db", "desktop.ini"}
 )
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_IN_RANGE = 10**6
+_MOST_ASKED_SINGLY = 64
+"""Past this many URLs, their sizes are taken from the index stored beside them, if any."""
 
 
 class Entry(NamedTuple):
@@ -34,7 +39,10 @@ class Entry(NamedTuple):
 
     @property
     def name(self) -> str:
-        return os.path.basename(shown(self.path))
+        return os.path.basename(plain(self.path))
+
+    def __repr__(self) -> str:
+        return f"Entry({shown(self.path)!r})"
 
     def file(self) -> File:
         return File.at(self.path, self.remote, self.info)
@@ -50,18 +58,43 @@ class Listing:
         self._options, self._remotes = storage_options or {}, dict[str, Remote]()
         given = _paths(path)
         self.shown = shown(given[0]) + (f" and {len(given) - 1} more" if given[1:] else "")
-        for each in given:
-            for expanded in [each] if os.path.exists(each) else _expanded(each):
-                self.entries += self._find(expanded.removeprefix("file://"))
+        paths = [
+            expanded.removeprefix("file://")
+            for each in given
+            for expanded in ([each] if os.path.exists(each) else _expanded(each))
+        ]
+        remotes = {path: self._remote(path) for path in paths if "://" in path}
+        known = _known_infos(remotes)
+
+        def find(path: str) -> Iterable[Entry]:
+            if path in known:
+                return [Entry(path, None, True, remotes[path], known[path])]
+            return _find_remote(path, remotes[path]) if path in remotes else list(self._find(path))
+
+        is_slow = len(remotes) - len(known) > 1
+        self.entries += itertools.chain.from_iterable(
+            concurrently(find, paths) if is_slow else map(find, paths)
+        )
 
     def files(self) -> list[File]:
-        if any(entry.remote for entry in self.entries):
-            return list(concurrently(Entry.file, self.entries))
-        return [entry.file() for entry in self.entries]
+        unknown = {
+            entry.path: entry.remote
+            for entry in self.entries
+            if entry.remote and (entry.info or {}).get("size") is None
+        }
+        known = _known_infos(unknown)
+        entries = [e._replace(info=known[e.path]) if e.path in known else e for e in self.entries]
+        is_slow = len(unknown) - len(known) > 1
+        return list(concurrently(Entry.file, entries) if is_slow else map(Entry.file, entries))
+
+    def _remote(self, url: str) -> Remote:
+        protocol, own = url.partition("://")[0], options_in(url)
+        if (key := f"{protocol} {own}") not in self._remotes:
+            self._remotes[key] = Remote(protocol, {**own, **self._options})
+            self._remotes[key].system.invalidate_cache()
+        return self._remotes[key]
 
     def _find(self, path: str) -> Iterable[Entry]:
-        if "://" in path:
-            return self._find_remote(path)
         path = os.path.abspath(os.path.expanduser(path))
         if os.path.isdir(path):
             return self._walk(path, (), {os.path.realpath(path)})
@@ -97,35 +130,73 @@ class Listing:
                 below = None if folders is None else (*folders, entry.name)
                 yield from self._walk(entry.path, below, above | {real})
 
-    def _find_remote(self, url: str) -> Iterable[Entry]:
-        protocol = url.partition("://")[0]
-        if protocol not in self._remotes:
-            self._remotes[protocol] = Remote(protocol, self._options)
-        remote = self._remotes[protocol]
-        system, is_pattern = remote.system, glob.has_magic(shown(url))
+
+def _known_infos(remotes: Mapping[str, Remote]) -> Mapping[str, Mapping[str, Any]]:
+    if len(remotes) <= _MOST_ASKED_SINGLY or len(set(remotes.values())) > 1:
+        return {}
+    return stored_index.infos(next(iter(remotes.values())), list(remotes))
+
+
+def _find_remote(url: str, remote: Remote) -> list[Entry]:
+    system, is_pattern = remote.system, glob.has_magic(shown(url))
+    if not system.async_impl and remote.protocol != "hf":  # This thread has a system of its own.
         system.invalidate_cache()
-        if not (is_pattern or url.endswith("/")):
-            info = remote.call("info", url)
-            if info["type"] != "directory" and not str(info.get("url")).endswith("/"):
-                return [Entry(url, None, True, remote, info)]
-            url += "/"
+    if not (is_pattern or url.endswith("/")):
+        info = remote.call("info", url)
+        if info["type"] != "directory" and not str(info.get("url")).endswith("/"):
+            return [Entry(url, None, True, remote, info)]
+        url += "/"
+    stripped = system._strip_protocol(whole := url if is_pattern else url.rstrip("/") + "/*")
+    root = stripped[: re.split(r"[*?[]", stripped)[0].rfind("/") + 1]
+    if is_http(url):
+        found = _follow_links(remote, root, stripped[len(root) :] if is_pattern else "**")
+    else:
         found = remote.call("glob" if is_pattern else "find", url, detail=True)
-        root = len(re.split(r"[*?[]", system._strip_protocol(url.rstrip("/") + "/*"))[0])
-        entries = []
-        for name in sorted(found, key=_order):
-            inside = name[name.rfind("/", 0, root) + 1 :]
-            if found[name]["type"] != "directory" and not name.endswith("/") and _is_data(inside):
-                folders = None if is_pattern else tuple(inside.split("/")[:-1])
-                path = name if "://" in name else system.unstrip_protocol(name)
-                entries.append(Entry(path, folders, False, remote, found[name]))
-        if not entries:
-            raise FileNotFoundError(f"no file matches {shown(url)}")
-        return entries
+    # The names that a system lists lack the host, if it takes one from the URL.
+    host = whole.removesuffix(stripped) if options_in(url) and whole.endswith(stripped) else None
+    entries = []
+    for name in sorted(found, key=lambda name: _order(plain(name))):
+        inside = plain(name)[len(plain(root)) :]
+        if found[name]["type"] != "directory" and not name.endswith("/") and _is_data(inside):
+            path = name if "://" in name else host + name if host else system.unstrip_protocol(name)
+            folders = None if is_pattern else tuple(inside.split("/")[:-1])
+            parent = plain(path).split("/")[-2] if is_pattern and is_http(url) else None
+            entries.append(Entry(path, folders, False, remote, found[name], parent))
+    if not entries:
+        raise FileNotFoundError(f"no file matches {shown(url)}")
+    return entries
 
 
-def normal(name: str) -> str:
-    """`name` in NFC form. macOS stores accents as separate characters, which sort differently."""
-    return name if name.isascii() else unicodedata.normalize("NFC", name)
+def _follow_links(remote: Remote, root: str, pattern: str) -> dict[str, Any]:
+    """The files that match in a web server's pages of links.
+
+    fsspec would fetch one page at a time, and match the names while they are percent-encoded.
+    """
+    from fsspec.utils import glob_translate
+
+    def links(folder: str) -> list[dict[str, Any]]:
+        try:
+            return list(remote.call("ls", folder, detail=True))
+        except FileNotFoundError:
+            return []
+
+    matches = re.compile(glob_translate(plain(root + pattern)[len(plain(root)) :])).match
+    found: dict[str, Any] = {}
+    folders = [root]
+    while folders:
+        listed, folders = list(concurrently(links, folders)), []
+        for link in itertools.chain.from_iterable(listed):
+            name = link["name"] if isinstance(link, dict) else link
+            inside = plain(name)[len(plain(root)) :]
+            if name in found or re.search("[?#]", name) or not (inside and _is_data(inside)):
+                continue
+            if name.endswith("/"):
+                if "**" in pattern or inside.count("/") <= pattern.count("/"):
+                    found[name] = {"type": "directory"}
+                    folders.append(name)
+            elif matches(inside):
+                found[name] = {"type": "file"}
+    return found
 
 
 def _order(path: str) -> list[str]:

@@ -1,161 +1,153 @@
-"""Files behind fsspec: ranged reads, with bounded retries and a bounded local cache."""
+"""Requests to a store behind fsspec: how many are in flight, and which are tried again."""
 
-import contextlib
-import hashlib
-import itertools
 import os
-import re
+import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
-from feedline.common import checks, storage
+from feedline.common import checks
+from feedline.common.errors import is_unskippable, unskippable
+from feedline.io.page_cache import PageCache
+from feedline.io.urls import is_http, without_secrets
+from feedline.io.urls import shown as shown
 
 T = TypeVar("T")
 
-_PAGE = 2**20
-_MOST_PAGES_AT_ONCE = 64
+STALL_SECONDS = 120
+UNVERSIONED = "unversioned "
+"""Starts the version of a file for which there is no ETag or time to compare."""
+_MOST_IN_FLIGHT = 32
 _PAUSES = (0.1, 0.4, 1.6, 4.0)
-_TIMEOUT_SECONDS = 120
-_DEFAULT_LIMIT = 10 * 2**30
-_VALIDATORS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated", "created")
-_PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs", "gs": "gcsfs"}
-
-
-def shown(path: str) -> str:
-    """`path` for use in messages, without a URL's password or signature."""
-    if "://" not in path:
-        return path
-    path = re.sub(r"://[^/]*@", "://", path, count=1)
-    return path.partition("?")[0] if path.startswith("http") else path
+_VALIDATORS = (
+    *("ETag", "etag", "blob_id"),
+    *("Last-Modified", "LastModified", "mtime", "updated", "created"),
+)
+_PACKAGES = {
+    "http": "aiohttp", "https": "aiohttp",
+    "s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub",
+}
+_in_flight = threading.BoundedSemaphore(_MOST_IN_FLIGHT)
+_inherited: list[Any] = []
 
 
 class Remote:
-    """Reads files over one fsspec protocol, such as s3 or https."""
+    """One store: an fsspec protocol, such as s3 or https, with its options."""
 
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         self.protocol, self._options = protocol, dict(options)
-        self._cache = _Pages(storage.cache_folder() / "remote")
-        package = _PACKAGES.get(protocol)
-        checks.needs("fsspec", "reading URLs", f"fsspec {package or ''}".strip())
-        if package:
-            checks.needs(package, f"reading {protocol}://")
+        self.cache = PageCache.configured()
+        self.checksums: dict[str, bytes] = {}
+        """By URL, what each page must be for the index that was stored beside the file to fit."""
+        self.commits: dict[str, str] = {}
+        """For the hub: the commit of each branch, and the URL at that commit of each file."""
+        self._kept: tuple[int, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
 
     @property
     def system(self) -> Any:
-        """The fsspec file system. It is not stored here, as fsspec caches one for each process."""
+        """The fsspec file system for this process and thread."""
+        if self._kept and self._kept[0] == os.getpid():
+            return self._kept[1]
         import fsspec
 
-        return fsspec.filesystem(self.protocol, **self._options)
+        if self._kept:  # Closing the parent's connections here would disturb the parent.
+            _inherited.append(self._kept)
+        system = fsspec.filesystem(self.protocol, **self._options)
+        # Others may not be safe to share, and fsspec keeps one of those for each thread.
+        if system.async_impl or self.protocol == "hf":
+            self._kept = os.getpid(), system
+        return system
 
     def call(self, method: str, url: str, **arguments: Any) -> Any:
         system = self.system
-        if system.async_impl:
-            arguments["timeout"] = _TIMEOUT_SECONDS
-        return _retrying(url, lambda: getattr(system, method)(url, **arguments))
-
-    def version(self, info: Mapping[str, Any]) -> str:
-        """A string that changes with the file. Without metadata it is random, so caches miss."""
-        found = [str(info[key]) for key in _VALIDATORS if info.get(key)]
-        return " ".join(found) or os.urandom(8).hex()
-
-    def read(self, url: str, size: int, version: str, start: int, stop: int) -> bytes:
-        key = hashlib.sha256(f"{url} {size} {version}".encode()).hexdigest()[:32]
-        numbers = range(start // _PAGE, -(-stop // _PAGE))
-        pages = {n: self._cache.get(f"{key}-{n}", min(_PAGE, size - n * _PAGE)) for n in numbers}
-        runs = itertools.groupby(numbers, lambda n: (pages[n] is None, n // _MOST_PAGES_AT_ONCE))
-        for run in [list(run) for (is_missing, _), run in runs if is_missing]:
-            if pages[run[0]] is not None:
-                continue
-            first, last = run[0] * _PAGE, min((run[-1] + 1) * _PAGE, size)
-            data = self._fetch(url, size, first, last)
-            first = 0 if len(data) == size else first
-            for offset in range(0, len(data), _PAGE):
-                number, page = (first + offset) // _PAGE, data[offset : offset + _PAGE]
-                self._cache.put(f"{key}-{number}", page)
-                if number in pages:
-                    pages[number] = page
-        joined = b"".join(page or b"" for page in pages.values())
-        return joined[start % _PAGE : start % _PAGE + stop - start]
-
-    def _fetch(self, url: str, size: int, first: int, last: int) -> bytes:
-        """The range, or the whole file from a server that ignores ranges."""
-        system = self.system
-        patience = {"timeout": _TIMEOUT_SECONDS} if system.async_impl else {}
-
-        def attempt() -> bytes:
-            data: bytes = system.cat_file(url, start=first, end=last, **patience)
-            if len(data) not in (last - first, size):
-                raise OSError(f"{len(data)} bytes came for {last - first}; has the file changed?")
-            return data
-
-        return _retrying(url, attempt)
+        if system.async_impl and method in ("info", "ls"):  # The others make many requests.
+            arguments["timeout"] = STALL_SECONDS
+        return request(url, lambda: getattr(system, method)(url, **arguments))
 
 
-def _retrying(url: str, attempt: Callable[[], T]) -> T:
+def options_in(url: str) -> dict[str, Any]:
+    """The options of the file system that the URL itself gives, such as a host."""
+    protocol = url.partition("://")[0]
+    package = _PACKAGES.get(protocol)
+    fsspec = checks.needs("fsspec", "reading URLs", f"fsspec {package or ''}".strip())
+    if package:
+        checks.needs(package, f"reading {protocol}://")
+    # fsspec.url_to_fs does the same, but it also splits at "::", as in an IPv6 address.
+    return dict(fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(url))
+
+
+def validators(info: Mapping[str, Any]) -> list[str]:
+    """The values in a file's metadata that change with it, the most reliable first."""
+    found = [str(info[key]) for key in _VALIDATORS if info.get(key)]
+    return [*found, info["lfs"]["sha256"]] if info.get("lfs") else found
+
+
+def version_of(info: Mapping[str, Any]) -> str:
+    """A string that changes with the file. Without metadata it is random, so caches miss."""
+    return " ".join(validators(info)) or UNVERSIONED + os.urandom(8).hex()
+
+
+def request(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
+    """`attempt()`, once the process has room for another request, with bounded retries."""
     pauses = iter(_PAUSES)
     while True:
         try:
-            return attempt()
+            with _in_flight:
+                return attempt()
         except Exception as error:
-            # fsspec reports every failed HTTP request as a missing file.
-            cause = error.__cause__ if url.startswith("http") and error.__cause__ else error
-            status = getattr(cause, "status", None)
-            if status in (404, 410) or isinstance(cause, FileNotFoundError):
-                raise FileNotFoundError(f"{shown(url)} does not exist") from None
-            reason = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}"
-            reason = reason.replace(url, shown(url))
-            if status in (401, 403) or isinstance(cause, PermissionError):
-                raise PermissionError(
-                    f"{shown(url)} is refused ({reason}). Give credentials in storage_options"
-                ) from None
-            is_lasting = isinstance(cause, TypeError | ValueError) or "Credentials" in reason
-            if is_lasting or (pause := next(pauses, None)) is None:
-                tries = "" if is_lasting else f" in {len(_PAUSES) + 1} attempts"
-                raise ConnectionError(f"could not read {shown(url)}{tries}: {reason}") from None
-            time.sleep(pause)
+            if is_unskippable(error) or isinstance(error, MemoryError):
+                raise
+            failure = _failure(url, verb, error, is_last=(pause := next(pauses, None)) is None)
+        if failure:  # Raised out here, since the library's own error may hold a signature.
+            raise failure
+        time.sleep(pause or 0)
 
 
-class _Pages:
-    """A least-recently-used cache of remote pages on disk, shared by all processes."""
+def _failure(url: str, verb: str, error: Exception, is_last: bool) -> OSError | None:
+    """The error to give the user, or None if the request should be tried again."""
+    # fsspec reports every failed HTTP request as a missing file.
+    cause = error.__cause__ if is_http(url) and error.__cause__ else error
+    status = _status(cause) or _status(cause.__cause__)
+    if status in (404, 410) or isinstance(cause, FileNotFoundError):
+        return FileNotFoundError(f"{shown(url)} does not exist")
+    reason = without_secrets(f"{type(cause).__name__}: {cause}")
+    reason = f"HTTP status {status}" if status and is_http(url) else reason
+    if status in (401, 403) or isinstance(cause, PermissionError) or ": Forbidden" in reason:
+        fix = "Give credentials in storage_options"
+        return unskippable(PermissionError(f"{shown(url)} is refused ({reason}). {fix}"))
+    is_lasting = (
+        (400 <= status < 500 and status not in (408, 425, 429) and "Timeout" not in reason)
+        or isinstance(cause, TypeError | ValueError | NotImplementedError)
+        or any(word in reason for word in ("Credentials", "OfflineMode", "TooManyRedirects"))
+    )
+    if not (is_lasting or is_last):
+        return None
+    tries = "" if is_lasting else f" in {len(_PAUSES) + 1} attempts"
+    return unskippable(ConnectionError(f"could not {verb} {shown(url)}{tries}: {reason}"))
 
-    def __init__(self, folder: Path) -> None:
-        limit = os.environ.get("FEEDLINE_REMOTE_CACHE_BYTES", str(_DEFAULT_LIMIT))
-        if not limit.isdigit():
-            raise ValueError(f"FEEDLINE_REMOTE_CACHE_BYTES must be a whole number, not {limit!r}")
-        self._folder, self._limit = folder, int(limit)
-        self._room = 0
-        """The bytes that this process may add before it checks the folder's size again."""
 
-    def get(self, name: str, size: int) -> bytes | None:
-        try:
-            data = (self._folder / name).read_bytes()
-            os.utime(self._folder / name)
-        except OSError:
-            return None
-        return data if len(data) == size else None
+def _status(error: BaseException | None) -> int:
+    """The HTTP status in an error of aiohttp, the hub's client, botocore or gcsfs, or else 0."""
+    response = getattr(error, "response", None)
+    if isinstance(response, Mapping):
+        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    for holder, name in (error, "status"), (response, "status_code"), (error, "code"):
+        if isinstance(status := getattr(holder, name, None), int):
+            return status
+    return 0
 
-    def put(self, name: str, data: bytes) -> None:
-        if len(data) > self._limit:
-            return
-        with contextlib.suppress(OSError):  # Without a cache, the data is only fetched again.
-            if len(data) > self._room:
-                self._room = max(len(data), self._limit // 32)
-                self._trim(self._limit - self._room)
-            self._room -= len(data)
-            with storage.replacing(self._folder / name, durable=False) as file:
-                file.write(data)
 
-    def _trim(self, most: int) -> None:
-        pages = []
-        for path in self._folder.glob("*"):
-            with contextlib.suppress(FileNotFoundError):
-                status = path.stat()
-                pages.append((status.st_mtime_ns, status.st_size, path))
-        total = sum(size for _, size, _ in pages)
-        for _, size, path in sorted(pages):
-            if total <= most:
-                return
-            path.unlink(missing_ok=True)
-            total -= size
+def _after_fork() -> None:
+    global _in_flight
+    _in_flight = threading.BoundedSemaphore(_MOST_IN_FLIGHT)
+    # Older versions of fsspec would wait for ever on the parent's event loop.
+    if (asyn := sys.modules.get("fsspec.asyn")) and not hasattr(asyn, "reset_after_fork"):
+        asyn.reset_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

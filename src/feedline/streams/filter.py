@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline import _native
 from feedline.batch.columns import Columns
+from feedline.common.errors import is_unskippable
 from feedline.datasets.flat_map import expanded
 from feedline.datasets.maps import apply
 from feedline.datasets.node import Node
@@ -68,6 +69,8 @@ class Filter(StreamNode):
             rows, error, _ = self.run(row)
             if error is None:
                 kept.append(rows)
+            elif is_unskippable(error):
+                return Filtered(joined(kept or [raw.pick(slice(0))]), error, skipped)
             else:
                 skipped.append(self.producer.skipped(row, error))
         return Filtered(joined(kept or [raw.pick(slice(0))]), None, skipped)
