@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 EXTRAS_test := [tables,compression,images,remote,cluster]
-EXTRAS_bench := [tables,images]
+EXTRAS_bench := [tables,images,remote]
 EXTRAS_bench-images := [images]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
 	state stream_columns stream_state streams
@@ -49,6 +49,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/scale.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/parallel.py)
+	$(if $(ARGS),,.venv-bench/bin/python benchmarks/storage.py)
 
 # torchvision needs another build of PyTorch, of several GB.
 bench-images: .venv-bench-images/installed

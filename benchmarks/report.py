@@ -157,7 +157,7 @@ def main() -> None:
         ),
         "throughput": "\n".join(table(name, results) for name, results in usual.items()),
         "larger": larger_table(larger),
-        **{name: (RESULTS / f"{name}.md").read_text() for name in ("scale", "parallel")},
+        **{name: (RESULTS / f"{name}.md").read_text() for name in ("scale", "parallel", "storage")},
     }
     page = ROOT / "docs/benchmarks.md"
     text = re.sub(

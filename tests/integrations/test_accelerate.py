@@ -77,6 +77,11 @@ def test_skipped_batches_are_not_read_and_the_next_epoch_is_whole(prepared, meth
     assert lists(loader) == whole[10:]
 
 
+def test_skipping_a_whole_epoch_ends_it():
+    loader = fl.Loader(np.arange(8), 2)
+    assert list(accelerate.skip_first_batches(loader, 4)) == [] and loader.epoch == 1
+
+
 def test_skipping_after_a_state_is_loaded_does_not_skip_twice():
     accelerator = accelerate.Accelerator(cpu=True)
     first, second = (prepare(accelerator, fl.Loader(np.arange(8), 2)) for _ in range(2))

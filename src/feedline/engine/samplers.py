@@ -47,6 +47,8 @@ class StepSampler:
         for step in itertools.islice(itertools.count(), length):
             self._step = step
             yield []
+        if self._pass is None and length:  # Every step was skipped.
+            position.skip_to(position.cursor.epoch + 1, 0)
 
     def set_epoch(self, epoch: int) -> None:
         position = self._position()

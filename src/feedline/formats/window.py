@@ -91,7 +91,7 @@ class Window:
         return [table for table in found.values() if table]
 
     def read_ahead(self, numbers: Sequence[int]) -> None:
-        """Decodes these blocks on other threads, in place of those asked for before."""
+        """Decodes these blocks on other threads, in this order."""
         if self._process != os.getpid():
             self.clear()
         with self._lock:
@@ -101,10 +101,12 @@ class Window:
                 width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote else -(-usable_cpus() // 2)
                 self._ahead = OrderedQueue(Threads(weakref.ref(self), width, None))
                 self._stop = weakref.finalize(self, _stop, self._ahead, self._process)
-            if self._ahead is not None:
-                self._ahead.cancel()  # An error is met again by the step that needs the block.
-                for number in missing:
-                    self._ahead.submit(Each(_decode_ahead, [number]))
+            if (queue := self._ahead) is not None:
+                while queue.peek():
+                    queue.take()  # An error is met again by the step that needs the block.
+                asked = {queue[n].items[0] for n in range(len(queue))}
+                for number in [n for n in missing if n not in asked][: self.capacity - len(asked)]:
+                    queue.submit(Each(_decode_ahead, [number]))
 
     def stop_reading_ahead(self) -> None:
         if self._ahead is not None:
