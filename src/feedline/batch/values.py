@@ -8,6 +8,7 @@ import numpy as np
 from feedline import _native
 from feedline.batch.casting import cast, common_dtype, fit_shape
 from feedline.batch.field import Rule
+from feedline.batch.tables import require_exact
 from feedline.common import checks
 from feedline.common.tensors import Array, from_tensor, heap, is_plain, is_tensor
 
@@ -24,6 +25,7 @@ def as_array(value: Any, rule: Rule) -> Array | None:
         return from_tensor(value)
     elif isinstance(value, int | float | complex) or hasattr(type(value), "__array__"):
         array = np.asarray(value)
+        require_exact(value, array, rule)
         if isinstance(value, int) and array.dtype.hasobject:
             raise OverflowError(f"{rule}: the integer {value} needs more than 64 bits")
         if getattr(type(value), "_baseclass", None) and np.ma.is_masked(value):

@@ -15,6 +15,7 @@ from feedline.batch.columns import samples_of
 from feedline.batch.compare import same
 from feedline.batch.structure import Layout
 from feedline.common import checks, storage
+from feedline.common.mapped_files import Version, map_file
 from feedline.common.tensors import Array
 from feedline.datasets import scan
 from feedline.datasets.encoded import Encoded
@@ -166,7 +167,8 @@ def _restored(outline: Mapping[str, Any], arrays: Mapping[str, Array]) -> Source
 
 def _open(path: Path) -> tuple[Source, dict[str, Any]]:
     try:
-        memory = np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
+        # Where files cannot be locked, each rank builds the cache and replaces the others'.
+        memory = map_file(Version.of(str(path), path.stat(), may_be_replaced=True))
         facts, arrays = storage.parse(memory, verify=False)
         if facts.get("cache") == FORMAT:
             return _restored(facts["columns"], arrays), facts

@@ -9,8 +9,10 @@ import numpy as np
 from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
-from feedline.datasets import indexing, scan
+from feedline.common.tensors import Array
+from feedline.datasets import hdf5, indexing, scan
 from feedline.datasets.cache import Cached
+from feedline.datasets.column import whole_column
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
 from feedline.datasets.maps import RandomMap, map_of
@@ -20,6 +22,7 @@ from feedline.datasets.ragged import row_index
 from feedline.datasets.source import Source
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
 from feedline.datasets.user import UserSource
+from feedline.datasets.windows import RowWindows
 from feedline.plan.state import abridge
 from feedline.plan.task import Rows
 
@@ -98,10 +101,44 @@ class Dataset(FollowsEpochs):
         """The same rows in one fixed random order."""
         return Dataset(indexing.Permuted(self._node, checks.whole("seed", seed), "permute"))
 
-    def random_split(self, fractions: Sequence[float], seed: int = 0) -> list["Dataset"]:
-        """Disjoint random parts that cover the data, by fractions or by counts."""
-        parts = indexing.random_split(self._node, fractions, checks.whole("seed", seed))
-        return [Dataset(part) for part in parts]
+    def random_split(
+        self, fractions: Sequence[float], seed: int = 0, stratify: Any = None
+    ) -> list["Dataset"]:
+        """Disjoint random parts that cover the data, by fractions or by counts.
+
+        `stratify` is a field, or an array with a label for each row. Every part then has the
+        labels in the proportions of the whole.
+        """
+
+        def labels() -> Any:
+            return self.column(stratify) if isinstance(stratify, str | int) else stratify
+
+        seed, by = checks.whole("seed", seed), None if stratify is None else labels
+        return [Dataset(part) for part in indexing.random_split(self._node, fractions, seed, by)]
+
+    def column(self, name: Any) -> Array:
+        """One field of every row, as an array. `name` is a key, or an index into tuples.
+
+        Other fields stay unread, unless a function of yours needs them. Text, and values that
+        differ in shape, come as an array of objects.
+        """
+        return whole_column(self._node, name)
+
+    def read_files(
+        self,
+        field: Any,
+        root: str | os.PathLike[str] | None = None,
+        into: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """Load the bytes of the file or URL that `field` names, as each sample is loaded.
+
+        They replace the name, or go in the field `into`. Relative names start from `root`, a
+        folder or a URL. `storage_options` are for fsspec.
+        """
+        from feedline.formats.named_files import ReadFiles
+
+        return Dataset(self._node.transformed(ReadFiles(field, root, into, storage_options)))
 
     def pack(
         self,
@@ -141,6 +178,7 @@ def arrays(*columns: Any, **named: Any) -> Dataset:
     """Rows of arrays, memmaps, CPU tensors or `Ragged`, none of which is copied, or of lists.
 
     Samples are tuples, or dicts when the columns are named. One unnamed column gives bare samples.
+    An h5py dataset of over 16 MiB stays in its file.
     """
     if bool(columns) == bool(named):
         raise TypeError("give columns either as arrays(x, y) or as arrays(image=x, label=y)")
@@ -160,18 +198,26 @@ def arrays(*columns: Any, **named: Any) -> Dataset:
 def _column(value: Any, name: str) -> Source:
     if isinstance(value, range):
         value = np.arange(value.start, value.stop, value.step, dtype=np.int64)
+    if hdf5.is_large_dataset(value):
+        return hdf5.Hdf5Rows(value)
     return flatten(value) if isinstance(value, list) else array_column(value, name)
 
 
 def windows(array_or_ragged: Any, length: int, stride: int = 1) -> Dataset:
-    """Sliding windows along the first axis, or within each row of a `Ragged`."""
+    """Sliding windows along the first axis, or within each row of a `Ragged` or of a dataset.
+
+    Of a dataset's fields, the windows have only `tokens`, or its one field.
+    """
     length, stride = checks.whole("length", length, 1), checks.whole("stride", stride, 1)
+    if isinstance(array_or_ragged, Dataset):
+        return Dataset(RowWindows(array_or_ragged._node, length, stride))
     if isinstance(array_or_ragged, list) and not all(map(np.isscalar, array_or_ragged)):
         raise TypeError(
             "a nested list could be one series or several. Pass np.array(data) to slide over its "
             "rows, or fl.Ragged.from_list(data) to slide within each"
         )
-    return Dataset(Windows(_column(array_or_ragged, "the data"), length, stride))
+    data = array_or_ragged[()] if hdf5.is_large_dataset(array_or_ragged) else array_or_ragged
+    return Dataset(Windows(_column(data, "the data"), length, stride))
 
 
 def source(obj: Any = None, *, factory: Callable[[], Any] | None = None) -> Dataset:

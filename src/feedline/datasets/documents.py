@@ -1,7 +1,7 @@
 """Extracts the field of each sample that is packed, or whose length is measured."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -71,14 +71,21 @@ def as_tokens(value: Any, name: Callable[[], str]) -> Array:
     return tokens
 
 
+def are_stored_tokens(column: Slices | list[Any]) -> TypeGuard[Slices]:
+    """Whether each document is a run of numbers in a flat array."""
+    if not isinstance(column, Slices) or column.lengths is None or column.form in ("str", "bytes"):
+        return False
+    values = column.arrays[0]
+    return values.dtype.kind in "iuf" and values.ndim == 1 and values.dtype.isnative
+
+
 def flat_tokens(
     column: Slices | list[Any], name_row: Callable[[int], str]
 ) -> tuple[Array, Ids, Ids]:
     """One flat array, and each document's start and length. Stored tokens are not copied."""
     if isinstance(column, Slices):
         values, lengths = column.arrays[0], column.lengths
-        is_numeric = column.form not in ("str", "bytes") and values.dtype.kind in "iuf"
-        if is_numeric and lengths is not None and values.ndim == 1 and values.dtype.isnative:
+        if are_stored_tokens(column) and lengths is not None:
             if len(column.arrays) == 1 and values.flags.c_contiguous:
                 return values, column.starts, lengths
             return column.joined(), offsets_of(lengths)[:-1], lengths

@@ -205,7 +205,7 @@ class Packed(Source):
         documents = Rows.by_hand(needed)
         name_row = functools.partial(parent.name_row, documents)
         column, extra = column_of(parent.take(documents), packing.field), packing.eos is not None
-        if are_stored_tokens(column) and (column.lengths == np.diff(offsets) - extra).all():
+        if are_stored_tokens(column) and np.all(column.lengths == np.diff(offsets) - extra):
             offsets, spans, column = _shown_parts(offsets, spans, column, extra)
         values, starts, lengths = flat_tokens(column, name_row)
         before = np.diff(offsets) - extra

@@ -9,8 +9,9 @@ import numpy as np
 from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of
 from feedline.batch.compare import array_checksum, checksum
 from feedline.batch.structure import Layout
+from feedline.batch.tables import require_exact
 from feedline.common import checks
-from feedline.common.tensors import Array, from_tensor, is_plain, is_tensor
+from feedline.common.tensors import Array, Ids, from_tensor, is_plain, is_tensor
 from feedline.datasets.node import Leaf
 from feedline.datasets.ragged import Ragged, describe_rows
 from feedline.datasets.source import Source
@@ -81,12 +82,28 @@ class Fields(Source):
     def take(self, rows: Rows) -> Columns:
         return Record(self.layout, [each.take(rows) for each in self.inputs], len(rows.ids))
 
+    def narrowed(self, field: Any) -> Source:
+        return only_field(self, self.layout, field)
+
     def describe(self) -> str:
         fields = [each.describe() for each in self.inputs]
         if self.layout.kind is tuple:
             return f"({', '.join(fields)})"
         named = sorted(f"{key}: {field}" for key, field in zip(self.layout.keys, fields))
         return f"{{{', '.join(named)}}}"
+
+
+def only_field(node: Source, layout: Layout, field: Any) -> Source:
+    """Of a node whose inputs are its fields, that one alone."""
+    if field not in layout.keys:
+        return node
+    return Fields(Layout(dict, (field,)), [node.inputs[layout.keys.index(field)]], len(node))
+
+
+def stored_arrays(source: Source) -> list[Array]:
+    nodes = list(source.walk())
+    dense = [node.array for node in nodes if isinstance(node, Dense)]
+    return dense + [node.ragged.offsets for node in nodes if isinstance(node, RaggedRows)]
 
 
 class Windows(Source, Leaf):
@@ -105,14 +122,9 @@ class Windows(Source, Leaf):
             raise TypeError(
                 f"windows needs an array, or a Ragged of numbers, not {self.shown} rows"
             )
-        lengths = np.diff(offsets)
         self.row_starts = offsets[:-1]
-        self.firsts = offsets_of(np.maximum((lengths - length) // stride + 1, 0))
+        self.firsts = first_windows(np.diff(offsets), length, stride)
         super().__init__(int(self.firsts[-1]))
-        if not self._length:
-            raise ValueError(
-                f"no window of length {length} fits: the longest row has {lengths.max(initial=0)}"
-            )
 
     def take(self, rows: Rows) -> Columns:
         row = np.searchsorted(self.firsts, rows.ids, side="right") - 1
@@ -125,6 +137,16 @@ class Windows(Source, Leaf):
 
     def checksum(self) -> str:
         return array_checksum(self.values)
+
+
+def first_windows(lengths: Ids, length: int, stride: int) -> Ids:
+    """How many windows lie before each row of these lengths, and then how many there are."""
+    firsts = offsets_of(np.maximum((lengths - length) // stride + 1, 0))
+    if not firsts[-1]:
+        raise ValueError(
+            f"no window of length {length} fits: the longest row has {lengths.max(initial=0)}"
+        )
+    return firsts
 
 
 def is_array_like(value: object) -> bool:
@@ -150,4 +172,5 @@ def array_column(value: Any, name: str) -> Source:
             f"{name} has masked entries, which batches cannot carry. Use .filled(value)"
         )
     array = np.asarray(value)
+    require_exact(value, array, name)
     return Dense(array) if is_plain(array.dtype) else Objects(array)

@@ -13,6 +13,7 @@ import numpy as np
 
 from feedline.batch.columns import Columns, samples_of
 from feedline.batch.compare import checksum
+from feedline.batch.tables import is_table
 from feedline.common import checks
 from feedline.common.generators import BorrowedGenerators
 from feedline.common.objects import is_a
@@ -175,6 +176,8 @@ def _checked(data: Any) -> Any:
     kind = type(data)
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(f"{checks.brief(data)} is not a dataset. For files, pass fl.read(path)")
+    if is_table(data):
+        raise TypeError(f"this {kind.__name__} is not indexed by row number. Pass fl.table(data)")
     if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
         raise TypeError(
             f"a dataset needs __len__ and __getitem__, which {kind.__name__} does not have. "

@@ -3,6 +3,7 @@
 import collections
 import io
 import math
+import os
 import re
 import struct
 import zipfile
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.common.mapped_files import MOST_MAPPED, Version, map_file
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import describe_rows
 from feedline.formats.options import Options
@@ -59,14 +61,12 @@ class _Part(NamedTuple):
             )
         return self
 
-    def mapped(self) -> Array:
+    def within(self, memory: Array) -> Array:
         if not self.nbytes:
             return np.empty(self.shape, self.dtype)
         order: Any = "F" if self.by_columns else "C"
         offset = self.content.start + self.offset
-        return np.asarray(
-            np.memmap(self.content.file.path, self.dtype, "r", offset, self.shape, order)
-        )
+        return np.ndarray(self.shape, self.dtype, memory, offset, order=order)
 
     def rows(self, first: int, stop: int) -> Array:
         row_bytes = self.nbytes // self.shape[0]
@@ -94,7 +94,7 @@ class _Arrays(Reader):
                     raise differing(files[0], file, how, "join columns with fl.zip")
         self.schema = {name: schemas[0][name] for name in chosen}
         self._shards = [
-            {key: part for key, part in shard.items() if set(_names(key, part)) & set(chosen)}
+            {key: part for key, part in shard.items() if self.schema.keys() & _names(key, part)}
             for shard in shards
         ]
         super().__init__(files, map(_length, self._shards))
@@ -107,11 +107,19 @@ class _Arrays(Reader):
         self.nbytes = sum(part.nbytes for part in parts)
         if any(part.by_columns and not part.content.is_seekable for part in parts):
             self.cuts = self.firsts
-        if all(part.content.is_seekable for part in parts):
+        used = {part.content.file for part in parts}
+        if all(part.content.is_seekable for part in parts) and len(used) <= MOST_MAPPED:
+            memory = {file: mapped(file) for file in used}
             self.tables = [
-                self._table({key: part.mapped() for key, part in shard.items()})
+                self._table({key: p.within(memory[p.content.file]) for key, p in shard.items()})
                 for shard in self._shards
             ]
+
+    def forget_others(self, name: str) -> None:
+        self._shards = [
+            {key: part for key, part in shard.items() if name in _names(key, part)}
+            for shard in self._shards
+        ]
 
     def read(self, ids: Ids) -> Table:
         pieces: dict[str, list[Array]] = {}
@@ -128,6 +136,12 @@ class _Arrays(Reader):
             array, names = array.astype(self._widest[key], copy=False), array.dtype.names
             columns.update({name: array[name] for name in names} if names else {key: array})
         return Table({name: columns[name] for name in self.schema}, Faults(0))
+
+
+def mapped(file: File) -> Array:
+    """The bytes of a local file, which must still be as it was listed."""
+    file.require_unchanged(status := os.stat(file.path))
+    return map_file(Version.of(file.path, status))
 
 
 def _verify(parts: list[_Part], columns: list[str]) -> None:
@@ -210,7 +224,7 @@ def _members(file: File, options: Options) -> dict[str, _Part]:
         ]
     except (zipfile.BadZipFile, struct.error, NotImplementedError) as error:
         raise ValueError(f"{file} is truncated, or no .npz file: {error}") from None
-    parts = {}
+    parts, wanted = {}, set(options.columns or ())
     for member in members:
         key = member.filename.removesuffix(".npy")
         name = f"{key!r} in {file}"
@@ -222,7 +236,7 @@ def _members(file: File, options: Options) -> dict[str, _Part]:
         stop = min(start + member.compress_size, file.size)
         part = _npy(Content(file, compression, start=start, stop=stop), name)
         part = part._replace(checksum=member.CRC)
-        is_wanted = set(_names(key, part)) & set(options.columns or _names(key, part))
+        is_wanted = not wanted or wanted.intersection(_names(key, part))
         parts[key] = part.checked(name) if is_wanted else part
     if not parts:
         raise ValueError(f"{file} holds no arrays")

@@ -58,6 +58,10 @@ class _Delimited(PartReader):
 
         return pa.table({name: column(name) for name in self.types})
 
+    def forget_others(self, name: str) -> None:
+        super().forget_others(name)
+        self._columns = {key: each for key, each in self._columns.items() if key == name}
+
     def stored_schema(self) -> Any:
         return pa.schema({**self.types, **dict.fromkeys(self._columns, pa.string())})
 

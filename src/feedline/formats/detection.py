@@ -43,11 +43,11 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
         e for e in chosen if (plain := without_suffix(e.path)) == e.path or plain not in paths
     ]
     if format != "images":
-        _warn_if_unrelated(listing, format, chosen)
+        warn_if_unrelated(listing, format, chosen)
     return format, chosen
 
 
-def _warn_if_unrelated(listing: Listing, format: str, entries: list[Entry]) -> None:
+def warn_if_unrelated(listing: Listing, format: str, entries: list[Entry]) -> None:
     found = {"/".join([*e.folders, e.name]) for e in entries if e.folders is not None}
     splits = {match[1].lower(): name for name in sorted(found) if (match := SPLIT.search(name))}
     stems = {re.sub(r"\d+", "", without_suffix(name)): name for name in sorted(found)}

@@ -143,6 +143,10 @@ class _JsonLines(Lines):
             )
         return fill is not None
 
+    def forget_others(self, name: str) -> None:
+        self._types = {key: kind for key, kind in self._types.items() if key == name}
+        self._converted, self._plain = self._converted & {name}, [name] * (name in self._plain)
+
     def place(self, file: int, row: int) -> str:
         return Reader.place(self, file, row) if self._are_arrays[file] else super().place(file, row)
 

@@ -48,7 +48,8 @@ def read(
 
     Images arrive as their files' bytes, which `fl.vision.decode` turns into pixels.
 
-    format: npy, npz, idx, parquet, arrow, csv, tsv, jsonl, text, tar or images.
+    format: npy, npz, idx, parquet, arrow, csv, tsv, jsonl, text, tar, images,
+        tokens or hdf5.
         By default it goes by the names and the contents.
     columns: read only these.
     fill: stands in for nulls, which are otherwise errors. One value, or a dict by column.

@@ -1,6 +1,7 @@
 """The interface that each file format implements."""
 
 import abc
+import copy
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -46,6 +47,16 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def read(self, ids: Ids) -> Table:
         """Reads these rows. Unless the reader is seekable, the ids are one block's, in order."""
+
+    def narrowed(self, name: str) -> "Reader":
+        """A reader of the same rows, with only this column."""
+        narrow = copy.copy(self)
+        narrow.schema = {name: self.schema[name]}
+        narrow.forget_others(name)
+        return narrow
+
+    def forget_others(self, name: str) -> None:  # noqa: B027
+        """Replaces whatever else, besides `schema`, says which columns are read."""
 
     def split(self, ids: Ids) -> tuple[Ids, Ids]:
         """Each row's file number, and its row number within that file."""

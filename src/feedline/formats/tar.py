@@ -132,6 +132,9 @@ class _Shards(Reader):
         )
         return [_KEY, *(name for name in ranges if name not in lacking)]
 
+    def forget_others(self, name: str) -> None:
+        self._ranges = {key: each for key, each in self._ranges.items() if key == name}
+
     def read(self, ids: Ids) -> Table:
         (which, rows), faults = self.split(ids), Faults(len(ids))
         fields = read_fields(self._contents, list(self._ranges.values()), which, rows)

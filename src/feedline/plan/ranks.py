@@ -104,7 +104,7 @@ def of_job() -> Job:
     if torch and torch.is_available() and torch.is_initialized():
         return Job(torch.get_rank(), torch.get_world_size(), "torch.distributed")
     jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
+    if jax and _has_jax_job():
         return Job(jax.process_index(), jax.process_count(), "jax.distributed")
     if job := next(filter(None, map(_from_variables, _LAUNCHERS)), None):
         return job
@@ -113,6 +113,14 @@ def of_job() -> Job:
     lightning = _from_variables(_LIGHTNING) if "NODE_RANK" in os.environ else None
     found = filter(None, (_from_variables(_SLURM), lightning))
     return max(found, key=lambda job: job.world_size, default=Job())
+
+
+def _has_jax_job() -> bool:
+    if is_initialized := getattr(sys.modules.get("jax.distributed"), "is_initialized", None):
+        return bool(is_initialized())
+    # JAX 0.4 has no public way to ask, and `process_count` would start its backends.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return getattr(state, "client", None) is not None
 
 
 def _from_variables(names: tuple[str, str]) -> Job | None:

@@ -81,6 +81,7 @@ class _Decode(Transform):
 
     def __init__(self, parent: Node, field: Any, steps: Recipe) -> None:
         self._field, self._recipe, self._backend = field, steps, recipe.backend()
+        self.writes = field
         self._stage = sum(isinstance(t, _Decode) and bool(t.varies) for t in parent.transforms())
         if steps.crop == "random" or steps.flip:
             self.varies = "a random crop or flip"

@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from feedline.common.mapped_files import mapping_of, require_unchanged
 from feedline.common.tensors import Array, is_plain, is_tensor
 from feedline.execute.process import wire
 from feedline.execute.process.lazy_handles import LazyHandles
@@ -42,7 +43,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is np.ndarray or kind is np.memmap:
-            if obj.nbytes >= _SHARED_FROM and is_plain(obj.dtype):
+            # Workers map our own files however small they are, so that they notice a change.
+            is_shared = obj.nbytes >= _SHARED_FROM or (obj.ndim and obj.size and mapping_of(obj))
+            if is_shared and is_plain(obj.dtype):
                 self.arrays.append(obj)
                 return wire.outside, ("array", len(self.arrays) - 1)
             return NotImplemented
@@ -92,6 +95,7 @@ def pickle_job(job: object, lazy_handles: LazyHandles | None) -> JobPickler:
             f"{find_unpicklable(job, pickler.fails)} cannot be sent to worker processes ({error}). "
             "Open handles inside fl.source(factory=...), or use workers=0 or executor='thread'"
         ) from error
+    require_unchanged(pickler.arrays)
     # Workers refer to these classes by index, so that batches have the user's own types.
     pickler.dump(classes := list(pickler.classes))
     pickler.classes = classes

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from feedline import _native
+from feedline.common.mapped_files import Version, map_file, mapping_of
 from feedline.common.tensors import Array
 from feedline.execute.buffers import ALIGNMENT
 from feedline.execute.process import wire
@@ -23,7 +24,7 @@ _WRITE_BYTES = 32 * 2**20
 class _View(NamedTuple):
     """Where a worker finds one array in a mapped file, and the array's layout."""
 
-    path: str | None
+    path: str | Version | None
     """The file that the array is mapped from, or None for the snapshot's own."""
     offset: int
     shape: tuple[int, ...]
@@ -111,7 +112,12 @@ class _MappedFiles:
     def __init__(self) -> None:
         self._paths: dict[int, str] | None = None
 
-    def find(self, array: Array) -> tuple[str, int] | None:
+    def find(self, array: Array) -> tuple[str | Version, int] | None:
+        if mapping := mapping_of(array):
+            version = mapping.version
+            return (
+                (version, array.ctypes.data - mapping.address) if version.is_still_there() else None
+            )
         root: Any = array
         while root is not None and not isinstance(getattr(root, "base", None), mmap.mmap):
             root = getattr(root, "base", None)
@@ -138,14 +144,16 @@ def _map_whole(descriptor: int) -> Array:
 
 def restore(descriptor: int, index_offset: int, block_file: int) -> tuple[Any, list[type]]:
     """Loads a snapshot in a worker. Returns the job, and the classes that were sent by value."""
-    memory: dict[str | None, Array] = {None: _map_whole(descriptor)}
+    memory: dict[str | Version | None, Array] = {None: _map_whole(descriptor)}
     # Faulting the pages in now is quicker, and keeps that cost out of the tuner's trial.
     memory[None][:: mmap.PAGESIZE].max()
     views, pickled = pickle.loads(memory[None][index_offset:].data)
 
     def mapped(index: int) -> Array:
         view: _View = views[index]
-        if view.path is not None and view.path not in memory:
+        if isinstance(view.path, Version) and view.path not in memory:
+            memory[view.path] = map_file(view.path)
+        elif isinstance(view.path, str) and view.path not in memory:
             with open(view.path, "rb") as file:
                 memory[view.path] = _map_whole(file.fileno())
         array: Array = np.ndarray(

@@ -1,0 +1,131 @@
+"""The transform that loads the file which a field names."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from feedline import _native
+from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
+from feedline.batch.structure import Layout
+from feedline.batch.transpose import transpose
+from feedline.common import checks
+from feedline.common.tensors import Array, Ids
+from feedline.datasets.node import Node, Traits, Transform
+from feedline.execute.options import Cost
+from feedline.io import limits
+from feedline.io.concurrency import concurrently
+from feedline.io.file import File
+from feedline.io.remote import Remote
+from feedline.plan.task import Rows
+
+
+class ReadFiles(Transform):
+    """`read_files(field)`."""
+
+    decodes = True
+
+    def __init__(self, field: Any, root: Any, into: Any, options: Any) -> None:
+        if not isinstance(root, str | os.PathLike | None):
+            raise TypeError(f"root must be a folder or a URL, not {checks.brief(root)}")
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}")
+        self._field, self._options = field, options
+        self.writes = field if into is None else checks.field_name("into", into)
+        self.name = f"read_files({field!r}{f', {into!r}' * (into is not None)})"
+        self._root = os.fsdecode(root or "").removeprefix("file://")
+        if "://" not in self._root:
+            self._root = os.path.abspath(os.path.expanduser(self._root))
+            if not os.path.isdir(self._root):
+                raise FileNotFoundError(f"root must be a folder, and {self._root} is not one")
+        self._remotes: dict[str, Remote] = {}
+
+    def traits_after(self, parent: Node) -> Traits:
+        traits = super().traits_after(parent)
+        is_remote = "://" in self._root or self._options is not None
+        return traits._replace(cost=Cost.WAITING) if is_remote else traits
+
+    def apply(self, parent: Node, rows: Rows) -> Columns:
+        columns = parent.take(rows)
+        if not isinstance(columns, Record):
+            samples = list(samples_of(columns))
+            columns = transpose(samples, "read_files", True) or samples
+        if not isinstance(columns, Record):
+            if self.writes is not None:
+                raise KeyError(
+                    f"read_files has field={self._field!r}, but the samples have no fields. "
+                    "If they are the names themselves, use read_files(None)"
+                )
+            return self._contents(parent, columns, rows)
+        kind, keys = columns.layout
+        if self._field not in keys:
+            raise KeyError(f"read_files has field={self._field!r}, but the fields are {list(keys)}")
+        if self.writes != self._field and (self.writes in keys or not issubclass(kind, Mapping)):
+            raise ValueError(
+                f"into={self.writes!r} must name a new field of a dict, and the samples are "
+                f"{columns.layout}"
+            )
+        fields = dict(zip(keys, columns.fields))
+        names = fields[self._field] = list(samples_of(fields[self._field]))
+        fields[self.writes] = self._contents(parent, names, rows)
+        return Record(Layout(kind, tuple(fields)), list(fields.values()), columns.count)
+
+    def _contents(self, parent: Node, names: Any, rows: Rows) -> Slices:
+        def blamed(error: Exception, row: int) -> Exception:
+            return checks.blame(error, f"by read_files on {parent.name_row(rows, row)}")
+
+        def download(row: int) -> bytes:
+            try:
+                return self._download(paths[row])
+            except Exception as error:
+                raise blamed(error, row)
+
+        paths = []
+        for row, name in enumerate(names):
+            if not isinstance(name, str | bytes | os.PathLike) or not os.fspath(name):
+                error = TypeError(f"{checks.brief(name)} is not the name of a file, or a URL")
+                raise blamed(error, row)
+            paths.append(self._resolved(os.fsdecode(name)))
+        is_url = np.array(["://" in path for path in paths], bool)
+        local, remote = np.flatnonzero(~is_url), np.flatnonzero(is_url)
+        starts, lengths = np.empty((2, len(paths)), np.int64)
+        data, lengths[local], failure = _read_local([paths[row] for row in local.tolist()])
+        if failure:
+            raise blamed(failure[1], int(local[failure[0]]))
+        fetched = list(concurrently(download, remote.tolist())) if remote.size else []
+        lengths[remote] = list(map(len, fetched))
+        starts[local], starts[remote] = (offsets_of(lengths[each])[:-1] for each in (local, remote))
+        arrays = data, np.frombuffer(b"".join(fetched), np.uint8)
+        return Slices(arrays, starts, lengths, "bytes", is_url.astype(np.int64))
+
+    def _resolved(self, name: str) -> str:
+        if "://" in name:
+            return name.removeprefix("file://")
+        if "://" in self._root:
+            base, mark, query = self._root.partition("?")
+            name = quote(name) if base.startswith("http") else name
+            return f"{base.rstrip('/')}/{name.lstrip('/')}{mark}{query}"
+        return os.path.join(self._root, name)
+
+    def _download(self, url: str) -> bytes:
+        if (protocol := url.partition("://")[0]) not in self._remotes:
+            self._remotes[protocol] = Remote(protocol, self._options or {})
+        file = File.at(url, self._remotes[protocol])
+        limits.require_decodable(file.size, str(file))
+        return file.read(0, file.size)
+
+
+def _read_local(paths: list[str]) -> tuple[Array, Ids, tuple[int, Exception] | None]:
+    """The files end to end, their sizes, and the first that cannot be read."""
+    encoded = list(map(os.fsencode, paths))
+    sizes, which = _native.file_sizes(encoded), np.arange(len(paths), dtype=np.int64)
+    lengths = np.where((sizes > 0) & (sizes <= limits.MOST_BLOCK_BYTES), sizes, 0)
+    data, errors = _native.read_ranges(encoded, sizes, which, np.zeros_like(which), lengths)
+    for row in np.flatnonzero((errors != 0) | (lengths != sizes))[:1].tolist():
+        if (code := int(errors[row])) > 0:
+            return data, lengths, (row, OSError(code, os.strerror(code), paths[row]))
+        problem = "is being written" if code else "is over the limit of 4 GiB"
+        return data, lengths, (row, ValueError(f"{paths[row]} {problem}"))
+    return data, lengths, None
