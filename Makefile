@@ -1,6 +1,6 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
-EXTRAS_test := [tables,compression,images,remote,cluster]
+EXTRAS_test := [tables,delta,compression,images,remote,cluster]
 EXTRAS_bench := [tables,images,remote]
 EXTRAS_bench-images := [images]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \

@@ -17,6 +17,7 @@ _HOMES = {
     "Weighted": "plan.order",
     "read": "formats.read",
     "split": "batch.split",
+    "table": "formats.frames",
     "vision": "vision",
     "worker_info": "execute.context",
     **dict.fromkeys(("Stream", "stream"), "streams.stream"),
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from feedline.deliver.transfer import collate, to_device
     from feedline.engine.skipping import Skip
     from feedline.execute.context import worker_info
+    from feedline.formats.frames import table
     from feedline.formats.read import read
     from feedline.loader import Loader
     from feedline.plan.budget import Budget
@@ -73,6 +75,7 @@ __all__ = [
     "source",
     "split",
     "stream",
+    "table",
     "to_device",
     "vision",
     "windows",

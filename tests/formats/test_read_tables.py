@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from files import arrow, parquet, plain, rows, write
+from files import arrow, json_lines, parquet, plain, rows, write
 from support import ROOT
 
 import feedline as fl
@@ -128,8 +128,8 @@ def test_schemas(tmp_path, name):
         {"a": 0, "s": "y"},
         {"a": 3, "s": "z"},
     ]
-    write(tmp_path / f"4{name}", WRITERS[name]({"a": [1.5], "s": ["x"]}))
-    with pytest.raises(ValueError, match=f"0{name} and .*4{name}.*'a' is int64 in one and double"):
+    write(tmp_path / f"4{name}", WRITERS[name]({"a": ["1"], "s": ["x"]}))
+    with pytest.raises(ValueError, match=f"0{name} and .*4{name}.*'a' is int64 in one and string"):
         fl.read(tmp_path)
     assert len(fl.read(tmp_path, columns=["s"])) == 200
 
@@ -139,6 +139,96 @@ def test_partition_folders_are_columns(tmp_path):
     pq.write_to_dataset(table, tmp_path, ["year", "zip"])
     assert rows(fl.read(tmp_path)) == rows(fl.read(tmp_path / "**/*.parquet")) == table.to_pylist()
     assert rows(fl.read(tmp_path, columns=["year"])) == [{"year": 2023}, {"year": 2024}]
+
+
+@pytest.mark.parametrize("name", [*WRITERS, "a.jsonl"])
+def test_partition_columns_come_however_the_files_are_named(tmp_path, name):
+    root = tmp_path / "run=7"
+    make = WRITERS.get(name, lambda table: json_lines([{"x": table["x"][0]}]))
+    files = [write(root / f"label={n}" / name, make({"x": [10 + n]})) for n in range(2)]
+    for path in root, files, root.rglob(name), f"{root}/label={{0..1}}":
+        assert rows(fl.read(path)) == [{"x": 10, "label": 0}, {"x": 11, "label": 1}]
+    assert [row["label"] for row in fl.read(root / "*" / name)] == [0, 1]
+    assert rows(fl.read(files[1])) == [{"x": 11}]
+    assert rows(fl.read(files[1], columns=["label", "run"])) == [{"label": 1, "run": 7}]
+    write(root / name, make({"x": [5]}))
+    with pytest.warns(UserWarning, match="only some files .* label="):
+        assert list(fl.read(root)[0]) == ["x"]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_shards_may_differ_slightly(tmp_path, name):
+    one = {
+        "n": [1, 2],
+        "small": pa.array([-1, 2], pa.int8()),
+        "when": pa.array([1, 2], pa.timestamp("ms")),
+        "chat": [[{"role": "u"}], None],
+    }
+    other = {
+        "n": [0.5],
+        "small": pa.array([200], pa.uint8()),
+        "when": pa.array([3], pa.timestamp("us")),
+        "chat": [[{"extra": "x", "role": "a"}]],
+        "__index_level_0__": [8],
+    }
+    write(tmp_path / f"0{name}", WRITERS[name](one))
+    write(tmp_path / f"1{name}", WRITERS[name](other))
+    batch = fl.Loader(fl.read(tmp_path, fill={"chat": "-"}), 3).peek()
+    assert list(batch) == list(one) and batch["n"].tolist() == [1, 2, 0.5]
+    assert batch["small"].tolist() == [-1, 2, 200] and batch["small"].dtype == np.int16
+    assert batch["when"].astype(np.int64).tolist() == [1000, 2000, 3]
+    assert batch["chat"] == [[{"role": "u", "extra": "-"}], [], [{"role": "a", "extra": "x"}]]
+
+    write(tmp_path / f"2{name}", WRITERS[name]({"n": [2**53 + 1], "new": [4]}))
+    with pytest.raises(ValueError, match="only one has the column 'new'.*fill="):
+        fl.read(tmp_path, columns=["new"])
+    assert [row["new"] for row in fl.read(tmp_path, columns=["new"], fill=0)] == [0, 0, 0, 4]
+    with pytest.raises(ValueError, match=f"2{name}, row 0: column 'n' is double because of other"):
+        fl.read(tmp_path, columns=["n"])[3]
+
+
+def test_int96_times_never_wrap(tmp_path):
+    def store(name, when):
+        table = {"t": [when], "inner": [{"at": [when]}]}
+        options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+        write(tmp_path / name, parquet(table, **options))
+
+    times = [datetime.datetime(2024, 1, 1, 0, 0, 0, 5), datetime.datetime(9999, 12, 31)]
+    store("0.parquet", times[0])
+    assert fl.read(tmp_path)[0]["t"].dtype == "M8[ns]"
+    store("1.parquet", times[1])
+    assert [row["t"] for row in rows(fl.read(tmp_path))] == times
+    assert rows(fl.read(tmp_path, columns=["inner"]))[1] == {"inner": {"at": times[1:]}}
+
+
+def test_the_arrow_files_of_polars(tmp_path):
+    import polars as pl
+
+    frame = pl.DataFrame(
+        {
+            "x": [1, 2],
+            "s": ["a", "longer than twelve bytes"],
+            "words": [["a"], ["b", "c"]],
+            "c": pl.Series(["p", "q"], dtype=pl.Categorical),
+            "e": pl.Series(["v", "u"], dtype=pl.Enum(["u", "v"])),
+        }
+    )
+    frame.write_ipc(tmp_path / "0.arrow", compression="zstd")
+    frame.lazy().sink_ipc(tmp_path / "1.arrow")
+    frame.write_ipc_stream(tmp_path / "2.arrow")
+    assert rows(fl.read(tmp_path)) == frame.to_dicts() * 3
+    assert rows(fl.read(tmp_path / "1.arrow", columns=["s"])) == frame.select("s").to_dicts()
+    assert rows(fl.read(tmp_path / "1.arrow", fill={"s": None})) == frame.to_dicts()
+
+
+def test_twenty_thousand_columns(tmp_path, monkeypatch):
+    names = [f"c{n}" for n in range(20_000)]
+    path = write(tmp_path / "a.parquet", parquet(pa.table([pa.array([7])] * len(names), names)))
+    assert fl.read(path)[0] == dict.fromkeys(names, 7)
+    monkeypatch.setattr("feedline.io.limits.MOST_COLUMNS", 100)
+    with pytest.raises(ValueError, match="has 20,000 columns, and the limit is 100"):
+        fl.read(path)
+    assert fl.read(path, columns=["c9"])[0] == {"c9": 7}
 
 
 def test_a_damaged_row_group_spoils_only_its_rows(tmp_path):

@@ -290,14 +290,10 @@ def test_a_bad_json_line_fails_at_its_own_step(tmp_path, name, line, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps([{"a": 1}]), "not JSON Lines"),
         (json.dumps({"a": 1}, indent=1), "not JSON Lines"),
         ("a,b\n", "not JSON Lines. At line 1"),
-        (json_lines([{"a": 2**64}]), "beyond int64"),
-        (json_lines([{"a": 2**60 + 1}, {"a": 0.5}]), "too large for a float"),
-        (json_lines({"a": {str(i): i}} for i in range(5000)), "different keys"),
     ],
-    ids=range(6),
+    ids=range(2),
 )
 def test_json_that_is_refused(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):

@@ -121,7 +121,7 @@ def _scan(file: File, progress: Progress, columns: list[str] | None) -> Index:
             names = [name for name in columns or () if name in stored]
             for batch in batches:
                 rows.append(batch.num_rows)
-                sizes.append((batch.select(names) if columns else batch).nbytes)
+                sizes.append(_size(batch.select(names) if columns else batch))
     except (pa.ArrowException, OSError, EOFError) as error:
         if not is_damage(error):
             raise
@@ -130,6 +130,13 @@ def _scan(file: File, progress: Progress, columns: list[str] | None) -> Index:
     arrays["messages"] = np.array(messages.places, np.int64).reshape(-1, 3)
     facts = {"lacks_schema": messages.lacks_schema}
     return Index(facts, {**arrays, "schema": schema_bytes(batches.schema)})
+
+
+def _size(batch: Any) -> int:
+    try:
+        return int(batch.nbytes)
+    except pa.ArrowTypeError:  # Older versions cannot measure view types, which Polars writes.
+        return int(batch.get_total_buffer_size())
 
 
 def _reading() -> Any:

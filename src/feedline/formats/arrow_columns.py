@@ -1,6 +1,7 @@
 """Converts Arrow arrays to columns of one dtype. Nulls are filled, or recorded as faults."""
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -114,7 +115,10 @@ class _Converter:
         if types.is_run_end_encoded(array.type):
             array = pc.run_end_decode(array)
         if self._fill is None:
-            return array
+            # Arrow cannot pick rows from view types.
+            return (
+                array.cast(kind) if re.search(r"(string|binary)_view", str(array.type)) else array
+            )
         if types.is_null(kind):
             by_fill = {str: pa.string(), bytes: pa.binary(), int: pa.int64(), bool: pa.bool_()}
             kind = by_fill.get(type(self._fill), pa.float64())

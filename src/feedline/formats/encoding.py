@@ -27,13 +27,13 @@ class Text:
         self.content, self._progress, self._trusted = content, progress, trusted
         self.start = 3 if content.read(0, 3) == codecs.BOM_UTF8 else 0
 
-    def runs(self) -> Iterator[tuple[int, bytes]]:
+    def runs(self, ending: bytes = b"\n") -> Iterator[tuple[int, bytes]]:
         """Yields (offset, run) for about a megabyte of whole lines. The last may lack a newline."""
         offset, pending, size = 0, list[bytes](), 0
         for data, taken in self.content.pieces():
             self._progress(taken)
-            end = data.rfind(b"\n") + 1
-            if size + (data.find(b"\n") if end else len(data)) > limits.MOST_LINE_BYTES:
+            end = data.rfind(ending) + 1
+            if size + (data.find(ending) if end else len(data)) > limits.MOST_LINE_BYTES:
                 raise limits.long_line(f"a line of {self.content.file}")
             if end and size + end >= 2**19:
                 yield self._checked(offset, b"".join([*pending, data[:end]]))

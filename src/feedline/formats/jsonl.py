@@ -12,13 +12,13 @@ from feedline.formats.arrow_columns import in_words, to_table
 from feedline.formats.encoding import Text, scan_text
 from feedline.formats.json_kinds import Kinds, arrow_type, holds_objects, is_odd
 from feedline.formats.json_records import is_array, parse, parse_all, scan_array
+from feedline.formats.json_stream import json_runs
 from feedline.formats.lazy_arrow import pa
 from feedline.formats.lines import Lines, scan_lines
 from feedline.formats.options import NO_FILL, Options
 from feedline.formats.partitions import Partitions
 from feedline.formats.reader import Reader, differing
 from feedline.formats.registry import Format
-from feedline.formats.json_stream import json_runs
 from feedline.formats.table import Faults, JsonValues, Runs, Table, check_text
 from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes

@@ -1,6 +1,7 @@
 """Decoded rows, and how some of them are picked for a batch."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,8 +33,27 @@ class Lists(NamedTuple):
     lengths: Ids
 
 
+class JsonValues:
+    """Values that fit no fixed type. They are kept as text, so each sample gets its own copy.
+
+    It has the methods with which rows are picked from an Arrow array.
+    """
+
+    def __init__(self, texts: list[str]) -> None:
+        self.texts = texts
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, rows: Ids) -> "JsonValues":
+        return JsonValues([self.texts[row] for row in rows.tolist()])
+
+    def to_pylist(self) -> list[Any]:
+        return list(map(json.loads, self.texts))
+
+
 Column: TypeAlias = Any
-"""An array, `Runs`, `Lists`, a dict of columns, or an Arrow array of other objects."""
+"""An array, `Runs`, `Lists`, `JsonValues`, a dict of columns, or any other Arrow array."""
 
 
 class Faults:
