@@ -11,7 +11,7 @@ from feedline.common.tensors import Ids
 from feedline.formats.lazy_arrow import pa
 from feedline.formats.options import Options
 from feedline.io.listing import Entry, Listing
-from feedline.io.remote import shown
+from feedline.io.urls import plain
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
@@ -57,7 +57,7 @@ class Partitions:
 
 
 def _folders(path: str) -> list[str]:
-    return (shown(path) if "://" in path else path.replace(os.sep, "/")).split("/")[:-1]
+    return (plain(path) if "://" in path else path.replace(os.sep, "/")).split("/")[:-1]
 
 
 def _found_folders(entry: Entry, named: set[str]) -> Iterable[str]:
