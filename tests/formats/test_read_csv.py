@@ -186,6 +186,7 @@ def test_too_many_columns_are_refused(tmp_path):
         fl.read(path)
 
 
-def test_dtype_points_to_types(tmp_path):
+@pytest.mark.parametrize("dtype", [{"a": float}, "uint16"])
+def test_dtype_points_to_types(tmp_path, dtype):
     with pytest.raises(ValueError, match="dtype= is for .* Use types="):
-        fl.read(write(tmp_path / "a.csv", "a\n1\n"), dtype={"a": float})
+        fl.read(write(tmp_path / "a.csv", "a\n1\n"), dtype=dtype)

@@ -148,7 +148,7 @@ class _Cells:
     def matching(self, pattern: str) -> Array:
         return self.grid(pc.match_substring_regex(self.values, pattern))
 
-    def of_columns(self, chosen: Array) -> "_Cells":
+    def of_columns(self, chosen: Any) -> "_Cells":
         values = self.values if chosen.all() else self.values.filter(chosen.repeat(self.rows))
         return _Cells(values, self.columns[chosen], self.rows)
 

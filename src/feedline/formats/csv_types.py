@@ -116,7 +116,7 @@ def convert(
         if column.kind != "string":
             total += texts[name].get_total_buffer_size()
             groups[column, total // _JOINED_BYTES].append(name)
-    converted = {}
+    converted: dict[str, Any] = {}
     for (column, _), names in groups.items():
         converted |= _convert_together({name: texts[name] for name in names}, column, faults)
     return converted

@@ -1,7 +1,7 @@
 """The front door to users' files."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from feedline.common import checks
 from feedline.common.argument_hints import READ_HINTS, with_hints
@@ -16,13 +16,59 @@ from feedline.io.listing import Listing
 from feedline.streams.stream import Stream, stream_of_rows
 
 
+class _Keywords(TypedDict, total=False):
+    """The keyword arguments that the overloads of `read` share."""
+
+    encoding: str | None
+    types: Mapping[str, Any] | None
+    delimiter: str | None
+    decimal: str | None
+    header: int | bool | Sequence[str] | None
+    quoted: bool | None
+    escaped: bool
+    keep_blank: bool
+    classes: Sequence[str] | None
+    dtype: Any
+    epoch_size: int | None
+
+
 @overload
-def read(path: Any, *given: Any, stream: Literal[False] = False, **options: Any) -> Dataset: ...
+def read(
+    path: Any,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    fill: Any = None,
+    window: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    stream: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Dataset: ...
 @overload
-def read(path: Any, *given: Any, stream: Literal[True], **options: Any) -> Stream: ...
+def read(
+    path: Any,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    fill: Any = None,
+    window: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    stream: Literal[True],
+    **options: Unpack[_Keywords],
+) -> Stream: ...
 @overload
-def read(path: Any, *given: Any, stream: bool, **options: Any) -> Dataset | Stream: ...
-@with_hints(READ_HINTS)  # type: ignore[misc]
+def read(
+    path: Any,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    fill: Any = None,
+    window: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    stream: bool,
+    **options: Unpack[_Keywords],
+) -> Dataset | Stream: ...
+@with_hints(READ_HINTS)
 def read(
     path: Any,
     format: str | None = None,
@@ -99,7 +145,11 @@ def read(
         escaped,
     )
     listing = Listing(path, storage_options)
-    format = format or (None if dtype is None else "tokens")
+    if format is None and dtype is not None:
+        # pandas users write dtype= for a table's types. Its bytes must not be read as tokens.
+        kinds = {detection.by_name(entry.name) for entry in listing.entries}
+        is_table = kinds <= {"csv", "tsv", "jsonl"} or isinstance(dtype, Mapping) or dtype is str
+        format = None if is_table else "tokens"
     format, listing.entries = detection.choose(listing, format)
     options.require_fit(format, {name: each.options for name, each in formats.items()})
     if package := formats[format].needs:
