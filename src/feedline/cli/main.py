@@ -14,7 +14,7 @@ from feedline.formats.registry import all_formats
 
 _READ_OPTIONS = (
     *("format", "columns", "fill", "window", "storage_options", "encoding", "types"),
-    *("delimiter", "decimal", "header", "quoted", "keep_blank", "classes"),
+    *("delimiter", "decimal", "header", "quoted", "escaped", "keep_blank", "classes"),
 )
 
 
@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--decimal")
     add("--header", type=_header, metavar="LINE|False|A,B")
     add("--quoted", type=_value, metavar="True|False")
+    add("--escaped", action="store_true")
     add("--keep-blank", action="store_true")
     add("--classes", type=_names, metavar="A,B")
     parser = _Parser(prog="feedline", description="Look at data as Feedline reads it.")

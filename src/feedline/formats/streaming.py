@@ -15,6 +15,7 @@ from feedline.execute.protocol import WorkerContext
 from feedline.execute.queue import OrderedQueue
 from feedline.execute.tasks import Each
 from feedline.execute.threads import Threads
+from feedline.formats.encoding import warn_of_code_page
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
 from feedline.formats.runs import BadRecord, ReadRuns, Run, Runs
@@ -163,6 +164,8 @@ def _blocks(
     start: Any,
 ) -> Runs:
     reader = open_reader(listing, options)
+    if options.encoding is None:
+        warn_of_code_page(reader.code_page_files)
     cuts = np.arange(0, len(reader), _ROWS_AT_ONCE) if reader.cuts is None else reader.cuts
     for first, stop in itertools.pairwise(np.unique([*cuts, len(reader)]).tolist()):
         if first >= (start or 0):
