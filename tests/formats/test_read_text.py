@@ -202,8 +202,8 @@ def test_a_type_that_changes_late(tmp_path):
     path = write(tmp_path / "a.jsonl", json_lines([*records, {"v": 0.5}]))
     assert fl.read(path)[0]["v"].dtype == np.float64
     write(path, json_lines([*records, {"v": "x"}]))
-    with pytest.raises(ValueError, match="'v' is text on line 150000, but a number.*types="):
-        fl.read(path)
+    mixed = fl.read(path)
+    assert (mixed[4], mixed[-1]) == ({"v": 5}, {"v": "x"})
     assert fl.read(path, types={"v": str})[4] == {"v": "5"}
 
 
