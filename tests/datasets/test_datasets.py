@@ -304,7 +304,7 @@ def test_a_factory_runs_once_in_each_process(how, tmp_path):
 def test_asking_for_columns_names_what_works(names):
     data = fl.arrays(age=np.arange(3), label=np.arange(3))
     for ask in data.__getitem__, data.select:
-        with pytest.raises(TypeError, match=r"len\(ds\)\).peek\(\)\['age'\].*columns=\['age'"):
+        with pytest.raises(TypeError, match=r"ds.column\('age'\).*columns=\['age'"):
             ask(names)
     with pytest.raises(TypeError, match=r"not columns.*map\(.*\['age'"):
         fl.stream(lambda: data).select(names)

@@ -59,7 +59,9 @@ def test_raw_token_files_need_a_dtype(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             fl.read(tmp_path / "train.bin", **options)
-    np.array(values, np.uint16).tofile(tmp_path / "val.bin")
+    np.array([1, 2], np.uint16).tofile(tmp_path / "val.bin")
+    with pytest.raises(ValueError, match="Raw token files need dtype="):
+        fl.read(tmp_path / "val.bin")
     with pytest.warns(UserWarning, match="train.bin and val.bin"):
         fl.read(tmp_path, dtype="uint16")
 
@@ -231,6 +233,21 @@ def test_shards_hold_no_descriptors(tmp_path, write):
     assert descriptors() <= before
 
 
+@pytest.mark.filterwarnings("ignore:Stored array in format 2.0")
+def test_a_record_array_may_have_20000_fields(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(20_000).view([(f"c{n}", int) for n in range(20_000)]))
+    assert list(fl.read(tmp_path / "a.npy")[0].values()) == list(range(20_000))
+
+
+@pytest.mark.parametrize(("descr", "shape"), [("<i4", (10**30, 0)), ("<U0", (10**12,))])
+def test_an_empty_array_of_a_vast_shape_is_refused(tmp_path, descr, shape):
+    with open(tmp_path / "a.npy", "wb") as file:
+        header = {"descr": descr, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(ValueError, match="a.npy is damaged"):
+        fl.read(tmp_path / "a.npy")
+
+
 def write_hdf5(path, ids, **layout):
     with h5py.File(path, "w") as file:
         file.create_dataset("x", data=np.tile(ids[:, None], 600).astype(np.float32), **layout)
@@ -262,10 +279,13 @@ def test_hdf5_that_does_not_fit_names_the_fix(tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file["x"], file["y"] = np.arange(4), np.arange(3)
         file.create_dataset("z", (4, 2**33), "u1", chunks=(1, 64))
+        file.create_dataset("zz", (10**13,), "i8", chunks=(4096,), compression="gzip")
     with pytest.raises(ValueError, match=r"'y' has 3 rows.*columns=\['x', 'z'\]"):
         fl.read(path)
     with pytest.raises(ValueError, match="a row of 'z' .* 8.0 GiB"):
         fl.read(path, columns=["z"])
+    with pytest.raises(ValueError, match="compressed chunks, and the limit"):
+        fl.read(path, columns=["zz"])
     assert fl.read(path, columns=["y"])[2] == {"y": 2}
     path.write_bytes(path.read_bytes()[:900])
     with pytest.raises(ValueError, match="a.h5 is truncated, or no HDF5 file"):

@@ -26,7 +26,9 @@ from feedline.io.file import File, Seekable
 from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
-_HEADER_BYTES = 2**16
+_HEADER_BYTES = 2**12
+_MOST_HEADER_BYTES = 2**21
+_MOST_EMPTY_ROWS = 2**28
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
@@ -54,6 +56,8 @@ class _Part(NamedTuple):
         room = content.most_bytes
         if min(self.shape, default=0) < 0 or self.offset + self.nbytes > room:
             raise ValueError(f"{name} is truncated: it is too short for its shape {self.shape}")
+        if not self.nbytes and math.prod(filter(None, self.shape)) > _MOST_EMPTY_ROWS:
+            raise ValueError(f"{name} is damaged: it holds nothing, yet its shape is {self.shape}")
         if not content.is_seekable and self.shape:
             whole = self.by_columns or not self.shape[0]
             limits.require_decodable(
@@ -190,7 +194,13 @@ def _length(shard: Mapping[str, _Part]) -> int:
 
 
 def _npy(content: Content, name: str) -> _Part:
-    head = io.BytesIO(content.read(0, _HEADER_BYTES))
+    data = content.read(0, _HEADER_BYTES)
+    length = int.from_bytes(data[8 : 10 if data[6:7] == b"\1" else 12], "little")
+    if data.startswith(b"\x93NUMPY") and length + 12 > _HEADER_BYTES:
+        if length > _MOST_HEADER_BYTES:
+            raise ValueError(f"the header of {name} has {length} bytes, over the limit of 2 MiB")
+        data = content.read(0, length + 12)
+    head = io.BytesIO(data)
     try:
         version = np.lib.format.read_magic(head)
         read = (
@@ -198,7 +208,7 @@ def _npy(content: Content, name: str) -> _Part:
             if version == (1, 0)
             else np.lib.format.read_array_header_2_0
         )
-        shape, by_columns, dtype = read(head, _HEADER_BYTES)
+        shape, by_columns, dtype = read(head, _MOST_HEADER_BYTES)
     except Exception as error:
         raise ValueError(f"{name} is no .npy array: {error}") from None
     if version >= (3, 0) and dtype.names:  # Version 3 has version 2's header, in UTF-8.

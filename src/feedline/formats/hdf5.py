@@ -21,6 +21,7 @@ from feedline.io.file import File, Seekable
 from feedline.io.listing import Listing
 
 _AHEAD_BYTES = 2**18
+_MOST_CHUNKS = 2**26
 _SMALL_CHUNK_BYTES = 2**14
 """A compressed chunk up to this size is cheap enough to decode for one row."""
 
@@ -146,6 +147,11 @@ class _Hdf5(Reader):
         )
         steps = [max(columns.values(), key=lambda c: c.row_bytes).chunk_rows for columns in each]
         if not self.seekable and max(steps) > 1:  # The widest column's chunks are decoded once.
+            if (count := (np.diff(self.firsts) // steps).sum()) > _MOST_CHUNKS:
+                raise ValueError(
+                    f"{files[0]} and its shards have {count:,} compressed chunks, and the limit is "
+                    f"{_MOST_CHUNKS:,}. Read fewer files at a time, or write larger chunks"
+                )
             edges = map(np.arange, self.firsts[:-1], self.firsts[1:], steps)
             self.cuts = np.concatenate([*edges, self.firsts[-1:]])
 
