@@ -1,14 +1,16 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
-EXTRAS_test := [tables,delta,compression,images,remote,cluster]
+EXTRAS_test := [tables,delta,images,compression,hdf5,cluster,remote]
 EXTRAS_bench := [tables,images,remote]
 EXTRAS_bench-images := [images]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
 	state stream_columns stream_state streams
+OLDEST := tests/formats tests/test_dependencies.py tests/test_frozen.py tests/native \
+	tests/datasets/test_columns.py tests/datasets/test_pack.py
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-install sanitize gpu bench bench-images bench-page clean
+.PHONY: demo test test-core test-oldest test-install sanitize gpu bench bench-images bench-page clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -26,6 +28,10 @@ test-core:
 	rm -rf .venv-core
 	$(MAKE) .venv-core/installed
 	.venv-core/bin/pytest -n 3 --dist worksteal $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
+
+# The lowest version of each dependency that pyproject.toml allows.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest $(or $(ARGS),-n 3 --dist worksteal $(OLDEST))
 
 test-install: .venv-test/installed
 	.venv-test/bin/python tests/installed.py $(FROM)
@@ -63,6 +69,14 @@ bench-page: .venv-bench/installed
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet "pip>=25.1"
 	.venv-$*/bin/python -m pip install --quiet --no-compile --group $* --editable ".$(EXTRAS_$*)"
+	touch $@
+
+.venv-oldest/installed: $(SOURCES) tests/oldest.py
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-oldest/bin/python tests/oldest.py > .venv-oldest/lowest.txt
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --group oldest \
+		--requirement .venv-oldest/lowest.txt --editable ".$(EXTRAS_test)"
 	touch $@
 
 clean:
