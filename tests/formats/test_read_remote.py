@@ -2,8 +2,10 @@
 
 import functools
 import http.server
+import json
 import os
 import re
+import shutil
 import threading
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from files import FORMATS, flat_colour, numbers_in, parquet, rows, shards, write
 
 import feedline as fl
+from feedline.cli.main import main
 
 # aiohttp leaves its sockets to the collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -146,3 +149,27 @@ def test_a_changed_object_is_fetched_again(s3):
         system.pipe("bucket/a.txt", text.encode())
         data = fl.read("s3://bucket/a.txt", storage_options=options)
         assert [row["text"] for row in data] == text.split()
+
+
+def test_an_object_that_changes_while_it_is_read_is_an_error(s3, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_REMOTE_CACHE_BYTES", "0")
+    system, options = s3
+    for new in b"c\nd\n", b"":
+        system.pipe("bucket/b.txt", b"a\nb\n")
+        data = fl.read("s3://bucket/b.txt", storage_options=options)
+        system.pipe("bucket/b.txt", new)
+        with pytest.raises(RuntimeError, match="s3://bucket/b.txt has changed"):
+            data[0]
+
+
+def test_an_index_stored_in_a_bucket_spares_the_scan(s3, cache_folder):
+    system, options = s3
+    system.pipe({"bucket/indexed/a.txt": b"a\n", "bucket/indexed/b.txt": b"b\nc\n"})
+    assert main(["index", "s3://bucket/indexed", "--storage-options", json.dumps(options)]) == 0
+    shutil.rmtree(cache_folder)
+    assert len(fl.read("s3://bucket/indexed", "text", storage_options=options)) == 3
+    (page,) = (cache_folder / "remote").iterdir()
+    assert page.read_bytes() == system.cat("bucket/indexed/.feedline-index")
+    system.pipe("bucket/indexed/b.txt", b"bcd\n")
+    data = fl.read("s3://bucket/indexed", storage_options=options)
+    assert [row["text"] for row in data] == ["a", "bcd"]

@@ -18,7 +18,7 @@ from feedline.execute.options import Cost
 from feedline.io import limits
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File
-from feedline.io.remote import Remote
+from feedline.io.remote import Remotes
 from feedline.plan.task import Rows
 
 
@@ -40,7 +40,7 @@ class ReadFiles(Transform):
             self._root = os.path.abspath(os.path.expanduser(self._root))
             if not os.path.isdir(self._root):
                 raise FileNotFoundError(f"root must be a folder, and {self._root} is not one")
-        self._remotes: dict[str, Remote] = {}
+        self._remotes = Remotes(options)
 
     def traits_after(self, parent: Node) -> Traits:
         traits = super().traits_after(parent)
@@ -110,9 +110,7 @@ class ReadFiles(Transform):
         return os.path.join(self._root, name)
 
     def _download(self, url: str) -> bytes:
-        if (protocol := url.partition("://")[0]) not in self._remotes:
-            self._remotes[protocol] = Remote(protocol, self._options or {})
-        file = File.at(url, self._remotes[protocol])
+        file = File.at(url, self._remotes.of(url))
         limits.require_decodable(file.size, str(file))
         return file.read(0, file.size)
 

@@ -88,10 +88,10 @@ def read_many(ranges: Iterable[tuple[File, int, int]]) -> list[bytes]:
     remote = {
         number: (file._object(), start, stop)
         for number, (file, start, length) in enumerate(ranges)
-        if file.remote and start < (stop := min(start + length, file.size))
+        if type(file) is File and file.remote and start < (stop := min(start + length, file.size))
     }
     fetched = dict(zip(remote, pages.read_many(list(remote.values()))))
-    return [fetched[n] if n in fetched else File.read(*each) for n, each in enumerate(ranges)]
+    return [fetched[n] if n in fetched else r[0].read(*r[1:]) for n, r in enumerate(ranges)]
 
 
 class Seekable(io.RawIOBase):

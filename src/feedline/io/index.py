@@ -81,12 +81,12 @@ def _record(files: Sequence[File], paths: list[Path], scan: Scan, settings: Any)
     if not (folder := _folder(files)):
         raise ValueError(
             f"no index can be stored beside {files[0]}: "
-            "the files must be under one folder, and their URLs must have no query"
+            "the files must be under one folder, outside any zip archive, and have no URL query"
         )
     _scan_all(dict(enumerate(files)), scan, build)
     scans = [found[number] for number in range(len(files))]
     stored_index.recordings[-1].setdefault((files[0].remote, folder), []).extend(scans)
-    return [each.index for each in scans]
+    return [each.result for each in scans]
 
 
 def _scan_all(
@@ -137,7 +137,8 @@ def _scan_all(
 
 
 def _folder(files: Sequence[File]) -> str | None:
-    is_one_store = len({file.remote for file in files}) == 1
+    # A member of an archive has a class of its own, and is in no folder.
+    is_one_store = len({file.remote for file in files}) == 1 and type(files[0]) is File
     return stored_index.folder_of([file.path for file in files]) if is_one_store else None
 
 

@@ -11,7 +11,7 @@ from feedline.common import checks
 from feedline.io import stored_index
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File
-from feedline.io.remote import Remote, options_in
+from feedline.io.remote import Remote, Remotes, options_in
 from feedline.io.urls import is_http, plain, shown
 from feedline.io.urls import normal as normal
 
@@ -19,6 +19,7 @@ _IGNORED = frozenset(
     {"__MACOSX", "__pycache__", "_temporary", "_delta_log", "@eaDir", "Thumbs.db", "desktop.ini"}
 )
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_IN_ZIP = re.compile(r"(?i)(.*?\.zip)/(.+)")
 _MOST_IN_RANGE = 10**6
 _MOST_ASKED_SINGLY = 64
 """Past this many URLs, their sizes are taken from the index stored beside them, if any."""
@@ -36,6 +37,8 @@ class Entry(NamedTuple):
     info: Mapping[str, Any] | None = None
     matched: str | None = None
     """The name of the enclosing folder that a pattern matched, if any."""
+    within: str = ""
+    """For a zip archive, the path inside it that the user gave, as in data.zip/train."""
 
     @property
     def name(self) -> str:
@@ -45,6 +48,8 @@ class Entry(NamedTuple):
         return f"Entry({shown(self.path)!r})"
 
     def file(self) -> File:
+        if self.info and isinstance(member := self.info.get("file"), File):  # Of a zip archive.
+            return member
         return File.at(self.path, self.remote, self.info)
 
 
@@ -55,7 +60,7 @@ class Listing:
         self.entries: list[Entry] = []
         self.empty_subfolders: set[str] = set()
         """The empty folders directly within those that were named."""
-        self._options, self._remotes = storage_options or {}, dict[str, Remote]()
+        self.empty_zip_folders: set[tuple[str, ...]] = set()
         given = _paths(path)
         self.shown = shown(given[0]) + (f" and {len(given) - 1} more" if given[1:] else "")
         paths = [
@@ -63,13 +68,25 @@ class Listing:
             for each in given
             for expanded in ([each] if os.path.exists(each) else _expanded(each))
         ]
-        remotes = {path: self._remote(path) for path in paths if "://" in path}
+        stores = Remotes(storage_options)
+        remotes = {path: stores.of(path) for path in paths if "://" in path}
+        for remote in set(remotes.values()):
+            remote.system.invalidate_cache()
         known = _known_infos(remotes)
 
         def find(path: str) -> Iterable[Entry]:
             if path in known:
                 return [Entry(path, None, True, remotes[path], known[path])]
-            return _find_remote(path, remotes[path]) if path in remotes else list(self._find(path))
+            remote = remotes.get(path)
+            try:
+                return _find_remote(path, remote) if remote else list(self._find(path))
+            except FileNotFoundError:
+                if not (zipped := _IN_ZIP.fullmatch(path)):
+                    raise
+            found = _find_remote(zipped[1], remote) if remote else list(self._find(zipped[1]))
+            if not all(entry.path.lower().endswith(".zip") for entry in found):
+                raise FileNotFoundError(f"{shown(path)} does not exist")
+            return [entry._replace(within=zipped[2].strip("/")) for entry in found]
 
         is_slow = len(remotes) - len(known) > 1
         self.entries += itertools.chain.from_iterable(
@@ -87,13 +104,6 @@ class Listing:
         is_slow = len(unknown) - len(known) > 1
         return list(concurrently(Entry.file, entries) if is_slow else map(Entry.file, entries))
 
-    def _remote(self, url: str) -> Remote:
-        protocol, own = url.partition("://")[0], options_in(url)
-        if (key := f"{protocol} {own}") not in self._remotes:
-            self._remotes[key] = Remote(protocol, {**own, **self._options})
-            self._remotes[key].system.invalidate_cache()
-        return self._remotes[key]
-
     def _find(self, path: str) -> Iterable[Entry]:
         path = os.path.abspath(os.path.expanduser(path))
         if os.path.isdir(path):
@@ -103,14 +113,14 @@ class Listing:
         if not glob.has_magic(path):
             raise FileNotFoundError(f"{path} does not exist")
         fixed = len(os.path.dirname(re.split(r"[*?[]", path)[0]))
-        matches = [m for m in glob.glob(path, recursive=True) if _is_data(m[fixed:])]
+        matches = [m for m in glob.glob(path, recursive=True) if is_data(m[fixed:])]
         found = {}
         for match in sorted(matches):
             inside = self._matched(match) if os.path.isdir(match) else [Entry(match, None)]
             found.update({entry.path: entry for entry in inside})
         if not found:
             raise FileNotFoundError(f"no file matches {path}")
-        return [found[each] for each in sorted(found, key=_order)]
+        return [found[each] for each in sorted(found, key=path_order)]
 
     def _matched(self, folder: str) -> Iterator[Entry]:
         for entry in self._walk(folder, None, set()):
@@ -120,7 +130,7 @@ class Listing:
         self, folder: str, folders: tuple[str, ...] | None, above: set[str]
     ) -> Iterator[Entry]:
         with os.scandir(folder) as listed:
-            entries = [entry for entry in listed if _is_data(entry.name)]
+            entries = [entry for entry in listed if is_data(entry.name)]
         if not entries and folders and len(folders) == 1:
             self.empty_subfolders.add(folders[0])
         for entry in sorted(entries, key=lambda entry: normal(entry.name)):
@@ -155,9 +165,9 @@ def _find_remote(url: str, remote: Remote) -> list[Entry]:
     # The names that a system lists lack the host, if it takes one from the URL.
     host = whole.removesuffix(stripped) if options_in(url) and whole.endswith(stripped) else None
     entries = []
-    for name in sorted(found, key=lambda name: _order(plain(name))):
+    for name in sorted(found, key=lambda name: path_order(plain(name))):
         inside = plain(name)[len(plain(root)) :]
-        if found[name]["type"] != "directory" and not name.endswith("/") and _is_data(inside):
+        if found[name]["type"] != "directory" and not name.endswith("/") and is_data(inside):
             path = name if "://" in name else host + name if host else system.unstrip_protocol(name)
             folders = None if is_pattern else tuple(inside.split("/")[:-1])
             parent = plain(path).split("/")[-2] if is_pattern and is_http(url) else None
@@ -188,7 +198,7 @@ def _follow_links(remote: Remote, root: str, pattern: str) -> dict[str, Any]:
         for link in itertools.chain.from_iterable(listed):
             name = link["name"] if isinstance(link, dict) else link
             inside = plain(name)[len(plain(root)) :]
-            if name in found or re.search("[?#]", name) or not (inside and _is_data(inside)):
+            if name in found or re.search("[?#]", name) or not (inside and is_data(inside)):
                 continue
             if name.endswith("/"):
                 if "**" in pattern or inside.count("/") <= pattern.count("/"):
@@ -199,11 +209,11 @@ def _follow_links(remote: Remote, root: str, pattern: str) -> dict[str, Any]:
     return found
 
 
-def _order(path: str) -> list[str]:
+def path_order(path: str) -> list[str]:
     return normal(path).replace(os.sep, "/").split("/")
 
 
-def _is_data(path: str) -> bool:
+def is_data(path: str) -> bool:
     names = path.replace(os.sep, "/").split("/")
     return not any(name.startswith((".", "~$")) or name in _IGNORED for name in names)
 
@@ -214,7 +224,9 @@ def _paths(path: Any) -> list[str]:
     elif isinstance(path, list | tuple):
         given = list(path)
     elif isinstance(path, Iterator | set | frozenset) and not hasattr(path, "read"):
-        given = sorted(path, key=lambda each: _order(str(each)))  # Path.glob has no fixed order.
+        given = sorted(
+            path, key=lambda each: path_order(str(each))
+        )  # Path.glob has no fixed order.
     else:
         given = [path]
     if not given:

@@ -25,11 +25,15 @@ _VALIDATORS = (
     *("Last-Modified", "LastModified", "mtime", "updated", "created"),
 )
 _PACKAGES = {
-    "http": "aiohttp", "https": "aiohttp",
-    "s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub",
+    "http": "aiohttp",
+    "https": "aiohttp",
+    "s3": "s3fs",
+    "gs": "gcsfs",
+    "hf": "huggingface_hub",
 }
 _in_flight = threading.BoundedSemaphore(_MOST_IN_FLIGHT)
-_inherited: list[Any] = []
+_loops: set[Any] = set()
+"""The event loops of the file systems in use."""
 
 
 class Remote:
@@ -54,9 +58,9 @@ class Remote:
             return self._kept[1]
         import fsspec
 
-        if self._kept:  # Closing the parent's connections here would disturb the parent.
-            _inherited.append(self._kept)
         system = fsspec.filesystem(self.protocol, **self._options)
+        if system.async_impl:
+            _loops.add(system.loop)
         # Others may not be safe to share, and fsspec keeps one of those for each thread.
         if system.async_impl or self.protocol == "hf":
             self._kept = os.getpid(), system
@@ -67,6 +71,19 @@ class Remote:
         if system.async_impl and method in ("info", "ls"):  # The others make many requests.
             arguments["timeout"] = STALL_SECONDS
         return request(url, lambda: getattr(system, method)(url, **arguments))
+
+
+class Remotes:
+    """The stores that URLs name, each made once with the user's `storage_options`."""
+
+    def __init__(self, options: Mapping[str, Any] | None) -> None:
+        self._options, self._made = options or {}, dict[str, Remote]()
+
+    def of(self, url: str) -> Remote:
+        protocol, own = url.partition("://")[0], options_in(url)
+        if (key := f"{protocol} {own}") not in self._made:
+            self._made.setdefault(key, Remote(protocol, {**own, **self._options}))
+        return self._made[key]
 
 
 def options_in(url: str) -> dict[str, Any]:
@@ -144,6 +161,10 @@ def _status(error: BaseException | None) -> int:
 def _after_fork() -> None:
     global _in_flight
     _in_flight = threading.BoundedSemaphore(_MOST_IN_FLIGHT)
+    # The parent's loop shares its epoll object with this process. If a connection were closed here,
+    # as it is at exit, the parent would no longer hear from it. A closed loop is left alone.
+    while _loops:
+        getattr(_loops.pop(), "__dict__", {}).update(_closed=True, _thread_id=None)
     # Older versions of fsspec would wait for ever on the parent's event loop.
     if (asyn := sys.modules.get("fsspec.asyn")) and not hasattr(asyn, "reset_after_fork"):
         asyn.reset_lock()

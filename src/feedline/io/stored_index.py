@@ -49,7 +49,7 @@ class Scanned(NamedTuple):
 
     file: File
     settings: Any
-    index: storage.Stored
+    result: storage.Stored
     seconds: float
     checksums: str
 

@@ -64,7 +64,7 @@ class Filter(StreamNode):
 
     def run_skipping(self, raw: Rows) -> Filtered:
         """Leaves bad records out. They need no filler: no batch is cut yet, and ranks agree."""
-        kept, skipped = [], []
+        kept, skipped = list[Rows](), list[Skipped]()
         for row in raw.singly():
             rows, error, _ = self.run(row)
             if error is None:

@@ -1,0 +1,1 @@
+from web_store import store as store
