@@ -24,6 +24,7 @@ namespace {
 
 // Beside errno's values, which are positive.
 constexpr int64_t kChanged = -1;
+constexpr int64_t kSecond = 1000000000;
 
 // Windows needs other calls for paths beyond ASCII, and for sizes beyond 2 GB.
 #ifdef _WIN32
@@ -35,6 +36,8 @@ int status_of(int descriptor, Status* status) { return _fstat64(descriptor, stat
 int status_of(const std::string& path, Status* status) {
   return _wstat64(std::filesystem::u8path(path).c_str(), status);
 }
+// This status has whole seconds only.
+bool has_time(const Status& status, int64_t time) { return status.st_mtime == time / kSecond; }
 #else
 using Status = struct stat;
 int open_file(const std::string& path) {
@@ -42,19 +45,29 @@ int open_file(const std::string& path) {
 }
 int status_of(int descriptor, Status* status) { return fstat(descriptor, status); }
 int status_of(const std::string& path, Status* status) { return stat(path.c_str(), status); }
+bool has_time(const Status& status, int64_t time) {
+#ifdef __APPLE__
+  const timespec& modified = status.st_mtimespec;
+#else
+  const timespec& modified = status.st_mtim;
+#endif
+  // Unsigned, so that a date far in the future cannot overflow.
+  return static_cast<uint64_t>(modified.tv_sec) * kSecond + modified.tv_nsec ==
+         static_cast<uint64_t>(time);
+}
 #endif
 
 class File {
  public:
-  explicit File(const std::string& path) : descriptor_(open_file(path)) {
-    error = descriptor_ < 0 || status_of(descriptor_, &status) != 0 ? errno : 0;
-  }
+  explicit File(const std::string& path)
+      : descriptor_(open_file(path)), error_(descriptor_ < 0 ? errno : 0) {}
   File(const File&) = delete;
   ~File() {
     if (descriptor_ >= 0) close(descriptor_);
   }
 
   int64_t read(char* out, int64_t offset, int64_t size) const {
+    if (error_) return error_;
     while (size > 0) {
       const auto wanted = static_cast<unsigned>(std::min<int64_t>(size, 1 << 30));
 #ifdef _WIN32
@@ -70,11 +83,17 @@ class File {
     return 0;
   }
 
-  int64_t error;
-  Status status;
+  // 0 if the file has this size and, unless `time` is null, this time of modification.
+  int64_t compare(int64_t size, const npy_intp* time) const {
+    if (error_) return error_;
+    Status status;
+    if (status_of(descriptor_, &status) != 0) return errno;
+    return status.st_size == size && (!time || has_time(status, *time)) ? 0 : kChanged;
+  }
 
  private:
   int descriptor_;
+  int64_t error_;
 };
 
 std::vector<std::string> as_paths(const std::vector<nb::bytes>& encoded) {
@@ -96,13 +115,17 @@ nb::object file_sizes(const std::vector<nb::bytes>& encoded) {
 }
 
 nb::tuple read_ranges(const std::vector<nb::bytes>& encoded, nb::handle sizes_array,
-                      nb::handle which_array, nb::handle starts_array, nb::handle lengths_array) {
+                      nb::handle which_array, nb::handle starts_array, nb::handle lengths_array,
+                      nb::handle times_array) {
   const std::vector<std::string> paths = as_paths(encoded);
   const Shape sizes = Indices(sizes_array, "sizes").copy();
   const Shape which = Indices(which_array, "which").copy();
   const Shape starts = Indices(starts_array, "starts").copy();
   const Shape lengths = Indices(lengths_array, "lengths").copy();
+  const bool has_times = !times_array.is_none();
+  const Shape times = has_times ? Indices(times_array, "times").copy() : Shape();
   const size_t count = which.size();
+  require(!has_times || times.size() == paths.size(), "there must be one time for each path");
   require(sizes.size() == paths.size(), "there must be one size for each path");
   require(starts.size() == count && lengths.size() == count,
           "which, starts and lengths must be equally long");
@@ -124,8 +147,8 @@ nb::tuple read_ranges(const std::vector<nb::bytes>& encoded, nb::handle sizes_ar
                      [&](size_t a, size_t b) { return which[a] < which[b]; });
     for (size_t first = 0, last; first < count; first = last) {
       const npy_intp number = which[by_file[first]];
-      File file(paths[number]);
-      if (!file.error && file.status.st_size != sizes[number]) file.error = kChanged;
+      const File file(paths[number]);
+      const size_t begin = first;
       while (true) {
         // Ranges that follow each other in both the file and the output take one call.
         const size_t row = by_file[first];
@@ -136,12 +159,15 @@ nb::tuple read_ranges(const std::vector<nb::bytes>& encoded, nb::handle sizes_ar
             break;
         }
         const npy_intp size = places[by_file[last - 1] + 1] - places[row];
-        const int64_t error = file.error ? file.error : file.read(out + places[row], starts[row], size);
+        const int64_t error = file.read(out + places[row], starts[row], size);
         if (error) std::fill_n(out + places[row], size, 0);
         std::fill_n(errors.data + row, last - first, error);
         if (last == count || which[by_file[last]] != number) break;
         first = last;
       }
+      // Compared after the reads, so that a write during them is noticed too.
+      if (const int64_t error = file.compare(sizes[number], has_times ? &times[number] : nullptr))
+        for (size_t i = begin; i < last; ++i) errors.data[by_file[i]] = error;
     }
   }
   return nb::make_tuple(bytes, errors.array);
@@ -151,7 +177,8 @@ nb::tuple read_ranges(const std::vector<nb::bytes>& encoded, nb::handle sizes_ar
 
 void bind_files(nb::module_& module) {
   module.def("file_sizes", file_sizes);
-  module.def("read_ranges", read_ranges);
+  module.def("read_ranges", read_ranges, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg("times") = nb::none());
 }
 
 }  // namespace feedline

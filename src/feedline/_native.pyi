@@ -77,9 +77,18 @@ def file_sizes(paths: Sequence[bytes], /) -> _Ids:
     """Each file's size, or minus the errno of asking for it."""
 
 def read_ranges(
-    paths: Sequence[bytes], sizes: _Ids, which: _Ids, starts: _Ids, lengths: _Ids, /
+    paths: Sequence[bytes],
+    sizes: _Ids,
+    which: _Ids,
+    starts: _Ids,
+    lengths: _Ids,
+    /,
+    times: _Ids | None = None,
 ) -> tuple[NDArray[np.uint8], _Ids]:
-    """The ranges end to end, and each one's errno: 0 if read, -1 if its file has another size."""
+    """The ranges end to end, and each one's errno: 0 if read, -1 if its file has changed.
+
+    `sizes` and `times` are each file's expected size and time of modification, in nanoseconds.
+    """
 
 RANDOM_WORDS: int
 MOST_PIXELS: int

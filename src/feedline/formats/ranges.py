@@ -10,7 +10,7 @@ from feedline.batch.columns import Slices, offsets_of
 from feedline.common.tensors import Array, Ids
 from feedline.formats.table import gathered, numbered
 from feedline.io.content import Content
-from feedline.io.file import changed
+from feedline.io.file import changed, read_many
 
 _WORTH_SKIPPING = 2**22
 
@@ -22,19 +22,35 @@ def read_ranges(
 
     A length of -1 stands for a record that is absent.
     """
+    return read_fields(contents, [ranges], which, rows)[0]
+
+
+def read_fields(
+    contents: Sequence[Content], fields: Sequence[Sequence[Array]], which: Ids, rows: Ids
+) -> list[tuple[Array, Ids]]:
+    """`read_ranges` for several fields of the same rows, with one pass over their files."""
+    if not fields:
+        return []
     numbers, which = numbered(which, len(contents))
-    found = gathered([ranges[number] for number in numbers], which, rows).T
-    (starts, lengths), stated = np.maximum(found, 0), found[1]
+    found = [gathered([ranges[number] for number in numbers], which, rows) for ranges in fields]
+    starts, lengths = np.maximum(np.concatenate(found), 0).T
     used = [contents[number] for number in numbers]
-    if all(content.is_seekable for content in used):
-        paths = [os.fsencode(content.file.path) for content in used]
-        sizes = np.array([content.file.size for content in used], np.int64)
-        data, errors = _native.read_ranges(paths, sizes, which, starts, lengths)
-        for row in np.flatnonzero(errors)[:1]:
-            path, code = used[which[row]].file.path, int(errors[row])
-            raise changed(path) if code < 0 else OSError(code, os.strerror(code), path)
-        return data, stated
-    return _in_spans(used, which, starts, lengths), stated
+    read = _from_disk if all(content.is_seekable for content in used) else _in_spans
+    data = read(used, np.tile(which, len(fields)), starts, lengths)
+    ends = np.cumsum(lengths.reshape(len(fields), -1).sum(axis=1))
+    return [(part, each[:, 1]) for part, each in zip(np.split(data, ends[:-1]), found)]
+
+
+def _from_disk(contents: Sequence[Content], which: Ids, starts: Ids, lengths: Ids) -> Array:
+    files = [content.file for content in contents]
+    paths = [os.fsencode(file.path) for file in files]
+    sizes = np.array([file.size for file in files], np.int64)
+    times = np.array([int(file.version.split()[0]) for file in files], np.int64)
+    data, errors = _native.read_ranges(paths, sizes, which, starts, lengths, times)
+    for row in np.flatnonzero(errors)[:1]:
+        path, code = files[which[row]].path, int(errors[row])
+        raise changed(path) if code < 0 else OSError(code, os.strerror(code), path)
+    return data
 
 
 def _in_spans(contents: Sequence[Content], which: Ids, starts: Ids, lengths: Ids) -> Array:
@@ -44,17 +60,17 @@ def _in_spans(contents: Sequence[Content], which: Ids, starts: Ids, lengths: Ids
     begins, ends = starts[order], (starts + lengths)[order]
     apart = (np.diff(which[order]) != 0) | (begins[1:] - ends[:-1] > _WORTH_SKIPPING)
     cuts = offsets_of(np.diff([0, *np.flatnonzero(apart) + 1, len(order)])).tolist()
-    spans = [np.empty(0, np.uint8)]
+    wanted: list[tuple[Content, int, int]] = []
     span_of, places = np.zeros_like(which), np.zeros_like(which)
     for first, stop in zip(cuts, cuts[1:] if len(order) else []):
-        content, start = contents[which[order[first]]], int(begins[first])
-        size = int(ends[first:stop].max()) - start
-        data = content.read(start, size)
+        start, records = int(begins[first]), order[first:stop]
+        wanted.append((contents[which[records[0]]], start, int(ends[first:stop].max()) - start))
+        span_of[records], places[records] = len(wanted), begins[first:stop] - start
+    plain = iter(read_many((c.file, c.start + at, size) for c, at, size in wanted if c.is_plain))
+    spans = [np.empty(0, np.uint8)]
+    for content, start, size in wanted:
+        data = next(plain) if content.is_plain else content.read(start, size)
         if len(data) < size:
             raise changed(str(content.file))
-        span_of[order[first:stop]], places[order[first:stop]] = (
-            len(spans),
-            begins[first:stop] - start,
-        )
         spans.append(np.frombuffer(data, np.uint8))
     return Slices(tuple(spans), places, lengths, "bytes", span_of).joined()

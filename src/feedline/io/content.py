@@ -131,14 +131,6 @@ class Content:
                     limits.check_expansion(self.file, before.given, before.taken)
                 yield data, taken if source else before.taken
 
-    @property
-    def taken(self) -> int:
-        """About how far into the file the last read went."""
-        return self._latest.taken if self._latest else 0
-
-    def require_modest(self, given: int, taken: int) -> None:
-        limits.check_expansion(self.file, given, taken)
-
     def _first(self) -> _State:
         inflater = isinstance(self.compression, int) and zlib.decompressobj(self.compression)
         return _State(0, 0 if self._unpacked else self.start, inflater, None)
@@ -199,7 +191,8 @@ class Content:
 def _evenly_cut(chunks: Iterable[bytes]) -> Iterator[memoryview]:
     """Cuts at every megabyte. Blocks end where pieces do, so they must not depend on a server."""
     parts, room = list[memoryview](), _READ_BYTES
-    for chunk in map(memoryview, chunks):
+    for data in chunks:
+        chunk = memoryview(data)
         while len(chunk) >= room:
             yield memoryview(b"".join([*parts, chunk[:room]])) if parts else chunk[:room]
             chunk, parts, room = chunk[room:], [], _READ_BYTES
