@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import pickle
 import subprocess
 import sys
 
@@ -88,6 +89,27 @@ def test_a_file_changed_under_a_dataset_is_an_error(tmp_path, name):
         data[0]
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.tar"])
+def test_a_file_replaced_by_one_of_the_same_size_is_an_error(tmp_path, name):
+    path = write(tmp_path / name, FORMATS[name][1]([1, 22, 3]))
+    os.utime(path, (1, 1))
+    data = fl.read(path)
+    write(tmp_path / "new", FORMATS[name][1]([22, 3, 1])).replace(path)
+    for each in data, pickle.loads(pickle.dumps(data)):
+        with pytest.raises(RuntimeError, match="has changed since it was opened"):
+            each[0]
+
+
+@pytest.mark.parametrize("name", ["b.txt.br", "part-1", "part-1.gz"])
+def test_a_shard_that_is_left_out_gives_a_warning(tmp_path, name):
+    for each in "part-0.txt", "part-0.txt.md5", "notes.docx":
+        write(tmp_path / each, "x")
+    assert len(fl.read(tmp_path)) == 1
+    write(tmp_path / name, "x")
+    with pytest.warns(UserWarning, match=f"1 of the files in .*, such as {name}, are left out"):
+        assert len(fl.read(tmp_path)) == 1
+
+
 def test_patterns_lists_and_ranges(tmp_path):
     for name in ("b/10.txt", "b/09.txt", "a/2.txt", "a b/1.txt", "[x].txt", "b/._1.txt"):
         write(tmp_path / name, name)
@@ -109,7 +131,7 @@ def test_patterns_lists_and_ranges(tmp_path):
 @pytest.mark.parametrize("name", ["a.parquet", "a.npy", "a.npz", "a.tar", "a.feather", "a.jsonl"])
 def test_a_file_without_a_suffix_is_known_by_its_contents(tmp_path, name):
     column, make = FORMATS[name]
-    assert int(fl.read(write(tmp_path / "part-0", make([7])))[0][column]) == 7
+    assert int(fl.read(write(tmp_path / "part-0", make([7, 8])))[0][column]) == 7
 
 
 def test_gzip_is_known_by_its_contents_and_may_have_several_members(tmp_path):

@@ -112,6 +112,37 @@ class TestTar:
         with pytest.raises(ValueError, match=message):
             fl.read(write(tmp_path / "a.tar", damage(tar([("a.txt", b"a"), ("b.txt", b"b")]))))
 
+    def test_keys_follow_the_rules_of_webdataset(self, tmp_path):
+        names = ["__meta__/a.json", "README.md", "a.txt", "caf\udce9.txt", "a.txt"]
+        path = write(tmp_path / "a.tar", tar((name, b"%d" % n) for n, name in enumerate(names)))
+        assert [tuple(row.values()) for row in fl.read(path)] == [
+            ("a", "2"),
+            ("caf\\xe9", "3"),
+            ("a", "4"),
+        ]
+
+    def test_a_dot_within_a_key_is_named_as_the_cause(self, tmp_path):
+        path = write(tmp_path / "a.tar", tar([("take 2.0.mp3", b"A"), ("b.mp3", b"B")]))
+        with pytest.raises(ValueError, match="has no member: a key ends at the first dot"):
+            fl.read(path)[0]
+        with pytest.warns(UserWarning, match="'0.mp3' and 'mp3' are different columns"):
+            fl.read(path, fill="")
+
+    def test_a_column_that_a_whole_shard_lacks_is_left_out(self, tmp_path):
+        write(tmp_path / "0.tar", tar([("a.cls", b"1"), ("a.json", b"{}")]))
+        write(tmp_path / "1.tar", tar([("b.cls", b"2")]))
+        with pytest.warns(UserWarning, match="1.tar has no .json members"):
+            assert [dict(row) for row in fl.read(tmp_path)] == [
+                {"__key__": "a", "cls": 1},
+                {"__key__": "b", "cls": 2},
+            ]
+        assert [row["json"] for row in fl.read(tmp_path, fill="")] == ["{}", ""]
+
+    def test_too_many_suffixes_are_refused_early(self, tmp_path):
+        path = write(tmp_path / "a.tar", tar((f"{n}.{n}.txt", b"") for n in range(2100)))
+        with pytest.raises(ValueError, match="too many suffixes: 2,049"):
+            fl.read(path)
+
 
 class TestImageFolder:
     @pytest.fixture
@@ -158,6 +189,29 @@ class TestImageFolder:
             write(tmp_path / "zip/Pets" / name / "a.png", flat_colour(0))
         with pytest.raises(ValueError, match="wrappers"):
             fl.read(tmp_path / "zip")
+
+    @pytest.mark.parametrize(
+        ("folders", "path", "message"),
+        [
+            (["images"], "", "label 0, from the folder 'images'"),
+            (["flat"], "flat/*.png", "label 0, from the folder 'flat'"),
+            (["n1/images", "n2/images"], "*/images/*", "label 0, from the folder 'images'"),
+            (["train_images", "test_images"], "", "do not look like classes"),
+            (["images", "masks"], "", "do not look like classes"),
+        ],
+    )
+    def test_folders_that_are_no_classes_give_a_warning(self, tmp_path, folders, path, message):
+        files = [write(tmp_path / f / f"{n}.png", flat_colour(n)) for f in folders for n in (0, 1)]
+        for given in tmp_path / path, files:
+            with pytest.warns(UserWarning, match=message):
+                classes = fl.read(given).classes
+            assert fl.read(given, classes=classes).classes == classes
+            assert list(fl.read(given, columns=["image"])[0]) == ["image"]
+
+    def test_images_of_an_unknown_kind_give_a_warning(self, folder):
+        write(folder / "cat/phone.HEIC", "x")
+        with pytest.warns(UserWarning, match="such as phone.HEIC, are left out"):
+            assert len(fl.read(folder)) == 5
 
     def test_a_file_that_is_empty_or_gone_is_named(self, folder):
         data = fl.read(folder)

@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import os
 import re
 
 from feedline.common import checks
+from feedline.formats import zip_folders
 from feedline.formats.registry import all_formats
 from feedline.io.compression import without_suffix
 from feedline.io.content import Content
@@ -17,13 +19,19 @@ _METADATA = re.compile(
     r"|_(success|metadata|common_metadata|started_.*|committed_.*)",
     re.IGNORECASE,
 )
+_SIDECAR = re.compile(
+    r"(?i)\.(crc|md5|sha\d*|sum|sig|asc|lock|metadata|index|tbi|gzi|bak|log|md|html|pdf|ya?ml|xml"
+    r"|py|ipynb|sh|r|xlsx?|zip|names)$"
+)
+_OTHER_IMAGE = re.compile(r"(?i)\.(hei[cf]|jxl|j2k|dcm|exr|hdr|tga|svg|psd|dng|cr[23]|nef|arw)$")
 
 
 def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
     for each in all_formats().values():
         if each.claim and format in (None, each.name) and (claimed := each.claim(listing)):
             return each.name, claimed
-    entries = [e for e in listing.entries if e.is_named or not _is_metadata(e.name)]
+    listed = _without_metadata(listing.entries)
+    entries = _without_metadata(_unzipped(listing, listed, format))
     kinds = [by_name(entry.name) for entry in entries]
     if format is None:
         if not any(kinds) or "images" in kinds or any(entry.is_named for entry in entries):
@@ -31,9 +39,6 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
         format = _only_format(listing, entries, kinds)
     elif format not in kinds:
         kinds = [format] * len(entries)
-    if format != "images":
-        # Keep shards with an unsupported compression, so that they raise and are not skipped.
-        kinds = [k or by_name(e.name.rpartition(".")[0], e.name) for k, e in zip(kinds, entries)]
     chosen = [entry for entry, kind in zip(entries, kinds) if kind == format or entry.is_named]
     if not chosen:
         raise FileNotFoundError(f"there are no data files in {listing.shown}")
@@ -42,9 +47,76 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
     chosen = [
         e for e in chosen if (plain := without_suffix(e.path)) == e.path or plain not in paths
     ]
+    left_out = [e for e, kind in zip(entries, kinds) if not (kind or e.is_named)]
+    _warn_of_left_out(listing, format, chosen, left_out)
     if format != "images":
         warn_if_unrelated(listing, format, chosen)
+    elif all(entry.info and "file" in entry.info for entry in chosen):
+        chosen = zip_folders.without_wrapper(chosen, listing)
     return format, chosen
+
+
+def _without_metadata(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.is_named or not _is_metadata(entry.name)]
+
+
+def _unzipped(listing: Listing, entries: list[Entry], format: str | None) -> list[Entry]:
+    """Puts the members of zip archives in their place.
+
+    An archive among other data files is most often a copy of them. It is opened only if it is
+    named like one more shard, as b.csv.zip is.
+    """
+    names = [entry.name.lower() for entry in entries]
+    is_alone = len(entries) == 1 and entries[0].is_named and "." not in names[0]
+    if format == "npz" or not (is_alone or any(name.endswith(".zip") for name in names)):
+        return entries
+    kinds, paths = set(map(by_name, names)) - {None}, {entry.path for entry in entries}
+    found = []
+    for entry, name in zip(entries, names):
+        if is_alone:
+            is_opened = entry.file().read(0, 4) == b"PK\3\4"
+        else:
+            is_shard = by_name(name[:-4]) in kinds - {"images"} and entry.path[:-4] not in paths
+            is_wanted = entry.is_named or entry.within or is_shard or not kinds
+            is_opened = name.endswith(".zip") and bool(is_wanted)
+        inside = zip_folders.entries_in(entry, listing) if is_opened else [entry]
+        is_npz = not (format or entry.within) and all(e.path.endswith(".npy") for e in inside)
+        found += [entry] if is_npz and inside and not inside[0].folders else inside
+    return found
+
+
+def _warn_of_left_out(
+    listing: Listing, format: str, chosen: list[Entry], unknown: list[Entry]
+) -> None:
+    """Warns of files of no known format that look like more of the data."""
+    if not unknown:
+        return
+    if format == "images":
+        folders = {os.path.dirname(entry.path) for entry in chosen}
+        alike = [
+            entry
+            for entry in unknown
+            if _OTHER_IMAGE.search(entry.name) and os.path.dirname(entry.path) in folders
+        ]
+    else:
+        paths, stems = {entry.path for entry in chosen}, {_stem(entry.name) for entry in chosen}
+        alike = [
+            entry
+            for entry in unknown
+            if not _SIDECAR.search(entry.name)
+            and entry.path.rpartition(".")[0] not in paths
+            and (by_name(entry.name.rpartition(".")[0]) == format or _stem(entry.name) in stems)
+        ]
+    if alike:
+        checks.warn(
+            f"{len(alike):,} of the files in {listing.shown}, such as {alike[0].name}, are left "
+            f"out: they are not {format}, or have an unknown compression. Convert them, or choose "
+            "the others with a pattern"
+        )
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\d+", "0", name.partition(".")[0])
 
 
 def warn_if_unrelated(listing: Listing, format: str, entries: list[Entry]) -> None:
@@ -63,9 +135,7 @@ def _is_metadata(name: str) -> bool:
     return bool(_METADATA.fullmatch(name)) and by_name(name) in (None, "text", "jsonl")
 
 
-def by_name(name: str, compressed: str | None = None) -> str | None:
-    if compressed is not None and not compressed.lower().endswith((".zst", ".xz", ".bz2", ".zip")):
-        return None
+def by_name(name: str) -> str | None:
     name = without_suffix(name.lower())
     stem, dot, suffix = name.rpartition(".")
     return _by_ending(dot + suffix if stem else name)
@@ -94,6 +164,7 @@ def _only_format(listing: Listing, entries: list[Entry], kinds: list[str | None]
     if not entries:
         raise FileNotFoundError(f"there are no data files in {listing.shown}")
     if unknown := [e for e, kind in zip(entries, kinds) if not kind and (e.is_named or not counts)]:
+        fix += ". Raw token files need dtype=" * unknown[0].name.endswith(".bin")
         raise ValueError(f"cannot tell the format of {shown(unknown[0].path)}. {fix}")
     format = counts.most_common(1)[0][0]
     # Text and JSON files count half, as captions and labels are often stored next to images.

@@ -1,29 +1,28 @@
 """A folder of images, with a subfolder for each class."""
 
-import collections
 import os
 import re
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from feedline import _native
-from feedline.common.tensors import Ids
+from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
-from feedline.formats.detection import SPLIT
+from feedline.formats.image_classes import class_names, warn_if_not_classes
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
 from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, end_to_end
 from feedline.io import limits
-from feedline.io.file import File
-from feedline.io.listing import Entry, Listing, normal
+from feedline.io.file import File, read_many
+from feedline.io.listing import Listing, normal
 from feedline.io.remote import shown
+from feedline.io.zip_members import Location, Member
 from feedline.plan.randomness import digest
 
-_DOWNLOADS = 16
+_EMPTY, _TOO_LARGE = "the file is empty", "the file is over the limit of 4 GiB"
 
 
 class _Images(Reader):
@@ -38,12 +37,19 @@ class _Images(Reader):
         self._remote = entries[0].remote
         if any(entry.remote is not self._remote for entry in entries):
             raise ValueError("images must all be local, or all on one kind of server")
-        if self._remote:
-            with ThreadPoolExecutor(_DOWNLOADS) as pool:
-                files = list(pool.map(Entry.file, entries))
+        zipped = [entry.info["file"] for entry in entries if entry.info and "file" in entry.info]
+        if 0 < len(zipped) < len(entries):
+            raise ValueError(
+                "images must all be in zip archives, or none. Join them with fl.concat"
+            )
+        self._zipped = _Zipped(zipped) if zipped else None
+        self._sizes: Ids | None = None
+        if self._remote or zipped:
+            files = zipped or listing.files()
             self._sizes = np.array([file.size for file in files], np.int64)
+        if self._remote:
             self._versions = Ragged.from_list([file.version for file in files])
-        names = _class_names(listing)
+        names = class_names(listing)
         found = {*names, *map(normal, listing.empty_subfolders)} if any(names) else set()
         self.classes = options.classes or sorted(found)
         for name in sorted({*names} - {*self.classes}) if options.classes else ():
@@ -57,42 +63,78 @@ class _Images(Reader):
         kinds = {"image": "bytes", **({"label": "int64"} if self.classes else {}), "path": "string"}
         chosen = options.chosen(kinds, listing.shown)
         self.schema = {name: kinds[name] for name in options.columns or chosen[:-1]}
+        if "label" in self.schema and not options.classes:
+            warn_if_not_classes(listing, self.classes)
 
     def read(self, ids: Ids) -> Table:
         faults = Faults(len(ids))
         paths: list[bytes] = self._paths._take(ids).values()
         columns: dict[str, Any] = {"label": self.labels[ids]}
         if "image" in self.schema:
-            columns["image"] = self._download(ids, paths) if self._remote else _load(paths, faults)
+            columns["image"] = self._images(ids, paths, faults)
         if "path" in self.schema:
             text = Ragged.from_list([shown(os.fsdecode(path)) for path in paths])
             columns["path"] = end_to_end(text.values, np.diff(text.offsets), "str")
         return Table({name: columns[name] for name in self.schema}, faults)
 
-    def _download(self, ids: Ids, paths: list[bytes]) -> Runs:
-        def fetch(path: bytes, size: int, version: str) -> bytes:
-            limits.require_decodable(size, shown(os.fsdecode(path)))
-            return File(os.fsdecode(path), size, version, self._remote).read(0, size)
-
-        sizes, versions = self._sizes[ids], self._versions._take(ids).values()
-        with ThreadPoolExecutor(_DOWNLOADS, "feedline-download") as pool:
-            data = b"".join(pool.map(fetch, paths, sizes.tolist(), versions))
-        return end_to_end(np.frombuffer(data, np.uint8), sizes, "bytes")
+    def _images(self, ids: Ids, paths: list[bytes], faults: Faults) -> Runs:
+        if self._sizes is None:
+            return _load(paths, faults)
+        sizes = self._sizes[ids]
+        lengths = np.where(sizes <= limits.MOST_BLOCK_BYTES, sizes, 0)
+        for row in np.flatnonzero(lengths == 0).tolist():
+            faults.add(row, _TOO_LARGE if sizes[row] else _EMPTY)
+        if self._zipped:
+            images = self._zipped.read(ids, lengths > 0, faults)
+        else:
+            versions = self._versions._take(ids).values()
+            images = read_many(
+                (File(os.fsdecode(path), length, version, self._remote), 0, length)
+                for path, length, version in zip(paths, lengths.tolist(), versions)
+            )
+        lengths = np.array(list(map(len, images)), np.int64)
+        return end_to_end(np.frombuffer(b"".join(images), np.uint8), lengths, "bytes")
 
     def locate(self, index: int) -> str:
         return shown(os.fsdecode(self._paths[index]))
 
     def checksum(self) -> str:
         """A digest of the files' sizes only, so that no image has to be read."""
+        if self._sizes is not None:
+            return digest(self._sizes)
         every = np.arange(len(self), dtype=np.int64)
-        return digest(
-            self._sizes if self._remote else _native.file_sizes(self._paths._take(every).values())
-        )
+        return digest(_native.file_sizes(self._paths._take(every).values()))
 
     stamp = checksum
 
     def identity(self) -> Ids:
         return np.array([self._checksum], np.int64)
+
+
+class _Zipped:
+    """Images in zip archives. Their locations are arrays, which are cheap to send to workers."""
+
+    def __init__(self, members: list[Member]) -> None:
+        numbers: dict[File, int] = {}
+        for member in members:
+            member.require_readable()
+            numbers.setdefault(member.archive, len(numbers))
+        self._archives = list(numbers)
+        self._rows = np.array([(numbers[m.archive], *m.location) for m in members], np.int64)
+
+    def read(self, ids: Ids, wanted: Array, faults: Faults) -> list[bytes]:
+        rows = [(self._archives[n], Location(*rest)) for n, *rest in self._rows[ids].tolist()]
+        stored = read_many(
+            (archive, at.start, (at.stop - at.start) * is_wanted)
+            for (archive, at), is_wanted in zip(rows, wanted.tolist())
+        )
+        images = [b""] * len(rows)
+        for row in np.flatnonzero(wanted).tolist():
+            try:
+                images[row] = rows[row][1].extract(stored[row])
+            except ValueError as error:
+                faults.add(row, str(error))
+        return images
 
 
 def _load(paths: list[bytes], faults: Faults) -> Runs:
@@ -104,35 +146,9 @@ def _load(paths: list[bytes], faults: Faults) -> Runs:
         if errors[row]:
             problem = os.strerror(errors[row]) if errors[row] > 0 else "the file is being written"
         else:
-            problem = "the file is over the limit of 4 GiB" if sizes[row] else "the file is empty"
+            problem = _TOO_LARGE if sizes[row] else _EMPTY
         faults.add(row, problem)
     return end_to_end(data, lengths, "bytes")
-
-
-def _class_names(listing: Listing) -> list[str]:
-    """Each file's class: the first folder below the one the user named, or else its parent."""
-    names = [
-        normal(entry.matched or os.path.basename(os.path.dirname(shown(entry.path))))
-        if entry.folders is None
-        else normal("".join(entry.folders[:1]))
-        for entry in listing.entries
-    ]
-    if any(names) and not all(names):
-        raise ValueError(
-            f"{shown(listing.entries[names.index('')].path)} lies beside the class folders, so it "
-            "has no label. Move it, or read only those folders with a pattern ending in /*/*"
-        )
-    inner = collections.defaultdict[str, set[str]](set)
-    for folders in filter(None, {entry.folders for entry in listing.entries}):
-        inner[folders[0]].update(folders[1:2])
-    deep = sorted(name for name, below in inner.items() if below)
-    splits = [name for name in deep if SPLIT.search(name)]
-    if len(splits) > (len(deep) > 2) or (len(inner) == 1 and len(inner["".join(deep)]) > 1):
-        raise ValueError(
-            f"the folders {splits or deep} in {listing.shown} look like splits or wrappers, not "
-            "classes. Read one of them, or end the path in /* if they are the classes"
-        )
-    return names
 
 
 def open_images(listing: Listing, options: Options) -> Reader:

@@ -224,9 +224,7 @@ def _paths(path: Any) -> list[str]:
     elif isinstance(path, list | tuple):
         given = list(path)
     elif isinstance(path, Iterator | set | frozenset) and not hasattr(path, "read"):
-        given = sorted(
-            path, key=lambda each: path_order(str(each))
-        )  # Path.glob has no fixed order.
+        given = sorted(path, key=lambda each: path_order(str(each)))  # Path.glob is unordered.
     else:
         given = [path]
     if not given:
