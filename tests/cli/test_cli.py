@@ -42,7 +42,7 @@ def test_inspect_shows_classes_lengths_and_a_grid(run, folder, tmp_path):
     status, out, _ = run("inspect", folder, "--grid", tmp_path / "out.png", "--size", 10)
     assert status == 0 and re.search(r"cat  3  #{20}\n  dog  6  #{40}", out) and "for JPEG" in out
     with Image.open(tmp_path / "out.png") as grid:
-        assert grid.size == (80, 40) and len(np.unique(grid)) == 9
+        assert grid.size == (80, 40) and len(np.unique(grid)) == 9 and "leaves out" not in out
     path = write(tmp_path / "a.jsonl", json_lines({"t": [0] * n} for n in (1, 1, 3)))
     assert re.search(
         r"length of t, over 3 rows\n  1  2  #+\n  2  0\n  3  1  #+", run("inspect", path)[1]
@@ -104,3 +104,18 @@ def test_rows_with_nulls_are_counted_and_advised_on_once(run, tmp_path):
     assert found == ["3", "5", "13", "23", "33", "43"]
     path = write(tmp_path / "b.jsonl", json_lines({"a": n % 2 or None} for n in range(3000)))
     assert "768 of 1,536 sampled rows cannot be read\n" in run("inspect", path)[1]
+
+
+def test_check_names_every_null_column_of_a_row(run, tmp_path):
+    for name, text in ("a.csv", "id,a,b\n1,2,3\n2,,\n"), ("a.jsonl", '{"a":1,"b":1}\n{}\n'):
+        status, out, _ = run("check", write(tmp_path / name, text))
+        assert status == 1 and re.search("row 1.*: column 'a' [^;]*; column 'b'", out)
+        assert "1 of 2 records" in out and "fill={'a': 0}" in out and "fill={'b': 0}" in out
+
+
+def test_the_grid_is_made_of_the_readable_images(run, folder, tmp_path):
+    write(folder / "dog/7.jpg", encoded(np.eye(99, dtype=np.uint8) * 255)[:-200])
+    status, out, _ = run("inspect", folder, "--grid", tmp_path / "out.png", "--size", 10)
+    assert status == 0 and "leaves out images" in out
+    with Image.open(tmp_path / "out.png") as grid:
+        assert len(np.unique(grid)) == 8

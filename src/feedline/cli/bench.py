@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline import vision
 from feedline.batch.collate import Collate
-from feedline.cli.survey import files_of, image_columns
+from feedline.cli.columns import files_of, image_columns
 from feedline.datasets.dataset import Dataset
 from feedline.datasets.source import order_of
 from feedline.loader import Loader

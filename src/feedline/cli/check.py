@@ -4,17 +4,18 @@ import argparse
 import collections
 import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from feedline import vision
-from feedline.cli.survey import files_of, image_columns, sound_rows, values, without_advice
+from feedline.cli.columns import files_of, image_columns, readable_rows, values, without_advice
 from feedline.datasets.dataset import Dataset, source
 from feedline.execute.machine import usable_cpus
 from feedline.formats.reader import WrongFieldCount
 from feedline.formats.source import Files
+from feedline.formats.table import Faults
+from feedline.io.concurrency import concurrently
 
 _LISTED_SINGLY = 100
 
@@ -27,11 +28,11 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
     total, advised = 0, collections.Counter[str]()
     # A damaged block gives thousands of rows the same error, so such rows are listed as a range.
     runs = itertools.groupby(enumerate(_problems(files)), lambda p: (p[1][0] - p[0], p[1][1]))
-    for (_, message), run in runs:
+    for (_, messages), run in runs:
         ids = [index for _, (index, _) in run]
         total += len(ids)
-        if (problem := without_advice(message)) != message:
-            advised[message] += len(ids)
+        advised.update({each: len(ids) for each in messages if without_advice(each) != each})
+        problem = "; ".join(map(without_advice, messages))
         if len(ids) > _LISTED_SINGLY:
             tqdm.write(
                 f"{files.reader.locate(ids[0])} to {files.reader.locate(ids[-1])}: {problem}"
@@ -61,17 +62,29 @@ def _list_odd_rows(error: WrongFieldCount) -> int:
     return 1
 
 
-def _problems(files: Files) -> Iterator[tuple[int, str]]:
+def _problems(files: Files) -> Iterator[tuple[int, list[str]]]:
     images = image_columns(files)
     bar = tqdm(total=len(files), unit="record", delay=1, leave=False, disable=None)
-    with bar, ThreadPoolExecutor(usable_cpus()) as pool:
+    with bar:
         for ids, table in files.sweep():
-            found, rows = dict(table.faults), sound_rows(ids, table)
+            found, rows = _by_row(table.faults), readable_rows(ids, table)
             for name in images:
-                problems = pool.map(_image_problem, values(table, name, rows))
-                found.update({row: why for row, why in zip(rows.tolist(), problems) if why})
+                problems = concurrently(_image_problem, values(table, name, rows), usable_cpus())
+                for why, row in zip(problems, rows.tolist()):
+                    if why:
+                        found.setdefault(row, []).append(why)
             yield from ((int(ids[row]), found[row]) for row in sorted(found))
             bar.update(len(ids))
+
+
+def _by_row(faults: Faults) -> dict[int, list[str]]:
+    """Every faulty column of each row. A row that is damaged as a whole has only that fault."""
+    found = {row: [message] for row, message in faults}
+    for rows, message in faults.further:
+        for row in rows.tolist():
+            if found[row][0].startswith("column ") and message not in found[row]:
+                found[row].append(message)
+    return found
 
 
 def _image_problem(value: Any) -> str | None:

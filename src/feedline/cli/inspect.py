@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import vision
-from feedline.cli.survey import files_of, image_columns, sound_rows
+from feedline.cli.columns import files_of, image_columns, readable_rows
 from feedline.common import checks
 from feedline.common.tensors import Array
 from feedline.datasets.dataset import Dataset
+from feedline.engine.skipping import Skip
 from feedline.formats.source import Files
 from feedline.formats.table import Lists, Runs
 from feedline.loader import Loader
@@ -22,6 +23,7 @@ _MOST_PROBLEMS = 5
 _BINS = 8
 _BAR = 40
 _GRID = (4, 8)
+_MOST_SKIPPED = 1000
 
 
 def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
@@ -74,7 +76,7 @@ def _sample(files: Files) -> _Sample:
         rows += len(ids)
         problems.update(problem for _, problem in table.faults)
         for name, lengths in _ragged(table.columns, ""):
-            found[name].append(lengths[sound_rows(ids, table)])
+            found[name].append(lengths[readable_rows(ids, table)])
     joined = {name: np.concatenate(each) for name, each in found.items()}
     return _Sample(rows, {name: each for name, each in joined.items() if len(each)}, problems)
 
@@ -117,7 +119,12 @@ def _draw_grid(data: Dataset, column: str, size: int, path: str) -> None:
     pillow = checks.needs("PIL.Image", "--grid", "pillow")
     rows, columns = _GRID
     crops = vision.decode(data, column, size, "random", flip=True).map(lambda row: row[column])
-    with Loader(crops, rows * columns, shuffle=True, last="wrap", workers=0) as loader:
-        tiles = loader.peek().reshape(rows, columns, size, size, 3)
+    options: Any = {"last": "wrap", "on_error": Skip(_MOST_SKIPPED), "with_info": True}
+    with Loader(crops, rows * columns, shuffle=True, workers=0, **options) as loader:
+        batch, info = loader.peek()
+    # A readable image takes the place of each that is skipped.
+    if not info.valid[: len(crops)].all():
+        print("\nthe grid leaves out images that cannot be read. `feedline check` lists them")
+    tiles = batch.reshape(rows, columns, size, size, 3)
     pillow.fromarray(tiles.swapaxes(1, 2).reshape(rows * size, columns * size, 3)).save(path)
     print(f"\nsaved {rows * columns} random crops in {path}")

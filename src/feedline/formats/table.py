@@ -63,11 +63,16 @@ class Faults:
         self.count = count
         self.codes: Array | None = None
         self.messages: list[str] = [""]
+        self.further: list[tuple[Ids, str]] = []
+        """Faults of rows that had one already, which only `feedline check` lists."""
 
     def add(self, rows: Any, message: str) -> None:
         """Marks `rows` as unreadable. A row that has a fault already keeps the first one."""
         if self.codes is None:
             self.codes = np.zeros(self.count, np.int32)
+        if np.any(is_further := self.codes[rows] != 0):
+            places = np.arange(self.count)[rows] if np.ndim(is_further) else np.array(rows)
+            self.further.append((places[is_further], message))
         self.codes[rows] = np.where(self.codes[rows], self.codes[rows], len(self.messages))
         self.messages.append(message)
 

@@ -1,4 +1,4 @@
-"""Helpers that the commands share for examining a dataset."""
+"""Finds the image columns and the readable rows of a dataset, for the commands."""
 
 import re
 from typing import Any
@@ -21,7 +21,7 @@ def files_of(data: Dataset) -> Files:
     return data._node
 
 
-def sound_rows(ids: Ids, table: Table) -> Ids:
+def readable_rows(ids: Ids, table: Table) -> Ids:
     codes = table.faults.codes
     return np.arange(len(ids), dtype=np.int64) if codes is None else np.flatnonzero(codes == 0)
 
@@ -44,7 +44,7 @@ def image_columns(files: Files, decoded_too: bool = False) -> list[str]:
     found |= {name for name in encoded if name == "image" or by_name(f".{name}") == "images"}
     for ids, table in files.sweep(1) if set(encoded) - found else ():
         for name in encoded:
-            first = values(table, name, sound_rows(ids, table)[:16])
+            first = values(table, name, readable_rows(ids, table)[:16])
             if any(is_image(each["bytes"] if isinstance(each, dict) else each) for each in first):
                 found.add(name)
     return [name for name in schema if name in found]
