@@ -8,6 +8,7 @@ from files import flat_colour, idx, rows, saved, tar, write
 from support import on_each_executor
 
 import feedline as fl
+from feedline.common import storage
 
 
 class TestArrays:
@@ -120,6 +121,17 @@ class TestTar:
             ("caf\\xe9", "3"),
             ("a", "4"),
         ]
+
+    def test_an_older_index_that_lists_a_readme_is_made_again(self, tmp_path, cache_folder):
+        path = write(tmp_path / "a.tar", tar([("abcdef.txt", b"1"), ("b.txt", b"2")]))
+        fl.read(path)
+        (stored,) = (cache_folder / "index-1").glob("[!.]*")
+        facts, arrays = storage.parse(np.fromfile(stored, np.uint8), verify=True)
+        del facts["rules"]
+        for key, expected in (b"oldkey", "oldkey"), (b"README", "abcdef"):
+            with open(stored, "wb") as file:
+                storage.write(file, facts, {**arrays, "keys": np.frombuffer(key + b"b", np.uint8)})
+            assert fl.read(path)[0]["__key__"] == expected
 
     def test_a_dot_within_a_key_is_named_as_the_cause(self, tmp_path):
         path = write(tmp_path / "a.tar", tar([("take 2.0.mp3", b"A"), ("b.mp3", b"B")]))
