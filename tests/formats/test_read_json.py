@@ -82,6 +82,12 @@ def test_keys_that_differ_between_files_are_not_shared(tmp_path):
         assert fl.read(tmp_path, fill=0)[1] == {"m": {"a": 0, "b": 2}}
 
 
+def test_joined_datasets_keep_their_plain_values(tmp_path):
+    values = [{"city": "Paris"}, {"days": 3}]
+    data = fl.read(write(tmp_path / "a.jsonl", json_lines({"m": m} for m in values)))
+    assert fl.Loader(fl.concat(data, fl.read(tmp_path)), 4).peek()["m"] == values * 2
+
+
 def test_a_null_member_is_still_a_null(tmp_path):
     data = fl.read(
         write(tmp_path / "a.jsonl", json_lines({"m": {"a": a}} for a in [1] * 9 + [None]))

@@ -13,6 +13,7 @@ import feedline as fl
 @pytest.fixture
 def datasets(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    pytest.importorskip("datasets.arrow_dataset")  # "datasets" alone would find tests/datasets.
     return pytest.importorskip("datasets")
 
 
@@ -39,16 +40,19 @@ def test_the_splits_of_a_saved_dataset_are_named(tmp_path, datasets):
 def test_a_delta_table_never_gives_deleted_rows(tmp_path):
     import deltalake
 
-    root = tmp_path / "t"
+    root = tmp_path / "v=1"
     table = pa.table({"x": [1, 2, 3], "kind": ["a b", "a b", "c"]})
     deltalake.write_deltalake(root, table, partition_by=["kind"])
     (old,) = root.glob("kind=a*/*")
     deltalake.DeltaTable(root).create_checkpoint()
     deltalake.DeltaTable(root).delete("x = 2")
     store, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
-    store.put(str(root), url, recursive=True)
+    store.put(str(root), f"{url}/v=1", recursive=True)
     for path in root, tmp_path, root / "**/*.parquet", root.rglob("*.parquet"), url:
-        assert rows(fl.read(path)) == [{"x": 1, "kind": "a b"}, {"x": 3, "kind": "c"}]
+        assert rows(fl.read(path, columns=["x", "kind"])) == [
+            {"x": 1, "kind": "a b"},
+            {"x": 3, "kind": "c"},
+        ]
     assert rows(fl.read(old.parent)) == [{"x": 1}]
     with pytest.raises(ValueError, match="no file of .* is in the current version"):
         fl.read(old)

@@ -3,7 +3,9 @@
 import csv
 import datetime
 import decimal
+import uuid
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +14,7 @@ from files import arrow, json_lines, parquet, plain, rows, write
 from support import ROOT
 
 import feedline as fl
+import feedline.io.pages
 
 WRITERS = {
     "a.parquet": lambda table: parquet(table, 2),
@@ -219,6 +222,22 @@ def test_the_arrow_files_of_polars(tmp_path):
     assert rows(fl.read(tmp_path)) == frame.to_dicts() * 3
     assert rows(fl.read(tmp_path / "1.arrow", columns=["s"])) == frame.select("s").to_dicts()
     assert rows(fl.read(tmp_path / "1.arrow", fill={"s": None})) == frame.to_dicts()
+
+
+def test_a_block_behind_a_url_is_fetched_at_once_and_only_its_chosen_columns(monkeypatch):
+    values = np.random.default_rng(0).random((6, 2**19))
+    content = parquet({f"c{n}": values[n] for n in range(6)}, 2**19, use_dictionary=False)
+    fsspec.filesystem("memory").pipe(url := f"memory://{uuid.uuid4().hex}.parquet", content)
+    data = fl.read(url, columns=["c1", "c4"])
+    fetch, calls = feedline.io.pages.read_many, []
+
+    def counted(ranges):
+        calls.append(sum(stop - start for _, start, stop in ranges))
+        return fetch(ranges)
+
+    monkeypatch.setattr(feedline.io.pages, "read_many", counted)
+    assert data[7] == {"c1": values[1, 7], "c4": values[4, 7]}
+    assert [size // 2**20 for size in calls if size >= 2**20] == [8]
 
 
 def test_twenty_thousand_columns(tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ COLUMNS = {
 @pytest.fixture
 def datasets(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    pytest.importorskip("datasets.arrow_dataset")  # "datasets" alone would find tests/datasets.
     return pytest.importorskip("datasets")
 
 

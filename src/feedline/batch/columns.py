@@ -103,6 +103,10 @@ class Typed(list[Any]):
         """The dtype of the numbers in nested lists. None for values that never become arrays."""
 
 
+class Unstructured(Typed):
+    """Values of no fixed structure. They stay a list, also when joined with another source's."""
+
+
 Columns: TypeAlias = Record | Slices | DeferredColumn | list[Any] | Iterator[Any]
 """A list or an iterator holds one Python value for each row. Iterating may run user code."""
 
@@ -165,6 +169,10 @@ def cut(columns: Columns, cuts: Sequence[int]) -> list[Columns]:
 
 def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Columns:
     """One column from several: the rows of `parts[p]` go to the rising places `slots[p]`."""
+    if any(isinstance(part, Unstructured) for part in parts):
+        which = np.empty(count, np.int64)
+        which[np.concatenate(slots)] = np.arange(len(parts)).repeat(list(map(len, slots)))
+        return Unstructured(_merged_samples(parts, which), None)
     first = parts[0]
     records = [part for part in parts if isinstance(part, Record)]
     if isinstance(first, Record) and [r.layout for r in records] == [first.layout] * len(parts):

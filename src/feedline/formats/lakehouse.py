@@ -15,11 +15,10 @@ from typing import Any
 from feedline.common import checks
 from feedline.io.file import File, read_many
 from feedline.io.listing import Entry, Listing
-from feedline.io.remote import Remote, shown
+from feedline.io.remote import Remote
+from feedline.io.urls import is_http, shown
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_BELOW_ROOT = re.compile(r"(/[^/]*=[^/]*)*$")
-_INNER_FOLDER = re.compile(r"/(data|_change_data|\w\w)$")
 _VERSION = re.compile(r"(\d{20})\..*(json|parquet)")
 _FIX = "Load it with {}, and pass the Arrow table to fl.table, or write it out as plain Parquet"
 
@@ -65,23 +64,29 @@ def _covers(entry: Entry, root: str) -> bool:
 
 def _root(entry: Entry, kinds: dict[str, str | None]) -> str | None:
     """The folder of the table that holds this file. `kinds` remembers each folder's answer."""
-    folder = posixpath.dirname(_path(entry))
-    # The writers of these tables put a UUID in every name, so other URLs cost no request.
-    if entry.remote and not _UUID.search(entry.name):
+    # The writers of these tables put a UUID in every data file's name.
+    if entry.remote and not (_UUID.search(entry.name) or "/_delta_log/" in entry.path):
         return None
-    folder = _BELOW_ROOT.sub("", folder.partition("/_delta_log")[0])
-    for each in folder, _INNER_FOLDER.sub("", folder):
-        if each not in kinds:
-            kinds[each] = _table_kind(each, entry.remote)
-        if kinds[each]:
-            return each
+    if entry.is_named and is_http(entry.path):  # Such a server need not list its folders.
+        return None
+    # Each question to a store is a request. If the first file is in no table, then the partition
+    # folders of the others are taken to be no tables either.
+    skips_partitions = bool(entry.remote and kinds and not any(kinds.values()))
+    names = _path(entry).split("/")
+    # The outermost folder is a bucket or, on the hub, a repository.
+    outermost = 5 if names[0] == "hf:" else 3 if entry.remote else 2
+    for folder in ("/".join(names[:depth]) for depth in range(outermost, len(names))):
+        if folder not in kinds and not (skips_partitions and "=" in posixpath.basename(folder)):
+            kinds[folder] = _table_kind(folder, entry.remote)
+        if kinds.get(folder):
+            return folder
     return None
 
 
 def _table_kind(folder: str, remote: Remote | None) -> str | None:
-    if _find(f"{folder}/_delta_log", "*.json", remote):
+    if _find(f"{folder}/_delta_log", "0*.json", remote):
         return "Delta"
-    if _find(f"{folder}/metadata", "*.metadata.json*", remote):
+    if _find(f"{folder}/metadata", "[v0-9]*.metadata.json*", remote):
         return "Apache Iceberg"
     return "Apache Hudi" if _find(f"{folder}/.hoodie", "hoodie.prop*", remote) else None
 

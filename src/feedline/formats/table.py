@@ -8,7 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from feedline import _native
-from feedline.batch.columns import Columns, Form, Record, Slices, Typed, offsets_of, samples_of
+from feedline.batch.columns import (
+    Columns,
+    Form,
+    Record,
+    Slices,
+    Typed,
+    Unstructured,
+    offsets_of,
+    samples_of,
+)
 from feedline.batch.structure import Layout
 from feedline.common.tensors import Array, Ids, heap
 
@@ -128,7 +137,8 @@ def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
         return Record(Layout(dict, tuple(first)), fields, len(rows))
     if not isinstance(first, Runs | Lists):
         taken = [iter(c.take(rows[which == n]).to_pylist()) for n, c in enumerate(columns)]
-        return Typed((next(taken[number]) for number in which.tolist()), None)
+        kind = Unstructured if isinstance(first, JsonValues) else Typed
+        return kind((next(taken[number]) for number in which.tolist()), None)
     values, starts, lengths = zip(*(column[:3] for column in columns))
     firsts, counts = gathered(starts, which, rows), gathered(lengths, which, rows)
     if isinstance(first, Runs):
