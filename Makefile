@@ -5,8 +5,8 @@ EXTRAS_bench := [tables,images,remote]
 EXTRAS_bench-images := [images]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
 	state stream_columns stream_state streams
-OLDEST := tests/formats tests/test_dependencies.py tests/test_frozen.py tests/native \
-	tests/datasets/test_columns.py tests/datasets/test_pack.py
+OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/test_frozen.py \
+	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -4,10 +4,8 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import tracemalloc
 
-import numpy as np
 import pytest
 import torch
 from support import ROOT, free_port, launch
@@ -67,25 +65,6 @@ def test_two_jax_processes_build_one_global_array():
         for host in hosts:
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0], errors
-
-
-def test_ray_actors_give_the_batches_of_an_inline_run(tmp_path):
-    # Otherwise Ray would ask cloud providers where it runs, and a public address for its own.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    quiet = {
-        "HOME": str(tmp_path),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "no_grpc_proxy": "127.0.0.1",
-    }
-    env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    with tempfile.TemporaryDirectory() as short:  # Its sockets' paths have a limit.
-        env |= {**quiet, "RAY_TMPDIR": short, "PYTHONPATH": str(ROOT / "tests")}
-        command = [sys.executable, JOBS / "on_ray.py", free_port()]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=150
-        )
-    assert done.returncode == 0, done.stderr
 
 
 def test_1024_ranks_agree_on_a_step_of_a_huge_epoch():

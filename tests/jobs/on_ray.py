@@ -4,6 +4,7 @@ It uses the cluster directly, and from a second process through Ray Client.
 """
 
 import dataclasses
+import inspect
 import itertools
 import os
 import re
@@ -105,7 +106,8 @@ def as_driver(port):
         resources={"TPU": 0},
         object_store_memory=10**8,
     )
-    server = serve("127.0.0.1", int(port))
+    takes_port = "port" in inspect.signature(serve).parameters  # Older versions take one address.
+    server = serve("127.0.0.1", int(port)) if takes_port else serve(f"127.0.0.1:{port}")
     command = [sys.executable, __file__, port, "client"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as client:
         # The client goes first, as a real server has run no loader of its own.
