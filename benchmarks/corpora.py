@@ -56,7 +56,7 @@ def made(name: str, make: Callable[[Path], object]) -> Path:
     path = BUILD / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        make(partial := path.with_name(f"partial-{os.getpid()}"))
+        make(partial := path.with_name(f"partial-{os.getpid()}-{name}"))
         partial.rename(path)
     return path
 

@@ -20,7 +20,10 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
     def _send_head(self) -> range:
         time.sleep(LATENCY_SECONDS)
-        status = os.stat(self.translate_path(self.path))
+        if not os.path.isfile(path := self.translate_path(self.path)):
+            self.send_error(404)
+            return range(0)
+        status = os.stat(path)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         span = range(status.st_size)
         self.send_response(206 if wanted else 200)
@@ -38,7 +41,7 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
     def do_GET(self) -> None:
         span, began = self._send_head(), time.monotonic()
-        with open(self.translate_path(self.path), "rb") as file, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), open(self.translate_path(self.path), "rb") as file:
             for start in span[::_PIECE]:
                 count = min(_PIECE, span.stop - start)
                 due = began + (start + count - span.start) / BYTES_A_SECOND

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from files import write
 from support import assert_same, lists, numbers
 
 import feedline as fl
@@ -151,3 +152,14 @@ def test_pickles_of_the_public_classes_load():
     failing = numbers(2).map(lambda n: 1 // int(n))
     batch, info = fl.Loader(failing, 2, on_error=old["Skip"], with_info=True).peek()
     assert (batch.tolist(), info.valid.tolist()) == ([1, 1], [False, True])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_partition_columns_that_format_1_lacked_leave_its_states_valid(tmp_path, suffix):
+    content = {"csv": "id\n1\n2\n", "jsonl": '{"id": 1}\n{"id": 2}\n'}[suffix]
+    for folder in "plain/0", "plain/1", "split/day=0", "split/day=1":
+        write(tmp_path / folder / f"a.{suffix}", content)
+    before, now = (fl.Loader(fl.read(tmp_path / name), 2) for name in ("plain", "split"))
+    list(before.steps(1))
+    now.load_state_dict(before.state_dict())
+    assert now.peek()["day"].tolist() == [1, 1]

@@ -15,7 +15,7 @@ def test_names_and_signatures_are_those_pinned():
     assert public_api.lines() == [line for line in PINNED if not line.startswith("feedline ")]
 
 
-@pytest.mark.parametrize("command", ["inspect", "check", "bench"])
+@pytest.mark.parametrize("command", ["inspect", "check", "bench", "index"])
 def test_flags_are_those_pinned(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

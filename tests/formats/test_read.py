@@ -41,7 +41,9 @@ def test_every_format_reaches_worker_processes(tmp_path):
     for name in FORMATS:
         column = shards(tmp_path / name, name, [20, 30])
         parts.append(fl.read(tmp_path / name, window=14).map(lambda row, c=column: int(row[c])))
-    with fl.Loader(fl.zip(*parts, align=True), 6, shuffle=True, workers=2, with_info=True) as loader:
+    with fl.Loader(
+        fl.zip(*parts, align=True), 6, shuffle=True, workers=2, with_info=True
+    ) as loader:
         batches = list(loader)
     assert len(batches) == 9
     for batch, info in batches:

@@ -21,6 +21,7 @@ from feedline.formats.options import Options
 from feedline.formats.partitions import Partitions
 from feedline.formats.registry import Format
 from feedline.formats.saved_datasets import claim_saved, without_caches
+from feedline.formats.streaming import by_blocks
 from feedline.io import limits
 from feedline.io.file import File, read_many
 from feedline.io.index import Index, Progress, indexes
@@ -192,6 +193,7 @@ FORMATS = (
         "arrow arrows feather ipc",
         rb"ARROW1|\xff\xff\xff\xff",
         needs="pyarrow",
+        stream=by_blocks(open_arrow),
         claim=claim_saved,
     ),
 )

@@ -26,6 +26,8 @@ _UNITS = ("s", "ms", "us", "ns")
 class Shards(PartReader):
     """Reads files that each store a schema, and adds the partition columns."""
 
+    partitions: Partitions
+
     def __init__(
         self,
         files: Sequence[File],
@@ -33,7 +35,7 @@ class Shards(PartReader):
         partitions: Partitions,
         options: Options,
     ) -> None:
-        self._partitions = partitions
+        self.partitions = partitions
         keys = [index.arrays["schema"].tobytes() for index in indexes]
         # Most shards share a schema, which is examined once, with the first file that has it.
         firsts = dict(zip(reversed(keys), reversed(files)))
@@ -63,8 +65,8 @@ class Shards(PartReader):
         for name, kind in self.types.items():
             if name in own:
                 column = stored[name]
-            elif name in self._partitions.types:
-                column = self._partitions.column(name, np.full(table.num_rows, file))
+            elif name in self.partitions.types:
+                column = self.partitions.column(name, np.full(table.num_rows, file))
             else:
                 column = pa.nulls(table.num_rows, kind)
             columns[name] = column if own.get(name) == kind else _conformed(name, column, kind)

@@ -23,6 +23,8 @@ from feedline.io.listing import Listing
 class _Delimited(PartReader):
     """Reads CSV or TSV files, with one type for each column across all of them."""
 
+    partitions: Partitions
+
     def __init__(self, listing: Listing, options: Options, usual: str) -> None:
         files = listing.files()
         found = csv_indexes(files, usual, options)
@@ -36,8 +38,8 @@ class _Delimited(PartReader):
         for message in warnings.values():
             checks.warn(message)
         stored = dict.fromkeys(name for positions in self._positions for name in positions)
-        self._partitions = Partitions(listing, options, stored)
-        types = self._partitions.types
+        self.partitions = Partitions(listing, options, stored)
+        types = self.partitions.types
         chosen = options.chosen([*stored, *types], listing.shown) if stored else []
         self._columns = column_types(files, found, [n for n in chosen if n in stored], options)
         types = types | {name: pa.type_for_alias(c.kind) for name, c in self._columns.items()}
@@ -54,7 +56,7 @@ class _Delimited(PartReader):
                 return table.column(positions[name])
             if name in self._columns:
                 return pa.nulls(table.num_rows, pa.string())
-            return self._partitions.column(name, np.full(table.num_rows, file))
+            return self.partitions.column(name, np.full(table.num_rows, file))
 
         return pa.table({name: column(name) for name in self.types})
 

@@ -84,6 +84,8 @@ def _warn_of_documents(files: list[File], found: list[Index]) -> None:
 class _JsonLines(Lines):
     """Reads JSON records, with a column for each top-level key."""
 
+    partitions: Partitions
+
     def __init__(self, listing: Listing, options: Options) -> None:
         files = listing.files()
         found = _indexes(files, options.encoding)
@@ -97,16 +99,16 @@ class _JsonLines(Lines):
             kinds.uneven.update(facts.get("uneven", ()))
             for name, kind in (facts["kind"] or {}).items():
                 kinds.add(name, kind)
-        self._options, self._partitions = options, Partitions(listing, options, kinds.by_column)
+        self._options, self.partitions = options, Partitions(listing, options, kinds.by_column)
         self._types: dict[str, Any] = {}
         """The columns that Arrow parses."""
         self._converted: set[str] = set()
         self._plain: list[str] = []
         """The columns that fit no type, and come as `json.loads` gives them."""
         self.schema = {}
-        for name in options.chosen([*kinds.by_column, *self._partitions.types], listing.shown):
-            if name in self._partitions.types:
-                self.schema[name] = in_words(self._partitions.types[name])
+        for name in options.chosen([*kinds.by_column, *self.partitions.types], listing.shown):
+            if name in self.partitions.types:
+                self.schema[name] = in_words(self.partitions.types[name])
             else:
                 self.schema[name] = self._add_column(name, kinds, own)
 
@@ -162,9 +164,9 @@ class _JsonLines(Lines):
             columns = {name: self._plain_column(name, records) for name in self._plain}
             table = self._typed_columns(records, faults)
         columns |= to_table(table, self._types, self._options, faults).columns
-        if added := {n: kind for n, kind in self._partitions.types.items() if n in self.schema}:
+        if added := {n: kind for n, kind in self.partitions.types.items() if n in self.schema}:
             files = self.split(ids)[0]
-            table = pa.table({name: self._partitions.column(name, files) for name in added})
+            table = pa.table({name: self.partitions.column(name, files) for name in added})
             columns |= to_table(table, added, self._options, faults).columns
         return Table({name: columns[name] for name in self.schema}, faults)
 

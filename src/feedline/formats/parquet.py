@@ -13,6 +13,7 @@ from feedline.formats.lazy_arrow import pa, pc, pq
 from feedline.formats.options import Options
 from feedline.formats.partitions import Partitions
 from feedline.formats.registry import Format
+from feedline.formats.streaming import by_blocks
 from feedline.io import limits
 from feedline.io.file import File
 from feedline.io.index import Index, indexes
@@ -165,6 +166,12 @@ def open_parquet(listing: Listing, options: Options) -> PartReader:
 
 FORMATS = (
     Format(
-        "parquet", open_parquet, "parquet pq parq", b"PAR1", needs="pyarrow", claim=claim_live_files
+        "parquet",
+        open_parquet,
+        "parquet pq parq",
+        b"PAR1",
+        needs="pyarrow",
+        stream=by_blocks(open_parquet),
+        claim=claim_live_files,
     ),
 )

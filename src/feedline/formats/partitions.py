@@ -50,6 +50,8 @@ class Partitions:
                 self._values[key] = _typed(key, texts, options.types.get(key))
         self.types = {key: values.type for key, values in self._values.items()}
         """Each column's Arrow type."""
+        self.unrecorded = set(self.types) - (found if whole_patterns else set())
+        """Format 1 of the saved state knows only the keys that were found for Parquet files."""
 
     def column(self, name: str, files: Ids) -> Any:
         """An Arrow array of the value of each of these files, numbered as in the listing."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.batch.columns import offsets_of
 from feedline.common.tensors import Ids
+from feedline.formats.partitions import Partitions
 from feedline.formats.table import Table
 from feedline.io.file import File
 
@@ -30,6 +31,7 @@ class Reader(abc.ABC):
     """A table for each file, if the files are memory-mapped and need no reading."""
     code_page_files: Sequence[File] = ()
     """The files that are decoded as Windows-1252, which `read` warns of if it was a guess."""
+    partitions: Partitions | None = None
     classes: list[str] | None = None
     labels: Ids
     """Each row's class, if there are classes."""

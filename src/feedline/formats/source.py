@@ -117,5 +117,7 @@ class Files(Source, Leaf):
             self._window.clear()
 
     def describe(self) -> str:
-        columns = ", ".join(sorted(f"{name}: {kind}" for name, kind in self.reader.schema.items()))
+        partitions, schema = self.reader.partitions, self.reader.schema
+        names = schema.keys() - (partitions.unrecorded if partitions else set())
+        columns = ", ".join(sorted(f"{name}: {schema[name]}" for name in names))
         return f"read({self.format} {digest(self.reader.identity())}, {{{columns}}})"

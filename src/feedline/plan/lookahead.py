@@ -4,7 +4,7 @@ import numpy as np
 
 from feedline.plan.batching import Batching
 from feedline.plan.order import Order
-from feedline.plan.task import Cursor, Rows, joined
+from feedline.plan.task import Cursor, Rows, runs_of
 
 _SAMPLES_IN_REACH = 32
 # Evenly spaced positions could all fall into one lane of a block shuffle, so runs are taken.
@@ -23,13 +23,15 @@ class Lookahead:
         gap, order, stride = -(-self._reach // _SAMPLES_IN_REACH), self._order, self._world_size
         if start.step and start.position // gap == stop // gap:
             return None
-        pieces = []
-        for run in range(1, _RUNS + 1):
-            later, last = divmod(stop + self._reach * run // _RUNS, order.rows)
-            first = max(last - min(_RUN_LENGTH * stride, self._reach), 0) // stride * stride
-            positions = np.arange(first + self._rank, last, stride, dtype=np.int64)
-            ids = order.ids(epoch := start.epoch + later, positions)
-            epochs = np.full_like(positions, epoch)
-            pieces.append(Rows(ids, epochs, positions, order.seed, None, order.is_within))
-        rows = joined(pieces)
-        return rows if len(rows.ids) else None
+        length = min(_RUN_LENGTH, -(-self._reach // stride))
+        ends = stop + self._reach * np.arange(1, _RUNS + 1) // _RUNS
+        later, lasts = np.divmod(ends.repeat(length), order.rows)
+        positions = (lasts // stride - np.tile(np.arange(length, 0, -1), _RUNS)) * stride
+        epochs, positions = (
+            start.epoch + later[positions >= 0],
+            positions[positions >= 0] + self._rank,
+        )
+        ids = np.empty_like(positions)
+        for epoch, run in runs_of(epochs):
+            ids[run] = order.ids(epoch, positions[run])
+        return Rows(ids, epochs, positions, order.seed, None, order.is_within) if len(ids) else None
