@@ -48,8 +48,8 @@ sanitize: .venv-test/installed
 gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
 		--target build/gpu .
-	PYTHONPATH=build/gpu $(PYTHON) -m pytest tests/deliver/test_gpu.py
-	PYTHONPATH=build/gpu $(PYTHON) benchmarks/device.py
+	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m pytest tests/deliver/test_gpu.py
+	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) benchmarks/device.py
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py $(ARGS)

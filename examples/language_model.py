@@ -49,7 +49,9 @@ def main() -> None:
     corpora = {path.name: fl.read(path, columns=["text"]) for path in arguments.files}
     is_file = Path(arguments.tokenizer).is_file()
     load = Tokenizer.from_file if is_file else Tokenizer.from_pretrained
-    tokenizer = load(arguments.tokenizer).compile()
+    tokenizer = load(arguments.tokenizer)
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
 
     def tokenise(columns: dict[str, list[str]]) -> list[Any]:
         return [np.array(each.ids, np.int32) for each in tokenizer.encode_batch(columns["text"])]

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+from functools import cached_property
 from pathlib import Path
 
 import feedline as fl
@@ -57,8 +58,8 @@ def members(name, kind):
         owner = next(base for base in kind.__mro__ if key in vars(base))
         if owner.__module__.startswith("feedline") and (key[0] != "_" or key in SPECIAL):
             value = getattr(kind, key)
-            is_method = inspect.isroutine(value)
-            described = is_method or isinstance(value, property | type)
+            is_method = inspect.isroutine(value) and not isinstance(value, cached_property)
+            described = is_method or isinstance(value, property | cached_property | type)
             yield (
                 f"{name}.{key}{signature(value) if is_method else ''}",
                 described and summary(value),

@@ -1,12 +1,14 @@
 """The front door: checks the arguments and wires the parts."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from feedline.common import checks
 from feedline.common.argument_hints import LOADER_HINTS, require_samples, with_hints
+from feedline.common.overridable import overridable
 from feedline.deliver.transfer import Delivery
 from feedline.engine.engine import EngineOptions, build_engine
 from feedline.engine.planning import PlanOptions
@@ -122,18 +124,21 @@ class Loader:
             self._position, self._options = position, options
         return self._position
 
+    def _for_reading(self) -> Position:
+        return self._current(will_read=True)
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the position, and no workers. Launchers that spawn ranks send them one."""
-        position = self._position
-        has_moved = position.cursor != position.plan.first
-        saved = position.plan.save(position.cursor) if has_moved else None
-        return {**vars(self), "_position": saved, "_step_sampler": None}
+        copied = {**vars(self), "_step_sampler": None, "_copied": self._position.copied()}
+        del copied["_position"]
+        return copied
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        self._position = self._new_position(self._options)
-        if saved := attributes["_position"]:
-            self._position.restore(saved)
+    @functools.cached_property
+    def _position(self) -> Position:
+        """A copy's is built at first use, as a dataset that holds its loader is not yet whole."""
+        position = self._new_position(self._options)
+        position.take_copied(*vars(self).pop("_copied"))
+        return position
 
     def __repr__(self) -> str:
         batching, budget, seed, shuffle, _ = self._options
@@ -145,18 +150,18 @@ class Loader:
             f"{seed=}{shard}, of {as_public(self._node)!r}>"
         )
 
-    @property
+    @overridable
     def dataset(self) -> Any:
         """The data, as it was given."""
         return self._data
 
-    @property
+    @overridable
     def batch_size(self) -> int | None:
         """The rows in each of this rank's batches. None for a `Budget`, or for ready batches."""
         return None if isinstance(self._batch_size, Budget) else self._batch_size
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._current(will_read=True), None)
+        return Pass(self._for_reading, None)
 
     def __len__(self) -> int:
         """The number of batches in the whole of the current epoch."""
@@ -168,11 +173,11 @@ class Loader:
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """`n` more batches from where the loader stands, across epochs. Endless without `n`."""
         count = float("inf") if n is None else checks.whole("n", n)
-        return Pass(self._current(will_read=True), count)
+        return Pass(self._for_reading, count)
 
     def peek(self) -> Any:
         """A copy of the next batch. The loader does not move."""
-        return self._current(will_read=True).peek()
+        return self._for_reading().peek()
 
     @property
     def epoch(self) -> int:
@@ -193,7 +198,7 @@ class Loader:
         """For training code that calls `loader.sampler.set_epoch(n)`."""
         return Sampler(self.set_epoch, self._current)
 
-    @property
+    @overridable
     def batch_sampler(self) -> StepSampler:
         """For Accelerate's `skip_first_batches`, with `collate_fn`. It holds no ids."""
         sampler = self._step_sampler() if self._step_sampler else None
@@ -202,9 +207,10 @@ class Loader:
             self._step_sampler = weakref.ref(sampler)  # A cycle would keep the workers alive.
         return sampler
 
-    @property
+    @overridable
     def collate_fn(self) -> Callable[[Any], Any]:
-        return self.batch_sampler.next_batch
+        sampler: StepSampler = self.batch_sampler
+        return sampler.next_batch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: small and JSON-safe."""

@@ -111,3 +111,10 @@ def test_reading_everything_on_several_ranks_warns_once(kind, monkeypatch):
 @pytest.mark.parametrize("kind", SPLIT)
 def test_data_that_is_split_by_rank_does_not_warn(kind, monkeypatch):
     assert warnings_of_two_passes(SPLIT[kind](), monkeypatch) == 0
+
+
+@pytest.mark.parametrize("name", ["num_processes", "max_rank"])
+def test_an_attribute_that_only_sounds_like_a_rank_is_no_sign(name, monkeypatch):
+    dataset = data.TensorDataset(torch.arange(8))
+    setattr(dataset, name, 2)
+    assert warnings_of_two_passes(DataLoader(dataset), monkeypatch) == 1

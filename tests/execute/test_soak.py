@@ -35,7 +35,7 @@ def packed_mix(folder):
     return fl.mix(sources, {"a": 5, "b": 1}, 240).map(lambda row: row["tokens"].sum())
 
 
-def sifted(folder):
+def filtered(folder):
     return (
         fl.stream(lambda: range(450), window=30).filter(lambda x: x % 5).flat_map(lambda x: [x, -x])
     )
@@ -55,7 +55,7 @@ def workers_of_this_process():
 
 
 @pytest.mark.filterwarnings("ignore:Worker process")
-@pytest.mark.parametrize("make", [blocks, packed_mix, sifted])
+@pytest.mark.parametrize("make", [blocks, packed_mix, filtered])
 def test_every_batch_equals_an_inline_run(make, tmp_path):
     rng, data = random.Random(SEED), make(tmp_path).random_map(noisy)
     reference = fl.Loader(data, GLOBAL_BATCH, shuffle=True, workers=0)

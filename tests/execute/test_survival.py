@@ -69,18 +69,18 @@ def test_a_worker_killed_halfway_through_a_message(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Worker process")
-@pytest.mark.parametrize("sifted", [False, True])
-def test_a_sample_that_keeps_killing_workers_is_named_at_its_own_step(sifted):
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_sample_that_keeps_killing_workers_is_named_at_its_own_step(filtered):
     def poison(index):
         return ctypes.string_at(0) if index == 704 else index
 
-    data = fl.stream(lambda: range(1, 1000)).filter(poison) if sifted else Function(1000, poison)
+    data = fl.stream(lambda: range(1, 1000)).filter(poison) if filtered else Function(1000, poison)
     seen = []
     with fl.Loader(data, 2, workers=2) as loader:
         with pytest.raises(RuntimeError, match=r"(?s)3 times at sample 70[34].*in poison"):
             for batch in loader:
                 seen += batch.tolist()
-        assert loader.state_dict()["position"] == len(seen) == (688 if sifted else 704)
+        assert loader.state_dict()["position"] == len(seen) == (688 if filtered else 704)
 
 
 @pytest.fixture

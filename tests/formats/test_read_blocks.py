@@ -170,13 +170,13 @@ def test_memory_is_level_at_ten_times_the_data(tmp_path, workers):
     for copy in range(1, 10):
         os.link(tmp_path / "0.parquet", tmp_path / f"{copy}.parquet")
     program = """
-        import glob, os, sys, feedline as fl
+        import contextlib, glob, os, sys, feedline as fl
 
         def megabytes(rows):
             kept = 0
             for path in glob.glob("/proc/self/fd/*"):
-                if os.path.exists(path) and "memfd" in os.readlink(path):
-                    kept += os.stat(path).st_blocks / 2
+                with contextlib.suppress(FileNotFoundError):  # Other threads close files.
+                    kept += os.stat(path).st_blocks / 2 * ("memfd" in os.readlink(path))
             status = open("/proc/self/status").read()
             return (kept + int(status.split("RssAnon:")[1].split()[0])) / 1024
 

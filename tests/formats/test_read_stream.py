@@ -1,10 +1,11 @@
 """`fl.read(stream=True)`."""
 
+import json
 import os
 
 import numpy as np
 import pytest
-from files import FORMATS, json_lines, numbers_in, rows, shards, tar, write
+from files import FORMATS, json_lines, numbers_in, parquet, rows, shards, tar, write
 from support import assert_same, on_each_executor, through_json
 
 import feedline as fl
@@ -138,3 +139,50 @@ def test_documents_are_mapped_packed_and_mixed(tmp_path):
 def test_an_epoch_size_needs_a_stream(tmp_path):
     with pytest.raises(ValueError, match="epoch_size.*stream=True"):
         fl.read(write(tmp_path / "a.txt", "a\n"), epoch_size=4)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.tar", "a.parquet"])
+def test_a_file_that_changes_before_its_turn_is_an_error(tmp_path, name):
+    shards(tmp_path, name, [3, 3])
+    data = fl.read(tmp_path, stream=True)
+    write(tmp_path / f"01{name}", FORMATS[name][1]([7, 8, 9]))
+    os.utime(tmp_path / f"01{name}", (1, 1))
+    with pytest.raises(RuntimeError, match="has changed"):
+        list(data)
+
+
+@pytest.mark.parametrize("pattern", ["", "*/*"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.jsonl", '{"x": 1}'), ("a.csv", "x\n1\n"), ("a.parquet", parquet({"x": [1]}))],
+    ids=range(3),
+)
+def test_all_files_settle_the_partition_columns(tmp_path, name, content, pattern):
+    for month in "09", "10":
+        write(tmp_path / f"month={month}" / name, content)
+    data = fl.read(tmp_path / pattern, stream=True)
+    assert rows(data) == [{"x": 1, "month": "09"}, {"x": 1, "month": "10"}]
+
+
+def test_one_fill_for_all_columns_invents_none(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"x": null}')
+    assert rows(fl.read(path, fill=0, stream=True)) == [{"x": 0}]
+    with pytest.raises(ValueError, match="column 'y' has no value"):
+        list(fl.read(path, columns=["y"], fill=0, stream=True))
+
+
+def test_the_column_image_takes_any_kind_of_picture(tmp_path):
+    path = write(tmp_path / "a.tar", tar([("a.jpg", b"1"), ("b.png", b"2")]))
+    assert rows(fl.read(path, columns=["image"], stream=True)) == [{"image": b"1"}, {"image": b"2"}]
+
+
+def test_a_json_array_streams_and_no_integer_is_rounded(tmp_path):
+    records = [{"x": [2**53 + 1, 0.5]}, {"x": [1, 2]}]
+    array = write(tmp_path / "a.json", json.dumps(records, indent=1))
+    for path in array, write(tmp_path / "a.jsonl", json_lines(records)):
+        assert rows(fl.read(path, stream=True)) == records
+
+
+def test_a_model_beside_the_data_is_left_out(tmp_path):
+    write(tmp_path / "model.h5", b"weights"), write(tmp_path / "a.txt", "a")
+    assert rows(fl.read(tmp_path)) == [{"text": "a"}]

@@ -115,7 +115,12 @@ def test_names_in_a_web_listing_are_those_on_disk(store):
         store.put(f"images/{name}/a.png", flat_colour(level))
     for path in ("images/", "images/*/*.png", "images/sea l*/*.png"):
         here, there = fl.read(f"{store.folder}/{path}"), fl.read(f"{store.url}/{path}")
-        assert there.classes == here.classes and rows(there) == rows(here)
+        assert there.classes == here.classes
+        assert sorted(rows(there), key=str) == sorted(rows(here), key=str)
+    for name in "z", "é":
+        store.put(f"texts/{name}.txt", name.encode())
+    # The order of the encoded names, which saved states depend on.
+    assert [row["text"] for row in fl.read(f"{store.url}/texts/")] == ["é", "z"]
     for year in 2020, 2021:
         write(store.folder / f"table/year={year}/a.parquet", parquet({"x": [1]}))
     for path in ("table/", "table/year=*/*.parquet"):

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import flat, lists
+from support import Function, flat, lists
 
 import feedline as fl
 
@@ -70,7 +70,7 @@ def test_a_ranks_own_state_is_refused_if_no_ranks_start():
     loader = fl.Loader(in_parts(), 2, shard="auto")
     loader.load_state_dict(fl.Loader(in_parts(), 2, shard=(1, 2)).state_dict())
     with pytest.raises(ValueError, match=r"\(1, 2\), but no ranks have been started"):
-        iter(loader)
+        next(iter(loader))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -80,3 +80,36 @@ def test_a_copy_for_a_spawned_rank_goes_on_from_the_same_place(clone, data):
         lists(loader.steps(3))
         with clone(loader) as other:
             assert lists(other.steps(9)) == lists(loader.steps(9))
+
+
+def test_an_iterator_made_before_the_ranks_start_follows_them(start_rank):
+    batches = fl.Loader(np.arange(8), 2, shard="auto").steps(2)
+    start_rank()
+    assert flat(batches) == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_a_copy_made_after_a_look_at_one_batch_begins_a_whole_epoch(clone):
+    loader = fl.Loader(np.arange(8), 2, shuffle=True)
+    next(iter(loader))
+    other, rewound = clone(loader), clone(loader)
+    rewound.set_epoch(0)
+    assert lists(other) == lists(loader) and len(lists(rewound)) == 4
+
+
+def test_a_dataset_that_holds_its_loader_can_be_copied():
+    data = Function(4, int)
+    data.loader = fl.Loader(data, 2)
+    assert flat(copy.deepcopy(data).loader) == [0, 1, 2, 3]
+
+
+def test_a_subclass_may_assign_the_names_that_trainers_read():
+    class Mine(fl.Loader):
+        def __init__(self):
+            self.dataset = self.collate_fn = "mine"
+            super().__init__([1, 2], 2)
+            self.batch_size = self.batch_sampler = "mine"
+
+    loader = Mine()
+    assert {loader.dataset, loader.collate_fn, loader.batch_size, loader.batch_sampler} == {"mine"}
+    assert lists(loader) == [[1, 2]]

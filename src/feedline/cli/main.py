@@ -14,7 +14,7 @@ from feedline.formats.registry import all_formats
 
 _READ_OPTIONS = (
     *("format", "columns", "fill", "window", "storage_options", "encoding", "types"),
-    *("delimiter", "decimal", "header", "quoted", "escaped", "keep_blank", "classes"),
+    *("delimiter", "decimal", "header", "quoted", "escaped", "keep_blank", "classes", "dtype"),
 )
 
 
@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--quoted", type=_value, metavar="True|False")
     add("--escaped", action="store_true")
     add("--keep-blank", action="store_true")
+    add("--dtype", metavar="uint16")
     add("--classes", type=_names, metavar="A,B")
     parser = _Parser(prog="feedline", description="Look at data as Feedline reads it.")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -26,6 +26,14 @@ class FollowsEpochs:
         # A leaf's traits are not asked for, as that would call the factory of `fl.source`.
         self._node, self._record = node, _Record(bool(node.inputs and node.traits.varies))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_node" not in state:
+            raise TypeError(
+                f"this {type(self).__name__} was pickled by an older Feedline. Build it again: "
+                "only loader states and cache files carry over between releases"
+            )
+        vars(self).update(state)
+
     def set_epoch(self, epoch: int) -> None:
         """Under another library's loader, draw and mix as in this epoch from now on.
 

@@ -89,6 +89,8 @@ class Cupy(Backend):
         return target
 
     def begin(self, convert: Callable[[], Any]) -> Transfer:
+        if self._is_leased:  # On the stage's own thread, leaving a `with` would go back to GPU 0.
+            cupy.cuda.Device(self.device).use()
         held = self._held = []
         side = _side_stream(self.device)
         with cupy.cuda.Device(self.device), self._consumer:

@@ -38,21 +38,23 @@ class TorchCuda(Torch):
 
     in_background = True
 
-    def __init__(self, device: Any, is_leased: bool = False) -> None:
+    def __init__(self, device: Any, is_leased: bool = False, consumer: Any = None) -> None:
         super().__init__(device)
-        self._is_leased = is_leased
+        self._is_leased, self._consumer = is_leased, consumer
         self._copies: list[Any] = []
 
     def bound(self, is_leased: bool) -> "TorchCuda":
         index = self.device.index
         index = torch.cuda.current_device() if index is None else index
-        return TorchCuda(torch.device("cuda", index), is_leased)
+        return TorchCuda(torch.device("cuda", index), is_leased, torch.cuda.current_stream(index))
 
     def on_device(self, value: Any, where: object, has_rows: bool) -> Any:
         tensor = self.on_host(value)
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
         if not (is_plain and tensor.is_cpu) or tensor.is_nested or tensor.is_quantized:
-            return super().on_device(tensor, where, has_rows)  # `to` keeps a subclass.
+            # Their own `to` keeps a subclass. Its memory must belong to the stream that uses it.
+            with torch.cuda.stream(self._consumer):
+                return super().on_device(tensor, where, has_rows)
         is_direct = self._is_leased and tensor.is_contiguous()
         if not (is_direct and _pinned_slabs(self.device.index).hold(tensor.data_ptr())):
             # PyTorch reuses pinned buffers, and keeps each until the copy from it has finished.

@@ -34,8 +34,13 @@ class _Ready(collections.deque[Any]):
 class Pass:
     """One `for` loop: an epoch, or a number of steps. It begins at its first `next`."""
 
-    def __init__(self, position: "Position", steps: float | None, first_step: int = 0) -> None:
-        self._position, self.first_step = position, first_step
+    _position: "Position | None" = None
+
+    def __init__(
+        self, find: Callable[[], "Position"], steps: float | None, first_step: int = 0
+    ) -> None:
+        """`find` is called as it begins, since the ranks may have been started only by then."""
+        self._find, self.first_step = find, first_step
         self.ready = _Ready()
         self.is_epoch = steps is None
         self.ready.steps_left = math.inf if steps is None else steps
@@ -43,7 +48,7 @@ class Pass:
         self.finished = False
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
+        if self._position and not is_finalizing():
             self._position.stop_clock(self)
 
     def __iter__(self) -> Self:
@@ -56,9 +61,10 @@ class Pass:
                 return self.ready.popleft()
             except IndexError:
                 pass
-            with self._position.lock:  # Threads that share an iterator get each batch once.
+            position = self._position = self._position or self._find()
+            with position.lock:  # Threads that share an iterator get each batch once.
                 if not self.ready:
-                    self._position.refill(self)
+                    position.refill(self)
 
 
 class Position:
@@ -117,6 +123,16 @@ class Position:
         """The batch delivered last, as its task and its index there."""
         assert self._task is not None
         return self._task, self._handed - len(self._ready) - 1
+
+    def copied(self) -> tuple[Any, bool, int | None]:
+        """What `take_copied` needs to stand at the same place."""
+        saved = None if self.cursor == self.plan.first else self.plan.save(self.cursor)
+        return saved, self.is_resumed, self._unfinished_epoch
+
+    def take_copied(self, saved: Any, is_resumed: bool, unfinished_epoch: int | None) -> None:
+        self._start = self.plan.first if saved is None else self.plan.load(saved)
+        self._resumed_at = self._start if is_resumed else None
+        self._unfinished_epoch = unfinished_epoch
 
     def take_over(self, old: "Position") -> None:
         """Goes on from where the loader stood before its rank or world size became known."""

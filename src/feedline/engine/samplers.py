@@ -62,5 +62,5 @@ class StepSampler:
                 f"a Loader collates only its own rows, not {checks.brief(samples)}. To skip "
                 "batches of an IterableDataset, wrap it as fl.stream(lambda: dataset)"
             )
-        self._pass = self._pass or Pass(self._position(), None, self._step)
+        self._pass = self._pass or Pass(self._position, None, self._step)
         return next(self._pass)

@@ -166,6 +166,9 @@ def _only_format(listing: Listing, entries: list[Entry], kinds: list[str | None]
     if unknown := [e for e, kind in zip(entries, kinds) if not kind and (e.is_named or not counts)]:
         fix += ". Raw token files need dtype=" * unknown[0].name.endswith(".bin")
         raise ValueError(f"cannot tell the format of {shown(unknown[0].path)}. {fix}")
+    for kind in [kind for kind in counts if all_formats()[kind].gives_way]:
+        if len(counts) > 1 and not any(entry.is_named for entry in entries):
+            del counts[kind]
     format = counts.most_common(1)[0][0]
     # Text and JSON files count half, as captions and labels are often stored next to images.
     rivals = [count / 2 if kind in ("text", "jsonl") else count for kind, count in counts.items()]

@@ -212,4 +212,6 @@ def open_hdf5(listing: Listing, options: Options) -> Reader:
     return _Hdf5(listing.files(), options)
 
 
-FORMATS = (Format("hdf5", open_hdf5, "h5 hdf5", rb"\x89HDF\r\n\x1a\n", needs="h5py"),)
+FORMATS = (
+    Format("hdf5", open_hdf5, "h5 hdf5", rb"\x89HDF\r\n\x1a\n", gives_way=True, needs="h5py"),
+)

@@ -9,7 +9,7 @@ from typing import Any
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.formats.arrow_columns import in_words, to_table
-from feedline.formats.encoding import Text, scan_text
+from feedline.formats.encoding import Text, decoded, scan_text
 from feedline.formats.json_kinds import Kinds, arrow_type, holds_objects, is_odd
 from feedline.formats.json_records import is_array, parse, parse_all, scan_array
 from feedline.formats.json_stream import json_runs
@@ -19,6 +19,8 @@ from feedline.formats.options import NO_FILL, Options
 from feedline.formats.partitions import Partitions
 from feedline.formats.reader import Reader, differing
 from feedline.formats.registry import Format
+from feedline.formats.runs import FileRuns
+from feedline.formats.streaming import by_blocks
 from feedline.formats.table import Faults, JsonValues, Runs, Table, check_text
 from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
@@ -218,6 +220,13 @@ def open_jsonl(listing: Listing, options: Options) -> Lines:
     return _JsonLines(listing, options)
 
 
+def _runs(listing: Listing, options: Options, start: Any) -> FileRuns:
+    """An array has no lines to go by, so such a file is scanned first."""
+    (file,) = listing.files()
+    text = Text(decoded(file, options.encoding)[0], lambda _: None, trusted=True)
+    yield from (by_blocks(open_jsonl) if is_array(text) else json_runs)(listing, options, start)
+
+
 FORMATS = (
     Format(
         "jsonl",
@@ -226,6 +235,6 @@ FORMATS = (
         rb'(?:\xef\xbb\xbf)?(?:\[\s*)?\{\s*"',
         options=("encoding", "types"),
         needs="pyarrow",
-        stream=json_runs,
+        stream=_runs,
     ),
 )

@@ -7,12 +7,14 @@ from typing import Any
 
 from feedline.formats.encoding import Text, decoded
 from feedline.formats.options import Options
-from feedline.formats.runs import BadRecord, Run, Runs
+from feedline.formats.runs import BadRecord, FileRuns, Run
 from feedline.io.file import File
 from feedline.io.listing import Listing
 
 
-def line_runs(listing: Listing, options: Options, start: Any, parse: Callable[[str], Any]) -> Runs:
+def line_runs(
+    listing: Listing, options: Options, start: Any, parse: Callable[[str], Any]
+) -> FileRuns:
     """A run's start is its offset in the text and its line's number. `parse` raises ValueError."""
     (file,), (offset, line) = listing.files(), start or (0, 1)
     content, base = decoded(file, options.encoding)[0], 0

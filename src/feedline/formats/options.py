@@ -93,6 +93,10 @@ class Options:
                     )
         return self.columns or list(names)
 
+    def fill_if_absent(self, name: str) -> Any:
+        """For a stream, which cannot tell a column that one record lacks from a mistyped name."""
+        return self.fill.get(name, NO_FILL) if isinstance(self.fill, Mapping) else NO_FILL
+
     def fill_for(self, path: tuple[str, ...]) -> Any:
         """The fill value at `path`. A dict may name a struct's field, as in "a.b", or a struct."""
         if not isinstance(self.fill, Mapping):

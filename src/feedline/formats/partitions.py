@@ -3,6 +3,7 @@
 import os
 import re
 import urllib.parse
+import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from feedline.io.urls import plain
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+_OF_STREAMS: "weakref.WeakKeyDictionary[Listing, Any]" = weakref.WeakKeyDictionary()
 
 
 class Partitions:
@@ -34,20 +36,14 @@ class Partitions:
         stored: Collection[str] = (),
         whole_patterns: bool = False,
     ) -> None:
-        named = set() if whole_patterns else set(_folders(os.path.abspath(listing.shown)))
-        pairs = [_pairs(_folders(entry.path)) for entry in listing.entries]
-        found = {key for entry in listing.entries for key in _pairs(_found_folders(entry, named))}
-        self._values: dict[str, Any] = {}
-        for key in dict.fromkeys(key for each in pairs for key in each if key not in stored):
-            texts = [each[key] for each in pairs if key in each]
-            if len(texts) < len(pairs):
-                if key in found and not options.columns:
-                    checks.warn(
-                        f"only some files of {listing.shown} are in a folder named {key}=..., so "
-                        f"{key!r} is no column. Choose those files with a pattern, or give columns="
-                    )
-            elif key in found or key in (options.columns or ()) or len(set(texts)) > 1:
-                self._values[key] = _typed(key, texts, options.types.get(key))
+        if listing.part_of:  # A stream reads one file at a time, but all files settle the columns.
+            whole, number = listing.part_of
+            if whole not in _OF_STREAMS:
+                _OF_STREAMS[whole] = _columns(whole, options, (), whole_patterns)
+            every, found = _OF_STREAMS[whole]
+            self._values = {key: every[key].slice(number, 1) for key in every if key not in stored}
+        else:
+            self._values, found = _columns(listing, options, stored, whole_patterns)
         self.types = {key: values.type for key, values in self._values.items()}
         """Each column's Arrow type."""
         self.unrecorded = set(self.types) - (found if whole_patterns else set())
@@ -56,6 +52,27 @@ class Partitions:
     def column(self, name: str, files: Ids) -> Any:
         """An Arrow array of the value of each of these files, numbered as in the listing."""
         return self._values[name].take(files)
+
+
+def _columns(
+    listing: Listing, options: Options, stored: Collection[str], whole_patterns: bool
+) -> tuple[dict[str, Any], set[str]]:
+    """Each column's value for each file, and the keys whose folders were found."""
+    named = set() if whole_patterns else set(_folders(os.path.abspath(listing.shown)))
+    pairs = [_pairs(_folders(entry.path)) for entry in listing.entries]
+    found = {key for entry in listing.entries for key in _pairs(_found_folders(entry, named))}
+    values = {}
+    for key in dict.fromkeys(key for each in pairs for key in each if key not in stored):
+        texts = [each[key] for each in pairs if key in each]
+        if len(texts) < len(pairs):
+            if key in found and not options.columns:
+                checks.warn(
+                    f"only some files of {listing.shown} are in a folder named {key}=..., so "
+                    f"{key!r} is no column. Choose those files with a pattern, or give columns="
+                )
+        elif key in found or key in (options.columns or ()) or len(set(texts)) > 1:
+            values[key] = _typed(key, texts, options.types.get(key))
+    return values, found
 
 
 def _folders(path: str) -> list[str]:

@@ -28,6 +28,8 @@ class Format(NamedTuple):
     """A pattern for the ends of file names that have no suffix to go by."""
     options: tuple[str, ...] = ()
     """The arguments of `read` that it takes, beyond those that all formats do."""
+    gives_way: bool = False
+    """Whether any other format in a folder counts instead, as models are stored in it too."""
     needs: str | None = None
     """The optional package that it is read with."""
     claim: Callable[[Listing], list[Entry] | None] | None = None

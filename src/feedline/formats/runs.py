@@ -22,6 +22,6 @@ class BadRecord(NamedTuple):
     problem: str
 
 
-Runs: TypeAlias = Generator[Run, None, None]
-ReadRuns: TypeAlias = Callable[[Listing, Options, Any], Runs]
+FileRuns: TypeAlias = Generator[Run, None, None]
+ReadRuns: TypeAlias = Callable[[Listing, Options, Any], FileRuns]
 """Takes the listing of one file, and a run's `start` or None."""

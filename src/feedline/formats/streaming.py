@@ -1,6 +1,5 @@
 """`fl.read(stream=True)`: files read from front to back, several at once, with no index."""
 
-import copy
 import functools
 import itertools
 import os
@@ -18,7 +17,7 @@ from feedline.execute.threads import Threads
 from feedline.formats.encoding import warn_of_code_page
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
-from feedline.formats.runs import BadRecord, ReadRuns, Run, Runs
+from feedline.formats.runs import BadRecord, FileRuns, ReadRuns, Run
 from feedline.formats.table import Table, pick
 from feedline.io.listing import Listing
 from feedline.plan.randomness import digest
@@ -60,15 +59,14 @@ class _Files(Factory):
         window: int,
         epoch_size: int | None,
     ) -> None:
-        files = listing.files()
+        files = self._files = listing.files()
         super().__init__(read_runs, list(map(str, files)), epoch_size, window)
         self.name, self._sizes = f"read({listing.shown})", [file.size for file in files]
         self._format, self._listing, self._options = name, listing, options
         self._read_runs = read_runs
 
     def open(self, options: PassOptions) -> "_Records":
-        number, one = options.part or 0, copy.copy(self._listing)
-        one.entries, one.shown = one.entries[number : number + 1], (self.parts or ())[number]
+        one = self._listing.only(number := options.part or 0, self._files[number])
         return _Records(functools.partial(self._read_runs, one, self._options))
 
     def checksum(self) -> str:
@@ -84,7 +82,7 @@ class _Files(Factory):
 class _Records:
     """One file's samples. A thread fetches the next run while this one goes out."""
 
-    def __init__(self, read_runs: Callable[[Any], Runs]) -> None:
+    def __init__(self, read_runs: Callable[[Any], FileRuns]) -> None:
         self._read_runs = read_runs
         self._begin(None, 0)
 
@@ -162,7 +160,7 @@ def _blocks(
     listing: Listing,
     options: Options,
     start: Any,
-) -> Runs:
+) -> FileRuns:
     reader = open_reader(listing, options)
     if options.encoding is None:
         warn_of_code_page(reader.code_page_files)

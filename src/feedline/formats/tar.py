@@ -16,7 +16,7 @@ from feedline.formats.ranges import read_fields
 from feedline.formats.reader import Reader
 from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, check_text, end_to_end, numbered, pick
-from feedline.formats.tar_members import Members, field_kind, split_name
+from feedline.formats.tar_members import PICTURES, Members, field_kind, split_name
 from feedline.formats.tar_stream import tar_runs
 from feedline.io import limits
 from feedline.io.content import Content
@@ -26,7 +26,6 @@ from feedline.io.listing import Listing
 
 _KEY = "__key__"
 _FILL_ADVICE = ". Give fill, or choose columns"
-_PICTURES = {"jpg", "jpeg", "png", "webp", "gif", "bmp"}
 _MAYBE_NO_SAMPLE = rb"__/|(?i:readme)|LICEN[SC]E|NOTICE|CHANGELOG"
 
 
@@ -184,7 +183,7 @@ def _fields(found: list[Index]) -> dict[str, list[Array]]:
         name: [index.arrays.get(f".{name}", none) for index, none in zip(found, absent)]
         for name in names
     }
-    pictures = [name for name in fields if name in _PICTURES]
+    pictures = [name for name in fields if name in PICTURES]
     shards = list(zip(*map(fields.__getitem__, pictures)))
     if len(pictures) > 1 and _are_exclusive([fields[name] for name in pictures]):
         fields = {name: each for name, each in fields.items() if name not in pictures}

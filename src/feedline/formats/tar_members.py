@@ -12,6 +12,7 @@ from feedline.io.content import Content
 from feedline.io.file import File, Seekable
 from feedline.io.index import Progress
 
+PICTURES = {"jpg", "jpeg", "png", "webp", "gif", "bmp"}
 _HEADER_BYTES = 2**13
 _TAIL_BYTES = 2**16
 _WORTH_SKIPPING = 2**26

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from feedline.formats.options import NO_FILL, Options
-from feedline.formats.runs import BadRecord, Run, Runs
-from feedline.formats.tar_members import Members, field_kind, split_name
+from feedline.formats.runs import BadRecord, FileRuns, Run
+from feedline.formats.tar_members import PICTURES, Members, field_kind, split_name
 from feedline.io.file import File
 from feedline.io.listing import Listing
 
@@ -19,7 +19,7 @@ _PARSERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-def tar_runs(listing: Listing, options: Options, start: Any) -> Runs:
+def tar_runs(listing: Listing, options: Options, start: Any) -> FileRuns:
     """A run's start is the offset of its first header."""
     (file,), start = listing.files(), start or 0
     members, samples = Members(file, lambda _: None, start), list[Any]()
@@ -49,15 +49,17 @@ def _sample(file: File, key: str, members: dict[str, bytes], options: Options) -
     sample: dict[str, Any] = {}
     for name in options.columns or ["__key__", *members]:
         kind, value = field_kind(name), members.get(name)
+        if name == "image" and value is None and len(found := PICTURES & members.keys()) == 1:
+            value = members[found.pop()]
         try:
             if name == "__key__":
                 sample[name] = key
             elif value is not None:
                 sample[name] = _PARSERS[kind](value)
-            elif (fill := options.fill_for((name,))) is not NO_FILL:
+            elif (fill := options.fill_if_absent(name)) is not NO_FILL:
                 sample[name] = fill
             else:
-                raise ValueError(f"it has only {list(members)}. Give fill, or choose columns")
+                raise ValueError(f"it has only {list(members)}. Give fill={{{name!r}: ...}}")
         except (ValueError, OverflowError) as error:
             return BadRecord(f"{file}, sample {key}, column {name!r}: {error}")
     return sample

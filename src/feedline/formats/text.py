@@ -6,7 +6,7 @@ from feedline.formats.line_stream import line_runs
 from feedline.formats.lines import Lines, scan_lines
 from feedline.formats.options import Options
 from feedline.formats.registry import Format
-from feedline.formats.runs import Runs
+from feedline.formats.runs import FileRuns
 from feedline.formats.table import Faults, Table, check_text
 from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
@@ -35,7 +35,7 @@ def open_text(listing: Listing, options: Options) -> Lines:
     return reader
 
 
-def _runs(listing: Listing, options: Options, start: object) -> Runs:
+def _runs(listing: Listing, options: Options, start: object) -> FileRuns:
     options.chosen(["text"], listing.shown)
     return line_runs(listing, options, start, lambda line: {"text": line})
 

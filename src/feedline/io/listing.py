@@ -1,5 +1,6 @@
 """Finds the files that a path, folder, pattern or list names, in one order on every machine."""
 
+import copy
 import glob
 import itertools
 import os
@@ -48,7 +49,7 @@ class Entry(NamedTuple):
         return f"Entry({shown(self.path)!r})"
 
     def file(self) -> File:
-        if self.info and isinstance(member := self.info.get("file"), File):  # Of a zip archive.
+        if self.info and isinstance(member := self.info.get("file"), File):  # Found before.
             return member
         return File.at(self.path, self.remote, self.info)
 
@@ -58,6 +59,8 @@ class Listing:
 
     def __init__(self, path: Any, storage_options: Mapping[str, Any] | None) -> None:
         self.entries: list[Entry] = []
+        self.part_of: tuple[Listing, int] | None = None
+        """For one file of a stream: the whole listing, and the file's number there."""
         self.empty_subfolders: set[str] = set()
         """The empty folders directly within those that were named."""
         self.empty_zip_folders: set[tuple[str, ...]] = set()
@@ -92,6 +95,13 @@ class Listing:
         self.entries += itertools.chain.from_iterable(
             concurrently(find, paths) if is_slow else map(find, paths)
         )
+
+    def only(self, number: int, file: File) -> "Listing":
+        """The listing of one entry, in the version `file`."""
+        one, entry = copy.copy(self), self.entries[number]
+        one.entries = [entry._replace(info={"file": file})]
+        one.shown, one.part_of = str(file), (self, number)
+        return one
 
     def files(self) -> list[File]:
         unknown = {
@@ -165,7 +175,8 @@ def _find_remote(url: str, remote: Remote) -> list[Entry]:
     # The names that a system lists lack the host, if it takes one from the URL.
     host = whole.removesuffix(stripped) if options_in(url) and whole.endswith(stripped) else None
     entries = []
-    for name in sorted(found, key=lambda name: path_order(plain(name))):
+    # A web listing sorts by its encoded names, since saved states depend on the order.
+    for name in sorted(found, key=path_order):
         inside = plain(name)[len(plain(root)) :]
         if found[name]["type"] != "directory" and not name.endswith("/") and is_data(inside):
             path = name if "://" in name else host + name if host else system.unstrip_protocol(name)

@@ -8,7 +8,6 @@ from feedline.streams.factory import Factory
 from feedline.streams.node import PassOptions, Producer
 from feedline.streams.reading import PartReader, Reading
 
-
 # Parts that wait are opened only once this many records are out, so as not to delay the first.
 _WAITING_AFTER = 512
 _LEAST_WAITING = 4

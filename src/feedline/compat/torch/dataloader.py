@@ -60,6 +60,9 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
         options = {name: value for name, value in locals().items() if name in _ARGUMENTS}
         super().__init__(**options)
         self._rows = subset_rows(dataset)
+        self._set_unused()
+
+    def _set_unused(self) -> None:
         self._idle: list[tuple[object, LoaderEngine]] = []
         """Engines that no iterator holds, each with the fingerprint of what it was built from."""
         self._engine: LoaderEngine | None = None
@@ -84,6 +87,7 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         # In older pickles one of PyTorch's loaders holds the attributes.
         older = getattr(state.pop("_settings", None), "__dict__", {})
+        self._set_unused()
         self.__dict__.update(older | _NOT_RUNNING | state, _has_checked_ranks=False)
 
     def __iter__(self) -> Any:

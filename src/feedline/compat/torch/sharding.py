@@ -15,6 +15,7 @@ from feedline.plan.ranks import of_job
 
 _SIZE = re.compile(r"_*(\w+_)?(world_size|num_replicas|num_processes|num_ranks)")
 _RANK = re.compile(r"_*(\w+_)?(rank|process_index)", re.IGNORECASE)
+_UNMISTAKABLE = re.compile(r"_*((global|local|dp|data_parallel)_)?(rank|world_size|num_replicas)")
 _SPLITTERS = ("split_by_node", "ResampledShards", "ResampledShardList")
 _INNER = re.compile(r".*(sampler|dataset|distributed|pipeline|nodesplitter|source)s?")
 _DEEPEST = 6
@@ -60,10 +61,12 @@ def _knows_its_rank(part: Any) -> bool:
     if getattr(part, "__name__", type(part).__name__) in _SPLITTERS:  # WebDataset's
         return True
     numbers = {name: n for name, n in _attributes(part).items() if isinstance(n, int)}
-    if sizes := [n for name, n in numbers.items() if _SIZE.fullmatch(name)]:
+    sizes = [n for name, n in numbers.items() if _SIZE.fullmatch(name)]
+    if sizes and any(map(_RANK.fullmatch, numbers)):
         return max(sizes) > 1
-    if any(map(_RANK.fullmatch, numbers)):
-        return True
+    # Alone, a name like max_rank or num_processes may well mean something else.
+    if hasattr(part, "__iter__") and any(map(_UNMISTAKABLE.fullmatch, numbers)):
+        return not sizes or max(sizes) > 1
     # A library's general code may ask for the rank whether or not this dataset is split.
     if type(part).__module__.partition(".")[0] in ("datasets", "webdataset", "feedline"):
         return False
