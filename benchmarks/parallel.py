@@ -13,7 +13,7 @@ from user_datasets import Waiting
 
 import feedline as fl
 
-REPEATS, DOCUMENTS = 5, 40_000
+REPEATS, DOCUMENTS = 3, 100_000
 Work = Callable[[], object]
 
 

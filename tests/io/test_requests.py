@@ -86,7 +86,7 @@ def test_chunks_start_small_and_stop_when_closed(store, uncached):
     assert next(chunks) == data[MIB : 2 * MIB] and store.most_in_flight == 4
     chunks.close()
     eventually(lambda: not any("feedline" in t.name for t in set(threading.enumerate()) - threads))
-    assert store.ranges() == [(a * MIB, b * MIB) for a, b in itertools.pairwise([1, 2, 4, 8, 12])]
+    assert store.ranges() == [(a * MIB, b * MIB) for a, b in itertools.pairwise([1, 2, 3, 4, 5])]
     assert b"".join(file.chunks(25 * MIB - 1)) == data[25 * MIB - 1 :]
 
 

@@ -17,6 +17,7 @@ def line_runs(
 ) -> FileRuns:
     """A run's start is its offset in the text and its line's number. `parse` raises ValueError."""
     (file,), (offset, line) = listing.files(), start or (0, 1)
+    file = dataclasses.replace(file, is_read_once=True)
     content, base = decoded(file, options.encoding)[0], 0
     if content.is_plain:
         content, base = dataclasses.replace(content, start=offset), offset

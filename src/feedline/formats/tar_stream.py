@@ -1,5 +1,6 @@
 """WebDataset shards read from front to back. A sample's members must lie next to each other."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ _PARSERS: dict[str, Callable[[bytes], Any]] = {
 def tar_runs(listing: Listing, options: Options, start: Any) -> FileRuns:
     """A run's start is the offset of its first header."""
     (file,), start = listing.files(), start or 0
+    file = dataclasses.replace(file, is_read_once=True)
     members, samples = Members(file, lambda _: None, start), list[Any]()
     key, fields = "", dict[str, bytes]()
     for member in members:

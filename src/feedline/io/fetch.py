@@ -25,6 +25,7 @@ class Object(NamedTuple):
     url: str
     size: int
     version: str
+    is_read_once: bool = False
 
     def changed(self) -> RuntimeError:
         if self.url not in self.remote.checksums:

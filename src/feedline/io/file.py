@@ -24,6 +24,8 @@ class File:
     version: str
     """Changes whenever the contents do."""
     remote: Remote | None = None
+    is_read_once: bool = False
+    """If so, only its first page is worth a place in the cache."""
 
     @classmethod
     def at(cls, path: str, remote: Remote | None, info: Mapping[str, Any] | None = None) -> "File":
@@ -46,7 +48,7 @@ class File:
 
     def _object(self) -> Object:
         assert self.remote
-        return Object(self.remote, self.path, self.size, self.version)
+        return Object(self.remote, self.path, self.size, self.version, self.is_read_once)
 
     def read(self, start: int, length: int) -> bytes:
         """Reads `length` bytes from `start`, or fewer at the end of the file."""

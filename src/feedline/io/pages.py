@@ -78,10 +78,11 @@ def chunks(file: Object, start: int, stop: int, ahead: int) -> Generator[bytes, 
     first, last = start // PAGE, -(-stop // PAGE)
 
     def later() -> Iterator[range]:
-        number, count = first + 1, 1
-        while number < last:
+        number = first + 1
+        while number < last:  # Small requests first, so that the next pages do not wait for later.
+            count = min(1 + (number - first - 1) // 4, _REQUEST_PAGES)
             yield range(number, min(number + count, last))
-            number, count = number + count, min(2 * count, _REQUEST_PAGES)
+            number += count
 
     parts = _parts(start, stop)
     yield _pages(file, range(first, first + 1))[0][next(parts)[1]]
@@ -156,7 +157,8 @@ def _shared(file: Object, run: range) -> list[bytes]:
     found: dict[int, bytes] = {}
 
     def keep(number: int, page: bytes) -> None:
-        cache.put(f"{key}-{number}", page)
+        if not (file.is_read_once and number in run and number):
+            cache.put(f"{key}-{number}", page)
 
     # If another thread's request fails, this one makes its own on the next round.
     while missing := [number for number in run if number not in found]:
