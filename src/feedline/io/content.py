@@ -100,6 +100,8 @@ class Content:
         state, latest = states[known - 1] if known else self._first(), self._latest
         if latest and state.given < latest.given <= start:
             state = latest
+        if self._unpacked and start - state.given > _READ_BYTES:
+            self._unpacked.keep_copy()  # Otherwise each thread would unpack its own way there.
         spacing = min(max(length, _SPACING_BYTES[0]), _SPACING_BYTES[1])
         for data, before in self._decode(state, self._stored(state.taken)):
             pieces.append(data[max(start - before.given, 0) : start + length - before.given])

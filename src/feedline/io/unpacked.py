@@ -69,14 +69,14 @@ class Unpacked:
     def read(self, start: int, length: int) -> bytes:
         if self._file.remote is None:
             self._file.read(0, 1)  # Raises if the file has changed.
-        path = storage.cache_folder() / "unpacked" / self._name
+        path = self._path
         if (data := _read_copy(path, start, length)) is not None:
             return data
         cursor = _cursors.pop(self._name, None)
         if cursor is None or start < cursor.start:
             cursor = _Cursor(decompress(self._codec, self._stored(), self._file))
-        if start - cursor.stop > max(_MOST_SKIPPED_BYTES, length) and not self._has_no_room:
-            self._make_copy(path)
+        if start - cursor.stop > max(_MOST_SKIPPED_BYTES, length):
+            self.keep_copy()
             if (data := _read_copy(path, start, length)) is not None:
                 return data
         data = cursor.read(start, length)
@@ -92,7 +92,14 @@ class Unpacked:
             yield self._file.read(start, min(size, self._stop - start))
             start, size = start + size, min(4 * size, _READ_BYTES)
 
-    def _make_copy(self, path: Path) -> None:
+    @property
+    def _path(self) -> Path:
+        return storage.cache_folder() / "unpacked" / self._name
+
+    def keep_copy(self) -> None:
+        """Makes the unpacked copy, unless it is there or has no room."""
+        if self._has_no_room or (path := self._path).exists():
+            return
         with storage.locked(path):
             if path.exists():
                 return
