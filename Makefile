@@ -1,6 +1,6 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
-EXTRAS_test := [tables,delta,images,compression,hdf5,cluster,remote]
+EXTRAS_test := [tables,delta,images,audio,video,compression,hdf5,cluster,remote]
 EXTRAS_bench := [tables,images,remote]
 EXTRAS_bench-images := [images]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \

@@ -18,8 +18,8 @@ _HOMES = {
     "read": "formats.read",
     "split": "batch.split",
     "table": "formats.frames",
-    "vision": "vision",
     "worker_info": "execute.context",
+    **{name: name for name in ("audio", "video", "vision")},
     **dict.fromkeys(("Stream", "stream"), "streams.stream"),
     **dict.fromkeys(("Dataset", "arrays", "source", "windows"), "datasets.dataset"),
     **dict.fromkeys(("collate", "to_device"), "deliver.transfer"),
@@ -50,7 +50,7 @@ else:
             hint = ". Use Loader, or feedline.compat.torch.DataLoader" * (name == "DataLoader")
             raise AttributeError(f"module 'feedline' has no attribute {name!r}{hint}")
         home = importlib.import_module(f"feedline.{_HOMES[name]}")
-        globals()[name] = home if name == "vision" else getattr(home, name)
+        globals()[name] = home if name == _HOMES[name] else getattr(home, name)
         return globals()[name]
 
     def __dir__() -> list[str]:
