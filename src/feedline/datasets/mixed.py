@@ -1,6 +1,7 @@
 """Indexable datasets mixed in fixed proportions."""
 
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class Mix(Source):
         own = {"varies": "mix", "moves_rows": True, "shuffles_itself": True, "blocks": None}
         ahead = min((min(reach, 0.5) for reach in reaches), default=None)
         super().__init__(schedule.size * run_length, *parts.values(), reads_ahead=ahead, **own)
-        self.run_length = run_length
+        self.names, self.run_length = list(parts), run_length
         self._schedule, self._label, self._structure = schedule, label, structure
         self._names = Ragged.from_list(list(parts))
         self._lengths = np.array(self._input_lengths, np.int64)
@@ -57,6 +58,21 @@ class Mix(Source):
             layout = Layout(dict, (*columns.layout.keys, self._label))
             return Record(layout, [*columns.fields, names], columns.count)
         return _labelled(columns, self._label, names)
+
+    def shares(self, rows: Rows) -> Iterator[tuple[int, Ids, Rows]]:
+        """Each source's number, the places of its rows among these, and what it is asked for."""
+        which, within = self._route(rows)
+        for number, places in grouped(which):
+            yield number, places, self._asked(number, within.pick(places))
+
+    def labelled(self, source: Source, number: int) -> Source:
+        """A dataset's rows in their order, with the field that the mix adds to that source's."""
+        if self._label is None:
+            return source
+        schedule = Schedule([Fraction(1)], len(source))
+        alone = Mix({self.names[number]: source}, schedule, self._label, self._structure, 1)
+        alone.traits = source.traits
+        return alone
 
     def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         """Each row's source, and its cycle and position there."""
@@ -85,9 +101,7 @@ class Mix(Source):
         return Rows(ids, rows.epochs, rows.positions, order.seed, None, shuffled)
 
     def routes(self, rows: Rows) -> Iterator[tuple[Source, Rows]]:
-        which, within = self._route(rows)
-        for number, places in grouped(which):
-            yield self.inputs[number], self._asked(number, within.pick(places))
+        return ((self.inputs[number], asked) for number, _, asked in self.shares(rows))
 
     def locate(self, row: Rows) -> str:
         which, within = self._route(row)

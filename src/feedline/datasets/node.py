@@ -9,6 +9,9 @@ from feedline.execute.options import Cost
 from feedline.plan.blocks import Blocks
 from feedline.plan.task import Rows, Skipped
 
+Origin = tuple[str | None, int]
+"""A record's file, or None in memory, and its row there."""
+
 
 class Traits(NamedTuple):
     """What is known of a node together with all that it reads from."""
@@ -77,6 +80,13 @@ class Node(abc.ABC):
     def locate(self, row: Rows) -> str | None:
         """The file that one row comes from, and its place there."""
         return next(filter(None, (each.locate(own) for each, own in self.routes(row))), None)
+
+    def origin(self, row: Rows) -> list[Origin]:
+        """The records that one row is made from."""
+        found = [one for each, own in self.routes(row) for one in each.origin(own)]
+        # The fields of one record in memory are several inputs.
+        found = found if len(self.inputs) == 1 else list(dict.fromkeys(found))
+        return found or [(None, int(row.ids[0]))]
 
     def read_ahead(self, rows: Rows) -> None:
         """Begins to fetch and decode the blocks of these rows, and returns at once."""

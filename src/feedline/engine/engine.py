@@ -87,7 +87,7 @@ class LoaderEngine:
             task, outcome = queue.take()
             if executor.is_measuring and outcome.results:
                 waited = time.perf_counter() - began - reading
-                executor.observe(outcome, waited, reading, plan.length(cursor) or math.inf)
+                executor.observe(outcome, waited, reading, plan.rough_length(cursor) or math.inf)
         except BaseException:
             self.close()  # A dead worker or a Ctrl-C may have left a message half sent.
             raise

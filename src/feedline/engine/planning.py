@@ -1,25 +1,21 @@
 """Chooses the plan that suits the data and the batch size."""
 
-import functools
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from feedline.batch.columns import Columns
 from feedline.common import checks
-from feedline.common.tensors import Ids
-from feedline.datasets.documents import column_of, lengths_of
 from feedline.datasets.indexing import Zip
+from feedline.datasets.lengths import Lengths
 from feedline.datasets.mixed import Mix
-from feedline.datasets.scan import require_steady, scan
 from feedline.datasets.source import Source, order_of
 from feedline.engine.engine import LoaderEngine
 from feedline.plan.batching import Batching
 from feedline.plan.blocks import SCATTERED_READS
-from feedline.plan.budget import Budget, BudgetPlan
+from feedline.plan.budget import Budget
+from feedline.plan.budget_plan import BudgetPlan
+from feedline.plan.budget_windows import OrderWindows, WholeEpoch, Windows
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.protocol import EpochPlan
-from feedline.plan.task import Rows
+from feedline.plan.task import START
 from feedline.streams.filter import last_filter
 from feedline.streams.filter_stage import FILTERED_BLOCK
 from feedline.streams.map_stage import MapWorkers
@@ -30,6 +26,7 @@ from feedline.streams.reading import Reading
 
 _MOST_UNITS = 32
 _MOST_RECORDS = 1024
+_SORTED_ROWS = 8192  # Saved states depend on it.
 
 
 class PlanOptions(NamedTuple):
@@ -60,9 +57,17 @@ def choose_plan(node: Source | StreamNode, options: PlanOptions, engine: LoaderE
         is_wanted = order is None and where.executor != "inline" and where.prefetch != 0
         ahead = node.traits.reads_ahead if is_wanted else None
         return IndexedPlan(order_of(node, seed, shuffle, order), batching, node.describe(), ahead)
-    if order is not None:
-        raise ValueError("a Budget orders the rows by length, so it cannot take order=")
-    return BudgetPlan(budget, _lengths(node, budget), batching, node.describe(), seed, shuffle)
+    collator = engine.options.step.collator
+    lengths = Lengths(budget, collator._rule if collator else None)
+    windows: Windows
+    if order is None and not node.traits.moves_rows:
+        if node.traits.blocks:
+            checks.warn(f"A Budget joins rows from anywhere. {SCATTERED_READS}")
+        windows = WholeEpoch(lengths.of_ids(node), seed, shuffle)
+    else:
+        size = budget._window or _SORTED_ROWS
+        windows = OrderWindows(order_of(node, seed, shuffle, order), size, *lengths.of_rows(node))
+    return BudgetPlan(windows, budget._bounds, batching, node.describe(), START, None)
 
 
 def _warn_of_repeated_decoding(source: Source, options: PlanOptions) -> None:
@@ -112,23 +117,3 @@ def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -
 
     filters_on = engine.executor if has_filter else None
     return StreamPlan(reading, batching, node.describe(), new_reader, filters_on, engine.step.skips)
-
-
-def _lengths(source: Source, budget: Budget) -> Ids:
-    if source.traits.moves_rows:  # Not even given lengths would hold.
-        require_steady(source, "Budget")
-    if source.traits.blocks:
-        checks.warn(f"A Budget joins rows from anywhere. {SCATTERED_READS}")
-
-    def measure(rows: Rows, columns: Columns) -> Ids:
-        name_row = functools.partial(source.name_row, rows)
-        return lengths_of(column_of(columns, budget._field), name_row)
-
-    if budget._lengths is None:
-        found = scan(source, "Budget", measure, is_located=True)
-        return np.concatenate([np.empty(0, np.int64), *found])
-    if len(budget._lengths) != len(source):
-        raise ValueError(
-            f"there are {len(budget._lengths)} lengths for {len(source)} rows; give one each"
-        )
-    return budget._lengths

@@ -1,121 +1,145 @@
-"""Batches of rows of like length, within a limit on padded size. Saved states depend on it."""
+"""A limit on a batch's padded size, and how rows are cut to it. Saved states depend on the cuts."""
 
-import dataclasses
 import itertools
-from typing import Any
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline import _native
 from feedline.batch.columns import offsets_of
 from feedline.common import checks
-from feedline.common.tensors import Ids
-from feedline.plan.batching import Batching
-from feedline.plan.indexed import IndexedPlan
-from feedline.plan.order import choose_order
-from feedline.plan.randomness import derive, digest
-from feedline.plan.task import SPARES, Cursor, Rows, StepTask, runs_of
+from feedline.common.tensors import Array, Ids
 
 # Rows within 1/24 of each other's length count as equal, so that batches differ between epochs.
 _BUCKET_PARTS = 24
+_MOST_ROWS = 2**16  # Of fractional lengths, which may be as near to 0 as they like.
 
 
 class Budget:
-    """A batch size in tokens: rows times the longest row stays within `limit`.
+    """A batch size in tokens or seconds: rows times the longest row stays within `limit`.
 
-    lengths: each row's length, or the key or index of the field to measure.
+    lengths: each row's length, or the key or index of the field to measure. A field that holds a
+        float is its own length. For a mix, a field or a dict of each dataset's lengths.
     max_rows: the most rows in a batch, however short they are.
-
-    What `pad_to` or `pad_multiple` adds is not counted, unless `lengths` includes it.
+    count_padding: also count what the collation's `pad_to` or `pad_multiple` adds.
+    window: how many rows of a mix, an `order=` or a stream are sorted together. By default 8,192,
+        or 1,024 of a stream.
     """
 
-    def __init__(self, limit: int, lengths: Any, max_rows: int | None = None) -> None:
-        self._limit = checks.whole("limit", limit, 1)
-        self._max_rows = self._limit if max_rows is None else checks.whole("max_rows", max_rows, 1)
-        self._field, self._lengths = None, None
-        if isinstance(lengths, str | int):
-            self._field = lengths
-            return
-        array = np.asarray(lengths)
-        if array.ndim != 1 or array.dtype.kind not in "iu" or (array < 0).any():
-            raise ValueError(
-                "lengths must be a field's name, or a whole number from 0 up for each row, "
-                f"not {checks.brief(lengths)}"
-            )
-        self._lengths = array.astype(np.int64)
-
-
-class BudgetPlan(IndexedPlan):
-    """Plans whole batches as if each were a row, and then puts their rows in.
-
-    The rows are sorted into buckets by length, and then cut into batches once. Each epoch
-    shuffles the rows within every bucket, and the order of the batches.
-    """
+    _counts_padding, _window = False, None  # Older pickles lack these.
 
     def __init__(
         self,
-        budget: Budget,
-        lengths: Ids,
-        batching: Batching,
-        structure: str,
-        seed: int,
-        shuffle: bool,
+        limit: float,
+        lengths: Any,
+        max_rows: int | None = None,
+        *,
+        count_padding: bool = False,
+        window: int | None = None,
     ) -> None:
-        if len(lengths) and lengths[longest := int(lengths.argmax())] > budget._limit:
-            raise ValueError(
-                f"sample {longest} has length {lengths[longest]}, which is over the budget of "
-                f"{budget._limit}. Raise the limit, or shorten or filter the long samples"
-            )
-        self._sorted = np.argsort(lengths, kind="stable")
-        self._buckets, self._firsts = _cut(np.maximum(lengths[self._sorted], 1), budget)
-        self._shortest = Rows.by_hand(self._sorted[:SPARES])
-        self._shuffle, self._recent = shuffle, dict[int, Ids]()
-        structure += f" in batches {digest(lengths)} {digest(self._firsts)}"
-        count = len(self._firsts) - 1
-        super().__init__(choose_order(count, seed, shuffle), batching, structure)
+        self._limit = _checked_limit(limit)
+        self._max_rows = None if max_rows is None else checks.whole("max_rows", max_rows, 1)
+        self._counts_padding = checks.flag("count_padding", count_padding)
+        self._window = None if window is None else checks.whole("window", window, 1)
+        self._field = lengths if isinstance(lengths, str | int) else None
+        self._lengths = _checked_lengths(lengths) if self._field is None else None
 
-    def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask:
-        task = super().next(cursor, batches, wait)
-        starts = self._firsts[task.rows.ids]
-        sizes = self._firsts[task.rows.ids + 1] - starts
-        if self.last == "keep":
-            sizes[task.real :] = 1
-        cuts = offsets_of(sizes)
-        positions = np.arange(cuts[-1]) + (starts - cuts[:-1]).repeat(sizes)
-        epochs, ids = task.rows.epochs.repeat(sizes), np.empty_like(positions)
-        for epoch, run in runs_of(epochs):
-            ids[run] = self._sorted_ids(epoch).take(positions[run])
-        rows = Rows(ids, epochs, positions, self.order.seed)
-        task.spares = self._shortest
-        return dataclasses.replace(task, rows=rows, cuts=cuts.tolist(), real=int(cuts[task.real]))
-
-    def _sorted_ids(self, epoch: int) -> Ids:
-        if not self._shuffle:
-            return self._sorted
-        if epoch not in self._recent:
-            ids, key = np.empty_like(self._sorted), derive(self.order.seed, "budget", epoch)
-            for start, stop in itertools.pairwise(self._buckets):
-                places = np.arange(stop - start, dtype=np.int64)
-                order = _native.permute(derive(key, "bucket", start), stop - start, places)
-                ids[start:stop] = self._sorted[start:stop].take(order)
-            self._recent = {**dict(list(self._recent.items())[-1:]), epoch: ids}
-        return self._recent[epoch]
+    @property
+    def _bounds(self) -> "Bounds":
+        return Bounds(self._limit, self._max_rows)
 
 
-def _cut(lengths: Ids, budget: Budget) -> tuple[list[int], Ids]:
-    """Where buckets and batches begin among rising lengths."""
-    buckets, firsts, begun = [0], [], 0
-    while (start := buckets[-1]) < len(lengths):
-        stop = int(
-            np.searchsorted(lengths, lengths[start] + lengths[start] // _BUCKET_PARTS, "right")
+def _checked_limit(limit: Any) -> float:
+    if not isinstance(limit, numbers.Real) or isinstance(limit, numbers.Integral):
+        return checks.whole("limit", limit, 1)
+    if not 0 < float(limit) < math.inf:
+        raise ValueError(f"limit must be a finite number above 0, not {limit}")
+    return float(limit)
+
+
+def _checked_lengths(lengths: Any) -> Any:
+    if isinstance(lengths, Mapping):
+        return {name: _checked_lengths(each) for name, each in lengths.items()}
+    array = np.asarray(lengths)
+    if array.ndim != 1 or array.dtype.kind not in "iuf" or not (array >= 0).all():
+        raise ValueError(
+            "lengths must be a field's name, or a number from 0 up for each row, "
+            f"not {checks.brief(lengths)}"
         )
-        size = min(budget._limit // int(lengths[stop - 1]), budget._max_rows)
-        if start - begun >= size:  # The open batch has no room for rows this long.
-            firsts.append(np.array([begun]))
-            begun = start
-        whole = np.arange(begun, stop - size + 1, size)
-        firsts.append(whole)
-        begun += len(whole) * size
-        buckets.append(stop)
-    ends = [begun, len(lengths)] if begun < len(lengths) else [begun]
-    return buckets, np.concatenate([*firsts, ends]).astype(np.int64)
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+
+
+def buckets_of(lengths: Array) -> list[int]:
+    """Where each run of nearly equal lengths begins among rising lengths, and then their count."""
+    is_whole, buckets = lengths.dtype.kind != "f", [0]
+    while (start := buckets[-1]) < len(lengths):
+        least = lengths.item(start)
+        most = max(least + least // _BUCKET_PARTS, 1) if is_whole else least + least / _BUCKET_PARTS
+        buckets.append(int(lengths.searchsorted(most, "right")))
+    return buckets
+
+
+class Bounds(NamedTuple):
+    """What one batch may hold."""
+
+    limit: float
+    max_rows: int | None
+
+    def is_within(self, other: "Bounds") -> bool:
+        most, others = (each.max_rows or math.inf for each in (self, other))
+        return self.limit <= other.limit and most <= others
+
+    def too_long(self, name: str, length: float) -> ValueError:
+        return ValueError(
+            f"{name} has length {length}, which is over the budget of {self.limit}. "
+            "Raise the limit, or shorten or filter the long samples"
+        )
+
+    def cut(self, lengths: Array) -> Ids:
+        """Where each batch begins among rising lengths, and then their count."""
+        firsts, begun = [], 0
+        for start, stop in itertools.pairwise(buckets_of(lengths)):
+            size = self._rows(lengths.item(stop - 1))
+            if start - begun >= size:  # The open batch has no room for rows this long.
+                firsts.append(np.array([begun]))
+                begun = start
+            whole = np.arange(begun, stop - size + 1, size)
+            firsts.append(whole)
+            begun += len(whole) * size
+        ends = [begun, len(lengths)] if begun < len(lengths) else [begun]
+        return np.concatenate([*firsts, ends]).astype(np.int64)
+
+    def _rows(self, longest: float) -> int:
+        least = self.limit / _MOST_ROWS if isinstance(longest, float) else 1
+        # Appended rows may be longer than an earlier limit, under which no batch of them is made.
+        rows = max(1, int(self.limit // max(longest, least)))
+        return min(rows, self.max_rows or rows)
+
+
+class Batches(NamedTuple):
+    """Some rows, in batches. Batch b holds `sizes[b]` of the `rows`, from `starts[b]` on."""
+
+    rows: Ids
+    starts: Ids
+    sizes: Ids
+
+    @classmethod
+    def at(cls, rows: Ids, firsts: Ids, key: int | None) -> "Batches":
+        """With a key the batches are shuffled, and otherwise they come in the order of the rows."""
+        order = np.arange(len(firsts) - 1, dtype=np.int64)
+        if key is not None:
+            order = _native.permute(key, len(order), order)
+        return cls(rows, firsts[order], np.diff(firsts)[order])
+
+    @classmethod
+    def of(cls, rows: Ids, lengths: Array, bounds: Bounds, key: int | None) -> "Batches":
+        rising = lengths.argsort(kind="stable")
+        return cls.at(rows[rising], bounds.cut(lengths[rising]), key)
+
+    def rows_of(self, batches: slice | Ids) -> Ids:
+        starts, sizes = self.starts[batches], self.sizes[batches]
+        cuts = offsets_of(sizes)
+        return self.rows.take(np.arange(cuts[-1]) + (starts - cuts[:-1]).repeat(sizes))

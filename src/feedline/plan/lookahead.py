@@ -25,7 +25,7 @@ class Lookahead:
             return None
         length = min(_RUN_LENGTH, -(-self._reach // stride))
         ends = stop + self._reach * np.arange(1, _RUNS + 1) // _RUNS
-        later, lasts = np.divmod(ends.repeat(length), order.rows)
+        later, lasts = np.divmod(ends.repeat(length), order.size(start.epoch))
         positions = (lasts // stride - np.tile(np.arange(length, 0, -1), _RUNS)) * stride
         epochs, positions = (
             start.epoch + later[positions >= 0],

@@ -11,6 +11,7 @@ from feedline.common.generators import BorrowedGenerators
 from feedline.common.tensors import Ids
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest, generator
+from feedline.plan.task import Rows
 
 
 class Weighted:
@@ -43,6 +44,8 @@ class Order:
     name = "sequential"
     is_within = False
     """Whether the data is to shuffle itself."""
+    steady_from: int | None = 0
+    """The epoch from which all have the same size, if that is known."""
 
     def __init__(self, rows: int, seed: int) -> None:
         self.rows = rows
@@ -51,11 +54,23 @@ class Order:
     def size(self, epoch: int) -> int:
         return self.rows
 
-    def rows_before(self, epoch: int) -> int:
-        return epoch * self.size(0)
+    def size_up_to(self, epoch: int, bound: int) -> int:
+        """The size, or any number from `bound` up to it, if that is found sooner."""
+        return self.size(epoch)
+
+    def rows_between(self, first: int, stop: int) -> int:
+        """In the epochs from `first` up to `stop`."""
+        steady = stop if self.steady_from is None else min(max(first, self.steady_from), stop)
+        alike = (stop - steady) * self.size(steady) if steady < stop else 0
+        return sum(map(self.size, range(first, steady))) + alike
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         return positions
+
+    def at(self, epoch: int, positions: Ids) -> Rows:
+        epochs = np.empty(len(positions), np.int64)
+        epochs.fill(epoch)
+        return Rows(self.ids(epoch, positions), epochs, positions, self.seed, None, self.is_within)
 
     def checksum(self, epoch: int) -> str | None:
         """A hash of the epoch's ids, where the name, seed and length do not fix them."""
@@ -118,7 +133,7 @@ class _WeightedDraws(Order):
 class _Computed(Order):
     """The ids that a function of the user's returns."""
 
-    name = "function"
+    name, steady_from = "function", None
 
     def __init__(self, rows: int, seed: int, function: Callable[..., Any]) -> None:
         super().__init__(rows, seed)
@@ -128,9 +143,6 @@ class _Computed(Order):
 
     def size(self, epoch: int) -> int:
         return len(self._all_ids(epoch))
-
-    def rows_before(self, epoch: int) -> int:
-        return sum(map(self.size, range(epoch)))
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         return self._all_ids(epoch)[positions]
@@ -165,6 +177,25 @@ class _Computed(Order):
                     f"but ids run from 0 to {self.rows - 1}"
                 )
         return ids.astype(np.int64, copy=False)
+
+
+class Spliced(Order):
+    """One order up to the epoch `until`, and another after it, as when files were appended."""
+
+    def __init__(self, before: Order, after: Order, until: int) -> None:
+        super().__init__(after.rows, after.seed)
+        self.name, self._orders, self._until = after.name, (before, after), until
+        self.is_within = after.is_within
+        self.steady_from = None if after.steady_from is None else until + 1
+
+    def size(self, epoch: int) -> int:
+        return self._orders[epoch > self._until].size(epoch)
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        return self._orders[epoch > self._until].ids(epoch, positions)
+
+    def checksum(self, epoch: int) -> str | None:
+        return self._orders[epoch > self._until].checksum(epoch)
 
 
 def choose_order(

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from feedline.plan.state import Identity
 from feedline.plan.task import Cursor, StepTask
 
 
@@ -17,14 +18,29 @@ class Plan(Protocol):
     def release(self, cursor: Cursor) -> None:
         """Says that all before the cursor is delivered, so that the plan may forget it."""
 
-    def length(self, cursor: Cursor) -> int | None:
-        """The steps of the cursor's epoch, taken and to come, if that is known."""
+    def rough_length(self, cursor: Cursor) -> int | None:
+        """The steps of the cursor's epoch, or a guess where counting them would take long."""
 
 
 class EpochPlan(Plan, Protocol):
     """A plan of endless epochs, with positions that can be saved and jumped to."""
 
     first: Cursor
+
+    @property
+    def identity(self) -> Identity: ...
+
+    def length(self, cursor: Cursor) -> int | None:
+        """The steps of the cursor's epoch, taken and to come, if that is known."""
+
+    def ahead(self, cursor: Cursor, steps: int) -> tuple[Cursor, int]:
+        """Moves by that many steps, or by fewer but at least one, and says by how many.
+
+        It moves past an epoch's end only where `steps_until` has an answer.
+        """
+
+    def steps_until(self, cursor: Cursor, epoch: int) -> int | None:
+        """The steps from the cursor to the start of a later epoch, if arithmetic can tell."""
 
     def fraction(self, cursor: Cursor) -> float:
         """How much of its epoch lies before the cursor."""

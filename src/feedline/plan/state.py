@@ -86,6 +86,16 @@ def load_stream(saved: Any) -> RowPosition:
     return RowPosition(RecordPosition(cycle, index, read), skip, size)
 
 
+def not_before(first: Cursor, epoch: int) -> Cursor:
+    """The start of an epoch up to that of `first`, where the data or the budget changed."""
+    if epoch < first.epoch:
+        raise ValueError(
+            f"epoch {epoch} lies before the data or the Budget changed, in epoch {first.epoch}. "
+            "To go back so far, load a state from then"
+        )
+    return first
+
+
 def require_within(cursor: Cursor, size: int) -> None:
     if cursor.position >= size:
         raise ValueError(

@@ -27,6 +27,9 @@ class Cursor(NamedTuple):
     stream: RowPosition | None = None
 
 
+START = Cursor()
+
+
 class Rows(NamedTuple):
     """The rows asked of a node, with all that their randomness may depend on."""
 

@@ -19,6 +19,7 @@ from feedline.streams.reading import Reading
 from feedline.streams.row_buffer import RowBuffer
 
 _PLANNING_SECONDS = 0.001
+_SKIPPED_AT_ONCE = 32
 
 
 class _Step(NamedTuple):
@@ -51,7 +52,7 @@ class StreamPlan:
         self._own_parts = reading.world_size > 1
         size, window = reading.producer.epoch_size, reading.producer.window
         order = f"shuffled in windows of {window}" if reading.shuffle else "sequential"
-        self._identity = state.Identity(size, reading.seed, order, state.abridge(structure))
+        self.identity = state.Identity(size, reading.seed, order, state.abridge(structure))
         self.first = Cursor(stream=RowPosition(RecordPosition(0), 0, None))
         if size is not None:
             self.first = self.resized(self.first, size)
@@ -206,6 +207,22 @@ class StreamPlan:
             size = claimed()
         return None if size is None else cursor.step + self._batching.steps(size - cursor.position)
 
+    rough_length = length
+
+    def ahead(self, cursor: Cursor, steps: int) -> tuple[Cursor, int]:
+        task = self.next(cursor, min(steps, _SKIPPED_AT_ONCE), True)
+        assert task is not None
+        return task.end, len(task)
+
+    def steps_until(self, cursor: Cursor, epoch: int) -> int | None:
+        size, steps = _position(cursor).epoch_size, self._batching.steps
+        if size is None:
+            return None
+        later = epoch - cursor.epoch - 1
+        if self._batching.last == "wrap":
+            return steps(size - cursor.position + later * size)
+        return steps(size - cursor.position) + later * steps(size)
+
     def fraction(self, cursor: Cursor) -> float:
         size = _position(cursor).epoch_size
         return cursor.position / size if size else 0.0
@@ -230,7 +247,7 @@ class StreamPlan:
         if at.skip and counts_alone and at.record.read.own is None:
             # Block sizes depend on timing, but ranks at the same step should save the same state.
             at = RowPosition(reading.position_after(at.record, at.skip), 0, at.epoch_size)
-        saved = {**state.save(cursor, self._identity), "stream": state.save_stream(at)}
+        saved = {**state.save(cursor, self.identity), "stream": state.save_stream(at)}
         if not reading.trusts_own_state:
             saved["stream"]["own"] = None
         elif cursor == self.first and at.record.read.own is None and not reading.firsts:
@@ -240,7 +257,7 @@ class StreamPlan:
         return saved
 
     def load(self, saved: Any) -> Cursor:
-        cursor = state.load(saved, self._identity)
+        cursor = state.load(saved, self.identity)
         at = state.load_stream(state.entry(saved, "stream"))
         shard = [self._reading.rank, self._reading.world_size]
         if (theirs := saved.get("shard", [0, 1])) != shard:

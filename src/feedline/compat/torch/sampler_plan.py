@@ -114,7 +114,7 @@ class SamplerPlan:
             self._kept.popleft()
             self._position += 1
 
-    def length(self, cursor: Cursor) -> None:
+    def rough_length(self, cursor: Cursor) -> None:
         return None
 
 

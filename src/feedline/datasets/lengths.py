@@ -1,0 +1,167 @@
+"""The length of each row, for a `Budget`: given, or measured from a field."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.columns import Columns, Slices
+from feedline.batch.field import Rule
+from feedline.common import checks
+from feedline.common.tensors import Array
+from feedline.datasets.documents import column_of, lengths_of
+from feedline.datasets.mixed import Mix
+from feedline.datasets.node import Transform
+from feedline.datasets.scan import scan
+from feedline.datasets.source import Mapped, Source
+from feedline.plan.budget import Budget
+from feedline.plan.randomness import derive, digest
+from feedline.plan.task import Rows
+
+
+class Measure:
+    """Turns a field's values into the lengths that count against a budget."""
+
+    def __init__(self, budget: Budget, rule: Rule | None) -> None:
+        """`rule` is the collation's, unless the user collates with a function."""
+        self.field, self.bounds, self._rules = budget._field, budget._bounds, list[Rule]()
+        if not budget._counts_padding:
+            return
+        if rule is None:
+            raise ValueError(
+                "count_padding=True cannot tell what a collate function adds. Use fl.Collate, "
+                "or give lengths that include the padding"
+            )
+        rules = _all_rules(rule if self.field is None else rule.child(self.field))
+        self._rules = [each for each in rules if each.pad_to or each.pad_multiple]
+
+    def of_column(self, column: Slices | list[Any], name_row: Callable[[int], str]) -> Array:
+        if isinstance(column, Slices) and column.lengths is None and column.arrays[0].ndim == 1:
+            column = column.values()
+        if not (isinstance(column, list) and any(map(_is_float, column))):
+            return lengths_of(column, name_row)
+        lengths = np.array(column, np.float64)
+        for row in np.flatnonzero(~(lengths >= 0))[:1].tolist():
+            raise ValueError(f"{name_row(row)} has length {lengths[row]}; use a number from 0 up")
+        return lengths
+
+    def counted(self, lengths: Array, name_row: Callable[[int], str]) -> Array:
+        """With the padding, if that counts. A row that no batch can hold is an error."""
+        if self._rules and len(lengths):
+            if lengths.dtype.kind == "f":
+                raise ValueError(
+                    f"count_padding=True needs lengths in the collation's unit, not {lengths[0]}. "
+                    "Give them as whole numbers, such as of audio samples"
+                )
+            distinct, which = np.unique(lengths, return_inverse=True)
+            widths = [max(rule.width(n) for rule in self._rules) for n in distinct.tolist()]
+            lengths = np.array(widths, np.int64)[which]
+        if len(lengths) and lengths[longest := int(lengths.argmax())] > self.bounds.limit:
+            raise self.bounds.too_long(name_row(longest), lengths[longest])
+        return lengths
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float | np.floating)
+
+
+def _all_rules(rule: Rule) -> Iterator[Rule]:
+    yield rule
+    for key in rule.named_keys:
+        yield from _all_rules(rule.child(key))
+
+
+class Lengths:
+    """Finds the lengths of a dataset's rows. It scans each dataset only once."""
+
+    def __init__(self, budget: Budget, rule: Rule | None) -> None:
+        self._given, self._measure = budget._lengths, Measure(budget, rule)
+        self._scanned: dict[tuple[Any, ...], Array] = {}
+
+    def of_ids(self, source: Source) -> Array:
+        """Of a dataset in which an id always stands for the same record."""
+        return self._table(source, self._given, lambda: source, (source,), "")
+
+    def of_rows(self, source: Source) -> tuple[Callable[[Rows], Array], str]:
+        """A function that gives the lengths of any rows, and a checksum of all that it may give."""
+        tables: list[Array] = []
+        lookup = self._lookup(source, self._given, (), (), tables)
+        return lookup, f"{derive(0, ' '.join(map(digest, tables))):016x}"
+
+    def _lookup(
+        self,
+        source: Source,
+        given: Any,
+        later: Sequence[Transform | tuple[Mix, int]],
+        path: tuple[Any, ...],
+        tables: list[Array],
+    ) -> Callable[[Rows], Array]:
+        """`later` is what becomes of the source's rows before the field is measured."""
+        if not source.traits.moves_rows:
+            names = "".join(f" of {name!r}" for name in reversed(path))
+            made = functools.partial(functools.reduce, _passed_through, later, source)
+            tables.append(table := self._table(source, given, made, (source, *path), names))
+            return lambda rows: table[rows.ids]
+        if isinstance(source, Mapped):
+            return self._lookup(source.inputs[0], given, (source.transform, *later), path, tables)
+        if not isinstance(source, Mix):
+            raise ValueError(
+                "only maps may lie between a mix and a Budget. Select, concatenate or zip the "
+                "datasets first, and mix them last"
+            )
+        mix, each = source, []
+        for number, (name, part) in enumerate(zip(mix.names, mix.inputs)):
+            own = None if given is None else _entry(given, name, mix.names)
+            each.append(self._lookup(part, own, ((mix, number), *later), (*path, name), tables))
+
+        def lookup(rows: Rows) -> Array:
+            found = [(places, each[number](asked)) for number, places, asked in mix.shares(rows)]
+            lengths = np.empty(len(rows.ids), np.result_type(*{own.dtype for _, own in found}))
+            for places, own in found:
+                lengths[places] = own
+            return lengths
+
+        return lookup
+
+    def _table(
+        self, source: Source, given: Any, made: Callable[[], Source], key: Any, names: str
+    ) -> Array:
+        if isinstance(given, Mapping):
+            raise TypeError(
+                f"lengths by name are for a mix. Give the rows{names} one array, "
+                f"not {checks.brief(given)}"
+            )
+        if given is None and key not in self._scanned:
+            self._scanned[key] = self._scan(made())
+        lengths = self._scanned[key] if given is None else given
+        if len(lengths) != len(source):
+            raise ValueError(
+                f"there are {len(lengths)} lengths for {len(source)} rows{names}; give one each"
+            )
+        return self._measure.counted(lengths, lambda row: f"sample {row}{names}")
+
+    def _scan(self, source: Source) -> Array:
+        def measure(rows: Rows, columns: Columns) -> Array:
+            name_row = functools.partial(source.name_row, rows)
+            return self._measure.of_column(column_of(columns, self._measure.field), name_row)
+
+        found = scan(source, "Budget", measure, is_located=True)
+        return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def _passed_through(source: Source, step: Transform | tuple[Mix, int]) -> Source:
+    if isinstance(step, Transform):
+        return source.transformed(step)
+    return step[0].labelled(source, step[1])
+
+
+def _entry(given: Any, name: str, names: list[str]) -> Any:
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            "one array of lengths cannot follow mix, whose rows change places in every epoch. "
+            f"Give a dict with the lengths of each of {names}, or name a field"
+        )
+    if name not in given:
+        raise ValueError(f"{name!r} has no lengths: they are given for {list(given)}")
+    return given[name]
