@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "copy.h"
+#include "widen.h"
 
 namespace feedline {
 namespace {
@@ -100,17 +101,18 @@ auto number_copier(const Sources& sources) {
 // Shuffled rows miss the cache, so each copy first asks for a row further on.
 class RunCopier {
  public:
-  RunCopier(const Sources& sources, const std::vector<Run>& runs, npy_intp mean_run_bytes,
-            npy_intp output_bytes)
+  RunCopier(const Sources& sources, const std::vector<Run>& runs, Widener widener,
+            npy_intp mean_run_bytes, npy_intp output_bytes)
       : sources_(sources),
         runs_(runs),
+        widener_(widener),
         mover_(output_bytes),
         ahead_(std::clamp<npy_intp>(4096 / (mean_run_bytes + 1), 1, 16)) {}
 
   char* copy(char* out, size_t i) const {
     const Run& run = runs_[i];
     const npy_intp entry = sources_.entry_bytes, bytes = run.count * entry;
-    if (sources_.contiguous && RowMover::suits(bytes)) {
+    if (!widener_ && sources_.contiguous && RowMover::suits(bytes)) {
       const Run& coming = runs_[std::min(i + ahead_, runs_.size() - 1)];
       mover_.move(out, run.data, bytes, coming.data, coming.count * entry);
       return out + bytes;
@@ -120,6 +122,7 @@ class RunCopier {
       if (coming.source->dense_from <= 1)
         prefetch(coming.data, (sources_.contiguous ? coming.count : 1) * entry);
     }
+    if (widener_) return widener_(out, run.data, bytes / run.source->item);
     if (!sources_.contiguous) return copy_entries(out, run.data, *run.source, 0, run.count);
     std::memcpy(out, run.data, bytes);
     return out + bytes;
@@ -128,16 +131,21 @@ class RunCopier {
  private:
   const Sources& sources_;
   const std::vector<Run>& runs_;
+  Widener widener_;
   RowMover mover_;
   size_t ahead_;
 };
 
 nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handle lengths,
                 const Shape& cuts, nb::handle alloc, const std::optional<Shape>& widths,
-                nb::bytes pad, bool pad_left) {
+                nb::bytes pad, bool pad_left, bool widen) {
   const Sources sources(arrays);
   const Wanted wanted(sources, which, starts, lengths);
-  const auto copy_each_number = lengths.is_none() && !widths ? number_copier(sources) : nullptr;
+  const Widener widener = widen ? widener_of(sources.dtype) : nullptr;
+  require(!widen || (widener && sources.contiguous), "only contiguous narrow integers are widened");
+  const npy_intp item = widen ? sizeof(int64_t) : sources.blocks[0].item;
+  const npy_intp entry_bytes = times(sources.entry_bytes, item / sources.blocks[0].item);
+  const auto copy_each_number = lengths.is_none() && !widths && !widen ? number_copier(sources) : nullptr;
   std::vector<Run> runs(copy_each_number ? 0 : wanted.size());
   for (size_t i = 0; i < runs.size(); ++i) runs[i] = wanted[i];
   require(!cuts.empty() && cuts.front() == 0 && std::is_sorted(cuts.begin(), cuts.end()) &&
@@ -146,7 +154,7 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
   const size_t batches = cuts.size() - 1;
   require(!widths || widths->size() == batches, "there must be one width per batch");
   const Filler filler(pad);
-  const bool can_pad = filler.fits(sources.blocks[0].item);
+  const bool can_pad = filler.fits(item);
 
   // Batches lie in one buffer, each on its own cache line.
   Shape offsets(batches + 1, 0), entries(batches, 0);
@@ -159,16 +167,17 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
       require(runs[i].count <= (*widths)[b], "a row is longer than its batch's width");
       require(can_pad || runs[i].count == (*widths)[b], "pad must hold one element's bytes");
     }
-    npy_intp bytes = times(entries[b], sources.entry_bytes);
+    npy_intp bytes = times(entries[b], entry_bytes);
     bytes_read = plus(bytes_read, bytes);
     if (widths) {
       require((*widths)[b] >= 0, "a width must not be negative");
-      bytes = times(times((*widths)[b], sources.entry_bytes), cuts[b + 1] - cuts[b]);
+      bytes = times(times((*widths)[b], entry_bytes), cuts[b + 1] - cuts[b]);
     }
     offsets[b + 1] = plus(plus(offsets[b], bytes), kCacheLine - 1) / kCacheLine * kCacheLine;
   }
 
-  const nb::object dtype = nb::borrow(reinterpret_cast<PyObject*>(sources.dtype));
+  const nb::object dtype = widen ? owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_INT64)))
+                                 : nb::borrow(reinterpret_cast<PyObject*>(sources.dtype));
   const nb::object buffer = allocate(alloc, offsets.back());
   char* const base = PyArray_BYTES(raw(buffer));
   nb::list result;
@@ -177,18 +186,18 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
   for (size_t b = 0; b < batches; ++b) {
     shape[0] = widths ? cuts[b + 1] - cuts[b] : entries[b];
     if (widths) shape[1] = (*widths)[b];
-    result.append(view(buffer, base + offsets[b], sources.dtype, shape));
+    result.append(view(buffer, base + offsets[b], reinterpret_cast<PyArray_Descr*>(dtype.ptr()), shape));
   }
 
   {
     WithoutGil unlocked(offsets.back() + 8 * wanted.size());
-    const RunCopier copier(sources, runs, bytes_read / std::max<npy_intp>(cuts.back(), 1),
+    const RunCopier copier(sources, runs, widener, bytes_read / std::max<npy_intp>(cuts.back(), 1),
                            offsets.back());
     for (size_t b = 0; b < batches; ++b) {
       char* out = base + offsets[b];
       if (copy_each_number) copy_each_number(out, wanted, cuts[b], cuts[b + 1]);
       for (npy_intp i = cuts[b]; !copy_each_number && i < cuts[b + 1]; ++i) {
-        const npy_intp margin = widths ? ((*widths)[b] - runs[i].count) * sources.entry_bytes : 0;
+        const npy_intp margin = widths ? ((*widths)[b] - runs[i].count) * entry_bytes : 0;
         out = pad_left ? copier.copy(filler.fill(out, margin), i)
                        : filler.fill(copier.copy(out, i), margin);
       }
@@ -202,7 +211,7 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
 void bind_gather(nb::module_& module) {
   module.def("gather", gather, "arrays"_a, "which"_a.none(), "starts"_a, "lengths"_a.none(),
              "cuts"_a, "alloc"_a, "widths"_a = nb::none(), "pad"_a = nb::bytes(""),
-             "pad_left"_a = false);
+             "pad_left"_a = false, "widen"_a = false);
 }
 
 }  // namespace feedline

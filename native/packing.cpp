@@ -1,5 +1,6 @@
 // Writes packed rows: their tokens, and the numbers that tell their documents apart.
 #include "copy.h"
+#include "widen.h"
 
 namespace feedline {
 namespace {
@@ -83,25 +84,49 @@ void pack_numbers(nb::handle out, nb::handle slots, nb::handle spans, nb::handle
   positions ? write_numbers<true>(rows) : write_numbers<false>(rows);
 }
 
+// What the place after a document's last value gets, if there is an `eos`.
+enum Ending { kEos, kLastValue, kEosIfTrainedOn };
+
 void pack_tokens(nb::handle out, nb::handle slots, nb::handle spans, nb::handle offsets,
-                 nb::handle values_array, nb::handle starts_array, nb::bytes eos_bytes, nb::bytes pad_bytes) {
+                 nb::handle values_array, nb::handle starts_array, nb::bytes eos_bytes, nb::bytes pad_bytes,
+                 nb::handle skips_array, int ending) {
   const Rows rows(out, slots, spans, offsets);
   const Indices starts(starts_array, "starts");
+  std::optional<Indices> skips;
+  if (!skips_array.is_none()) skips.emplace(skips_array, "skips");
   PyArrayObject* array = plain_array(values_array, "values");
+  const bool is_int64 = PyArray_ISSIGNED(raw(out)) && rows.item == 8;
+  const Widener widener = is_int64 ? widener_of(PyArray_DESCR(array)) : nullptr;
   require(PyArray_NDIM(array) == 1 && PyArray_IS_C_CONTIGUOUS(array) &&
-              same_dtype(PyArray_DESCR(array), PyArray_DESCR(raw(out))),
+              (widener || same_dtype(PyArray_DESCR(array), PyArray_DESCR(raw(out)))),
           "values must be flat, and of out's dtype");
-  require(starts.size == rows.documents(), "there must be a start for each document");
+  require(starts.size == rows.documents() && (!skips || skips->size == starts.size),
+          "there must be a start for each document");
+  require(ending >= kEos && ending <= kEosIfTrainedOn, "the ending is unknown");
   const Filler eos(eos_bytes), pad(pad_bytes);
-  const npy_intp item = rows.item, size = PyArray_DIM(array, 0);
+  const npy_intp item = rows.item, stored = PyArray_ITEMSIZE(array), size = PyArray_DIM(array, 0);
   const char* const values = PyArray_BYTES(array);
-  const bool has_eos = eos.fits(item);
+  const bool has_eos = eos.fits(item), has_sign = PyArray_ISSIGNED(raw(out)) || PyArray_ISFLOAT(raw(out));
+  const npy_intp sign_byte = NPY_BYTE_ORDER == NPY_LITTLE_ENDIAN ? item - 1 : 0;
   require(pad.fits(item), "pad must hold one element's bytes");
 
   const auto ask_for = [&](uint64_t document) {
     if (document >= static_cast<uint64_t>(starts.size)) return;
     if (const uint64_t start = starts[document]; start < static_cast<uint64_t>(size))
-      prefetch(values + start * item, 2 * kCacheLine);
+      prefetch(values + start * stored, 2 * kCacheLine);
+  };
+  const auto copy = [&](char* at, int64_t from, int64_t count) {
+    if (widener) return widener(at, values + from * stored, count);
+    std::memcpy(at, values + from * item, count * item);
+    return at + count * item;
+  };
+  // The document's values lie from `start` up to `stop`.
+  const auto put_ending = [&](char* at, int64_t start, int64_t stop) {
+    if (ending == kEos) return eos.put(at);
+    if (start == stop) return pad.put(at);
+    copy(at, stop - 1, 1);
+    const bool is_negative = has_sign && at[sign_byte] & 0x80;
+    return ending == kEosIfTrainedOn && !is_negative ? eos.put(at) : at + item;
   };
   WithoutGil unlocked(rows.size() * rows.width * item);
   for (npy_intp row = 0; row < rows.size(); ++row) {
@@ -109,17 +134,17 @@ void pack_tokens(nb::handle out, nb::handle slots, nb::handle spans, nb::handle 
     if (row + 1 < rows.size()) ask_for(rows.first_document(row + 1));
     // Documents that follow each other in memory are copied together.
     int64_t from = 0, pending = 0;
-    const auto flush = [&] {
-      std::memcpy(at, values + from * item, pending * item);
-      at += pending * item, pending = 0;
-    };
+    const auto flush = [&] { at = copy(at, from, pending), pending = 0; };
     rows.each_piece(row, [&](int64_t document, int64_t skip, int64_t count, bool ends) {
-      const int64_t start = starts[document], tokens = count - (ends && has_eos);
-      require(start >= 0 && start <= size && skip <= size - start && tokens <= size - start - skip,
+      const int64_t start = starts[document], before = skips ? (*skips)[document] : 0;
+      const int64_t tokens = count - (ends && has_eos);
+      require(start >= 0 && start <= size && before >= 0 && before <= size - start &&
+                  skip <= size - start - before && tokens <= size - start - before - skip,
               "a document lies outside the values");
-      if (start + skip != from + pending) flush(), from = start + skip, ask_for(document + 12);
+      const int64_t first = start + before + skip;
+      if (first != from + pending) flush(), from = first, ask_for(document + 12);
       pending += tokens;
-      if (ends && has_eos) flush(), at = eos.put(at), from = 0;
+      if (ends && has_eos) flush(), at = put_ending(at, start, first + tokens), from = 0;
     });
     flush();
     pad.fill(at, end - at);
@@ -130,7 +155,8 @@ void pack_tokens(nb::handle out, nb::handle slots, nb::handle spans, nb::handle 
 
 void bind_packing(nb::module_& module) {
   module.def("pack_numbers", pack_numbers);
-  module.def("pack_tokens", pack_tokens);
+  module.def("pack_tokens", pack_tokens, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), nb::arg().none() = nb::none(), nb::arg() = 0);
 }
 
 }  // namespace feedline

@@ -42,7 +42,10 @@ class Collate:
         return self._one_batch(listed, len(listed), heap)
 
     def _one_batch(self, columns: Columns, count: int, alloc: Alloc) -> Any:
-        return collate_columns(columns, (0, count), self._rule, alloc)[0]
+        return self._batches(columns, (0, count), alloc)[0]
+
+    def _batches(self, columns: Columns, cuts: Sequence[int], alloc: Alloc) -> list[Any]:
+        return collate_columns(columns, cuts, self._rule, alloc)
 
 
 def collate_columns(columns: Columns, cuts: Sequence[int], rule: Rule, alloc: Alloc) -> list[Any]:

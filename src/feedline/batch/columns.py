@@ -16,6 +16,12 @@ from feedline.common.tensors import Alloc, Array, Ids, empty, heap, to_tensor
 
 Form: TypeAlias = Literal["array", "tensor", "python", "str", "bytes"]
 """The type that a stored value has when user code sees it."""
+_INT64 = np.dtype(np.int64)
+
+
+def dtype_when_read(stored: np.dtype[Any], form: Form) -> np.dtype[Any]:
+    """Python's ints are int64 to whoever reads them, though caches store them narrower."""
+    return _INT64 if form == "python" and stored.kind in "iu" and stored.itemsize < 8 else stored
 
 
 @dataclasses.dataclass(slots=True)
@@ -33,6 +39,11 @@ class Slices:
     def __len__(self) -> int:
         return len(self.starts)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the values once they are copied."""
+        return dtype_when_read(self.arrays[0].dtype, self.form)
+
     def pick(self, rows: slice | Ids) -> "Slices":
         lengths, which = (
             None if each is None else each[rows] for each in (self.lengths, self.which)
@@ -40,9 +51,8 @@ class Slices:
         return Slices(self.arrays, self.starts[rows], lengths, self.form, which, self.is_regular)
 
     def gather(self, cuts: Sequence[int], alloc: Alloc, *padding: Any) -> list[Array]:
-        return _native.gather(
-            self.arrays, self.which, self.starts, self.lengths, cuts, alloc, *padding
-        )
+        where, widen = (self.which, self.starts, self.lengths), self.dtype != self.arrays[0].dtype
+        return _native.gather(self.arrays, *where, cuts, alloc, *padding, widen=widen)
 
     def joined(self) -> Array:
         """A copy of all values, end to end."""
@@ -136,8 +146,10 @@ def copied(columns: Columns) -> Columns:
     """The same values, no longer tied to the arrays that they lay in."""
     if isinstance(columns, Record):
         return Record(columns.layout, list(map(copied, columns.fields)), columns.count)
-    if not isinstance(columns, Slices):
-        return columns
+    return _copied_slices(columns) if isinstance(columns, Slices) else columns
+
+
+def _copied_slices(columns: Slices) -> Slices:
     lengths = columns.lengths
     starts = (
         np.arange(len(columns), dtype=np.int64) if lengths is None else offsets_of(lengths)[:-1]
@@ -197,6 +209,8 @@ def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Co
     slices = [part for part in parts if isinstance(part, Slices)]
     if len(slices) < len(parts) or len(set(map(_kind, slices))) > 1:
         return _merged_samples(parts, scatter(range(len(parts))))
+    if len({part.arrays[0].dtype for part in slices}) > 1:  # Ints, stored at different widths.
+        slices = list(map(_copied_slices, slices))
     bases = itertools.accumulate((len(part.arrays) for part in slices), initial=0)
     return Slices(
         tuple(array for part in slices for array in part.arrays),
@@ -209,7 +223,7 @@ def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Co
 
 
 def _kind(part: Slices) -> object:
-    return part.form, part.lengths is None, part.arrays[0].dtype, part.arrays[0].shape[1:]
+    return part.form, part.lengths is None, part.dtype, part.arrays[0].shape[1:]
 
 
 def _merged_samples(parts: Sequence[Columns], which: Ids) -> Iterator[Any]:

@@ -19,7 +19,7 @@ class Options(TypedDict, total=False):
     pad_multiple: int | None
     pad_side: Literal["left", "right"]
     axis: int | Sequence[int]
-    truncate: bool
+    truncate: bool | Literal["left", "right"]
     mask: str | None
     lengths: str | None
     stack: bool | Literal["ragged"]
@@ -37,7 +37,8 @@ class Field:
     pad_multiple: round the length of `axis` up to a multiple of this.
     pad_side: "right" or "left", for `axis`. Other axes pad to the longest, on the right.
     axis: the sample's axis, or axes, that the options around it apply to. The first by default.
-    truncate: cut the end off a sample longer than `pad_to`, which is otherwise an error.
+    truncate: True or "right" cuts the end off a sample longer than `pad_to`, and "left" its
+        start. Such a sample is otherwise an error.
     mask, lengths: names of sibling fields to add, describing `axis`. The mask is True where real.
     stack: False leaves a list; "ragged" gives the named tuple (values, offsets).
     to_device: False leaves the field on the host when the batch goes to a device.
@@ -66,6 +67,12 @@ def _pad_value(name: str, value: Any) -> Any:
     return array[()]
 
 
+def _truncate(name: str, value: Any) -> bool | str:
+    if isinstance(value, str):
+        return checks.one_of(name, value, (False, True, "left", "right"))
+    return checks.flag(name, value)
+
+
 def _dtype(name: str, value: Any) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = np.dtype(
@@ -92,7 +99,7 @@ _OPTIONS: dict[str, tuple[Any, Callable[[str, Any], Any]]] = {
     "pad_multiple": (None, lambda name, value: checks.whole(name, value, 1)),
     "pad_side": ("right", lambda name, value: checks.one_of(name, value, ("right", "left"))),
     "axis": ((0,), lambda name, value: _integers(name, value, None)),
-    "truncate": (False, checks.flag),
+    "truncate": (False, _truncate),
     "mask": (None, checks.field_name),
     "lengths": (None, checks.field_name),
     "stack": (True, lambda name, value: checks.one_of(name, value, (True, False, "ragged"))),
@@ -132,7 +139,7 @@ class Rule:
     pad_multiple: int | None
     pad_side: str
     axis: tuple[int, ...]
-    truncate: bool
+    truncate: bool | str
     mask: str | None
     lengths: str | None
     stack: bool | str

@@ -117,7 +117,8 @@ def _padded(arrays: list[Array], rule: Rule, alloc: Alloc) -> tuple[Array, Sibli
     for axis in axes:
         shape[axis] = rule.width(shape[axis])
     if rule.truncate:
-        kept = tuple(map(slice, shape))
+        from_end = axes if rule.truncate == "left" else ()
+        kept = tuple(slice(-n, None) if a in from_end else slice(n) for a, n in enumerate(shape))
         arrays, shapes = [array[kept] for array in arrays], np.minimum(shapes, shape)
     left = [rule.pad_side == "left" and axis in axes for axis in range(ndim)]
     batch = _native.stack_padded(arrays, shape, padding_for(arrays, shape, rule), left, alloc)

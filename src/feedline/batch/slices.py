@@ -38,8 +38,8 @@ def collate_slices(
     if rule.shape is not None or rule.axis != (0,) or 0 in longest:
         return collate_each(column.values(), cuts, rule, alloc)
     lengths = column.lengths
-    dtype = source.dtype.newbyteorder("=") if rule.dtype is None else rule.dtype
-    if dtype != source.dtype:
+    dtype = column.dtype.newbyteorder("=") if rule.dtype is None else rule.dtype
+    if dtype != column.dtype:
         column = Slices((cast(column.joined(), dtype, rule),), offsets_of(lengths)[:-1], lengths)
     if rule.stack == "ragged":
         per_batch = [lengths[a:b] for a, b in itertools.pairwise(cuts)]
@@ -56,13 +56,14 @@ def _padded(
     source = column.arrays[0]
     widths = list(map(rule.width, longest)) if rule.pad_to or rule.pad_multiple else longest
     if rule.truncate and rule.pad_to:
-        lengths = np.minimum(lengths, rule.pad_to[-1])
-        column = Slices(column.arrays, column.starts, lengths, which=column.which)
+        kept = np.minimum(lengths, rule.pad_to[-1])
+        starts = column.starts + (lengths - kept) if rule.truncate == "left" else column.starts
+        column, lengths = Slices(column.arrays, starts, kept, column.form, column.which), kept
     shortest = np.minimum.reduceat(lengths, cuts[:-1]).tolist()
     if rule.pad_value is None and shortest != widths:
         short, wide = next(pair for pair in zip(shortest, widths) if pair[0] != pair[1])
         raise unpadded(rule, (short, *source.shape[1:]), (wide, *source.shape[1:]))
-    pad = rule.pad_bytes(source.dtype, shortest != widths)
+    pad = rule.pad_bytes(column.dtype, shortest != widths)
     batches = column.gather(cuts, alloc, widths, pad, rule.pad_side == "left")
     if not (rule.mask or rule.lengths):
         return batches, []

@@ -17,7 +17,8 @@ from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
 from feedline.datasets.maps import RandomMap, map_of
 from feedline.datasets.outside import FollowsEpochs
-from feedline.datasets.packed import Packed, Packing
+from feedline.datasets.packed import Packed
+from feedline.datasets.packing import Packing, TooLong
 from feedline.datasets.ragged import row_index
 from feedline.datasets.source import Source
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
@@ -148,14 +149,22 @@ class Dataset(FollowsEpochs):
         eos: int | None = None,
         pad_value: Any = 0,
         *,
+        carry: Mapping[Any, Any] | None = None,
+        too_long: TooLong = "error",
         workers: Workers = 0,
     ) -> "Dataset":
         """Rows of `length` tokens, with `segment_ids` and `position_ids`. Reads every length now.
 
         "concat" lets documents run on across rows, and "fit" keeps each whole. `eos` is added to
-        every document. Other fields than the packed one are left behind.
+        every document.
+
+        carry: the fields that run beside the tokens, each with its value on padding, as in
+            `{"labels": -100}`. Others are left behind. At an added `eos` they repeat the
+            document's last value, but `labels` gets the `eos` unless that value is negative.
+        too_long: what "fit" does with a document that is longer than a row: an "error",
+            "truncate" it, or "split" it over several. `loader.stats()` counts those.
         """
-        packing = Packing.checked(length, field, strategy, eos, pad_value)
+        packing = Packing.checked(length, field, strategy, eos, pad_value, carry, too_long)
         return Dataset(Packed(self._node, packing, workers))
 
     def cache(

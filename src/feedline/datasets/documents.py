@@ -1,6 +1,7 @@
 """Extracts the field of each sample that is packed, or whose length is measured."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -18,6 +19,8 @@ _RULE = root_rule({}, None)
 def _key(keys: tuple[Any, ...], field: Any) -> Any:
     if field is None and (len(keys) == 1 or "tokens" in keys):
         return keys[0] if len(keys) == 1 else "tokens"
+    if field is None and "input_ids" in keys:
+        return "input_ids"
     if field not in keys:
         problem = "Name one with field=" if field is None else f"None is {field!r}"
         raise ValueError(f"the samples have the fields {list(keys)}. {problem}")
@@ -61,9 +64,9 @@ def lengths_of(column: Slices | list[Any], name_row: Callable[[int], str]) -> Id
     return np.fromiter(map(len, column), np.int64, len(column))
 
 
-def as_tokens(value: Any, name: Callable[[], str]) -> Array:
+def as_tokens(value: Any, name: Callable[[], str], kinds: str = "iuf") -> Array:
     tokens = as_array(value, _RULE)
-    if tokens is None or tokens.ndim != 1 or tokens.dtype.kind not in "iuf":
+    if tokens is None or tokens.ndim != 1 or tokens.dtype.kind not in kinds:
         raise TypeError(
             f"pack needs a flat sequence of numbers, but {name()} holds {checks.brief(value)}. "
             "Tokenise it in a map first, or name another field"
@@ -71,25 +74,33 @@ def as_tokens(value: Any, name: Callable[[], str]) -> Array:
     return tokens
 
 
-def are_stored_tokens(column: Slices | list[Any]) -> TypeGuard[Slices]:
+def are_stored_tokens(column: Slices | list[Any], kinds: str = "iuf") -> TypeGuard[Slices]:
     """Whether each document is a run of numbers in a flat array."""
     if not isinstance(column, Slices) or column.lengths is None or column.form in ("str", "bytes"):
         return False
     values = column.arrays[0]
-    return values.dtype.kind in "iuf" and values.ndim == 1 and values.dtype.isnative
+    return values.dtype.kind in kinds and values.ndim == 1 and values.dtype.isnative
 
 
 def flat_tokens(
-    column: Slices | list[Any], name_row: Callable[[int], str]
+    column: Slices | list[Any], name_row: Callable[[int], str], kinds: str = "iuf"
 ) -> tuple[Array, Ids, Ids]:
-    """One flat array, and each document's start and length. Stored tokens are not copied."""
+    """One flat array, and each document's start and length.
+
+    Stored tokens are not copied, so Python's ints may come narrower than the column's dtype.
+    """
     if isinstance(column, Slices):
         values, lengths = column.arrays[0], column.lengths
-        if are_stored_tokens(column) and lengths is not None:
+        if are_stored_tokens(column, kinds) and lengths is not None:
             if len(column.arrays) == 1 and values.flags.c_contiguous:
                 return values, column.starts, lengths
             return column.joined(), offsets_of(lengths)[:-1], lengths
         column = column.values()
-    arrays = [as_tokens(value, lambda row=row: name_row(row)) for row, value in enumerate(column)]  # type: ignore[misc]
+    return joined_tokens(
+        [as_tokens(value, partial(name_row, row), kinds) for row, value in enumerate(column)]
+    )
+
+
+def joined_tokens(arrays: list[Array]) -> tuple[Array, Ids, Ids]:
     lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
     return np.concatenate(unify(arrays, _RULE)), offsets_of(lengths)[:-1], lengths

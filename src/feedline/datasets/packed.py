@@ -1,189 +1,88 @@
 """Documents packed into rows of one length."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import _native
 from feedline.batch.casting import cast
-from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, offsets_of
-from feedline.batch.structure import Layout
+from feedline.batch.columns import Columns, Record, Slices, offsets_of
 from feedline.common import checks
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.documents import are_stored_tokens, column_of, flat_tokens
-from feedline.datasets.scan import scan
+from feedline.datasets.arrangement import Arrangement, PackedField, packed_rows
+from feedline.datasets.documents import are_stored_tokens, flat_tokens
+from feedline.datasets.packing import CutsDocuments, Output, Packing, kinds_of, unequal_lengths
+from feedline.datasets.scan import rows_from, scan
 from feedline.datasets.source import Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
 
-_LAYOUT = Layout(dict, ("tokens", "segment_ids", "position_ids"))
-_INT32 = np.dtype(np.int32)
-_LONGEST_ROW = 2**24
+_COSTLY_SECONDS = 3
+_has_advised = False
 
 
-class Packing(NamedTuple):
-    """The options of `pack`."""
+class _Measured(NamedTuple):
+    """One field of some documents."""
 
-    length: int
-    field: Any
-    strategy: str
-    eos: int | None
-    pad_value: Any
-
-    @classmethod
-    def checked(cls, length: Any, field: Any, strategy: str, eos: Any, pad_value: Any) -> "Packing":
-        if (length := checks.whole("length", length, 1)) > _LONGEST_ROW:
-            raise ValueError(f"length={length} is over the limit of {_LONGEST_ROW}")
-        if np.ndim(pad_value) or np.asarray(pad_value).dtype.kind not in "iuf":
-            raise TypeError(f"pad_value must be a number, not {checks.brief(pad_value)}")
-        eos = None if eos is None else checks.whole("eos", eos, None)
-        return cls(
-            length, field, checks.one_of("strategy", strategy, ("concat", "fit")), eos, pad_value
-        )
-
-    def describe(self) -> str:
-        field = "" if self.field is None else f", {self.field!r}"
-        return f"pack({self.length}{field}, {self.strategy}{', eos' * (self.eos is not None)})"
-
-    def sizes(self, lengths: Ids, name_row: Callable[[int], str]) -> Ids:
-        """How many tokens each document takes up in a row."""
-        sizes = lengths + (self.eos is not None)
-        if self.strategy == "fit" and (too_long := np.flatnonzero(sizes > self.length)).size:
-            row = int(too_long[0])
-            raise ValueError(
-                f"{name_row(row)} has {sizes[row]} tokens{' with eos' * (self.eos is not None)}, "
-                f"too many for a row of {self.length}. Use strategy='concat', raise the length, "
-                "or split or filter the long documents first"
-            )
-        return sizes
-
-    def specials(self, dtype: np.dtype[Any]) -> tuple[bytes, bytes]:
-        """The bytes of `eos` and of `pad_value`."""
-
-        def element(name: str, value: Any) -> bytes:
-            return cast(
-                np.asarray(value), dtype, name, advice="Give the tokens a wider dtype"
-            ).tobytes()
-
-        return b"" if self.eos is None else element("eos", self.eos), element(
-            "pad_value", self.pad_value
-        )
-
-
-class Arrangement(NamedTuple):
-    """Documents end to end, and the stretch of them that each row shows."""
-
-    offsets: Ids
-    spans: Ids
-    """For each row, its first document, its start and its stop."""
-    order: Ids | None = None
-    """Which document lies at each place, unless they are in their own order."""
-
-    @classmethod
-    def of(cls, sizes: Ids, packing: Packing, skip: int = 0) -> "Arrangement":
-        if packing.strategy == "fit":
-            order, firsts = _native.best_fit(sizes, packing.length)
-            offsets = offsets_of(sizes[order])
-            edges = offsets[firsts]
-            return cls(offsets, np.stack([firsts[:-1], edges[:-1], edges[1:]], axis=1), order)
-        offsets = offsets_of(sizes)
-        starts = np.arange(skip, offsets[-1], packing.length)
-        firsts = np.searchsorted(offsets, starts, side="right") - 1
-        stops = np.minimum(starts + packing.length, offsets[-1])
-        return cls(offsets, np.stack([firsts, starts, stops], axis=1))
-
-    def in_order(self, values: Ids) -> Ids:
-        return values if self.order is None else values[self.order]
-
-    def part(self, rows: Ids) -> "Arrangement":
-        """An arrangement of only the documents that these rows need."""
-        firsts, starts, stops = self.spans[rows].T
-        counts = np.searchsorted(self.offsets, stops) - firsts
-        cuts = offsets_of(counts)[:-1]
-        places = np.arange(counts.sum()) + (firsts - cuts).repeat(counts)
-        offsets = offsets_of(self.offsets[places + 1] - self.offsets[places])
-        shifts = offsets[cuts] - self.offsets[firsts]
-        spans = np.stack([cuts, starts + shifts, stops + shifts], axis=1)
-        return Arrangement(offsets, spans, places if self.order is None else self.order[places])
-
-
-def packed_rows(
-    offsets: Ids, spans: Ids, values: Array, starts: Ids, length: int, specials: tuple[bytes, bytes]
-) -> Record:
-    def tokens(out: Array, slots: Ids) -> None:
-        _native.pack_tokens(out, slots, spans, offsets, values, starts, *specials)
-
-    def segments(out: Array, slots: Ids) -> None:
-        _native.pack_numbers(out, slots, spans, offsets, False)
-
-    def positions(out: Array, slots: Ids) -> None:
-        _native.pack_numbers(out, slots, spans, offsets, True)
-
-    shape = len(spans), length
-    numbers = DeferredColumn(shape, _INT32, segments), DeferredColumn(shape, _INT32, positions)
-    return Record(_LAYOUT, [DeferredColumn(shape, values.dtype, tokens), *numbers], len(spans))
-
-
-def _shown_parts(offsets: Ids, spans: Ids, column: Slices, extra: int) -> tuple[Ids, Ids, Slices]:
-    """Copies only what the rows show of each document, which may be a whole file.
-
-    The rows must share no document, as after `Arrangement.part`. `extra` is 1 with an `eos`.
-    """
-    firsts, starts, stops = spans.T
-    counts = np.diff(firsts, append=len(column))
-    skipped = np.maximum(starts.repeat(counts) - offsets[:-1], 0)
-    lengths = np.minimum(stops.repeat(counts), offsets[1:] - extra) - offsets[:-1] - skipped
-    shown = Slices(column.arrays, column.starts + skipped, lengths, column.form, column.which)
-    offsets = offsets_of(lengths + extra)
-    spans = np.stack([firsts, offsets[firsts], offsets[firsts] + stops - starts], axis=1)
-    return offsets, spans, Slices((shown.joined(),), offsets_of(lengths)[:-1], lengths)
+    stored: Array | None
+    """The one array that they lie in, if there is one."""
+    starts: Ids
+    dtype: np.dtype[Any] | None
+    """None if they are all empty."""
 
 
 def _measure(
     parent: Source, packing: Packing, rows: Rows, columns: Columns
-) -> tuple[Array | None, Ids, Ids, set[np.dtype[Any]]]:
-    """The array that the documents are stored in, if any, and their starts, sizes and dtype."""
-    name_row, column = functools.partial(parent.name_row, rows), column_of(columns, packing.field)
-    if are_stored_tokens(column) and len(column.arrays) > 1 and column.lengths is not None:
-        dtypes = {column.arrays[0].dtype} if column.lengths.any() else set()
-        return None, column.starts, packing.sizes(column.lengths, name_row), dtypes
-    values, starts, lengths = flat_tokens(column, name_row)
-    stored = values if isinstance(column, Slices) and values is column.arrays[0] else None
-    return (
-        stored,
-        starts,
-        packing.sizes(lengths, name_row),
-        {values.dtype} if values.size else set(),
+) -> tuple[Ids, list[_Measured]]:
+    """The documents' sizes, and where their fields lie."""
+    name_row = functools.partial(parent.name_row, rows)
+    fields, all_lengths = zip(
+        *(
+            _measure_field(column, name_row, kinds_of(number))
+            for number, column in enumerate(packing.columns_of(columns))
+        )
     )
+    for name, lengths in zip(packing.carry, all_lengths[1:]):
+        for row in np.flatnonzero(lengths != all_lengths[0])[:1].tolist():
+            raise unequal_lengths(name_row(row), name, all_lengths[0][row], lengths[row])
+    return packing.sizes(all_lengths[0], name_row), list(fields)
 
 
-class Packed(Source):
+def _measure_field(
+    column: Slices | list[Any], name_row: Callable[[int], str], kinds: str
+) -> tuple[_Measured, Ids]:
+    if are_stored_tokens(column, kinds) and (lengths := column.lengths) is not None:
+        array, *others = column.arrays
+        stored = array if array.flags.c_contiguous and not others else None
+        return _Measured(stored, column.starts, column.dtype if lengths.any() else None), lengths
+    values, starts, lengths = flat_tokens(column, name_row, kinds)
+    return _Measured(None, starts, values.dtype if values.size else None), lengths
+
+
+class Packed(Source, CutsDocuments):
     """A packed dataset. It keeps a few integers for each document, and no tokens."""
 
     def __init__(self, parent: Source, packing: Packing, workers: Any) -> None:
-        nothing = np.empty(0, np.int64)
-        sizes, all_starts, dtypes = [nothing], [nothing], set()
-        stored: Array | None = None
-        measure = functools.partial(_measure, parent, packing)
-        for array, starts, lengths, dtype in scan(
-            parent, "pack", measure, workers, is_located=True
-        ):
-            stored = array if array is stored or len(sizes) == 1 else None
-            sizes.append(lengths)
-            all_starts.append(starts)
-            dtypes |= dtype
-        self._packing, self._dtype = packing, np.result_type(*dtypes or [np.int64])
-        self._specials = packing.specials(self._dtype)
-        self._arranged = Arrangement.of(np.concatenate(sizes), packing)
+        all_sizes, fields = [np.empty(0, np.int64)], [list[_Measured]() for _ in packing.names]
+        measure, began = functools.partial(_measure, parent, packing), time.monotonic()
+        for sizes, measured in scan(parent, "pack", measure, workers, is_located=True):
+            all_sizes.append(sizes)
+            for chunks, chunk in zip(fields, measured):
+                # Arrays that are not the one array would otherwise pile up, as blocks are decoded.
+                is_same = not chunks or chunk.stored is chunks[-1].stored
+                chunks.append(chunk if is_same else chunk._replace(stored=None))
+            _advise_cache(parent, time.monotonic() - began)
+        self.packing, sizes = packing, np.concatenate(all_sizes)
+        self._too_long = packing.count_too_long(sizes)
+        self._outputs = [packing.output(n, _dtype(chunks)) for n, chunks in enumerate(fields)]
+        self._arranged = Arrangement.of(sizes, packing)
         self._checksum = digest(self._arranged.offsets)
-        # Tokens that all lie in one array are read from there, without asking the parent again.
-        self._stored = None
-        if stored is not None and stored.dtype == self._dtype:
-            self._stored = stored, self._arranged.in_order(np.concatenate(all_starts))
+        self._stored = _stored_fields(fields, self._outputs, self._arranged)
         if (blocks := parent.traits.blocks) and packing.strategy == "fit":
             blocks = None
             checks.warn(f"strategy='fit' joins documents from anywhere. {SCATTERED_READS}")
@@ -193,29 +92,32 @@ class Packed(Source):
         super().__init__(len(self._arranged.spans), parent, blocks=blocks)
 
     def take(self, rows: Rows) -> Record:
-        parent, packing, arranged = self.inputs[0], self._packing, self._arranged
+        parent, packing, arranged = self.inputs[0], self.packing, self._arranged
         if self._stored:
-            require_unchanged(self._stored[:1])
+            require_unchanged(field.values for field in self._stored)
             spans = arranged.spans.take(rows.ids, axis=0)
-            return packed_rows(
-                arranged.offsets, spans, *self._stored, packing.length, self._specials
-            )
-        offsets, spans, needed = arranged.part(rows.ids)
-        assert needed is not None
-        documents = Rows.by_hand(needed)
+            return packed_rows(arranged, spans, self._stored, packing.length)
+        part, extra, fields = arranged.part(rows.ids), packing.eos is not None, []
+        assert part.order is not None
+        documents, lengths = Rows.by_hand(part.order), part.sizes() - extra
         name_row = functools.partial(parent.name_row, documents)
-        column, extra = column_of(parent.take(documents), packing.field), packing.eos is not None
-        if are_stored_tokens(column) and np.all(column.lengths == np.diff(offsets) - extra):
-            offsets, spans, column = _shown_parts(offsets, spans, column, extra)
-        values, starts, lengths = flat_tokens(column, name_row)
-        before = np.diff(offsets) - extra
-        for row in np.flatnonzero(lengths != before)[:1].tolist():
-            raise RuntimeError(
-                f"{name_row(row)} had {before[row]} tokens when it was packed, and now has "
-                f"{lengths[row]}. It must be the same every time; cache() makes it so"
-            )
-        values = cast(values, self._dtype, "the tokens")
-        return packed_rows(offsets, spans, values, starts, packing.length, self._specials)
+        # Only what the rows show of each document is copied, since it may be a whole file.
+        trimmed, skipped, shown = part.trimmed(extra)
+        for number, column in enumerate(packing.columns_of(parent.take(documents))):
+            if not are_stored_tokens(column, kinds_of(number)):
+                values, starts, found = flat_tokens(column, name_row, kinds_of(number))
+                column = Slices((values,), starts, found)
+            assert column.lengths is not None
+            for row in np.flatnonzero(column.lengths != lengths)[:1].tolist():
+                raise RuntimeError(
+                    f"{name_row(row)} had {lengths[row]} tokens when it was packed, and now has "
+                    f"{column.lengths[row]}. It must be the same every time; cache() makes it so"
+                )
+            column = dataclasses.replace(column, starts=column.starts + skipped, lengths=shown)
+            output = self._outputs[number]
+            values = cast(column.joined(), output.dtype, output)
+            fields.append(PackedField(output, values, offsets_of(shown)[:-1]))
+        return packed_rows(trimmed, trimmed.spans, fields, packing.length)
 
     def routes(self, rows: Rows) -> list[tuple[Source, Rows]]:
         """Only the document that each row begins with."""
@@ -226,5 +128,48 @@ class Packed(Source):
         ((parent, documents),) = self.routes(row)
         return f"which begins with {parent.name_row(documents, 0)}"
 
+    def origin(self, row: Rows) -> list[tuple[str | None, int]]:
+        part = self._arranged.part(row.ids)
+        assert part.order is not None
+        documents = Rows.by_hand(part.order[part.sizes() > 0])
+        return [each for document in documents.singly() for each in self.inputs[0].origin(document)]
+
+    def cut_documents(self) -> Mapping[str, int]:
+        return {self.packing.too_long: self._too_long}
+
     def describe(self) -> str:
-        return f"{self.inputs[0].describe()}.{self._packing.describe()} {self._checksum}"
+        return f"{self.inputs[0].describe()}.{self.packing.describe()} {self._checksum}"
+
+
+def _dtype(chunks: Sequence[_Measured]) -> np.dtype[Any]:
+    return np.result_type(*{each.dtype for each in chunks if each.dtype is not None} or [np.int64])
+
+
+def _stored_fields(
+    fields: Sequence[Sequence[_Measured]], outputs: Sequence[Output], arranged: Arrangement
+) -> list[PackedField]:
+    """If each field lies in one array, it is read from there, without asking the parent again."""
+    stored = []
+    for chunks, output in zip(fields, outputs):
+        array = chunks[-1].stored if chunks else None
+        if array is None or output.dtype not in (array.dtype, np.dtype(np.int64)):
+            return []
+        if output.dtype != array.dtype and not (array.dtype.kind in "iu" and array.itemsize < 8):
+            return []
+        starts = arranged.in_order(np.concatenate([chunk.starts for chunk in chunks]))
+        stored.append(PackedField(output, array, starts))
+    return stored
+
+
+def _advise_cache(parent: Source, seconds: float) -> None:
+    """Of maps over files, and of any whose scan is slow. It is said while the scan still runs."""
+    global _has_advised
+    if _has_advised or not any(each.user_code for each in parent.transforms()):
+        return
+    if seconds > _COSTLY_SECONDS or parent.locate(rows_from(0, 1)):
+        _has_advised = True
+        checks.warn(
+            "pack runs the maps before it once now, to measure the documents, and in every epoch "
+            "again for each row that a document is in. To tokenise only once, put .cache(path) "
+            "before pack. To tokenise once an epoch with no scan, put .stream() before the map"
+        )

@@ -111,7 +111,7 @@ class Windows(Source, Leaf):
 
     def __init__(self, column: Source, length: int, stride: int) -> None:
         self.size, self.stride = length, stride
-        self.shown = column.describe()
+        self.shown, self._is_ragged = column.describe(), isinstance(column, RaggedRows)
         if isinstance(column, Dense):
             self.values, self.form = column.array, column.form
             offsets = np.array([0, len(column)], np.int64)
@@ -127,10 +127,19 @@ class Windows(Source, Leaf):
         super().__init__(int(self.firsts[-1]))
 
     def take(self, rows: Rows) -> Columns:
-        row = np.searchsorted(self.firsts, rows.ids, side="right") - 1
-        starts = self.row_starts[row] + (rows.ids - self.firsts[row]) * self.stride
+        _, starts = self._places(rows.ids)
         lengths = np.full(len(starts), self.size, np.int64)
         return Slices((self.values,), starts, lengths, self.form, is_regular=True)
+
+    def _places(self, ids: Ids) -> tuple[Ids, Ids]:
+        """The row that each window lies in, and its start among the values."""
+        row = np.searchsorted(self.firsts, ids, side="right") - 1
+        return row, self.row_starts[row] + (ids - self.firsts[row]) * self.stride
+
+    def origin(self, row: Rows) -> list[tuple[str | None, int]]:
+        """The row of the `Ragged`, or the array's row at which the window starts."""
+        owners, starts = self._places(row.ids)
+        return [(None, int((owners if self._is_ragged else starts)[0]))]
 
     def describe(self) -> str:
         return f"windows({self.shown}, {self.size}, {self.stride}, {digest(self.firsts)})"

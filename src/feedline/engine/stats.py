@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 
+from feedline.datasets.node import Node
+from feedline.datasets.packing import cut_documents
 from feedline.execute.machine import usable_cpus
 from feedline.execute.tuning import Tuner
 from feedline.plan.task import Skipped
@@ -39,6 +41,10 @@ class Stats:
     skipped: list[Skipped]
     advice: str
     """The bottleneck, and what to try."""
+    truncated: int = 0
+    """The documents that `pack` cuts short, each counted once. Of a stream, those read so far."""
+    split: int = 0
+    """Likewise, those that `too_long="split"` spreads over several rows."""
 
     def __str__(self) -> str:
         total = sum(self.stages.values()) or 1
@@ -50,6 +56,11 @@ class Stats:
             **{name: f"{time:.3f} s, {time / total:.0%}" for name, time in self.stages.items()},
             "restarts": self.restarts,
             "skipped": len(self.skipped),
+            **{
+                name: f"{count:,} of the documents"
+                for name, count in (("truncated", self.truncated), ("split", self.split))
+                if count
+            },
         }
         width = max(map(len, lines))
         return "\n".join(
@@ -74,7 +85,8 @@ class Tally:
     )
     skipped: dict[str | int, Skipped] = dataclasses.field(default_factory=dict)
 
-    def stats(self) -> Stats:
+    def stats(self, data: Node | None = None) -> Stats:
+        cut = cut_documents(data) if data else {}
         stages = {name: self.stages[name] for name in _ADVICE if self.stages.get(name)}
         share = min(self.waited / self.seconds, 1.0) if self.seconds else 0.0
         rate = self.rows / self.seconds if self.seconds else 0.0
@@ -89,6 +101,8 @@ class Tally:
             sum(each.restarts for each in self.executors),
             [*self.skipped.values()],
             self._advice(share, stages),
+            cut.get("truncate", 0),
+            cut.get("split", 0),
         )
 
     def _advice(self, share: float, stages: dict[str, float]) -> str:

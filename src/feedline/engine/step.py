@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from feedline.batch.collate import Collate, collate_columns
+from feedline.batch.causal_lm import CausalLM
+from feedline.batch.collate import Collate
 from feedline.batch.columns import cut, is_packed, samples_of
-from feedline.batch.field import Rule
 from feedline.batch.leaves import own_copy
 from feedline.batch.split import row_count
 from feedline.batch.structure import map_leaves, with_fields
@@ -71,7 +71,7 @@ class Step:
         self.skips = options.skip_limit is not None
         self._collator = None if options.ready_batches else options.collator
         self._gives_users_arrays = options.batch_map is not None or options.collator is None
-        is_plain = options.collate is None or type(options.collate) is Collate
+        is_plain = options.collate is None or type(options.collate) in (Collate, CausalLM)
         hooks = options.batch_map, code.worker_init
         self.user_code = node.traits.user_code or not is_plain or hooks != (None, None)
         self.cost = max(node.traits.cost, Cost.CPU if self.user_code else Cost.COPYING)
@@ -96,13 +96,13 @@ class Step:
         elif self._collator:
             # After any failure, going batch by batch finds the step that it belongs to.
             with contextlib.suppress(Exception):
-                outcome = self._all_at_once(task, context, self._collator._rule, notes)
+                outcome = self._all_at_once(task, context, self._collator, notes)
         outcome = outcome or one_by_one(None)
         outcome.notes = notes
         return outcome
 
     def _all_at_once(
-        self, task: StepTask, context: WorkerContext, rule: Rule, notes: Notes
+        self, task: StepTask, context: WorkerContext, collator: Collate, notes: Notes
     ) -> Outcome:
         """Without user code, all of a task's batches take one native call for each field."""
         began = time.perf_counter()
@@ -118,12 +118,10 @@ class Step:
             return context.alloc(wanted)
 
         if is_packed(columns):
-            batches = collate_columns(columns, task.cuts, rule, metered)
+            batches = collator._batches(columns, task.cuts, metered)
         else:
             parts = zip(cut(columns, task.cuts), itertools.pairwise(task.cuts))
-            batches = [
-                collate_columns(part, (0, b - a), rule, metered)[0] for part, (a, b) in parts
-            ]
+            batches = [collator._one_batch(part, b - a, metered) for part, (a, b) in parts]
         if name := self.options.valid:
             batches = [with_fields(b, {name: task.valid(index)}) for index, b in enumerate(batches)]
         ended = time.perf_counter()

@@ -1,7 +1,8 @@
 """A stream's documents packed into rows, a few rows at a time."""
 
 import collections
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from feedline.batch.casting import cast
 from feedline.batch.columns import samples_of
 from feedline.common.tensors import Array
-from feedline.datasets.documents import as_tokens, field_of, flat_tokens
-from feedline.datasets.packed import Arrangement, Packing, packed_rows
+from feedline.datasets.arrangement import Arrangement, PackedField, packed_rows
+from feedline.datasets.documents import joined_tokens
+from feedline.datasets.packing import CutsDocuments, Packing
 from feedline.plan.randomness import derive
 from feedline.streams.iterator import SampleIterator, SamplePosition
 from feedline.streams.node import PassOptions, Producer, StreamNode
@@ -19,7 +21,7 @@ from feedline.streams.node import PassOptions, Producer, StreamNode
 _ROWS_AT_ONCE = {"concat": 8, "fit": 256}
 
 
-class Packed(Producer):
+class Packed(Producer, CutsDocuments):
     """Packs each part of its input by itself, so it has the same parts."""
 
     name = "pack"
@@ -29,29 +31,43 @@ class Packed(Producer):
         inner, self._packing = parent.producer, packing
         self.parts, self.most_ranks = inner.parts, inner.most_ranks
         self.epoch_size, self.window = inner.epoch_size, inner.window
+        self._too_long: dict[int | None, int] = {}
+        """For each part, the most documents longer than a row that any pass has met."""
 
     def open(self, options: PassOptions) -> "_Packer":
         if options.part is not None:
             options = options._replace(seed=derive(options.seed, "part", options.part))
-        return _Packer(SampleIterator(self.inputs[0], options), self._packing)
+        note = functools.partial(_keep_highest, self._too_long, options.part)
+        return _Packer(SampleIterator(self.inputs[0], options), self._packing, note)
+
+    def cut_documents(self) -> Mapping[str, int]:
+        return {self._packing.too_long: sum(list(self._too_long.values()))}
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.{self._packing.describe()}"
 
 
+def _keep_highest(counts: dict[int | None, int], part: int | None, count: int) -> None:
+    counts[part] = max(counts.get(part, 0), count)
+
+
 class _Packer:
     """One pass. Its state holds no tokens, but the position from which to read them again."""
 
-    def __init__(self, documents: SampleIterator, packing: Packing) -> None:
-        self._documents, self._packing = documents, packing
-        self._begin(0, 0, None)
+    def __init__(
+        self, documents: SampleIterator, packing: Packing, note_too_long: Callable[[int], None]
+    ) -> None:
+        self._documents, self._packing, self._note_too_long = documents, packing, note_too_long
+        self._begin(0, 0, [None] * len(packing.names), 0)
 
-    def _begin(self, skip: int, given: int, dtype: str | None) -> None:
+    def _begin(self, skip: int, given: int, dtypes: list[str | None], too_long: int) -> None:
         self._start = self._documents.position
         """Where the held documents begin."""
-        self._skip, self._given, self._dtype = skip, given, dtype
+        self._skip, self._given, self._dtypes = skip, given, dtypes
         """How many of their tokens earlier rows took, and how many of their rows are gone."""
-        self._held: list[tuple[SamplePosition, Array]] = []
+        self._too_long = too_long
+        """How many documents before the held ones were longer than a row."""
+        self._held: list[tuple[SamplePosition, list[Array]]] = []
         self._rows: collections.deque[Any] = collections.deque()
         self._end: Exception | None = None
         """What follows the rows: StopIteration, or an error."""
@@ -73,19 +89,22 @@ class _Packer:
         return self._rows.popleft()
 
     def state_dict(self) -> dict[str, Any]:
-        start = self._start.saved()
-        return {"documents": start, "tokens": self._skip, "rows": self._given, "dtype": self._dtype}
+        start, (dtype, *carried) = self._start.saved(), self._dtypes
+        state = {"documents": start, "tokens": self._skip, "rows": self._given, "dtype": dtype}
+        optional = {"carried dtypes": carried, "too long": self._too_long}
+        return state | {key: value for key, value in optional.items() if value}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._documents.load_state_dict(state["documents"])
-        self._begin(state["tokens"], state["rows"], state["dtype"])
+        dtypes = [state["dtype"], *state.get("carried dtypes", ())]
+        self._begin(state["tokens"], state["rows"], dtypes, state.get("too long", 0))
 
     def _read(self) -> Exception | None:
         """Holds enough documents for the next rows. Returns what stopped it sooner."""
         packing, documents = self._packing, self._documents
         extra = packing.eos is not None
         wanted = _ROWS_AT_ONCE[packing.strategy] * packing.length + self._skip
-        wanted -= sum(len(tokens) + extra for _, tokens in self._held)
+        wanted -= sum(len(fields[0]) + extra for _, fields in self._held)
 
         def name(_: int = 0) -> str:
             block, skip = documents.position
@@ -94,12 +113,13 @@ class _Packer:
         try:
             while wanted > 0:
                 before = documents.position
-                tokens = as_tokens(field_of(next(documents), packing.field), name)
-                if len(tokens) + extra > packing.length:
-                    packing.sizes(np.array([len(tokens)]), name)
-                if len(tokens) + extra:
-                    self._held.append((before, tokens))
-                    wanted -= len(tokens) + extra
+                fields = packing.fields_of(next(documents), name)
+                if (size := len(fields[0]) + extra) > packing.length:
+                    packing.sizes(np.array([size - extra]), name)
+                    size = packing.length if packing.too_long == "truncate" else size
+                if size:
+                    self._held.append((before, fields))
+                    wanted -= size
         except StopIteration:
             return StopIteration()
         except Exception as error:
@@ -108,17 +128,25 @@ class _Packer:
 
     def _arrange(self) -> None:
         packing = self._packing
-        values, starts, lengths = flat_tokens([tokens for _, tokens in self._held], str)
-        if self._dtype is None and values.size:
-            self._dtype = values.dtype.name
-        dtype = np.dtype(self._dtype or np.int64)
-        arranged = Arrangement.of(packing.sizes(lengths, str), packing, self._skip)
+        joined = [joined_tokens(list(each)) for each in zip(*(held for _, held in self._held))]
+        _, starts, lengths = joined[0]
+        sizes = packing.sizes(lengths, str)
+        self._too_long_with_held = self._too_long + packing.count_too_long(sizes)
+        self._note_too_long(self._too_long_with_held)
+        arranged = Arrangement.of(sizes, packing, self._skip)
         self._offsets, spans = arranged.offsets, arranged.spans
         if packing.strategy == "concat" and not isinstance(self._end, StopIteration):
             spans = spans[: (int(self._offsets[-1]) - self._skip) // packing.length]
-        values = cast(values, dtype, "the tokens", advice="Give all documents one dtype")
-        how = arranged.in_order(starts), packing.length, packing.specials(dtype)
-        self._rows += samples_of(packed_rows(self._offsets, spans[self._given :], values, *how))
+        fields, starts = [], arranged.in_order(starts)
+        for number, (values, _, _) in enumerate(joined):
+            if self._dtypes[number] is None and values.size:
+                self._dtypes[number] = values.dtype.name
+            output = packing.output(number, np.dtype(self._dtypes[number] or np.int64))
+            values = cast(values, output.dtype, output, advice="Give all documents one dtype")
+            fields.append(PackedField(output, values, starts))
+        self._rows += samples_of(
+            packed_rows(arranged, spans[self._given :], fields, packing.length)
+        )
 
     def _carry_over(self) -> None:
         """Drops the documents whose tokens have all gone out."""
@@ -126,6 +154,7 @@ class _Packer:
         if self._packing.strategy == "concat":
             first = int(np.searchsorted(self._offsets, used, side="right")) - 1
         self._given, self._skip, self._start = 0, 0, self._documents.position
+        self._too_long = self._too_long_with_held
         if first < len(self._held):
             self._start, self._skip = self._held[first][0], used - int(self._offsets[first])
         del self._held[:first]

@@ -1,7 +1,7 @@
 """The stream as users hold it, and the functions that make one."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from feedline.common import checks
@@ -11,7 +11,7 @@ from feedline.datasets.flatten import flatten
 from feedline.datasets.indexing import column_names
 from feedline.datasets.maps import RandomMap, map_of
 from feedline.datasets.outside import FollowsEpochs
-from feedline.datasets.packed import Packing
+from feedline.datasets.packing import Packing, TooLong
 from feedline.datasets.source import Source
 from feedline.execute.context import UserCode
 from feedline.execute.machine import usable_cpus
@@ -86,12 +86,15 @@ class Stream(FollowsEpochs):
         strategy: Literal["concat", "fit"] = "concat",
         eos: int | None = None,
         pad_value: Any = 0,
+        *,
+        carry: Mapping[Any, Any] | None = None,
+        too_long: TooLong = "error",
     ) -> "Stream":
         """Rows of `length` tokens, as for indexable data. Each part is packed by itself.
 
         The stream's `epoch_size` then counts these rows, not documents.
         """
-        packing = Packing.checked(length, field, strategy, eos, pad_value)
+        packing = Packing.checked(length, field, strategy, eos, pad_value, carry, too_long)
         return Stream(Packed(self._node, packing))
 
     def cache(self, path: str | os.PathLike[str] | None = None, *, workers: Workers = 0) -> Dataset:

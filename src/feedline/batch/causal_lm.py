@@ -1,0 +1,93 @@
+"""Packed rows as the inputs of a causal language model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.casting import cast
+from feedline.batch.collate import Collate, collate_columns
+from feedline.batch.columns import Columns
+from feedline.common import checks
+from feedline.common.tensors import Alloc, Array, empty, heap
+
+_IGNORED = -100
+_INT64 = np.dtype(np.int64)
+_NEEDED = "tokens", "segment_ids", "position_ids"
+
+
+class CausalLM(Collate):
+    """Collates the rows of `pack` as int64 `input_ids`, `labels` and `position_ids`.
+
+    Labels are the carried `labels`, or else the tokens. They are not shifted, and are -100 on
+    padding and on each document's first token. Any other field of the rows is kept.
+
+    flatten: give one row without padding, and the documents' bounds for flash attention:
+        int32 `cu_seq_lens_q` and `cu_seq_lens_k`, and the ints `max_length_q` and `max_length_k`.
+    """
+
+    def __init__(self, flatten: bool = False) -> None:
+        super().__init__()
+        self._flatten = checks.flag("flatten", flatten)
+
+    def __repr__(self) -> str:
+        return f"CausalLM(flatten={self._flatten})"
+
+    def _batches(self, columns: Columns, cuts: Sequence[int], alloc: Alloc) -> list[Any]:
+        try:
+            batches = collate_columns(columns, cuts, self._rule, heap)
+        except ValueError as error:
+            if "without padding" in str(error):
+                error.add_note("CausalLM takes the rows of pack, which all have one length")
+            raise
+        return [self._inputs(rows, alloc) for rows in batches]
+
+    def _inputs(self, rows: Any, alloc: Alloc) -> dict[Any, Any]:
+        if not (isinstance(rows, Mapping) and all(name in rows for name in _NEEDED)):
+            found = f"the fields {list(rows)}" if isinstance(rows, Mapping) else "no named fields"
+            raise ValueError(
+                f"CausalLM takes packed rows, with the fields {list(_NEEDED)}, but these samples "
+                f"have {found}. Call pack first"
+            )
+        if "attention_mask" in rows:
+            raise ValueError(
+                "with an attention_mask, a model lets packed documents attend to each other. "
+                "Leave it out of carry"
+            )
+        rows = dict(rows)
+        segments = rows.pop("segment_ids")
+        if self._flatten:
+            rows = _without_padding(rows, segments)
+        tokens, positions = rows.pop("tokens"), rows.pop("position_ids")
+        given = {
+            "input_ids": tokens,
+            "labels": rows.pop("labels", tokens),
+            "position_ids": positions,
+        }
+        batch: dict[Any, Any] = {name: _as_int64(each, name, alloc) for name, each in given.items()}
+        starts = np.flatnonzero(positions.reshape(-1) == 0)  # Padding has position 0 too.
+        batch["labels"].reshape(-1)[starts] = _IGNORED
+        if self._flatten:
+            bounds = np.append(starts, positions.size).astype(np.int32)
+            longest = int(np.diff(bounds).max(initial=0))
+            batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds.copy()}
+            batch |= {"max_length_q": longest, "max_length_k": longest}
+        return batch | {name: each for name, each in rows.items() if name not in batch}
+
+
+def _without_padding(rows: Mapping[Any, Any], segments: Array) -> dict[Any, Any]:
+    """Each field that has a value for each token, as one row. Padding ends its row."""
+    lengths = np.count_nonzero(segments, axis=1).tolist()
+
+    def flat(field: Any) -> Any:
+        if getattr(field, "shape", ())[:2] != segments.shape:
+            return field
+        return np.concatenate([row[:length] for row, length in zip(field, lengths)])[None]
+
+    return {name: flat(field) for name, field in rows.items()}
+
+
+def _as_int64(values: Array, name: str, alloc: Alloc) -> Array:
+    out = empty(alloc, values.shape, _INT64)
+    out[...] = values if np.can_cast(values.dtype, _INT64) else cast(values, _INT64, name)
+    return out

@@ -1,0 +1,26 @@
+"""The `on_error` option of loaders and caches."""
+
+from typing import Any
+
+from feedline.common import checks
+
+
+class Skip:
+    """`on_error=Skip(limit)` puts marked filler in place of a sample that raises.
+
+    A `cache` leaves such a sample out. It is an error once more than `limit` different samples
+    have been skipped.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = checks.whole("limit", limit)
+
+
+def skip_limit(on_error: Any) -> int | None:
+    if isinstance(on_error, Skip):
+        return on_error._limit
+    if not isinstance(on_error, str) or on_error != "raise":
+        raise ValueError(
+            f"on_error must be 'raise' or fl.Skip(limit), not {checks.brief(on_error)}"
+        )
+    return None

@@ -1,0 +1,98 @@
+"""`CausalLM`, and cutting the start off long samples."""
+
+import numpy as np
+import pytest
+from support import assert_same, on_each_executor
+
+import feedline as fl
+
+DOCUMENTS = [
+    {"tokens": [5, 6, 7], "labels": [5, -100, 7], "weight": [1.0, 2.0, 3.0]},
+    {"tokens": [8], "labels": [8], "weight": [4.0]},
+    {"tokens": [1, 2, 3, 4], "labels": [-100, -100, 3, 4], "weight": [5.0] * 4},
+]
+
+
+def rows(**options):
+    return fl.source(DOCUMENTS).cache().pack(5, strategy="fit", **options)
+
+
+def as_lists(batch):
+    return {name: np.asarray(value).tolist() for name, value in batch.items()}
+
+
+def test_labels_are_the_tokens_unless_they_are_carried():
+    batch = fl.Loader(rows(), 2, collate=fl.CausalLM()).peek()
+    assert as_lists(batch) == {
+        "input_ids": [[5, 6, 7, 0, 0], [8, 1, 2, 3, 4]],
+        "labels": [[-100, 6, 7, -100, -100], [-100, -100, 2, 3, 4]],
+        "position_ids": [[0, 1, 2, 0, 0], [0, 0, 1, 2, 3]],
+    }
+    carried = fl.Loader(rows(carry={"labels": 0}), 2, collate=fl.CausalLM()).peek()
+    assert carried["labels"].tolist() == [[-100, -100, 7, -100, -100], [-100, -100, -100, 3, 4]]
+    assert {each.dtype for each in (*batch.values(), *carried.values())} == {np.dtype(np.int64)}
+
+
+def test_a_flat_batch_has_no_padding_and_keeps_other_fields():
+    data = fl.mix({"a": rows(carry={"labels": -100, "weight": 0})}, source_field="source")
+    batch = fl.Loader(data, 2, collate=fl.CausalLM(flatten=True), framework="torch").peek()
+    assert as_lists(batch) == {
+        "input_ids": [[5, 6, 7, 8, 1, 2, 3, 4]],
+        "labels": [[-100, -100, 7, -100, -100, -100, 3, 4]],
+        "position_ids": [[0, 1, 2, 0, 0, 1, 2, 3]],
+        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], [0, 3, 4, 8]),
+        **dict.fromkeys(["max_length_q", "max_length_k"], 4),
+        "weight": [[1, 2, 3, 4, 5, 5, 5, 5]],
+        "source": ["a", "a"],
+    }
+    assert str(batch["cu_seq_lens_q"].dtype) == "torch.int32" and type(batch["max_length_q"]) is int
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@on_each_executor
+def test_every_path_gives_what_a_call_on_the_samples_does(flatten, how):
+    docs = [np.arange(n % 9, dtype=np.uint16) for n in range(200)]
+    data, collate = fl.arrays(docs).pack(11, strategy="fit", eos=9), fl.CausalLM(flatten)
+    samples = list(data)
+    expected = [collate(samples[n : n + 4]) for n in range(0, len(samples), 4)]
+    with fl.Loader(data, 4, collate=collate, **how) as loader:
+        assert_same(list(loader), expected)
+    for other in data.map(dict), fl.stream(lambda: samples):
+        assert_same(list(fl.Loader(other, 4, collate=collate, workers=0)), expected)
+
+
+def test_rows_that_a_model_would_misread_are_refused():
+    with pytest.raises(ValueError, match="Call pack first"):
+        fl.CausalLM()(DOCUMENTS[:1])
+    with pytest.raises(ValueError, match="rows of pack"):
+        fl.CausalLM()(DOCUMENTS)
+    masked = fl.arrays(input_ids=[[1]], attention_mask=[[1]]).pack(2, carry={"attention_mask": 0})
+    with pytest.raises(ValueError, match="attend to each other"):
+        fl.CausalLM()(list(masked))
+    with pytest.raises(ValueError, match="0.5 does not fit int64"):
+        fl.CausalLM()(list(fl.arrays([[0.5]]).pack(2)))
+
+
+@pytest.mark.parametrize("wrap", [fl.arrays, fl.source, lambda rows: fl.source(rows).cache()])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"truncate": "left"}, [[3, 4, 5], [6, -1, -1]]),
+        ({"truncate": "left", "pad_side": "left"}, [[3, 4, 5], [-1, -1, 6]]),
+        ({"truncate": "right"}, [[1, 2, 3], [6, -1, -1]]),
+    ],
+)
+def test_either_end_is_truncated(wrap, options, expected):
+    collate = fl.Collate(pad_to=3, pad_value=-1, lengths="n", **options)
+    batch, lengths = fl.Loader(wrap([[1, 2, 3, 4, 5], [6]]), 2, collate=collate).peek()
+    assert (batch.tolist(), lengths.tolist()) == (expected, [3, 1])
+
+
+def test_only_the_named_axis_is_truncated_on_the_left():
+    field = fl.Field(pad_to=2, axis=1, truncate="left", pad_value=0)
+    (batch,) = fl.collate(
+        [(np.arange(6).reshape(2, 3),), (np.ones((1, 1), int),)], fields={0: field}
+    )
+    assert batch.tolist() == [[[1, 2], [4, 5]], [[1, 0], [0, 0]]]
+    with pytest.raises(ValueError, match="truncate must be one of.*'start'"):
+        fl.Field(truncate="start")
