@@ -9,12 +9,12 @@ from typing import Any, Literal, Self
 from feedline.common import checks
 from feedline.common.argument_hints import LOADER_HINTS, require_samples, with_hints
 from feedline.common.overridable import overridable
+from feedline.common.skip import Skip, skip_limit
 from feedline.deliver.transfer import Delivery
 from feedline.engine.engine import EngineOptions, build_engine
 from feedline.engine.planning import PlanOptions
 from feedline.engine.position import Pass, Position
 from feedline.engine.samplers import Sampler, StepSampler
-from feedline.engine.skipping import Skip, skip_limit
 from feedline.engine.stats import Stats
 from feedline.engine.step import StepOptions
 from feedline.execute.context import UserCode

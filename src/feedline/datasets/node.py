@@ -152,5 +152,13 @@ class Leaf:
         """Quicker than the checksum. While it is the same, so is the data."""
         return self.checksum()
 
+    def file_count(self) -> int:
+        """How many files or parts it reads, if more could be appended."""
+        return 0
+
+    def first_files(self, count: int) -> "Leaf":
+        """The node as it was when it had only that many of them."""
+        raise NotImplementedError
+
     def reopen(self) -> None:
         """Forgets what the node has opened or kept."""

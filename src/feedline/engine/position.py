@@ -239,7 +239,7 @@ class Position:
         self._uncount_waiting(tally)
         if self._clock:
             tally.seconds += time.perf_counter() - self._clock
-        return tally.stats()
+        return tally.stats(self._node)
 
     def _uncount_waiting(self, tally: Tally) -> None:
         """Batches are counted as they go to a pass, which may not have delivered them yet."""

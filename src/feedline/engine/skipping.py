@@ -5,34 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from feedline.batch.columns import samples_of
-from feedline.common import checks
 from feedline.common.errors import is_unskippable
+from feedline.common.skip import Skip as Skip  # Older pickles look for it here.
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.plan.task import Rows, Skipped, joined
 
 _ROUNDS = 3
 _NEIGHBOURS = 64
-
-
-class Skip:
-    """`on_error=Skip(limit)` puts marked filler in place of a sample that raises.
-
-    It is an error once more than `limit` different samples have been skipped.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self._limit = checks.whole("limit", limit)
-
-
-def skip_limit(on_error: Any) -> int | None:
-    if isinstance(on_error, Skip):
-        return on_error._limit
-    if not isinstance(on_error, str) or on_error != "raise":
-        raise ValueError(
-            f"on_error must be 'raise' or fl.Skip(limit), not {checks.brief(on_error)}"
-        )
-    return None
 
 
 def note_skipped(known: dict[str | int, Skipped], skipped: Iterable[Skipped], limit: int) -> None:

@@ -60,6 +60,13 @@ class Reader(abc.ABC):
     def forget_others(self, name: str) -> None:  # noqa: B027
         """Replaces whatever else, besides `schema`, says which columns are read."""
 
+    def first_files(self, count: int, nbytes: int) -> "Reader":
+        """A reader of the first files alone, whose `nbytes` is given."""
+        shorter = copy.copy(self)
+        shorter.files, shorter.firsts = self.files[:count], self.firsts[: count + 1]
+        shorter.tables, shorter.nbytes = self.tables and self.tables[:count], nbytes
+        return shorter
+
     def split(self, ids: Ids) -> tuple[Ids, Ids]:
         """Each row's file number, and its row number within that file."""
         which = np.searchsorted(self.firsts, ids, side="right") - 1

@@ -1,14 +1,17 @@
 """A reader as a source of rows."""
 
 import itertools
+import posixpath
+import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from feedline.batch.columns import Columns, copied, interleave
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Ids
-from feedline.datasets.node import Leaf
+from feedline.datasets.node import Leaf, Origin
 from feedline.datasets.source import Source
 from feedline.execute.options import Cost
 from feedline.formats.reader import Reader
@@ -25,7 +28,7 @@ class Files(Source, Leaf):
     """The rows of the files that `fl.read` found."""
 
     def __init__(self, format: str, reader: Reader, window: int | None) -> None:
-        self.format, self.reader = format, reader
+        self.format, self.reader, self._window_rows = format, reader, window
         self._window: Window | None = None
         blocks = ahead = None
         if not (reader.seekable or reader.tables):
@@ -105,6 +108,35 @@ class Files(Source, Leaf):
 
     def locate(self, row: Rows) -> str:
         return self.reader.locate(int(row.ids[0]))
+
+    def origin(self, row: Rows) -> list[Origin]:
+        if not self.reader.files:  # Each row is a file.
+            return [(self.locate(row), 0)]
+        which, rows = self.reader.split(row.ids)
+        return [(str(self.reader.files[int(which[0])]), int(rows[0]))]
+
+    def file_count(self) -> int:
+        return len(self.reader.files)
+
+    def first_files(self, count: int, nbytes: int | None = None) -> "Files":
+        """`nbytes` is what the reader had then. Only the order of a shuffle depends on it."""
+        if nbytes is None:
+            nbytes = self.reader.nbytes * int(self.reader.firsts[count]) // len(self)
+        return Files(self.format, self.reader.first_files(count, nbytes), self._window_rows)
+
+    def extent(self) -> list[Any] | None:
+        if not (files := self.reader.files):
+            return None
+        # Files with equally many rows would otherwise hide one that was put in among them.
+        names = repr([(posixpath.basename(str(file)), file.size) for file in files])
+        return [len(files), int(self.reader.nbytes), zlib.crc32(names.encode())]
+
+    def at_extent(self, extent: list[Any]) -> Source | None:
+        count, nbytes, _ = extent
+        if count == self.file_count():
+            return self
+        shorter = self.first_files(count, nbytes) if 0 < count < self.file_count() else None
+        return shorter if shorter and shorter.extent() == extent else None
 
     def stamp(self) -> str:
         return self.reader.stamp()

@@ -51,6 +51,9 @@ class Budget:
     def _bounds(self) -> "Bounds":
         return Bounds(self._limit, self._max_rows)
 
+    def _saved(self) -> dict[str, Any]:
+        return {"bounds": list(self._bounds), "rows": self._window}
+
 
 def _checked_limit(limit: Any) -> float:
     if not isinstance(limit, numbers.Real) or isinstance(limit, numbers.Integral):
@@ -87,6 +90,9 @@ class Bounds(NamedTuple):
 
     limit: float
     max_rows: int | None
+
+    def __str__(self) -> str:
+        return f"limit {self.limit}" + f" and max_rows {self.max_rows}" * bool(self.max_rows)
 
     def is_within(self, other: "Bounds") -> bool:
         most, others = (each.max_rows or math.inf for each in (self, other))
@@ -142,4 +148,5 @@ class Batches(NamedTuple):
     def rows_of(self, batches: slice | Ids) -> Ids:
         starts, sizes = self.starts[batches], self.sizes[batches]
         cuts = offsets_of(sizes)
-        return self.rows.take(np.arange(cuts[-1]) + (starts - cuts[:-1]).repeat(sizes))
+        places: Ids = np.arange(cuts[-1]) + (starts - cuts[:-1]).repeat(sizes)
+        return self.rows[places]

@@ -1,8 +1,9 @@
 """The producers that read the user's own iterables."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from feedline.batch.compare import checksum
 from feedline.batch.structure import leaves
@@ -37,6 +38,14 @@ class Factory(Producer, Leaf):
         """Covers the parts, and the sizes of those that are files."""
         names = [os.fspath(p) if isinstance(p, os.PathLike) else p for p in self.parts or ()]
         return checksum([(name, _is_file(name) and os.path.getsize(name)) for name in names])
+
+    def file_count(self) -> int:
+        return len(self.parts or ())
+
+    def first_files(self, count: int) -> Self:
+        shorter = copy.copy(self)
+        shorter.parts, shorter.most_ranks = (self.parts or ())[:count], count
+        return shorter
 
     def file_sizes(self) -> list[int]:
         """The size of each file that a part names, also within a tuple or a dict."""
