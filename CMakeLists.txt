@@ -20,11 +20,20 @@ nanobind_add_module(_native NOMINSIZE
   native/parent.cpp
   native/permutation.cpp
   native/stack.cpp
+  native/vision/colour.cpp
+  native/vision/colour_ops.cpp
+  native/vision/filters.cpp
+  native/vision/geometry_ops.cpp
+  native/vision/op.cpp
+  native/vision/pixels.cpp
   native/vision/render.cpp
-  native/vision/resize.cpp)
+  native/vision/resize.cpp
+  native/vision/runner.cpp
+  native/vision/warp.cpp)
 target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
 if(NOT MSVC)
-  target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
+  # Without contraction every processor rounds alike. Without traps, comparisons of floats vectorise.
+  target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
 endif()
 
 option(FEEDLINE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -44,7 +53,7 @@ if(JPEG_FOUND)
   check_cxx_symbol_exists(jpeg_crop_scanline "cstdio;jpeglib.h" JPEG_IS_TURBO)
 endif()
 if(JPEG_FOUND AND JPEG_IS_TURBO)
-  target_sources(_native PRIVATE native/vision/jpeg.cpp)
+  target_sources(_native PRIVATE native/vision/jpeg.cpp native/vision/huffman.cpp)
   target_link_libraries(_native PRIVATE JPEG::JPEG)
   set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 else()

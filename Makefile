@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
-EXTRAS_test := [tables,delta,images,audio,video,compression,hdf5,cluster,remote]
-EXTRAS_bench := [tables,images,remote]
+EXTRAS_test := [tables,delta,images,bands,audio,video,compression,hdf5,cluster,remote]
+EXTRAS_bench := [tables,images,audio,video,compression,remote]
 EXTRAS_bench-images := [images]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
 	state stream_columns stream_state streams

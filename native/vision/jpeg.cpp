@@ -10,6 +10,15 @@
 #include <jpeglib.h>
 #include <jerror.h>
 
+// Some packages of the library leave this header out. Its own entropy decoder is used then.
+#if __has_include(<jpegint.h>)
+#include <jpegint.h>
+#define FEEDLINE_OWN_HUFFMAN
+#endif
+
+#include "huffman.h"
+#include "orientation.h"
+
 #define FEEDLINE_QUOTE(text) #text
 #define FEEDLINE_TEXT_OF(macro) FEEDLINE_QUOTE(macro)
 
@@ -18,7 +27,7 @@ namespace {
 
 // Each scan of a progressive file is a pass over the whole picture. Encoders write about ten.
 constexpr int kMostScans = 256;
-constexpr int kExifMarker = JPEG_APP0 + 1;
+constexpr int kMetadataMarker = JPEG_APP0 + 1;
 
 struct Failure : jpeg_error_mgr {
   std::jmp_buf escape;
@@ -54,30 +63,11 @@ bool has_end_marker(const uint8_t* scans, size_t size) {
   return false;
 }
 
-// From the first directory of a TIFF header; 0 if it has none.
-int orientation_in(const uint8_t* tiff, size_t size) {
-  const auto number = [&](size_t at, size_t bytes) {
-    size_t value = 0;
-    for (size_t i = 0; at + bytes <= size && i < bytes; ++i)
-      value = value << 8 | tiff[at + (tiff[0] == 'M' ? i : bytes - 1 - i)];
-    return value;
-  };
-  const size_t directory = number(4, 4);
-  for (size_t entry = 0, count = number(directory, 2); entry < count; ++entry) {
-    const size_t at = directory + 2 + 12 * entry;
-    if (number(at, 2) != 0x0112) continue;
-    const size_t value = number(at + 8, number(at + 2, 2) == 4 ? 4 : 2);
-    return value <= 8 ? static_cast<int>(value) : 0;
-  }
-  return 0;
-}
-
-void inks_to_rgb(uint8_t* row, size_t width, bool inverted) {
-  const int flip = inverted ? 0 : 255;
+// Inks are stored inverted, as Adobe's programs write them, whether or not a marker says so.
+void inks_to_rgb(uint8_t* row, size_t width) {
   for (size_t x = 0; x < width; ++x) {
-    const int white = row[4 * x + 3] ^ flip;
-    for (int c = 0; c < 3; ++c)
-      row[3 * x + c] = static_cast<uint8_t>(((row[4 * x + c] ^ flip) * white + 127) / 255);
+    const int white = row[4 * x + 3];
+    for (int c = 0; c < 3; ++c) row[3 * x + c] = static_cast<uint8_t>((row[4 * x + c] * white + 127) / 255);
   }
 }
 
@@ -87,8 +77,15 @@ struct Jpeg::State {
   jpeg_decompress_struct info{};
   Failure failure{};
   jpeg_progress_mgr progress{};
+  const uint8_t* data = nullptr;
+  size_t size = 0, decoded_by_own_huffman = 0;
+  bool own_huffman = false, simd = false, replaced = false;
+  HuffmanDecoder huffman;
   Scratch pixels;
   std::vector<JSAMPROW> rows;
+
+  void replace_entropy_decoder(JDIMENSION left, JDIMENSION width, int shrink);
+  bool read(Rect wanted, int shrink, bool grey, bool replace, Image& image);
 
   // The library fails by jumping out of `calls`, which must therefore own nothing.
   template <typename Calls>
@@ -107,8 +104,10 @@ struct Jpeg::State {
 
 std::string jpeg_library() { return "libjpeg-turbo " FEEDLINE_TEXT_OF(LIBJPEG_TURBO_VERSION); }
 
-Jpeg::Jpeg() : state_(new State) {
+Jpeg::Jpeg(bool own_huffman, bool simd) : state_(new State) {
   State& state = *state_;
+  state.own_huffman = own_huffman, state.simd = simd;
+  state.info.client_data = &state;
   state.info.err = jpeg_std_error(&state.failure);
   state.failure.error_exit = fail;
   state.failure.emit_message = on_message;
@@ -120,12 +119,13 @@ Jpeg::~Jpeg() { jpeg_destroy_decompress(&state_->info); }
 bool Jpeg::open(const uint8_t* data, size_t size) {
   if (size < 2 || data[0] != 0xFF || data[1] != 0xD8) return false;
   jpeg_decompress_struct& info = state_->info;
+  state_->data = data, state_->size = size;
   if (!state_->attempt([&] {
         // A reused decoder would lend the last file's tables to a file that lacks its own.
         jpeg_destroy_decompress(&info);
         jpeg_create_decompress(&info);
         info.progress = &state_->progress;
-        jpeg_save_markers(&info, kExifMarker, 0xFFFF);
+        jpeg_save_markers(&info, kMetadataMarker, 0xFFFF);
         jpeg_mem_src(&info, data, static_cast<unsigned long>(size));
         jpeg_read_header(&info, TRUE);
       })) {
@@ -138,25 +138,42 @@ bool Jpeg::open(const uint8_t* data, size_t size) {
   return true;
 }
 
-Size Jpeg::size() const {
-  return {static_cast<int>(state_->info.image_width), static_cast<int>(state_->info.image_height)};
-}
+Size Jpeg::size() const { return checked_size(state_->info.image_width, state_->info.image_height); }
+
+int Jpeg::channels() const { return state_->info.num_components; }
+
+size_t Jpeg::decoded_by_own_huffman() const { return state_->decoded_by_own_huffman; }
 
 int Jpeg::orientation() const {
-  for (auto* marker = state_->info.marker_list; marker; marker = marker->next)
-    if (marker->data_length > 6 && std::memcmp(marker->data, "Exif\0", 6) == 0)
-      return std::max(1, orientation_in(marker->data + 6, marker->data_length - 6));
+  for (const auto find : {exif_orientation, xmp_orientation})
+    for (auto* marker = state_->info.marker_list; marker; marker = marker->next)
+      if (const auto found = find({reinterpret_cast<const char*>(marker->data), marker->data_length}))
+        return *found >= 1 && *found <= 8 ? static_cast<int>(*found) : 1;
   return 1;
 }
 
-Pixels Jpeg::decode(Rect wanted, int shrink) {
-  State& state = *state_;
-  jpeg_decompress_struct& info = state.info;
+// `left` and `width` are the columns that the library has agreed to decode.
+void Jpeg::State::replace_entropy_decoder([[maybe_unused]] JDIMENSION left,
+                                          [[maybe_unused]] JDIMENSION width, [[maybe_unused]] int shrink) {
+#ifdef FEEDLINE_OWN_HUFFMAN
+  const unsigned mcu_width = DCTSIZE / shrink * (info.num_components == 1 ? 1 : info.max_h_samp_factor);
+  replaced = huffman.start(info, left / mcu_width, (left + width - 1) / mcu_width, simd);
+  if (!replaced) return;
+  info.entropy->decode_mcu = [](j_decompress_ptr caller, JBLOCKROW* blocks) -> boolean {
+    auto* state = static_cast<State*>(caller->client_data);
+    if (!state->huffman.decode_mcu(*caller, blocks)) std::longjmp(state->failure.escape, 1);
+    return TRUE;
+  };
+#endif
+}
+
+bool Jpeg::State::read(Rect wanted, int shrink, bool grey, bool replace, Image& image) {
   const bool inks = info.jpeg_color_space == JCS_CMYK || info.jpeg_color_space == JCS_YCCK;
-  info.out_color_space = inks ? JCS_CMYK : JCS_RGB;
+  info.out_color_space = grey ? JCS_GRAYSCALE : inks ? JCS_CMYK : JCS_RGB;
   info.scale_num = 1, info.scale_denom = shrink;
   JDIMENSION left = 0, width = 0;
-  if (!state.attempt([&] {
+  replaced = false;
+  if (!attempt([&] {
         jpeg_start_decompress(&info);
         // Colour is interpolated from the neighbours, which the edge of a crop would lack.
         const int margin = info.max_h_samp_factor > 1 ? 2 * info.max_h_samp_factor : 0;
@@ -164,23 +181,41 @@ Pixels Jpeg::decode(Rect wanted, int shrink) {
         width = std::min<JDIMENSION>(wanted.right + margin, info.output_width) - left;
         jpeg_crop_scanline(&info, &left, &width);
       }))
-    state.raise();
+    return false;
+  if (replace) replace_entropy_decoder(left, width, shrink);
 
   const size_t stride = size_t{width} * info.output_components;
   const JDIMENSION height = wanted.bottom - wanted.top;
-  uint8_t* const pixels = state.pixels.reserve(stride * height + 64);
-  state.rows.resize(height);
-  for (size_t y = 0; y < height; ++y) state.rows[y] = pixels + y * stride;
-  if (!state.attempt([&] {
+  uint8_t* const first = pixels.reserve(stride * height + kSlack);
+  rows.resize(height);
+  for (size_t y = 0; y < height; ++y) rows[y] = first + y * stride;
+  if (!attempt([&] {
         if (wanted.top) jpeg_skip_scanlines(&info, wanted.top);
         for (JDIMENSION done = 0, got = 1; got && done < height; done += got)
-          got = jpeg_read_scanlines(&info, &state.rows[done], height - done);
+          got = jpeg_read_scanlines(&info, &rows[done], height - done);
       }))
-    state.raise();
+    return false;
   if (static_cast<int>(info.output_scanline) != wanted.bottom) throw BadImage("the JPEG is damaged");
   if (inks)
-    for (JSAMPROW row : state.rows) inks_to_rgb(row, width, info.saw_Adobe_marker);
-  return {pixels, static_cast<ptrdiff_t>(stride), static_cast<int>(left), wanted.top};
+    for (JSAMPROW row : rows) inks_to_rgb(row, width);
+  const int channels = grey ? 1 : 3;
+  const Size part = wanted.size();
+  image = {first + (wanted.left - left) * channels, Type::kUint8, part.width, part.height, channels,
+           channels, static_cast<ptrdiff_t>(stride), 1};
+  return true;
+}
+
+Image Jpeg::decode(Rect wanted, int shrink, bool grey) {
+  State& state = *state_;
+  Image image{};
+  if (state.read(wanted, shrink, grey, state.own_huffman, image)) {
+    state.decoded_by_own_huffman += state.replaced;
+    return image;
+  }
+  // The library starts again, and either decodes the file or says what is wrong with it.
+  if (state.replaced && open(state.data, state.size) && state.read(wanted, shrink, grey, false, image))
+    return image;
+  state.raise();
 }
 
 }  // namespace feedline::vision

@@ -1,11 +1,9 @@
 #include "resize.h"
 
+#include <cmath>
 #include <cstring>
 
-#if defined(__GNUC__) && defined(__x86_64__)
-#include <immintrin.h>
-#define FEEDLINE_AVX2 __attribute__((target("avx2")))
-#endif
+#include "avx2.h"
 
 namespace feedline::vision {
 namespace {
@@ -13,7 +11,10 @@ namespace {
 constexpr int kBits = 14;
 constexpr int kHalf = 1 << (kBits - 1);
 constexpr int kRowsAtOnce = 4;
-constexpr size_t kSlack = 32;  // bytes that vector code may touch past a row
+
+using ByteTaps = Taps<int16_t>;
+
+inline uint8_t to_byte(int32_t sum) { return static_cast<uint8_t>(std::clamp(sum >> kBits, 0, 255)); }
 
 // Mixes `count` rows into one, from byte `done` on.
 void blend_rows(uint8_t* out, const uint8_t* in, ptrdiff_t stride, const int16_t* weights,
@@ -25,34 +26,26 @@ void blend_rows(uint8_t* out, const uint8_t* in, ptrdiff_t stride, const int16_t
     std::fill_n(sums, kRun, kHalf);
     for (int k = 0; k < count; ++k)
       for (size_t i = 0; i < size; ++i) sums[i] += in[k * stride + done + i] * weights[k];
-    for (size_t i = 0; i < size; ++i) out[done + i] = static_cast<uint8_t>(sums[i] >> kBits);
+    for (size_t i = 0; i < size; ++i) out[done + i] = to_byte(sums[i]);
   }
 }
 
-void blend_columns(uint8_t* out, const uint8_t* in, const Taps& taps) {
-  for (size_t x = 0; x < taps.first.size(); ++x) {
-    const uint8_t* pixel = in + 3 * (taps.first[x] - taps.low);
+template <int kChannels>
+void blend_columns(uint8_t* out, const uint8_t* in, ptrdiff_t step, const ByteTaps& taps) {
+  for (size_t x = 0; x < taps.first.size(); ++x, out += step) {
+    const uint8_t* pixel = in + step * (taps.first[x] - taps.low);
     const int16_t* weights = &taps.weights[x * taps.width];
-    int32_t sums[3] = {kHalf, kHalf, kHalf};
+    int32_t sums[kChannels];
+    std::fill_n(sums, kChannels, kHalf);
     for (int k = 0; k < taps.count[x]; ++k)
-      for (int c = 0; c < 3; ++c) sums[c] += pixel[3 * k + c] * weights[k];
-    for (int c = 0; c < 3; ++c) *out++ = static_cast<uint8_t>(sums[c] >> kBits);
+      for (int c = 0; c < kChannels; ++c) sums[c] += pixel[step * k + c] * weights[k];
+    for (int c = 0; c < kChannels; ++c) out[c] = to_byte(sums[c]);
   }
 }
 
 #ifdef FEEDLINE_AVX2
-FEEDLINE_AVX2 inline __m256i weight_pair(const int16_t* weights) {
-  int32_t pair;
-  std::memcpy(&pair, weights, sizeof pair);
-  return _mm256_set1_epi32(pair);
-}
-
 FEEDLINE_AVX2 inline __m256i narrowed(__m256i a, __m256i b) {
   return _mm256_packs_epi32(_mm256_srai_epi32(a, kBits), _mm256_srai_epi32(b, kBits));
-}
-
-FEEDLINE_AVX2 inline __m256i multiply_add(__m256i sum, __m256i values, __m256i weights) {
-  return _mm256_add_epi32(sum, _mm256_madd_epi16(values, weights));
 }
 
 // Returns how many bytes it has done.
@@ -81,138 +74,137 @@ FEEDLINE_AVX2 size_t blend_rows_avx2(uint8_t* out, const uint8_t* in, ptrdiff_t 
   return bytes;
 }
 
-FEEDLINE_AVX2 inline __m256i two_rows(const uint8_t* low, const uint8_t* high) {
-  return _mm256_inserti128_si256(
-      _mm256_castsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(low))),
-      _mm_loadu_si128(reinterpret_cast<const __m128i*>(high)), 1);
-}
-
 // Four rows at once, four taps at a time.
-FEEDLINE_AVX2 void blend_columns_avx2(uint8_t* out, size_t out_stride, const uint8_t* in,
-                                      size_t in_stride, const Taps& taps) {
-  const __m256i near = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
-  const __m256i far = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
+FEEDLINE_AVX2 void blend_columns_avx2(std::array<uint8_t*, kRowsAtOnce> out, const uint8_t* in,
+                                      size_t in_stride, const ByteTaps& taps) {
   const int *first = taps.first.data(), *count = taps.count.data(), low = taps.low;
   const int16_t* weights = taps.weights.data();
   const size_t size = taps.first.size(), width = taps.width;
-  for (size_t x = 0; x < size; ++x, out += 3, weights += width) {
+  for (size_t x = 0; x < size; ++x, weights += width) {
     const uint8_t* pixel = in + 3 * (first[x] - low);
     __m256i even = _mm256_set1_epi32(kHalf), odd = even;
     for (int k = 0; k < count[x]; k += 4, pixel += 12) {
       const __m256i a = two_rows(pixel, pixel + 2 * in_stride);
       const __m256i b = two_rows(pixel + in_stride, pixel + 3 * in_stride);
-      const __m256i w0 = weight_pair(weights + k), w1 = weight_pair(weights + k + 2);
-      even = multiply_add(even, _mm256_shuffle_epi8(a, near), w0);
-      odd = multiply_add(odd, _mm256_shuffle_epi8(b, near), w0);
-      even = multiply_add(even, _mm256_shuffle_epi8(a, far), w1);
-      odd = multiply_add(odd, _mm256_shuffle_epi8(b, far), w1);
+      even = add_four_pixels(even, a, weights + k), odd = add_four_pixels(odd, b, weights + k);
     }
     const __m256i words = narrowed(even, odd), bytes = _mm256_packus_epi16(words, words);
     const int64_t top = _mm256_extract_epi64(bytes, 0), bottom = _mm256_extract_epi64(bytes, 2);
     const int32_t rows[] = {int32_t(top), int32_t(top >> 32), int32_t(bottom), int32_t(bottom >> 32)};
-    for (int row = 0; row < kRowsAtOnce; ++row) std::memcpy(out + row * out_stride, rows + row, 4);
+    for (int row = 0; row < kRowsAtOnce; ++row) std::memcpy(out[row] + 3 * x, rows + row, 4);
   }
 }
 #endif
 
-template <typename Item>
-void paint_as(const Canvas& canvas, ptrdiff_t y, const uint8_t* in, size_t width) {
-  const ptrdiff_t step = canvas.x_stride, plane = canvas.channel_stride;
-  Item* out = reinterpret_cast<Item*>(canvas.data) + y * canvas.y_stride;
-  if (const auto* tables = reinterpret_cast<const Item*>(canvas.tables)) {
-    for (size_t x = 0; x < width; ++x, in += 3, out += step) {
-      const Item red = tables[in[0]], green = tables[256 + in[1]], blue = tables[512 + in[2]];
-      out[0] = red, out[plane] = green, out[2 * plane] = blue;
-    }
-  } else if (step == 3 && plane == 1) {
-    std::memcpy(out, in, 3 * width);
-  } else {
-    for (size_t x = 0; x < width; ++x, in += 3, out += step) {
-      const Item red = in[0], green = in[1], blue = in[2];
-      out[0] = red, out[plane] = green, out[2 * plane] = blue;
-    }
-  }
-}
-
-void paint(const Canvas& canvas, ptrdiff_t y, const uint8_t* in, size_t width) {
-  switch (canvas.item) {
-    case 1: return paint_as<uint8_t>(canvas, y, in, width);
-    case 2: return paint_as<uint16_t>(canvas, y, in, width);
-    case 4: return paint_as<uint32_t>(canvas, y, in, width);
-    default: return paint_as<uint64_t>(canvas, y, in, width);
-  }
+// The filter's weight at a distance from its centre.
+double filter_weight(const Resize& resize, double distance) {
+  if (resize.filter == Filter::kBilinear) return std::max(1 - distance, 1e-9);
+  const double a = resize.antialias ? -0.5 : -0.75;  // Pillow's and PyTorch's
+  if (distance < 1) return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
+  return distance < 2 ? (((distance - 5) * distance + 8) * distance - 4) * a : 0;
 }
 
 }  // namespace
 
-bool has_avx2() {
-#ifdef FEEDLINE_AVX2
-  return __builtin_cpu_supports("avx2");
-#else
-  return false;
-#endif
-}
-
-void Taps::compute(const Span& span, int out, int shrink) {
-  const int least = span.low / shrink, most = (span.high + shrink - 1) / shrink;
-  const double step = (span.to - span.from) / shrink / out, reach = std::max(step, 1.0);
-  const double origin = span.from / shrink, slope = 1 / reach;
+template <typename Weight>
+void Taps<Weight>::compute(const Span& span, const Resize& resize, int shrink) {
+  const int out = span.length, least = span.low / shrink, most = (span.high + shrink - 1) / shrink;
+  const double step = (span.to - span.from) / shrink / out, origin = span.from / shrink;
+  const double stretch = resize.antialias ? std::max(step, 1.0) : 1, slope = 1 / stretch;
+  const double reach = resize.filter == Filter::kBicubic ? 2 * stretch : stretch;
   width = (static_cast<int>(2 * reach) + 2 + 3) / 4 * 4;
   first.resize(out), count.resize(out);
   weights.assign(static_cast<size_t>(out) * width, 0);
+  std::vector<double> exact(width);
   low = most, high = least;
   for (int i = 0; i < out; ++i) {
     const double centre = origin + ((span.reversed ? out - 1 - i : i) + 0.5) * step;
     const int begin = std::clamp(static_cast<int>(centre - reach + 0.5), least, most - 1);
     const int end = std::clamp(static_cast<int>(centre + reach + 0.5), begin + 1, most);
-    const auto triangle = [&](int at) { return std::max(1 - std::abs(at + 0.5 - centre) * slope, 1e-9); };
     double total = 0, sum = 0;
-    for (int at = begin; at < end; ++at) total += triangle(at);
-    // Rounding the running sum makes the weights add up exactly, however many there are.
-    const double unit = (1 << kBits) / total;
-    int16_t* weight = &weights[static_cast<size_t>(i) * width];
-    for (int at = begin, given = 0; at < end; ++at) {
-      sum += triangle(at);
-      const int due = static_cast<int>(sum * unit + 0.5);
-      *weight++ = static_cast<int16_t>(due - std::exchange(given, due));
+    for (int at = begin; at < end; ++at)
+      total += exact[at - begin] = filter_weight(resize, std::abs(at + 0.5 - centre) * slope);
+    Weight* weight = &weights[static_cast<size_t>(i) * width];
+    if constexpr (std::is_floating_point_v<Weight>) {
+      for (int k = 0; k < end - begin; ++k) weight[k] = static_cast<Weight>(exact[k] / total);
+    } else {
+      // Rounding the running sum makes the weights add up exactly, however many there are.
+      const double unit = (1 << kBits) / total;
+      for (int k = 0, given = 0; k < end - begin; ++k) {
+        const double wanted = (sum += exact[k]) * unit;
+        const int due = static_cast<int>(wanted + (wanted < 0 ? -0.5 : 0.5));
+        weight[k] = static_cast<Weight>(due - std::exchange(given, due));
+      }
     }
     first[i] = begin, count[i] = end - begin;
     low = std::min(low, begin), high = std::max(high, end);
   }
 }
 
-Rect Resizer::plan(const View& view, Size out, int shrink) {
-  x_.compute(view.x, out.width, shrink);
-  y_.compute(view.y, out.height, shrink);
-  return {x_.low, y_.low, x_.high, y_.high};
+Rect Resizer::plan(const View& view, int shrink, Type type) {
+  const auto compute = [&](auto& x, auto& y) {
+    x.compute(view.x, *view.resize, shrink);
+    y.compute(view.y, *view.resize, shrink);
+    return Rect{x.low, y.low, x.high, y.high};
+  };
+  return type == Type::kUint8 ? compute(x_, y_) : compute(float_x_, float_y_);
 }
 
-void Resizer::run(const Pixels& pixels, const Canvas& canvas) {
-  const size_t width = x_.first.size(), height = y_.first.size();
-  const size_t bytes = size_t{3} * (x_.high - x_.low);
-  const size_t in_stride = bytes + kSlack, out_stride = 3 * width + kSlack;
-  blended_.resize(kRowsAtOnce * in_stride), resized_.resize(kRowsAtOnce * out_stride);
-  for (size_t top = 0; top < height; top += kRowsAtOnce) {
-    const size_t rows = std::min<size_t>(kRowsAtOnce, height - top);
-    for (size_t row = 0, y = top; row < rows; ++row, ++y) {
-      const uint8_t* in =
-          pixels.data + (y_.first[y] - pixels.top) * pixels.stride + 3 * (x_.low - pixels.left);
-      const int16_t* weights = &y_.weights[y * y_.width];
-      uint8_t* out = &blended_[row * in_stride];
+void Resizer::run(const Image& source, const Image& out) {
+  source.type == Type::kUint8 ? run_bytes(source, out) : run_floats(source, out);
+}
+
+void Resizer::run_bytes(const Image& source, const Image& out) {
+  const int channels = source.channels;
+  const size_t bytes = static_cast<size_t>(channels) * source.width, stride = bytes + kSlack;
+  blended_.resize(kRowsAtOnce * stride), unused_row_.resize(out.y_step);
+  for (int top = 0; top < out.height; top += kRowsAtOnce) {
+    const int rows = std::min(kRowsAtOnce, out.height - top);
+    std::array<uint8_t*, kRowsAtOnce> results;
+    results.fill(unused_row_.data());
+    for (int row = 0, y = top; row < rows; ++row, ++y) {
+      const uint8_t* in = source.row<uint8_t>(y_.first[y] - y_.low);
+      const int16_t* weights = &y_.weights[static_cast<size_t>(y) * y_.width];
       size_t done = 0;
 #ifdef FEEDLINE_AVX2
-      if (simd_) done = blend_rows_avx2(out, in, pixels.stride, weights, y_.count[y], bytes);
+      if (simd_) done = blend_rows_avx2(&blended_[row * stride], in, source.y_step, weights, y_.count[y], bytes);
 #endif
-      blend_rows(out, in, pixels.stride, weights, y_.count[y], done, bytes);
-      if (!simd_) blend_columns(&resized_[row * out_stride], out, x_);
+      blend_rows(&blended_[row * stride], in, source.y_step, weights, y_.count[y], done, bytes);
+      results[row] = out.row<uint8_t>(y);
     }
 #ifdef FEEDLINE_AVX2
-    if (simd_) blend_columns_avx2(resized_.data(), out_stride, blended_.data(), in_stride, x_);
+    if (simd_ && channels == 3) {
+      blend_columns_avx2(results, blended_.data(), stride, x_);
+      continue;
+    }
 #endif
-    for (size_t row = 0; row < rows; ++row)
-      paint(canvas, top + row, &resized_[row * out_stride], width);
+    for (int row = 0; row < rows; ++row)
+      if (channels == 3)
+        blend_columns<3>(results[row], &blended_[row * stride], 3, x_);
+      else
+        for (int c = 0; c < channels; ++c)
+          blend_columns<1>(results[row] + c, &blended_[row * stride + c], channels, x_);
+  }
+}
+
+void Resizer::run_floats(const Image& source, const Image& out) {
+  const size_t channels = source.channels, items = channels * source.width;
+  const Taps<float>&across = float_x_, &down = float_y_;
+  std::vector<float> blended(items);
+  for (size_t y = 0; y < down.first.size(); ++y) {
+    std::fill(blended.begin(), blended.end(), 0.0f);
+    for (int k = 0; k < down.count[y]; ++k) {
+      const float *in = source.row<float>(down.first[y] - down.low + k), weight = down.weights[y * down.width + k];
+      for (size_t i = 0; i < items; ++i) blended[i] += in[i] * weight;
+    }
+    float* result = out.row<float>(y);
+    for (size_t x = 0; x < across.first.size(); ++x)
+      for (size_t c = 0; c < channels; ++c) {
+        const float* pixel = &blended[channels * (across.first[x] - across.low) + c];
+        float sum = 0;
+        for (int k = 0; k < across.count[x]; ++k) sum += pixel[channels * k] * across.weights[x * across.width + k];
+        *result++ = sum;
+      }
   }
 }
 

@@ -1,44 +1,38 @@
-// Antialiased bilinear resizing in fixed point. The AVX2 and portable paths give the same bytes.
+// Separable resizing. Bytes are filtered in fixed point, and both paths give the same result.
 #pragma once
 
-#include <vector>
-
-#include "crop.h"
+#include "view.h"
 
 namespace feedline::vision {
 
-bool has_avx2();
-
 // For each output pixel of one axis, the run of source pixels that it mixes.
+template <typename Weight>
 struct Taps {
   std::vector<int> first, count;
-  std::vector<int16_t> weights;  // `width` for each output pixel, ending in zeros
+  std::vector<Weight> weights;  // `width` for each output pixel, ending in zeros
   int width, low, high;
 
   // The source has been shrunk `shrink` times since the span was chosen.
-  void compute(const Span& span, int out, int shrink);
-};
-
-// Where the result goes. Each value passes through a table for its channel, if there is one.
-struct Canvas {
-  char* data;
-  ptrdiff_t x_stride, y_stride, channel_stride;  // in items
-  int item;
-  const char* tables;
+  void compute(const Span& span, const Resize& resize, int shrink);
 };
 
 class Resizer {
  public:
-  explicit Resizer(bool simd) : simd_(simd && has_avx2()) {}
+  explicit Resizer(bool simd) : simd_(simd) {}
 
-  // Returns the pixels that `run` will read.
-  Rect plan(const View& view, Size out, int shrink);
-  void run(const Pixels& pixels, const Canvas& canvas);
+  // Returns the part of the source that `run` must be given. `type` is bytes or floats.
+  Rect plan(const View& view, int shrink, Type type);
+  // Both are packed. Rows of `out` have the slack that `packed_image` gives.
+  void run(const Image& source, const Image& out);
 
  private:
+  void run_bytes(const Image& source, const Image& out);
+  void run_floats(const Image& source, const Image& out);
+
   bool simd_;
-  Taps x_, y_;
-  std::vector<uint8_t> blended_, resized_;
+  Taps<int16_t> x_, y_;
+  Taps<float> float_x_, float_y_;
+  std::vector<uint8_t> blended_, unused_row_;
 };
 
 }  // namespace feedline::vision

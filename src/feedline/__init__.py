@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 # Each is imported on first use, so that a program pays only for what it needs.
 _HOMES = {
     "Budget": "plan.budget",
+    "CausalLM": "batch.causal_lm",
     "Collate": "batch.collate",
     "Field": "batch.field",
     "Loader": "loader",
@@ -28,6 +29,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from feedline import vision
+    from feedline.batch.causal_lm import CausalLM
     from feedline.batch.collate import Collate
     from feedline.batch.field import Field
     from feedline.batch.split import split
@@ -59,6 +61,7 @@ else:
 
 __all__ = [
     "Budget",
+    "CausalLM",
     "Collate",
     "Dataset",
     "Field",

@@ -24,11 +24,13 @@ def gather(
     widths: Sequence[int] | None = None,
     pad: bytes = b"",
     pad_left: bool = False,
+    widen: bool = False,
 ) -> list[_Array]:
     """Copy `arrays[which][start:start + length]` for each row, into one array per pair of cuts.
 
     Without `widths` a batch's runs are joined along the first axis. With it, each run is
-    padded to its batch's width with the element whose bytes are `pad`.
+    padded to its batch's width with the element whose bytes are `pad`. With `widen`, flat
+    contiguous integers of up to 32 bits come out as int64.
     """
 
 def extend_prefetching(samples: list[Any], more: Iterable[Any], /) -> None:
@@ -90,38 +92,54 @@ def read_ranges(
     `sizes` and `times` are each file's expected size and time of modification, in nanoseconds.
     """
 
-RANDOM_WORDS: int
 MOST_PIXELS: int
 
 def jpeg_library() -> str:
     """The name and version of the decoder built in, or "" if there is none."""
 
 def has_avx2() -> bool: ...
-def jpeg_shape(image: _Array, exif: bool, /) -> tuple[int, int] | None:
+def jpeg_shape(image: object, exif: bool, /) -> tuple[int, int] | None:
     """The height and width, or None if the native decoder doesn't take this file."""
 
 def render(
-    images: list[_Array],
-    words: NDArray[np.uint64],
-    out: _Array,
+    images: list[Any],
+    outputs: list[tuple[dict[str, Any], int, Any]],
+    epochs: _Ids,
+    positions: _Ids,
     slots: _Ids,
+    channels: int,
+    is_mask: bool,
     tables: _Array | None,
-    crop: int,
-    flip: bool,
     exif: bool,
-    resize: int,
-    scale: tuple[float, float],
-    ratio: tuple[float, float],
-    native_jpeg: bool,
+    jpeg: int,
     simd: bool,
-) -> list[tuple[int, str]]:
-    """Draws files' bytes or RGB arrays into `out[slots]`, of shape (images, height, width, 3).
+) -> tuple[list[tuple[int, str]], int]:
+    """Applies recipes to files' bytes, or to arrays of shape (height, width, channels).
 
-    Returns the rows left undrawn, each with what is wrong, or "" if it needs another decoder.
+    An output is a recipe, its key, and either an array whose `slots` get the results, or a function
+    that makes an array for a shape and a dtype. `channels` is 1, 3, or 0 to keep them.
+    `jpeg` is 0 to decode no file, 1 for the library's entropy decoder, and 2 for our own.
+
+    Returns the rows left undone, each with what is wrong, or "" if it needs another decoder; and
+    how many files our own entropy decoder finished.
     """
+
+def move_boxes(
+    boxes: NDArray[np.float64],
+    recipe: dict[str, Any],
+    key: int,
+    epoch: int,
+    position: int,
+    shape: tuple[int, int],
+    /,
+) -> NDArray[np.bool_]:
+    """Moves boxes in place as `render` moves an image of that shape. Says which are left."""
 
 def mix_places(key: int, quotas: Sequence[int], positions: _Ids, /) -> tuple[_Ids, _Ids]:
     """The source at each position, and how many of its rows stand before that one."""
+
+def mix_counts(key: int, quotas: Sequence[int], position: int, /) -> _Ids:
+    """How many rows of each source stand before the position."""
 
 def best_fit(lengths: _Ids, capacity: int, /) -> tuple[_Ids, _Ids]:
     """The documents that are not empty, row after row, and where each row's begin."""
@@ -142,6 +160,13 @@ def pack_tokens(
     starts: _Ids,
     eos: bytes,
     pad: bytes,
+    skips: _Ids | None = None,
+    ending: int = 0,
     /,
 ) -> None:
-    """Document d is the values from `starts[d]` on, and its last place on the line is `eos`."""
+    """Document d is the values from `starts[d]` on, and its last place on the line is `eos`.
+
+    `skips[d]` of its values lie before its place on the line. With `ending` 1 its last place
+    repeats its last value, and with 2 it is `eos` unless that value is negative. Narrower integers
+    are widened into an int64 `out`.
+    """

@@ -203,34 +203,44 @@ def test_ranges_of_a_file_are_read_or_reported(ranges):
             _native.read_ranges(*arguments)
 
 
+CROP = {"kind": "center_crop", "size": (2, 2)}
+
+
+def into(out, recipe=CROP):
+    return {"outputs": [(recipe, 0, out)]}
+
+
 @pytest.mark.parametrize(
     "change",
     [
-        {"images": [np.zeros((0, 4, 3), np.uint8)]},
-        {"images": [np.zeros((4, 4, 3), np.uint8)[::-1]]},
-        {"images": [np.zeros((4, 4, 2), np.uint8)]},
-        {"words": np.zeros(3, np.uint64)},
+        {"epochs": ids()},
         {"slots": ids(1)},
-        {"out": np.zeros((1, 2, 2, 3), np.float32)},
-        {"out": np.broadcast_to(np.uint8(0), (1, 2, 2, 3))},
+        {"outputs": []},
+        {"channels": 2},
         {"tables": np.zeros(256, np.uint8)},
-        {"scale": (np.nan, 1)},
+        {"tables": np.zeros((3, 256), np.uint16)},
+        into(np.zeros((1, 2, 2, 3), np.float32)),
+        into(np.zeros((1, 2, 1, 3), np.uint8)),
+        into(np.zeros((1, 2, 2, 1), np.uint8)),
+        into(np.broadcast_to(np.uint8(0), (1, 2, 2, 3))),
+        into(lambda shape, dtype: np.zeros((1, 1, 3), dtype)),
+        into(None, CROP | {"size": (np.nan, 2)}),
+        into(None, CROP | {"size": (0, 2)}),
+        into(None, {"kind": "unknown"}),
+        into(None, {"kind": "choose", "ops": [], "weights": [1], "count": 1}),
     ],
 )
 def test_render_refuses_what_does_not_fit(change):
+    out = np.zeros((1, 2, 2, 3), np.uint8)
     sound = {
         "images": [np.ones((4, 4, 3), np.uint8)],
-        "words": np.zeros(_native.RANDOM_WORDS, np.uint64),
-        "out": np.zeros((1, 2, 2, 3), np.uint8),
-        "slots": ids(0),
-        "tables": None,
-        "crop": 2,
-        "resize": 0,
-        "scale": (0.5, 1),
-        "ratio": (1, 1),
-        **dict.fromkeys(["flip", "exif", "native_jpeg", "simd"], True),
+        **into(out),
+        **dict.fromkeys(["epochs", "positions", "slots"], ids(0)),
+        **{"channels": 3, "is_mask": False, "tables": None, "exif": True, "jpeg": 2, "simd": True},
     }
-    assert _native.render(**sound) == [] and sound["out"].all()
+    assert _native.render(**sound) == ([], 0) and out.all()
+    for odd in np.zeros((0, 4, 3), np.uint8), np.zeros((4, 4, 2), np.uint8), np.zeros((4, 4, 3)), 1:
+        assert _native.render(**sound | {"images": [odd]}) == ([(0, "")], 0)
     with pytest.raises(REFUSALS):
         _native.render(**sound | change)
 

@@ -28,6 +28,9 @@ class Keys(NamedTuple):
         """For each row, that many independent random uint64."""
         return _native.random_words(*self, count)
 
+    def pick(self, row: int) -> "Keys":
+        return Keys(self.key, self.epochs[row : row + 1], self.positions[row : row + 1])
+
     def branch(self, name: str) -> "Keys":
         """Keys for the same rows, whose draws are independent of these."""
         return self._replace(key=derive(self.key, name))
@@ -127,10 +130,10 @@ class Decode(Transform):
         record = columns if isinstance(columns, Record) and first is not None else None
         if record:
             fields = dict(zip(record.layout.keys, record.fields))
-        else:
+        else:  # Bare samples are the field, unless its name was surely meant as something else.
             fields = {} if others or decoder.hint() else {first: columns}
         for name in decoder.fields:
-            if name not in fields:
+            if name not in list(fields):  # A list, as the name may not be hashable.
                 found = f"the fields are {list(fields)}" if record else "the samples have no fields"
                 raise KeyError(f"{self.name} has field={name!r}, but {found}{decoder.hint()}")
         values = {name: _values(fields[name]) for name in decoder.fields}

@@ -1,117 +1,128 @@
-"""The checked options for decoding images, and the choice of decoder and resize code."""
+"""Turns what the user gave as operations into one spec, and finds what must run in Python."""
 
-import math
-import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import numpy as np
-
-from feedline import _native
 from feedline.common import checks
-from feedline.common.tensors import Array
+from feedline.vision import _timm as timm
+from feedline.vision import _torchvision as torchvision
+from feedline.vision._spec import Op, Spec, choose, compose, is_random, walk
 
-CROPS = (None, "center", "random")
-_DTYPES = ("uint8", "float16", "float32", "float64")
-
-
-class Backend(NamedTuple):
-    """The JPEG decoder and the resize filter in use."""
-
-    jpeg: str
-    """libjpeg-turbo with its version, or "Pillow". Other formats always go through Pillow."""
-    resize: str
-    """ "AVX2" or "portable". They give the same bytes."""
+_CONVERTERS = {"timm": timm.CONVERTERS, "torchvision": torchvision.CONVERTERS}
+_MAKE_TENSORS = {"ToTensor", "PILToTensor", "ToImage", "MaybeToTensor", "MaybePILToTensor"}
+_NEED_TENSORS = {"ToPILImage", "ToDtype", "ConvertImageDtype", "Normalize", "RandomErasing"}
 
 
-def backend() -> Backend:
-    """Which code decodes and resizes here.
+class RandomApply(Op):
+    """Applies all of `transforms` in turn with probability `p`, and otherwise none."""
 
-    FEEDLINE_JPEG=pillow and FEEDLINE_SIMD=0 in the environment choose the slower paths.
-    """
-    library = os.environ.get("FEEDLINE_JPEG", "").lower() != "pillow" and _native.jpeg_library()
-    simd = os.environ.get("FEEDLINE_SIMD") != "0" and _native.has_avx2()
-    return Backend(library or "Pillow", "AVX2" if simd else "portable")
+    def __init__(self, transforms: Iterable[Any], p: float = 0.5) -> None:
+        self._spec = compose(spec_of([transforms])["ops"], p)
 
 
-class Recipe(NamedTuple):
-    """The checked options of `vision.decode`, which are applied to each image."""
+class Recipe:
+    """The operations that make one result of each image."""
 
-    size: tuple[int, int] | None
-    crop: str | None
-    flip: bool
-    exif: bool
-    resize: int
-    scale: tuple[float, float]
-    ratio: tuple[float, float]
-    channels_first: bool
-    tables: Array | None
-    """For each channel, a lookup table from the 256 levels to output values. None for uint8."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.uint8) if self.tables is None else self.tables.dtype
-
-
-def checked_size(size: Any, crop: str | None) -> tuple[int, int] | None:
-    if size is None:
-        if crop:
-            raise ValueError(f"crop={crop!r} needs the size of the result, as in size=224")
-        return None
-    pair = size if isinstance(size, tuple | list) else (size, size)
-    if len(pair) != 2:
-        raise ValueError(f"size must be a number or (height, width), not {checks.brief(size)}")
-    height, width = (checks.whole("size", side, 1) for side in pair)
-    if height * width > _native.MOST_PIXELS:
-        raise ValueError(f"size={size} has more pixels than the limit of {_native.MOST_PIXELS}")
-    return height, width
+    def __init__(self, ops: Any) -> None:
+        specs = list(walk(whole := spec_of([ops])))
+        self.is_random = is_random(whole)
+        self.in_python = [each["function"] for each in specs if each["kind"] == "python"]
+        self.mask_dtype = _last(whole, "mask_dtype")
+        self.mask_fills = {each["mask_fill"][0] for each in specs if "mask_fill" in each}
+        # The first operation that depends on the image's type shows what the recipe was made for.
+        given = form = next((each["given"] for each in specs if "given" in each), "pillow")
+        for each in specs:
+            form = each.get("form", form)
+            if form == "pillow" and each.get("is_foreign") and "antialias" in each:
+                each["antialias"] = True  # torchvision ignores the option for Pillow images.
+        leading = list(itertools.takewhile(lambda spec: not _has_python(spec), whole["ops"]))
+        self.native = compose(leading)
+        """The operations before the first that runs in Python."""
+        self.form: str = _last(self.native, "form") or given
+        self.rest = _staged(compose(whole["ops"][len(leading) :]))
 
 
-def checked_resize(resize: Any, size: tuple[int, int] | None, crop: str | None) -> int:
-    if resize is None:
-        return 0
-    if crop != "center" or size is None:
-        raise ValueError("resize is the short side before crop='center'. Without that, give size")
-    if (side := checks.whole("resize", resize, max(size))) > 2**20:
-        raise ValueError(f"resize={side} is larger than the limit of {2**20}")
-    return side
+def warn_of_python(recipes: Iterable[Recipe], has_targets: bool = False) -> None:
+    functions = [function for recipe in recipes for function in recipe.in_python]
+    if names := ", ".join(dict.fromkeys(map(checks.name_of, functions))):
+        only_images = has_targets and not all(map(takes_targets, functions))
+        checks.warn(
+            f"fl.vision has no native form of {names}, which will run in Python, more slowly"
+            + ". Only torchvision's v2 transforms get the masks and boxes; any other must leave "
+            "the geometry as it is" * only_images
+        )
 
 
-def checked_range(name: str, value: Any, most: float) -> tuple[float, float]:
-    low, high = _numbers(name, value, (2,))
-    if not 0 < low <= high <= most:
-        limit = f" <= {most}" if math.isfinite(most) else ""
-        raise ValueError(f"{name} must be (low, high) with 0 < low <= high{limit}, not {value}")
-    return float(low), float(high)
-
-
-def level_tables(mean: Any, std: Any, dtype: Any) -> Array | None:
-    normalises = mean is not None or std is not None
-    if dtype is None:
-        dtype = "float32" if normalises else "uint8"
-    name = (
-        str(dtype).removeprefix("torch.") if not isinstance(dtype, type) else np.dtype(dtype).name
+def takes_targets(function: Any) -> bool:
+    return any(
+        base.__module__.startswith("torchvision.transforms.v2") for base in type(function).__mro__
     )
-    if checks.one_of("dtype", name, _DTYPES) == "uint8":
-        if normalises:
-            raise ValueError("mean and std give fractions, which dtype='uint8' cannot hold")
-        return None
-    means = _numbers("mean", 0 if mean is None else mean, (1, 3))
-    spreads = _numbers("std", 1 if std is None else std, (1, 3))
-    if (spreads <= 0).any():
-        raise ValueError(f"std must be positive, not {std}")
-    if (means > 1).any():
-        raise ValueError(f"mean={mean} is above 1, but levels run from 0 to 1. Divide both by 255")
-    levels = np.broadcast_to(np.arange(256) / 255, (3, 256))
-    return np.ascontiguousarray((levels - means[:, None]) / spreads[:, None], name)
 
 
-def _numbers(name: str, value: Any, counts: Sequence[int]) -> Array:
-    try:
-        numbers = np.asarray(value, np.float64).reshape(-1)
-    except (TypeError, ValueError):
-        numbers = np.empty(0)
-    if len(numbers) not in counts or not np.isfinite(numbers).all():
-        wanted = " or ".join(map(str, counts))
-        raise ValueError(f"{name} must be {wanted} finite numbers, not {checks.brief(value)}")
-    return numbers
+def spec_of(op: Any) -> Spec:
+    if isinstance(op, Op):
+        return op._spec
+    # A subclass may do anything, so only the library's own classes count.
+    library, name = type(op).__module__.partition(".")[0], type(op).__name__
+    if isinstance(op, list | tuple) or (library, name) in [
+        ("torch", "Sequential"),
+        ("torch", "ModuleList"),
+    ]:
+        return compose(list(_flattened(op)))
+    if isinstance(op, type) or not callable(op):
+        hint = f". Pass {op.__name__}(...), not the class" if isinstance(op, type) else ""
+        raise TypeError(
+            "an operation must be one of fl.vision, a torchvision or timm transform, a function, "
+            f"or a list of those; not {checks.brief(op)}{hint}"
+        )
+    if name in ("MixUp", "CutMix") and library in ("feedline", "torchvision"):
+        raise TypeError(f"{name} mixes a batch. Give the Loader batch_map=fl.vision.{name}(...)")
+    spec = {"kind": "python", "function": op}
+    if library == "torchvision" and name in ("Compose", "RandomApply"):
+        return compose(list(_flattened(op.transforms)), getattr(op, "p", 1))
+    # An option that has no native form, or a version with other attributes, runs in Python.
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+        if library == "torchvision" and name in ("RandomChoice", "RandomOrder"):
+            spec = _choice(op, name == "RandomOrder") or spec
+        else:
+            spec = _CONVERTERS[library][name](op) | {"is_foreign": True}
+    if library in _CONVERTERS and name in _MAKE_TENSORS | _NEED_TENSORS:
+        spec["given"] = "pillow" if name in _MAKE_TENSORS else "tensor"
+    return spec
+
+
+def _choice(op: Any, takes_all: bool) -> Spec | None:
+    specs = list(map(spec_of, op.transforms))
+    spec = choose(specs, len(specs), replace=False) if takes_all else choose(specs, 1, op.p)
+    return None if _has_python(spec) else spec
+
+
+def _flattened(ops: Iterable[Any]) -> Iterator[Spec]:
+    """How the user has nested lists and `Compose`s makes no difference to the draws."""
+    for spec in map(spec_of, ops):
+        is_plain_list = spec.keys() == {"kind", "ops", "p"} and spec["p"] == 1
+        yield from spec["ops"] if is_plain_list else [spec]
+
+
+def _has_python(spec: Spec) -> bool:
+    return any(each["kind"] == "python" for each in walk(spec))
+
+
+def _last(spec: Spec, name: str) -> Any:
+    return next((each[name] for each in reversed(list(walk(spec))) if name in each), None)
+
+
+def _staged(spec: Spec) -> Spec:
+    """The same operations, with each run of native ones made one spec, whose `form` is its last."""
+    if spec["kind"] == "python":
+        return spec
+    stages: list[Spec] = []
+    for has_python, run in itertools.groupby(spec["ops"], _has_python):
+        if has_python:
+            stages += map(_staged, run)
+        else:
+            native = compose(list(run))
+            stages.append(native | {"form": _last(native, "form")})
+    return {"kind": "stages", "ops": stages, "p": spec["p"]}

@@ -1,0 +1,35 @@
+"""Applies a recipe to every frame of a clip, with the same draws."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.common import generators
+from feedline.common.tensors import Array
+from feedline.datasets.decoding import Keys
+from feedline.vision._pixels import Reading
+from feedline.vision._recipe import Recipe, warn_of_python
+from feedline.vision._render import Renderer
+from feedline.vision._scene import Scene
+
+
+class ClipRecipe:
+    """The `ops` of `video.decode`."""
+
+    def __init__(self, ops: Any) -> None:
+        self._recipe, self._renderer = Recipe(ops), Renderer(Reading("RGB", exif=False), True)
+        self.varies = "a random image operation" if self._recipe.is_random else None
+        self.user_code = bool(self._recipe.in_python)
+        warn_of_python([self._recipe])
+
+    def apply(self, frames: list[Array], keys: Keys) -> Array:
+        """From RGB frames with their channels last, and one row's keys, to frames x C x H x W."""
+        renderer, view = self._renderer, (self._recipe.native, keys.key)
+        if not self.user_code:
+            return renderer.alike(frames, view, keys)
+        results, before = [], generators.capture()
+        for frame in frames:
+            generators.restore(before)  # A Python operation then draws the same for each frame.
+            (image,) = renderer.for_python.one(frame, [view], keys)
+            results.append(Scene(keys, renderer).finish(image, self._recipe))
+        return np.stack(results)
