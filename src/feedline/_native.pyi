@@ -24,6 +24,7 @@ def gather(
     widths: Sequence[int] | None = None,
     pad: bytes = b"",
     pad_left: bool = False,
+    *,
     widen: bool = False,
 ) -> list[_Array]:
     """Copy `arrays[which][start:start + length]` for each row, into one array per pair of cuts.

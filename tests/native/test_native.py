@@ -236,7 +236,12 @@ def test_render_refuses_what_does_not_fit(change):
         "images": [np.ones((4, 4, 3), np.uint8)],
         **into(out),
         **dict.fromkeys(["epochs", "positions", "slots"], ids(0)),
-        **{"channels": 3, "is_mask": False, "tables": None, "exif": True, "jpeg": 2, "simd": True},
+        "channels": 3,
+        "is_mask": False,
+        "tables": None,
+        "exif": True,
+        "jpeg": 2,
+        "simd": True,
     }
     assert _native.render(**sound) == ([], 0) and out.all()
     for odd in np.zeros((0, 4, 3), np.uint8), np.zeros((4, 4, 2), np.uint8), np.zeros((4, 4, 3)), 1:
