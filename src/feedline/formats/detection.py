@@ -23,7 +23,11 @@ _SIDECAR = re.compile(
     r"(?i)\.(crc|md5|sha\d*|sum|sig|asc|lock|metadata|index|tbi|gzi|bak|log|md|html|pdf|ya?ml|xml"
     r"|py|ipynb|sh|r|xlsx?|zip|names)$"
 )
-_OTHER_IMAGE = re.compile(r"(?i)\.(hei[cf]|jxl|j2k|dcm|exr|hdr|tga|svg|psd|dng|cr[23]|nef|arw)$")
+_UNREADABLE = {
+    "images": re.compile(r"(?i)\.(hei[cf]|jxl|j2k|dcm|exr|hdr|tga|svg|psd|dng|cr[23]|nef|arw)$"),
+    "audio": re.compile(r"(?i)\.(m4a|aac|wma|amr|ape|wv|ac3|mka|spx|gsm)$"),
+    "video": re.compile(r"(?i)\.(rm|rmvb|mxf|dv|h264|hevc|y4m|gif)$"),
+}
 
 
 def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
@@ -34,10 +38,14 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
     entries = _without_metadata(_unzipped(listing, listed, format))
     kinds = [by_name(entry.name) for entry in entries]
     if format is None:
-        if not any(kinds) or "images" in kinds or any(entry.is_named for entry in entries):
+        if not any(kinds) and (found := _last_resorts(entries)):
+            kinds = found
+        elif not any(kinds) or "images" in kinds or any(entry.is_named for entry in entries):
             kinds = [kind or _by_content(entry) for kind, entry in zip(kinds, entries)]
         format = _only_format(listing, entries, kinds)
-    elif format not in kinds:
+    elif all_formats()[format].is_last_resort:
+        kinds = [by_name(entry.name, last_resorts=True) for entry in entries]
+    if format not in kinds:
         kinds = [format] * len(entries)
     chosen = [entry for entry, kind in zip(entries, kinds) if kind == format or entry.is_named]
     if not chosen:
@@ -49,11 +57,19 @@ def choose(listing: Listing, format: str | None) -> tuple[str, list[Entry]]:
     ]
     left_out = [e for e, kind in zip(entries, kinds) if not (kind or e.is_named)]
     _warn_of_left_out(listing, format, chosen, left_out)
-    if format != "images":
+    if "classes" not in all_formats()[format].options:
         warn_if_unrelated(listing, format, chosen)
     elif all(entry.info and "file" in entry.info for entry in chosen):
         chosen = zip_folders.without_wrapper(chosen, listing)
     return format, chosen
+
+
+def _last_resorts(entries: list[Entry]) -> list[str | None] | None:
+    """The kinds by name, if some are recordings or films and no contents tell of other data."""
+    kinds = [by_name(entry.name, last_resorts=True) for entry in entries]
+    first = [entry for entry, kind in zip(entries, kinds) if kind][:1]
+    unknown = [entry for entry, kind in zip(entries, kinds) if not kind]
+    return kinds if first and not any(map(_by_content, first + unknown)) else None
 
 
 def _without_metadata(entries: list[Entry]) -> list[Entry]:
@@ -91,12 +107,12 @@ def _warn_of_left_out(
     """Warns of files of no known format that look like more of the data."""
     if not unknown:
         return
-    if format == "images":
+    if "classes" in all_formats()[format].options:
         folders = {os.path.dirname(entry.path) for entry in chosen}
         alike = [
             entry
             for entry in unknown
-            if _OTHER_IMAGE.search(entry.name) and os.path.dirname(entry.path) in folders
+            if _UNREADABLE[format].search(entry.name) and os.path.dirname(entry.path) in folders
         ]
     else:
         paths, stems = {entry.path for entry in chosen}, {_stem(entry.name) for entry in chosen}
@@ -135,15 +151,16 @@ def _is_metadata(name: str) -> bool:
     return bool(_METADATA.fullmatch(name)) and by_name(name) in (None, "text", "jsonl")
 
 
-def by_name(name: str) -> str | None:
-    name = without_suffix(name.lower())
+def by_name(name: str, last_resorts: bool = False) -> str | None:
+    name = name.lower() if last_resorts else without_suffix(name.lower())
     stem, dot, suffix = name.rpartition(".")
-    return _by_ending(dot + suffix if stem else name)
+    return _by_ending(dot + suffix if stem else name, last_resorts)
 
 
 @functools.lru_cache(maxsize=1024)
-def _by_ending(ending: str) -> str | None:
-    return next((each.name for each in all_formats().values() if each.fits_name(ending)), None)
+def _by_ending(ending: str, last_resorts: bool) -> str | None:
+    formats = (each for each in all_formats().values() if each.is_last_resort == last_resorts)
+    return next((each.name for each in formats if each.fits_name(ending)), None)
 
 
 def _by_content(entry: Entry) -> str | None:

@@ -1,4 +1,4 @@
-"""Takes each image's class from its folder, and notices layouts in which that is wrong."""
+"""Takes each file's class from its folder, and notices layouts in which that is wrong."""
 
 import collections
 import os
@@ -37,7 +37,7 @@ def class_names(listing: Listing) -> list[str]:
     return names
 
 
-def warn_if_not_classes(listing: Listing, classes: list[str]) -> None:
+def warn_if_not_classes(listing: Listing, classes: list[str], what: str, column: str) -> None:
     splits = {match[1].lower() for name in classes if (match := SPLIT.search(name))}
     if len(classes) == 1 and len(listing.entries) > 1:
         problem = f"all get the label 0, from the folder {classes[0]!r}"
@@ -50,6 +50,6 @@ def warn_if_not_classes(listing: Listing, classes: list[str]) -> None:
     else:
         return
     checks.warn(
-        f"The images in {listing.shown} {problem}. Read the folder that holds the class folders; "
-        "or give columns=['image', 'path'] for no labels; or confirm these with classes="
+        f"The {what} in {listing.shown} {problem}. Read the folder that holds the class folders; "
+        f"or give columns=[{column!r}, 'path'] for no labels; or confirm these with classes="
     )

@@ -1,5 +1,6 @@
-"""A folder of images, with a subfolder for each class."""
+"""A folder of images, recordings or films, with a subfolder for each class."""
 
+import functools
 import os
 import re
 import zlib
@@ -11,6 +12,7 @@ from feedline import _native
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
 from feedline.formats.image_classes import class_names, warn_if_not_classes
+from feedline.formats.media_file import Objects
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
 from feedline.formats.registry import Format
@@ -25,22 +27,26 @@ from feedline.plan.randomness import digest
 _EMPTY, _TOO_LARGE = "the file is empty", "the file is over the limit of 4 GiB"
 
 
-class _Images(Reader):
-    """Reads one image file for each row, labelled by its folder."""
+class _ClassFolders(Reader):
+    """Has one file for each row, labelled by its folder.
+
+    A local recording or film is given as its path, since a decoder may need only a part of it.
+    """
 
     seekable = True
 
-    def __init__(self, listing: Listing, options: Options) -> None:
-        entries = listing.entries
+    def __init__(self, column: str, what: str, listing: Listing, options: Options) -> None:
+        """`column` holds the files, and messages call them `what`."""
+        entries, self._column = listing.entries, column
         super().__init__([], [len(entries)])
         self._paths = Ragged.from_list([os.fsencode(entry.path) for entry in entries])
         self._remote = entries[0].remote
         if any(entry.remote is not self._remote for entry in entries):
-            raise ValueError("images must all be local, or all on one kind of server")
+            raise ValueError(f"{what} must all be local, or all on one kind of server")
         zipped = [entry.info["file"] for entry in entries if entry.info and "file" in entry.info]
         if 0 < len(zipped) < len(entries):
             raise ValueError(
-                "images must all be in zip archives, or none. Join them with fl.concat"
+                f"{what} must all be in zip archives, or none. Join them with fl.concat"
             )
         self._zipped = _Zipped(zipped) if zipped else None
         self._sizes: Ids | None = None
@@ -49,35 +55,42 @@ class _Images(Reader):
             self._sizes = np.array([file.size for file in files], np.int64)
         if self._remote:
             self._versions = Ragged.from_list([file.version for file in files])
-        names = class_names(listing)
+        # Corpora of speech often have folders that are not classes.
+        is_labelled = (
+            column == "image" or options.classes or "label" in (options.columns or ["label"])
+        )
+        names = class_names(listing) if is_labelled else [""] * len(entries)
         found = {*names, *map(normal, listing.empty_subfolders)} if any(names) else set()
         self.classes = options.classes or sorted(found)
         for name in sorted({*names} - {*self.classes}) if options.classes else ():
             raise ValueError(
-                f"{listing.shown} has images of the class {name!r}, which classes lacks"
+                f"{listing.shown} has {what} of the class {name!r}, which classes lacks"
             )
         numbers = {name: number for number, name in enumerate(self.classes)}
         self.labels = np.array([numbers.get(name, 0) for name in names], np.int64)
         listed = "/".join(normal(entry.name) for entry in entries)
         self._checksum = zlib.crc32(os.fsencode(listed), zlib.crc32(self.labels.astype("<i8").data))
-        kinds = {"image": "bytes", **({"label": "int64"} if self.classes else {}), "path": "string"}
+        kinds = {column: "bytes" if column == "image" else "file"}
+        kinds |= {**({"label": "int64"} if self.classes else {}), "path": "string"}
         chosen = options.chosen(kinds, listing.shown)
         self.schema = {name: kinds[name] for name in options.columns or chosen[:-1]}
         if "label" in self.schema and not options.classes:
-            warn_if_not_classes(listing, self.classes)
+            warn_if_not_classes(listing, self.classes, what, column)
 
     def read(self, ids: Ids) -> Table:
         faults = Faults(len(ids))
         paths: list[bytes] = self._paths._take(ids).values()
         columns: dict[str, Any] = {"label": self.labels[ids]}
-        if "image" in self.schema:
-            columns["image"] = self._images(ids, paths, faults)
+        if self.schema.get(self._column) == "file" and self._sizes is None:
+            columns[self._column] = Objects(list(map(os.fsdecode, paths)))
+        elif self._column in self.schema:
+            columns[self._column] = self._contents(ids, paths, faults)
         if "path" in self.schema:
             text = Ragged.from_list([shown(os.fsdecode(path)) for path in paths])
             columns["path"] = end_to_end(text.values, np.diff(text.offsets), "str")
         return Table({name: columns[name] for name in self.schema}, faults)
 
-    def _images(self, ids: Ids, paths: list[bytes], faults: Faults) -> Runs:
+    def _contents(self, ids: Ids, paths: list[bytes], faults: Faults) -> Runs:
         if self._sizes is None:
             return _load(paths, faults)
         sizes = self._sizes[ids]
@@ -99,7 +112,7 @@ class _Images(Reader):
         return shown(os.fsdecode(self._paths[index]))
 
     def checksum(self) -> str:
-        """A digest of the files' sizes only, so that no image has to be read."""
+        """A digest of the files' sizes only, so that none has to be read."""
         if self._sizes is not None:
             return digest(self._sizes)
         every = np.arange(len(self), dtype=np.int64)
@@ -112,7 +125,7 @@ class _Images(Reader):
 
 
 class _Zipped:
-    """Images in zip archives. Their locations are arrays, which are cheap to send to workers."""
+    """Files in zip archives. Their locations are arrays, which are cheap to send to workers."""
 
     def __init__(self, members: list[Member]) -> None:
         numbers: dict[File, int] = {}
@@ -151,14 +164,24 @@ def _load(paths: list[bytes], faults: Faults) -> Runs:
     return end_to_end(data, lengths, "bytes")
 
 
-def open_images(listing: Listing, options: Options) -> Reader:
-    return _Images(listing, options)
-
-
 def is_image(data: bytes) -> bool:
     return bool(re.match(_MAGIC, data, re.DOTALL))
 
 
 _MAGIC = rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftypavif"
 _SUFFIXES = "jpg jpeg jpe jfif png webp gif bmp tif tiff ppm pgm pbm pnm jp2 avif"
-FORMATS = (Format("images", open_images, _SUFFIXES, _MAGIC, options=("classes",)),)
+_AUDIO = "wav wave flac ogg oga opus mp3 aif aiff"
+_VIDEO = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts ogv flv wmv"
+
+
+def _format(name: str, column: str, what: str, suffixes: str, **more: Any) -> Format:
+    opener = functools.partial(_ClassFolders, column, what)
+    return Format(name, opener, suffixes, options=("classes",), **more)
+
+
+FORMATS = (
+    _format("images", "image", "images", _SUFFIXES, magic=_MAGIC),
+    # A folder that also holds transcripts, a table or stills was read as those before these came.
+    _format("audio", "audio", "recordings", _AUDIO, is_last_resort=True),
+    _format("video", "video", "films", _VIDEO, is_last_resort=True),
+)

@@ -1,5 +1,6 @@
 """The transform that loads the file which a field names."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +27,7 @@ class ReadFiles(Transform):
     """`read_files(field)`."""
 
     decodes = True
+    _gives_paths = False
 
     def __init__(self, field: Any, root: Any, into: Any, options: Any) -> None:
         if not isinstance(root, str | os.PathLike | None):
@@ -41,6 +43,12 @@ class ReadFiles(Transform):
             if not os.path.isdir(self._root):
                 raise FileNotFoundError(f"root must be a folder, and {self._root} is not one")
         self._remotes = Remotes(options)
+
+    def giving_paths(self) -> "ReadFiles":
+        """The same transform for a decoder that opens local files itself. URLs are still read."""
+        other = copy.copy(self)
+        other._gives_paths = True
+        return other
 
     def traits_after(self, parent: Node) -> Traits:
         traits = super().traits_after(parent)
@@ -72,7 +80,7 @@ class ReadFiles(Transform):
         fields[self.writes] = self._contents(parent, names, rows)
         return Record(Layout(kind, tuple(fields)), list(fields.values()), columns.count)
 
-    def _contents(self, parent: Node, names: Any, rows: Rows) -> Slices:
+    def _contents(self, parent: Node, names: Any, rows: Rows) -> Columns:
         def blamed(error: Exception, row: int) -> Exception:
             return checks.blame(error, f"by read_files on {parent.name_row(rows, row)}")
 
@@ -90,6 +98,9 @@ class ReadFiles(Transform):
             paths.append(self._resolved(os.fsdecode(name)))
         is_url = np.array(["://" in path for path in paths], bool)
         local, remote = np.flatnonzero(~is_url), np.flatnonzero(is_url)
+        if self._gives_paths:
+            contents = dict(zip(remote.tolist(), concurrently(download, remote.tolist())))
+            return [contents.get(row, path) for row, path in enumerate(paths)]
         starts, lengths = np.empty((2, len(paths)), np.int64)
         data, lengths[local], failure = _read_local([paths[row] for row in local.tolist()])
         if failure:

@@ -36,6 +36,8 @@ class Format(NamedTuple):
     """Given any listing, the data files, if it is of a folder in a layout of this format's."""
     stream: ReadRuns | None = None
     """Reads one file from front to back. None if the format opens without a scan anyway."""
+    is_last_resort: bool = False
+    """Whether its files count as unknown, unless it is asked for or no other format is found."""
 
     def fits_name(self, name: str) -> bool:
         _, dot, suffix = name.rpartition(".")
@@ -53,4 +55,6 @@ def all_formats() -> Mapping[str, Format]:
     own = [
         each for name in names for each in vars(importlib.import_module(name)).get("FORMATS", ())
     ]
-    return {each.name: each for each in (*installed(), *own)}
+    # Other packages may have taken a last resort's name before it was Feedline's.
+    others = {each.name: each for each in installed()}
+    return others | {f.name: f for f in own if not (f.is_last_resort and f.name in others)}

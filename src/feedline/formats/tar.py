@@ -1,6 +1,7 @@
 """WebDataset shards: the members whose names agree up to the first dot make one sample."""
 
 import collections
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from feedline.batch.columns import Slices
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
+from feedline.formats.media_file import Extent, Objects
 from feedline.formats.options import NO_FILL, Options
 from feedline.formats.ranges import read_fields
 from feedline.formats.reader import Reader
@@ -25,6 +27,7 @@ from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
 _KEY = "__key__"
+_WORTH_SEEKING = 2**17
 _FILL_ADVICE = ". Give fill, or choose columns"
 _MAYBE_NO_SAMPLE = rb"__/|(?i:readme)|LICEN[SC]E|NOTICE|CHANGELOG"
 
@@ -85,8 +88,10 @@ def _indexes(files: list[File]) -> list[Index]:
     return found
 
 
-class _Shards(Reader):
+class Shards(Reader):
     """Reads tar shards, with a row for each sample key and a column for each suffix."""
+
+    _unread: str | None = None
 
     def __init__(self, listing: Listing, options: Options) -> None:
         files = listing.files()
@@ -134,13 +139,30 @@ class _Shards(Reader):
     def forget_others(self, name: str) -> None:
         self._ranges = {key: each for key, each in self._ranges.items() if key == name}
 
+    def giving_extents(self, name: Any) -> "Shards":
+        """A reader that gives this column as `Extent`s, if its members are large and local."""
+        if not self.seekable or self.schema.get(name) != "bytes":
+            return self
+        sizes = np.concatenate([part[:, 1] for part in self._ranges[name]])
+        if sizes.min() < 0 or sizes.mean() < _WORTH_SEEKING:
+            return self
+        other = copy.copy(self)
+        other._unread = name
+        return other
+
     def read(self, ids: Ids) -> Table:
         (which, rows), faults = self.split(ids), Faults(len(ids))
-        fields = read_fields(self._contents, list(self._ranges.values()), which, rows)
+        ranges = {name: each for name, each in self._ranges.items() if name != self._unread}
+        fields = read_fields(self._contents, list(ranges.values()), which, rows)
         columns = {
             name: self._column(name, data, lengths, faults)
-            for name, (data, lengths) in zip(self._ranges, fields)
+            for name, (data, lengths) in zip(ranges, fields)
         }
+        if name := self._unread:
+            places = zip(which.tolist(), rows.tolist())
+            columns[name] = Objects(
+                [Extent(self.files[f], *self._ranges[name][f][row].tolist()) for f, row in places]
+            )
         if _KEY in self.schema:
             numbers, which = numbered(which, len(self.files))
             keys = pick([self._keys[number] for number in numbers], which, rows)
@@ -222,7 +244,7 @@ def _integers(runs: Runs, absent: Array, fill: Any, faults: Faults) -> Array:
 
 
 def open_tar(listing: Listing, options: Options) -> Reader:
-    return _Shards(listing, options)
+    return Shards(listing, options)
 
 
 FORMATS = (Format("tar", open_tar, "tar tgz tzst tbz2 txz", rb".{257}ustar", stream=tar_runs),)

@@ -113,6 +113,11 @@ class Seekable(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def read(self, size: int = -1) -> bytes:
         size = self._size - self._position if size < 0 else size
         start = self._position - self._buffer_start

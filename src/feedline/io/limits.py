@@ -3,6 +3,9 @@
 MOST_LINE_BYTES = 128 * 2**20
 MOST_BLOCK_BYTES = 4 * 2**30
 """Limits anything decoded whole: a row group, a record batch, an array's row, a tar member."""
+MOST_SECONDS = 24 * 3600
+"""Limits a recording or a film."""
+MOST_FRAME_PIXELS = 2**26
 MOST_NESTING = 64
 MOST_KEYS = 4096
 MOST_COLUMNS = 100_000
@@ -16,6 +19,14 @@ def require_decodable(size: int, what: str) -> None:
         raise ValueError(
             f"{what} holds {size / 2**30:,.1f} GiB, and the limit on what is decoded at once is "
             f"{MOST_BLOCK_BYTES // 2**30} GiB. Write the data in smaller parts"
+        )
+
+
+def require_duration(seconds: float) -> None:
+    if seconds > MOST_SECONDS:
+        raise ValueError(
+            f"it lasts {seconds / 3600:,.1f} hours, and the limit is {MOST_SECONDS // 3600}. "
+            "Cut it into shorter files"
         )
 
 
