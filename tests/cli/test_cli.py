@@ -1,5 +1,6 @@
 """The `feedline` command."""
 
+import io
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from files import FORMATS, encoded, flat_colour, json_lines, shards, tar, write
 from PIL import Image
 
+import feedline as fl
 from feedline.cli.main import main
 
 
@@ -119,3 +121,43 @@ def test_the_grid_is_made_of_the_readable_images(run, folder, tmp_path):
     assert status == 0 and "leaves out images" in out
     with Image.open(tmp_path / "out.png") as grid:
         assert len(np.unique(grid)) == 8
+
+
+RECIPES = """
+from feedline import vision as V
+
+normalised = [V.Resize((10, 10)), V.Normalize([0.4, 0.5, 0.6], [0.1, 0.2, 0.3])]
+views = {"large": [V.Resize((40, 40))], "small": [V.CenterCrop(4), V.RandomSolarize(0, p=1)]}
+number = 3
+"""
+
+
+def test_the_grid_shows_a_recipe(run, tmp_path, monkeypatch):
+    colour = [200, 100, 30]
+    image = write(tmp_path / "a.png", encoded(np.full((12, 16, 3), colour, np.uint8), "PNG"))
+    write(tmp_path / "grid_recipes.py", RECIPES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def grid(recipe):
+        status, _, error = run(
+            "inspect", image, "--grid", "o.png", "--size", 10, "--recipe", recipe
+        )
+        return error if status else np.asarray(Image.open(io.BytesIO(Path("o.png").read_bytes())))
+
+    assert np.array_equal(grid("grid_recipes:normalised"), np.full((40, 80, 3), colour))
+    pair = np.zeros((10, 20, 3))
+    pair[:, :10], pair[:4, 10:14] = colour, 255 - np.array(colour)
+    assert np.array_equal(grid(f"{tmp_path}/grid_recipes.py:views"), np.tile(pair, (4, 4, 1)))
+    assert "has no 'other'" in grid("grid_recipes.py:other")
+    assert "an operation must be" in grid("grid_recipes.py:number")
+    assert "module:name" in grid("views")
+    assert "Give --grid" in run("inspect", image, "--recipe", "grid_recipes:views")[2]
+
+
+def test_check_does_not_warn_of_what_its_own_decoding_drops(run, tmp_path):
+    pages = [Image.new("RGB", (8, 8), level) for level in (0, 99)]
+    path = write(tmp_path / "a.tif", encoded(pages[0], "TIFF", save_all=True, append_images=pages))
+    with pytest.warns(UserWarning, match="an image loses"):
+        fl.vision.decode(fl.read(path))[0]
+    assert run("check", path) == (0, "all 1 records can be read\n", "")

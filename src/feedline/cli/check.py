@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +12,7 @@ from tqdm.auto import tqdm
 
 from feedline import vision
 from feedline.cli.columns import files_of, image_columns, readable_rows, values, without_advice
+from feedline.cli.media import media_columns, without_reading
 from feedline.datasets.dataset import Dataset, source
 from feedline.execute.machine import usable_cpus
 from feedline.formats.reader import WrongFieldCount
@@ -21,6 +24,8 @@ _LISTED_SINGLY = 100
 
 
 def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
+    # The check's own decoding drops channels and pages. The user's need not.
+    warnings.filterwarnings("ignore", "an image loses its")
     try:
         files = files_of(read())
     except WrongFieldCount as error:
@@ -63,13 +68,17 @@ def _list_odd_rows(error: WrongFieldCount) -> int:
 
 
 def _problems(files: Files) -> Iterator[tuple[int, list[str]]]:
-    images = image_columns(files)
+    media = media_columns(files)
+    finders: dict[str, Callable[[Any], str | None]] = {
+        **{name: functools.partial(_problem, kind.read_through) for name, kind in media.items()},
+        **dict.fromkeys(image_columns(files), _image_problem),
+    }
     bar = tqdm(total=len(files), unit="record", delay=1, leave=False, disable=None)
     with bar:
-        for ids, table in files.sweep():
+        for ids, table in without_reading(files, media).sweep():
             found, rows = _by_row(table.faults), readable_rows(ids, table)
-            for name in images:
-                problems = concurrently(_image_problem, values(table, name, rows), usable_cpus())
+            for name, find in finders.items():
+                problems = concurrently(find, values(table, name, rows), usable_cpus())
                 for why, row in zip(problems, rows.tolist()):
                     if why:
                         found.setdefault(row, []).append(why)
@@ -85,6 +94,14 @@ def _by_row(faults: Faults) -> dict[int, list[str]]:
             if found[row][0].startswith("column ") and message not in found[row]:
                 found[row].append(message)
     return found
+
+
+def _problem(read_through: Callable[[Any], None], value: Any) -> str | None:
+    try:
+        read_through(value)
+    except (ValueError, TypeError) as error:
+        return str(error)
+    return None
 
 
 def _image_problem(value: Any) -> str | None:

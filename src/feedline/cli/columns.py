@@ -34,17 +34,31 @@ def values(table: Table, name: str, rows: Ids) -> list[Any]:
     return list(samples_of(pick([table.columns[name]], np.zeros_like(rows), rows)))
 
 
+def encoded_columns(files: Files) -> list[str]:
+    """Those of bytes, or of Hugging Face's structs."""
+    schema = files.reader.schema
+    return [name for name, kind in schema.items() if re.match(r"bytes$|\{.*\bbytes: bytes", kind)]
+
+
+def first_heads(files: Files, name: str) -> list[bytes]:
+    """How the first few values of an encoded column begin."""
+    narrow = files.narrowed(name)
+    assert isinstance(narrow, Files)
+    first = [
+        value
+        for ids, table in narrow.sweep(1)
+        for value in values(table, name, readable_rows(ids, table)[:16])
+    ]
+    return [((each["bytes"] if isinstance(each, dict) else each) or b"")[:512] for each in first]
+
+
 def image_columns(files: Files, decoded_too: bool = False) -> list[str]:
     """The columns that hold images, judged by their names or their first values."""
     schema = files.reader.schema
     found = {name for name, kind in schema.items() if decoded_too and _PIXELS.fullmatch(kind)}
-    encoded = [
-        name for name, kind in schema.items() if re.match(r"bytes$|\{.*\bbytes: bytes", kind)
-    ]
-    found |= {name for name in encoded if name == "image" or by_name(f".{name}") == "images"}
-    for ids, table in files.sweep(1) if set(encoded) - found else ():
-        for name in encoded:
-            first = values(table, name, readable_rows(ids, table)[:16])
-            if any(is_image(each["bytes"] if isinstance(each, dict) else each) for each in first):
-                found.add(name)
+    for name in encoded_columns(files):
+        is_named = name == "image" or by_name(f".{name}") == "images"
+        is_other = by_name(f"a.{name}", last_resorts=True)
+        if is_named or (not is_other and any(map(is_image, first_heads(files, name)))):
+            found.add(name)
     return [name for name in schema if name in found]

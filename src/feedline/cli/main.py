@@ -78,8 +78,11 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> Any:
         return commands.add_parser(name, parents=[reading], help=summary, description=summary)
 
-    inspect = command("inspect", "show the schema, counts, classes and lengths")
+    inspect = command("inspect", "show the schema, counts, classes, lengths and durations")
     inspect.add_argument("--grid", metavar="OUT.png", help="save a batch of augmented images")
+    inspect.add_argument(
+        "--recipe", metavar="MODULE:NAME|FILE.py:NAME", help="the operations that the grid shows"
+    )
     command("check", "list every unreadable record, and exit with 1 if there is any")
     command("index", "store the index beside the data, so that other machines need no scan")
     bench = command("bench", "measure throughput, and where the time goes")
@@ -87,7 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--seconds", type=_positive, default=5, help="about how long to measure")
     bench.add_argument("--workers", type=_value, default="auto")
     for each in inspect, bench:
-        each.add_argument("--size", type=int, default=224, help="of the cropped images")
+        each.add_argument(
+            "--size", type=int, default=224, help="of the cropped images, or of the grid's tiles"
+        )
     return parser
 
 
