@@ -241,7 +241,7 @@ class TestBudget:
             ([1], (8, [-1]), ValueError, "from 0 up"),
             ([{"t": 1}], (8, "t"), TypeError, "has no length"),
             ([{"t": [1]}], (8, "u"), ValueError, "None is 'u'"),
-            (fl.stream(list), (8, "t"), ValueError, "cache"),
+            (fl.stream(list), (8, [1]), ValueError, "cache"),
             (fl.mix({"a": [1]}), (8, [1]), ValueError, "cannot follow mix"),
             (fl.source([1]).random_map(max), (8, "t"), ValueError, "as an array"),
         ],

@@ -1,6 +1,6 @@
 """Packed rows as the inputs of a causal language model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from feedline.batch.columns import Columns
 from feedline.common import checks
 from feedline.common.tensors import Alloc, Array, empty, heap
 
+ROW_FIELDS = "tokens", "segment_ids", "position_ids"
+"""Those that every packed row has."""
 _IGNORED = -100
 _INT64 = np.dtype(np.int64)
-_NEEDED = "tokens", "segment_ids", "position_ids"
 
 
 class CausalLM(Collate):
@@ -25,6 +26,9 @@ class CausalLM(Collate):
     flatten: give one row without padding, and the documents' bounds for flash attention:
         int32 `cu_seq_lens_q` and `cu_seq_lens_k`, and the ints `max_length_q` and `max_length_k`.
     """
+
+    _wanted: Container[Any] | None = None
+    """A trainer may name the other fields that its model takes."""
 
     def __init__(self, flatten: bool = False) -> None:
         super().__init__()
@@ -43,10 +47,10 @@ class CausalLM(Collate):
         return [self._inputs(rows, alloc) for rows in batches]
 
     def _inputs(self, rows: Any, alloc: Alloc) -> dict[Any, Any]:
-        if not (isinstance(rows, Mapping) and all(name in rows for name in _NEEDED)):
+        if not (isinstance(rows, Mapping) and all(name in rows for name in ROW_FIELDS)):
             found = f"the fields {list(rows)}" if isinstance(rows, Mapping) else "no named fields"
             raise ValueError(
-                f"CausalLM takes packed rows, with the fields {list(_NEEDED)}, but these samples "
+                f"CausalLM takes packed rows, with the fields {list(ROW_FIELDS)}, but these samples "
                 f"have {found}. Call pack first"
             )
         if "attention_mask" in rows:
@@ -72,7 +76,8 @@ class CausalLM(Collate):
             longest = int(np.diff(bounds).max(initial=0))
             batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds.copy()}
             batch |= {"max_length_q": longest, "max_length_k": longest}
-        return batch | {name: each for name, each in rows.items() if name not in batch}
+        others = (name for name in rows if self._wanted is None or name in self._wanted)
+        return batch | {name: rows[name] for name in others if name not in batch}
 
 
 def _without_padding(rows: Mapping[Any, Any], segments: Array) -> dict[Any, Any]:

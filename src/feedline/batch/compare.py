@@ -47,10 +47,14 @@ def checksum(record: Any) -> str:
     return f"{total:08x}"
 
 
-def array_checksum(array: Array) -> str:
-    """A CRC-32 of the array, sampled evenly above 1 GiB. Keep it stable: cache files hold it."""
-    rows = max(1, _RUN_BYTES * len(array) // max(array.nbytes, 1))
+def array_checksum(array: Array, dtype: np.dtype[Any] | None = None) -> str:
+    """A CRC-32 of the array, sampled evenly above 1 GiB. Keep it stable: cache files hold it.
+
+    With `dtype`, it is that of the array after a cast.
+    """
+    dtype = array.dtype if dtype is None else dtype
+    rows = max(1, _RUN_BYTES * len(array) // max(array.size * dtype.itemsize, 1))
     total, starts = 0, range(0, len(array), rows)
     for start in starts[:: len(starts) // _MOST_RUNS + 1]:
-        total = zlib.crc32(array[start : start + rows].tobytes(), total)
+        total = zlib.crc32(array[start : start + rows].astype(dtype, copy=False).tobytes(), total)
     return f"{total:08x}"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from feedline.common import checks
+from feedline.common.errors import is_unskippable
 
 
 class Skip:
@@ -24,3 +25,7 @@ def skip_limit(on_error: Any) -> int | None:
             f"on_error must be 'raise' or fl.Skip(limit), not {checks.brief(on_error)}"
         )
     return None
+
+
+def is_samples_fault(error: Exception) -> bool:
+    return not (isinstance(error, ImportError | MemoryError) or is_unskippable(error))

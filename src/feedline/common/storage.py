@@ -11,7 +11,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -96,17 +96,22 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write(file: BinaryIO, facts: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+def write(
+    file: BinaryIO, facts: Mapping[str, Any], arrays: Mapping[str, Array | Iterable[Array]]
+) -> None:
+    """An array may be given as one or more pieces of one dtype, cut along its first axis."""
     entries = {}
     for name, array in arrays.items():
         file.write(bytes(-file.tell() % _ALIGNMENT))
-        offset, checksum = file.tell(), 0
-        flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        for start in range(0, len(flat), _WRITE_BYTES):
-            piece = flat[start : start + _WRITE_BYTES].data
-            checksum = zlib.crc32(piece, checksum)
-            file.write(piece)
-        entries[name] = np.lib.format.dtype_to_descr(array.dtype), array.shape, offset, checksum
+        offset, checksum, shape = file.tell(), 0, tuple[int, ...]()
+        for piece in [array] if isinstance(array, np.ndarray | np.generic) else array:
+            shape = (shape[0] + len(piece), *shape[1:]) if shape else piece.shape
+            flat = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+            for start in range(0, len(flat), _WRITE_BYTES):
+                data = flat[start : start + _WRITE_BYTES].data
+                checksum = zlib.crc32(data, checksum)
+                file.write(data)
+        entries[name] = np.lib.format.dtype_to_descr(piece.dtype), shape, offset, checksum
     header = json.dumps({"facts": facts, "arrays": entries}).encode()
     file.write(header + _FOOTER.pack(len(header), zlib.crc32(header), _MAGIC))
 

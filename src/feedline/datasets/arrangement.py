@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline import _native
+from feedline.batch.causal_lm import ROW_FIELDS
 from feedline.batch.columns import Columns, DeferredColumn, Record, offsets_of
 from feedline.batch.structure import Layout
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.packing import ROW_FIELDS, Output, Packing
+from feedline.datasets.packing import Output, Packing
 
 _INT32 = np.dtype(np.int32)
 

@@ -1,36 +1,89 @@
-"""A dataset's samples, computed once."""
+"""Samples that were computed once."""
 
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from feedline.batch.columns import Columns
 from feedline.common.mapped_files import require_unchanged
-from feedline.datasets.flatten import flatten
-from feedline.datasets.scan import all_samples, require_steady
+from feedline.datasets.cache_original import DatasetOriginal, Original, ids_before_skipping
+from feedline.datasets.flatten import Flattener
+from feedline.datasets.node import Leaf, Node
+from feedline.datasets.packing import CutsDocuments, cut_documents
 from feedline.datasets.source import Source
 from feedline.datasets.stored import stored_arrays
-from feedline.plan.task import Rows
+from feedline.plan.randomness import digest
+from feedline.plan.task import Rows, Skipped
 
 
-class Cached(Source):
+class Cached(Source, CutsDocuments):
     """Describes itself as the dataset it was read from, so states pass between the two."""
 
     keeps_samples = True
 
-    def __init__(self, parent: Source, path: Any, workers: Any) -> None:
-        require_steady(parent, "cache")
-        if path is None:
-            kept = flatten(all_samples(parent, "cache", workers))
-        else:
-            from feedline.datasets import cache_file
-
-            kept = cache_file.cached_in_file(path, cache_file.of_rows(parent, workers))
-        super().__init__(len(kept), kept, classes=parent.traits.classes)
-        self.structure = parent.describe()
+    def __init__(
+        self, kept: Source, original: Source | None, skipped: Sequence[Skipped], path: str | None
+    ) -> None:
+        """`original` is None for a stream's cache."""
+        super().__init__(len(kept), kept, classes=(original or kept).traits.classes)
+        self.original, self.left_out, self._path = original, list(skipped), path
+        self.structure = (original or kept).describe()
         self._arrays = [] if path is None else stored_arrays(kept)
+        self._cut = cut_documents(original) if original else {}
+        self._skipped_ids = np.array([each.id for each in skipped], np.int64)
+        if skipped:
+            self.structure += f".without({digest(self._skipped_ids)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The original only names rows, and workers have no use for it."""
+        return {**vars(self), "original": None}
+
+    def __copy__(self) -> "Cached":
+        twin = object.__new__(Cached)
+        vars(twin).update(vars(self))
+        return twin
 
     def take(self, rows: Rows) -> Columns:
         require_unchanged(self._arrays)
         return self.inputs[0].take(rows)
 
+    def origin(self, row: Rows) -> list[tuple[str | None, int]]:
+        if self.original is None:
+            return [(self._path, int(row.ids[0]))]
+        return self.original.origin(Rows.by_hand(ids_before_skipping(row.ids, self._skipped_ids)))
+
+    def cut_documents(self) -> Mapping[str, int]:
+        return self._cut
+
     def describe(self) -> str:
         return self.structure
+
+
+def cached(original: Original, path: Any) -> Cached:
+    if path is None:
+        flattener, skipped = Flattener(narrows=True), list[Skipped]()
+        with contextlib.closing(original.chunks(None)) as chunks:
+            for chunk in chunks:
+                flattener.add(original.good_samples(chunk, skipped))
+        kept = flattener.finish()
+        original.warn_of(skipped)
+    else:
+        from feedline.datasets.cache_file import cached_in_file
+
+        kept, skipped = cached_in_file(path, original)
+    source = original.source if isinstance(original, DatasetOriginal) else None
+    for node in source.walk() if source else ():
+        if isinstance(node, Leaf) and node.traits.reads_ahead:
+            node.reopen()  # Frees the decoded blocks.
+    return Cached(kept, source, skipped, path and str(path))
+
+
+def skipped_by_caches(root: Node) -> list[Skipped]:
+    caches = {id(node): node for node in root.walk() if isinstance(node, Cached)}
+    return [
+        each
+        for node in caches.values()
+        for each in (*(skipped_by_caches(node.original) if node.original else ()), *node.left_out)
+    ]

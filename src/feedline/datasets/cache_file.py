@@ -1,237 +1,207 @@
 """A cache in a file, which is mapped and checked against its source. A stored format."""
 
-import collections
 import contextlib
-import itertools
+import hashlib
+import json
 import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from feedline.batch.columns import samples_of
-from feedline.batch.compare import same
-from feedline.batch.structure import Layout
 from feedline.common import checks, storage
 from feedline.common.mapped_files import Version, map_file
-from feedline.common.tensors import Array
-from feedline.datasets import scan
-from feedline.datasets.encoded import Encoded
-from feedline.datasets.flatten import Collector, flatten
-from feedline.datasets.node import Leaf, Node
-from feedline.datasets.ragged import Ragged
+from feedline.datasets.cache_columns import Arrays, outline, restored
+from feedline.datasets.cache_journal import Journal, Segment, journals_of, remove, segments_in
+from feedline.datasets.cache_original import Identity, Original, Part, listed
+from feedline.datasets.indexing import Concat
 from feedline.datasets.source import Source
-from feedline.datasets.stored import Dense, Fields, RaggedRows
+from feedline.plan.task import Skipped
 
-FORMAT = 1
-SPOT_CHECKS = 16
-
-
-class Original(NamedTuple):
-    """What a cache is made from."""
-
-    node: Node
-    samples: Callable[[], Iterable[Any]]
-    first_difference: Callable[[Source], str | None]
-    """Compares a few of its rows with a cache's."""
-    file_sizes: list[int] | None = None
-    """For a stream, the sizes of the files that its parts name."""
+FORMAT = 2
 
 
-def cached_in_file(path: Any, original: Original) -> Source:
+class _Found(NamedTuple):
+    """A cache file that was made from this data, or from its first files."""
+
+    part: Part
+    is_whole: bool
+
+
+def cached_in_file(path: Any, original: Original) -> tuple[Source, list[Skipped]]:
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
         raise TypeError(f"cache takes the path of a local file, not {checks.brief(path)}")
     path = Path(path).expanduser().resolve()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'data.cache'}")
-    if not path.exists():
+    if not ((found := _find(path, original)) and found.is_whole):
         with storage.locked(path):
-            if not path.exists():
+            if not ((found := _find(path, original)) and found.is_whole):
                 try:
-                    _build(path, original)
-                    return _open(path)[0]
+                    return _build(path, original, found and _checked(path, original, found))[:2]
                 except PermissionError:
                     # Windows has no such lock, and cannot replace a file that another rank maps.
-                    if not path.exists():
+                    if not ((found := _find(path, original)) and found.is_whole):
                         raise
-    cached, facts = _open(path)
-    if difference := _difference(facts, original) or original.first_difference(cached):
+    return _checked(path, original, found)[:2]
+
+
+def _find(path: Path, original: Original) -> _Found | None:
+    if not path.exists():
+        return None
+    part, facts = _open(path)
+    # A file without "file sizes" records nothing of the inputs of a stream's joins.
+    if not (difference := _difference(facts, original.identity("file sizes" in facts))):
+        return _Found(part, True)
+    if 0 < (files := facts.get("files", 0)) < original.file_count():
+        before = original.identity_with(files)
+        if facts["file names"] == before.file_names and not _difference(facts, before):
+            return _Found(part, False)
+        difference += ". Files can be added only after the last one, and with the others unchanged"
+    raise _mismatch(path, difference)
+
+
+def _checked(path: Path, original: Original, found: _Found) -> Part:
+    if (count := len(skipped := found.part.skipped)) > (original.limit or 0):
         raise ValueError(
-            f"the cache {path} does not match its source: {difference}. "
-            "Delete it to build it again, or choose another path"
+            f"the cache {path} left out {count} of the samples. Pass on_error=fl.Skip({count}) to "
+            f"use it, or delete it to build it again. The first is:{listed(skipped[:1])}"
         )
-    return cached
+    if difference := original.first_difference(*found):
+        raise _mismatch(path, difference)
+    return found.part
 
 
-def _build(path: Path, original: Original) -> None:
-    facts: dict[str, Any] = {"cache": FORMAT, "structure": original.node.describe()}
-    facts["contents"] = [[leaf.stamp(), leaf.checksum()] for leaf in _leaves(original.node)]
-    if original.file_sizes is not None:
-        facts["file sizes"] = original.file_sizes
-    arrays: dict[str, Array] = {}
+def _mismatch(path: Path, difference: str) -> ValueError:
+    return ValueError(
+        f"the cache {path} does not match its source: {difference}. "
+        "Delete it to build it again, or choose another path"
+    )
+
+
+def _open(path: Path) -> tuple[Part, dict[str, Any]]:
     try:
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(storage.replacing(path))
-
-            def spill() -> Collector:
-                return _Spill(stack.enter_context(tempfile.TemporaryFile(dir=path.parent)))
-
-            facts["columns"] = _outline(flatten(map(plain, original.samples()), spill), arrays)
-            storage.write(file, facts, arrays)
-    except OSError as error:
-        if not storage.is_full(error):
-            raise
-        raise OSError(
-            error.errno,
-            f"there is no room for the cache {path}, which takes twice its size while it is "
-            "built. Free some, or choose another path",
-        ) from None
-
-
-class _Spill(Collector):
-    """Keeps one field's values in a file without a name, which cannot outlive the process."""
-
-    encodes = True
-
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__()
-        self._file = file
-
-    def append(self, values: Array) -> None:
-        self._file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-        self.like, self.length = values[:0].copy(), self.length + len(values)
-
-    def joined(self) -> Array:
-        self._file.flush()
-        shape = self.length, *self.like.shape[1:]
-        if not self._file.tell():
-            return np.empty(shape, self.like.dtype)
-        return np.asarray(np.memmap(self._file, self.like.dtype, "r", 0, shape))
-
-
-def plain(sample: Any) -> Any:
-    """Any mapping, such as a tokenizer returns, is kept as a dict."""
-    if isinstance(sample, Mapping):
-        return {key: plain(value) for key, value in sample.items()}
-    if type(sample) is tuple:
-        return tuple(map(plain, sample))
-    return np.asarray(sample) if type(sample) is np.memmap else sample
-
-
-def _outline(source: Source, arrays: dict[str, Array]) -> dict[str, Any]:
-    def kept(array: Array) -> str:
-        arrays[str(len(arrays))] = array
-        return str(len(arrays) - 1)
-
-    if isinstance(source, Dense):
-        return {"form": source.form, "values": kept(source.array)}
-    if isinstance(source, RaggedRows):
-        ragged = source.ragged
-        return {
-            "form": ragged._form,
-            "values": kept(ragged.values),
-            "offsets": kept(ragged.offsets),
-        }
-    if isinstance(source, Encoded):
-        return {"encoded": _outline(source.inputs[0], arrays)}
-    if not isinstance(source, Fields):
-        raise ValueError("the dataset is empty, so there is nothing to cache")
-    if odd := [key for key in source.layout.keys if type(key) not in (str, int)]:
-        raise TypeError(f"a cache file needs keys that are text or integers, not {odd[0]!r}")
-    fields = [_outline(field, arrays) for field in source.inputs]
-    container = source.layout.kind.__name__
-    return {
-        "container": container,
-        "keys": source.layout.keys,
-        "fields": fields,
-        "rows": len(source),
-    }
-
-
-def _restored(outline: Mapping[str, Any], arrays: Mapping[str, Array]) -> Source:
-    if "encoded" in outline:
-        return Encoded(_restored(outline["encoded"], arrays))
-    if "container" in outline:
-        name, keys = outline["container"], tuple(outline["keys"])
-        kind = {"dict": dict, "tuple": tuple}.get(name) or collections.namedtuple(name, keys)
-        fields = [_restored(field, arrays) for field in outline["fields"]]
-        return Fields(Layout(kind, keys), fields, outline["rows"])
-    if "offsets" not in outline:
-        return Dense(arrays[outline["values"]], outline["form"])
-    ragged = Ragged(arrays[outline["values"]], arrays[outline["offsets"]])
-    ragged._form = outline["form"]
-    return RaggedRows(ragged)
-
-
-def _open(path: Path) -> tuple[Source, dict[str, Any]]:
-    try:
-        # Where files cannot be locked, each rank builds the cache and replaces the others'.
+        # Appending replaces the file. So do ranks that each build it, where files cannot be locked.
         memory = map_file(Version.of(str(path), path.stat(), may_be_replaced=True))
         facts, arrays = storage.parse(memory, verify=False)
-        if facts.get("cache") == FORMAT:
-            return _restored(facts["columns"], arrays), facts
+        if facts.get("cache") in (1, FORMAT):
+            skipped = [Skipped(*each) for each in facts.get("skipped", ())]
+            return Part(restored(facts["columns"], arrays), skipped, facts.get("ends", [])), facts
     except ValueError as error:
         raise ValueError(
             f"{path} is no usable cache: {error}. Delete it, or choose another path"
         ) from None
     raise ValueError(
-        f"the cache {path} has format {facts.get('cache')}, and this Feedline reads format "
+        f"the cache {path} has format {facts.get('cache')}, and this Feedline reads formats up to "
         f"{FORMAT}. If a newer release wrote it, upgrade"
     )
 
 
-def _leaves(node: Node, across_joins: bool = True) -> list[Leaf]:
-    return [each for each in node.walk(across_joins) if isinstance(each, Leaf)]
-
-
-def _difference(facts: Mapping[str, Any], original: Original) -> str | None:
-    if facts["structure"] != original.node.describe():
-        return f"it was made from {facts['structure']}, and this is {original.node.describe()}"
-    if facts.get("file sizes", original.file_sizes) != original.file_sizes:
+def _difference(facts: Mapping[str, Any], identity: Identity) -> str | None:
+    if facts["structure"] != identity.structure:
+        return f"it was made from {facts['structure']}, and this is {identity.structure}"
+    if facts.get("file sizes", identity.file_sizes) != identity.file_sizes:
         return "the data has changed"
-    # Only data is compared, so that the nodes between may be arranged otherwise. A file without
-    # "file sizes" records nothing of the inputs of a stream's joins.
+    # Only data is compared, so that the nodes between may be arranged otherwise.
     saved = [pair for pair in facts["contents"] if pair[1]]
-    leaves = _leaves(original.node, across_joins="file sizes" in facts)
-    stamped = [(leaf, stamp) for leaf in leaves if (stamp := leaf.stamp())]
+    stamped = [(leaf, stamp) for leaf in identity.leaves if (stamp := leaf.stamp())]
     for (leaf, stamp), (saved_stamp, checksum) in zip(stamped, saved):
         if stamp != saved_stamp and leaf.checksum() != checksum:
             return "the data has changed"
     return None
 
 
-def of_rows(source: Source, workers: Any) -> Original:
-    def sample(start: int, stop: int, index: int) -> Any:
-        with scan.seeded(start):
-            return list(samples_of(source.take(scan.rows_from(start, stop))))[index - start]
+def _build(path: Path, original: Original, old: Part | None) -> Part:
+    """Computes the rows that neither the `old` file nor an interrupted build has."""
+    structure, leaves, file_sizes, file_names = original.identity()
+    facts: dict[str, Any] = {"cache": FORMAT, "structure": structure, "file names": file_names}
+    facts["contents"] = [[leaf.stamp(), leaf.checksum()] for leaf in leaves]
+    if file_sizes is not None:
+        facts["file sizes"] = file_sizes
+    known = FORMAT, structure, [checksum for _, checksum in facts["contents"]], file_sizes
+    source = hashlib.blake2b(json.dumps(known).encode(), digest_size=8).hexdigest()
+    segments = [Segment(0, old.rows, old.skipped, old.ends[-1])] if old else []
+    earlier, ends = journals_of(path), old.ends if old else []
+    if resumed := _resumable(earlier, source, original, segments, ends):
+        segments += resumed
+    else:
+        remove(earlier)
+    journal, computed = _computed(path, original, source, segments)
+    segments += computed
+    skipped = [each for segment in segments for each in segment.skipped]
+    if not any(len(segment.rows) for segment in segments):
+        remove([*earlier, journal])
+        raise ValueError(f"the dataset is empty, so there is nothing to cache{listed(skipped[:1])}")
+    arrays: Arrays = {}
+    end = segments[-1].end
+    facts |= {
+        "skipped": skipped,
+        "ends": [*ends, end],
+        "files": original.file_count() * (end is not None),
+    }
+    facts["columns"] = outline([segment.rows for segment in segments], arrays)
+    try:
+        with storage.replacing(path) as file:
+            storage.write(file, facts, arrays)
+    except OSError as error:
+        if not storage.is_full(error):
+            raise
+        raise _no_room(path, error, "Free some: the rows computed so far are kept") from None
+    remove([*earlier, journal])
+    original.warn_of(skipped[len(old.skipped) if old else 0 :])
+    return _open(path)[0]
 
-    def first_difference(cached: Source) -> str | None:
-        if (length := len(source)) != len(cached):
-            return f"it has {len(cached)} rows, and the source has {length}"
-        for index in sorted({(length - 1) * n // (SPOT_CHECKS - 1) for n in range(SPOT_CHECKS)}):
-            start = index - index % scan.CHUNK
-            # A batched map may depend on a row's neighbours, so a mismatch is tried with them.
-            spans = (index, index + 1), (start, min(start + scan.CHUNK, length))
-            if not any(agrees(sample(*span, index), cached, index) for span in spans):
-                return f"row {index} now comes out otherwise"
-        return None
 
-    return Original(source, lambda: scan.all_samples(source, "cache", workers), first_difference)
-
-
-def of_stream(node: Node, samples: Callable[[], Iterator[Any]], file_sizes: list[int]) -> Original:
-    def first_difference(cached: Source) -> str | None:
-        first = list(itertools.islice(samples(), SPOT_CHECKS))
-        if len(first) != min(len(cached), SPOT_CHECKS):
-            return f"it has {len(cached)} rows, and the stream now has another number"
-        odd = (index for index, sample in enumerate(first) if not agrees(sample, cached, index))
-        return next((f"row {index} now comes out otherwise" for index in odd), None)
-
-    return Original(node, samples, first_difference, file_sizes)
+def _resumable(
+    journals: list[Path],
+    source: str,
+    original: Original,
+    before: Sequence[Segment],
+    ends: list[Any],
+) -> list[Segment]:
+    """The segments that follow those `before`, as far as they can still be used."""
+    found = {each.first: each for path in journals for each in segments_in(path, source, True)}
+    segments, skipped = list(before), [each for segment in before for each in segment.skipped]
+    while (each := found.get(segments[-1].stop if segments else 0)) and each.end is not None:
+        if len(skipped) + len(each.skipped) > (original.limit or 0):
+            break
+        segments.append(each)
+        skipped += each.skipped
+    if len(segments) == len(before):
+        return []
+    part = Part(Concat([each.rows for each in segments]), skipped, ends)
+    return [] if original.first_difference(part, False) else segments[len(before) :]
 
 
-def agrees(sample: Any, cached: Source, index: int) -> bool:
-    (kept,) = samples_of(cached.take(scan.rows_from(index, index + 1)))
-    return same(plain(sample), kept)
+def _computed(
+    path: Path, original: Original, source: str, before: Sequence[Segment]
+) -> tuple[Path, list[Segment]]:
+    """The journal, and the segments in it."""
+    first, start = (before[-1].stop, before[-1].end) if before else (0, None)
+    skipped = [each for segment in before for each in segment.skipped]
+    journal = Journal(path, original, source, first, skipped)
+    try:
+        with contextlib.closing(original.chunks(start)) as chunks:
+            for chunk in chunks:
+                journal.add(chunk)
+        return journal.path, journal.finish()
+    except BaseException as error:
+        is_full = isinstance(error, OSError) and storage.is_full(error)
+        if is_full or journal.saved == first:
+            remove([journal.path])
+        if isinstance(error, OSError) and is_full:
+            raise _no_room(path, error, "Free some, or choose another path") from None
+        if journal.saved and journals_of(path):
+            pattern = path.with_name(f".{path.name}.*.unfinished")
+            error.add_note(
+                f"The first {journal.saved:,} samples are kept, and the next build goes on from "
+                f"there. To compute them again, delete {pattern}"
+            )
+        raise
+
+
+def _no_room(path: Path, error: OSError, fix: str) -> OSError:
+    return OSError(
+        error.errno,
+        f"there is no room for the cache {path}, which takes twice its size while it is "
+        f"built. {fix}",
+    )

@@ -9,9 +9,11 @@ import numpy as np
 from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
+from feedline.common.skip import Skip, skip_limit
 from feedline.common.tensors import Array
 from feedline.datasets import hdf5, indexing, scan
-from feedline.datasets.cache import Cached
+from feedline.datasets.cache import cached, skipped_by_caches
+from feedline.datasets.cache_original import DatasetOriginal
 from feedline.datasets.column import whole_column
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
@@ -25,7 +27,7 @@ from feedline.datasets.stored import Fields, Windows, array_column, is_array_lik
 from feedline.datasets.user import UserSource
 from feedline.datasets.windows import RowWindows
 from feedline.plan.state import abridge
-from feedline.plan.task import Rows
+from feedline.plan.task import Rows, Skipped
 
 if TYPE_CHECKING:
     from feedline.streams.stream import Stream
@@ -71,6 +73,11 @@ class Dataset(FollowsEpochs):
                 "classes are known only of an image folder, or of several with the same classes"
             )
         return list(*found)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The samples that this dataset's caches left out: each one's id, place and error."""
+        return skipped_by_caches(self._node)
 
     def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Dataset":
         """Apply `fn` to each sample as it is loaded, or with `batched` to each batch's columns."""
@@ -168,13 +175,21 @@ class Dataset(FollowsEpochs):
         return Dataset(Packed(self._node, packing, workers))
 
     def cache(
-        self, path: str | os.PathLike[str] | None = None, *, workers: Workers = 0
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        workers: Workers = 0,
+        on_error: Literal["raise"] | Skip = "raise",
     ) -> "Dataset":
         """Compute every sample now, and keep it where all workers share it.
 
         That is in memory, or in the file `path`. A file that is there already is checked and used.
+        An interrupted build of a file goes on where it stopped. If files were appended to the
+        data, only their rows are computed.
+
+        on_error: `Skip(limit)` leaves out the samples that raise. `skipped` then lists them.
         """
-        return Dataset(Cached(self._node, path, workers))
+        return Dataset(cached(DatasetOriginal(self._node, workers, skip_limit(on_error)), path))
 
     def stream(self) -> "Stream":
         """The rows as a `Stream`, whose `filter`, `flat_map` and `pack` need no scan first."""

@@ -1,6 +1,7 @@
 """A dataset in which each sample of another has become any number of rows."""
 
 import collections
+import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -72,6 +73,13 @@ class FlatMap(Source, Leaf):
                 if items and not has_drawn:
                     self._kept.put(keys[n], items)
         return found
+
+    def on_first_rows(self, parent: Source) -> "FlatMap":
+        """The same on a parent that has only the first of the rows, without another scan."""
+        fewer = copy.copy(self)
+        fewer.firsts = self.firsts[: len(parent) + 1]
+        Source.__init__(fewer, int(fewer.firsts[-1]), parent, user_code=True, blocks=None)
+        return fewer
 
     def reopen(self) -> None:
         self._kept = _Kept()

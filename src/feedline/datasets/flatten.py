@@ -4,13 +4,13 @@ A sample comes back with the types it had. A value that would lose its type stay
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline import _native
-from feedline.batch.columns import Form, offsets_of, samples_of
+from feedline.batch.columns import Form, dtype_when_read, offsets_of, samples_of
 from feedline.batch.structure import Layout, layout_of
 from feedline.common.tensors import Array, Ids, from_tensor, heap, is_plain, is_tensor
 from feedline.datasets.encoded import Encoded, encode
@@ -20,38 +20,24 @@ from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields, Objects, RaggedRows
 
 _CHUNK = 256
+_WIDTHS = [
+    (np.dtype(name), np.iinfo(name).min, np.iinfo(name).max)
+    for name in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
+]
 
 
-class Collector:
-    """Collects one field's values in memory."""
-
-    encodes = False
-    """Whether Python objects must be turned into bytes."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self.like = np.empty(0)
-        self._pieces: list[Array] = []
-
-    def append(self, values: Array) -> None:
-        self._pieces.append(values)
-        self.like, self.length = values[:0].copy(), self.length + len(values)
-
-    def joined(self) -> Array:
-        """Frees each piece once it is copied, so that the data is never held twice."""
-        joined, end = np.empty((self.length, *self.like.shape[1:]), self.like.dtype), self.length
-        while self._pieces:
-            values = self._pieces.pop()
-            joined[end - len(values) : end] = values
-            end -= len(values)
-        return joined
-
-
-def flatten(samples: Iterable[Any], new_collector: Callable[[], Collector] = Collector) -> Source:
-    field, remaining = _Field(new_collector), iter(samples)
+def flatten(samples: Iterable[Any]) -> Source:
+    flattener, remaining = Flattener(), iter(samples)
     while chunk := list(itertools.islice(remaining, _CHUNK)):
-        field.add(chunk)
-    return field.finish()
+        flattener.add(chunk)
+    return flattener.finish()
+
+
+def narrowest(pieces: Iterable[Array]) -> np.dtype[Any]:
+    """The smallest dtype that holds all of these integers."""
+    bounds = [int(bound) for each in pieces if each.size for bound in (each.min(), each.max())]
+    low, high = min(bounds, default=0), max(bounds, default=0)
+    return next(dtype for dtype, least, most in _WIDTHS if least <= low and high <= most)
 
 
 class _Piece(NamedTuple):
@@ -61,38 +47,57 @@ class _Piece(NamedTuple):
     values: Array
     lengths: Ids | None
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtype_when_read(self.values.dtype, self.form)
+
     def kind(self) -> object:
-        return self.form, self.values.dtype, self.values.shape[1:], self.lengths is None
+        return self.form, self.dtype, self.values.shape[1:], self.lengths is None
+
+    def holds_lists_of_ints(self) -> bool:
+        return self.form == "python" and self.dtype == np.int64 and self.lengths is not None
 
 
-class _Field:
-    """Collects one field of the samples: as nested fields, flat pieces, or else plain objects."""
+class Flattener:
+    """Collects samples, or one field of them: as nested fields, flat pieces, or else objects.
 
-    def __init__(self, new_collector: Callable[[], Collector]) -> None:
-        self._new_collector, self._collector = new_collector, new_collector()
+    narrows: store lists of ints at the width that they need.
+    encodes: turn objects into bytes, for a file.
+    """
+
+    def __init__(self, narrows: bool = False, encodes: bool = False) -> None:
+        self._narrows, self._encodes = narrows, encodes
         self.count = 0
-        self.layout: Layout | None = None
-        self.fields: list[_Field] = []
-        self.pieces: list[_Piece] = []
-        """Their values are in the collector."""
-        self.objects: list[Any] | _Field | None = None
+        self._layout: Layout | None = None
+        self._fields: list[Flattener] = []
+        self._pieces: list[_Piece] = []
+        self._objects: list[Any] | Flattener | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of the flat values."""
+        if isinstance(self._objects, Flattener):
+            return self._objects.nbytes
+        own = sum(piece.values.nbytes for piece in self._pieces)
+        return own + sum(field.nbytes for field in self._fields)
 
     def add(self, values: list[Any]) -> None:
-        if self.objects is None and not self._add_flat(values):
+        if not values:
+            return
+        if self._objects is None and not self._add_flat(values):
             earlier = self.finish()
-            self.objects = _Field(self._new_collector) if self._collector.encodes else []
-            for start in range(0, self.count, _CHUNK):
-                rows = rows_from(start, min(start + _CHUNK, self.count))
-                self._add_objects(list(samples_of(earlier.take(rows))))
-        if self.objects is not None:
+            self._objects = Flattener() if self._encodes else []
+            for chunk in chunks_of(earlier):
+                self._add_objects(chunk)
+        if self._objects is not None:
             self._add_objects(values)
         self.count += len(values)
 
     def _add_objects(self, values: list[Any]) -> None:
-        if isinstance(self.objects, _Field):
-            self.objects.add(list(map(encode, values)))
-        elif self.objects is not None:
-            self.objects += values
+        if isinstance(self._objects, Flattener):
+            self._objects.add(list(map(encode, values)))
+        elif self._objects is not None:
+            self._objects += values
 
     def _add_flat(self, values: list[Any]) -> bool:
         if len(set(map(type, values))) > 1:
@@ -101,31 +106,31 @@ class _Field:
             if not _rebuilds_whole(layout) or any(layout_of(value) != layout for value in values):
                 return False
             if not self.count:
-                self.layout, self.fields = (
-                    layout,
-                    [_Field(self._new_collector) for _ in layout.keys],
-                )
-            if layout != self.layout:
+                self._layout = layout
+                self._fields = [Flattener(self._narrows, self._encodes) for _ in layout.keys]
+            if layout != self._layout:
                 return False
-            for field, column in zip(self.fields, zip(*map(layout.values, values))):
+            for field, column in zip(self._fields, zip(*map(layout.values, values))):
                 field.add(list(column))
             return True
-        piece = _as_piece(values, self._collector.like.dtype if self.pieces else np.dtype(np.int64))
-        if piece is None or (self.count and (self.layout or piece.kind() != self.pieces[0].kind())):
+        pieces = self._pieces
+        piece = _as_piece(values, pieces[0].dtype if pieces else np.dtype(np.int64))
+        if piece is None or (self.count and (self._layout or piece.kind() != pieces[0].kind())):
             return False
-        self._collector.append(piece.values)
-        self.pieces.append(piece._replace(values=self._collector.like))
+        if self._narrows and piece.holds_lists_of_ints():
+            piece = piece._replace(values=piece.values.astype(narrowest([piece.values])))
+        pieces.append(piece)
         return True
 
     def finish(self) -> Source:
-        if isinstance(self.objects, _Field):
-            return Encoded(self.objects.finish())
-        if self.objects or not self.count:
-            return Objects(self.objects or [])
-        if self.layout:
-            return Fields(self.layout, [field.finish() for field in self.fields], self.count)
-        form, values = self.pieces[0].form, self._collector.joined()
-        all_lengths = [piece.lengths for piece in self.pieces if piece.lengths is not None]
+        if isinstance(self._objects, Flattener):
+            return Encoded(self._objects.finish())
+        if self._objects or not self.count:
+            return Objects(self._objects or [])
+        if self._layout:
+            return Fields(self._layout, [field.finish() for field in self._fields], self.count)
+        all_lengths = [piece.lengths for piece in self._pieces if piece.lengths is not None]
+        form, values = self._pieces[0].form, self._joined()
         if not all_lengths:
             return Dense(values, form)
         lengths = np.concatenate(all_lengths)
@@ -134,6 +139,25 @@ class _Field:
         ragged = Ragged(values, offsets_of(lengths))
         ragged._form = form
         return RaggedRows(ragged)
+
+    def _joined(self) -> Array:
+        """Frees each piece once it is copied, so that the data is never held twice."""
+        pieces, dtype = self._pieces, self._pieces[0].dtype
+        if self._narrows and pieces[0].holds_lists_of_ints():
+            dtype = narrowest(piece.values for piece in pieces)
+        end = sum(len(piece.values) for piece in pieces)
+        joined = np.empty((end, *pieces[0].values.shape[1:]), dtype)
+        while pieces:
+            values = pieces.pop().values
+            joined[end - len(values) : end] = values
+            end -= len(values)
+        return joined
+
+
+def chunks_of(stored: Source) -> Iterator[list[Any]]:
+    """The samples of data that has been laid out, a few at a time."""
+    for start in range(0, len(stored), _CHUNK):
+        yield list(samples_of(stored.take(rows_from(start, min(start + _CHUNK, len(stored))))))
 
 
 def _rebuilds_whole(layout: Layout) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from feedline.batch.casting import cast
+from feedline.batch.causal_lm import ROW_FIELDS
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.structure import layout_of
 from feedline.common import checks
@@ -16,7 +17,6 @@ from feedline.datasets.documents import as_tokens, column_of, field_of
 from feedline.datasets.node import Node
 
 TooLong: TypeAlias = Literal["error", "truncate", "split"]
-ROW_FIELDS = "tokens", "segment_ids", "position_ids"
 _LONGEST_ROW = 2**24
 
 

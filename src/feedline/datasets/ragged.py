@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline.batch.columns import Form, Slices, offsets_of
+from feedline.batch.columns import Form, Slices, dtype_when_read, offsets_of
 from feedline.batch.field import root_rule
 from feedline.batch.values import as_array, unify
 from feedline.common import checks
@@ -66,7 +66,8 @@ class Ragged:
     def _describe(self) -> str:
         if self._form in ("str", "bytes"):
             return self._form
-        return describe_rows(self.values.dtype, ("*", *self.values.shape[1:]))
+        dtype = dtype_when_read(self.values.dtype, self._form)
+        return describe_rows(dtype, ("*", *self.values.shape[1:]))
 
 
 def describe_rows(dtype: np.dtype[Any], shape: tuple[Any, ...]) -> str:

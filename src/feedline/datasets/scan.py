@@ -11,6 +11,7 @@ import numpy as np
 from feedline.batch.columns import Columns, samples_of
 from feedline.common import checks
 from feedline.common.generators import BorrowedGenerators
+from feedline.common.skip import is_samples_fault
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.execute.machine import usable_cpus
@@ -36,6 +37,7 @@ class _Scan(NamedTuple):
     source: Source
     is_located: bool
     finish: Callable[[Rows, Columns], Any] | None
+    skips: bool
 
 
 def require_steady(node: Node, operation: str) -> None:
@@ -62,10 +64,10 @@ def seeded(start: int) -> Iterator[None]:
         yield
 
 
-def progress_bar(operation: str, samples: Iterable[Any] | None, total: int | None = None) -> Any:
+def progress_bar(operation: str, total: int | None = None) -> Any:
     from tqdm.auto import tqdm
 
-    return tqdm(samples, operation, total, unit="row", delay=_QUIET_SECONDS, disable=None)
+    return tqdm(None, operation, total, unit="row", delay=_QUIET_SECONDS, disable=None)
 
 
 def scan(
@@ -76,25 +78,30 @@ def scan(
     *,
     is_located: bool = False,
     is_users: bool = False,
+    first: int = 0,
+    skips: bool = False,
 ) -> Iterator[T]:
     """`finish(rows, samples)` for each chunk of the rows, in order.
 
     is_located: give it the columns as the source does, where that runs no user code.
     is_users: whether `finish` calls the user's code.
+    first: the row to begin at. Later chunks are those of a whole scan.
+    skips: give a `Skipped` in place of each sample that raises.
     """
     require_steady(source, operation)
     options, traits, length = ExecutorOptions.checked("auto", workers), source.traits, len(source)
     is_cheap = not (traits.user_code or traits.decodes or traits.blocks)
     size = _LOCATED_CHUNK if is_located and is_cheap else CHUNK
-    chunks = [range(start, min(start + size, length)) for start in range(0, length, size)]
+    starts = range(first - first % size, length, size) if first < length else ()
+    chunks = [range(max(start, first), min(start + size, length)) for start in starts]
     # Without workers the user's code stays in this thread, but native decoding may use others.
     is_serial = options.workers == 0
     if is_serial and traits.decodes and not traits.user_code:
         options = ExecutorOptions("thread")
-    job = _Scan(source, is_located and not traits.user_code, None if is_serial else finish)
+    job = _Scan(source, is_located and not traits.user_code, None if is_serial else finish, skips)
     user_code = traits.user_code or (is_users and not is_serial)
     executor, began = Tuner(job, options, user_code, max(traits.cost, Cost.CPU)), time.monotonic()
-    with contextlib.closing(executor), progress_bar(operation, None, length) as bar:
+    with contextlib.closing(executor), progress_bar(operation, length - first) as bar:
         executor.start()
         for chunk, made in zip(chunks, ordered_map(executor, _read_chunk, chunks)):
             yield finish(rows_from(chunk.start, chunk.stop), made) if is_serial else made
@@ -104,12 +111,28 @@ def scan(
 
 
 def _read_chunk(context: WorkerContext, chunk: range) -> Any:
-    source, is_located, finish = context.job
+    source, is_located, finish, skips = context.job
     rows = rows_from(chunk.start, chunk.stop)
-    with seeded(chunk.start) if source.traits.user_code else contextlib.nullcontext():
-        columns = source.take(rows)
-        columns = columns if is_located else list(samples_of(columns))
+    columns = _read_skipping(source, rows) if skips else read(source, rows, is_located)
     return finish(rows, columns) if finish else columns
+
+
+def read(source: Source, rows: Rows, is_located: bool = False) -> Any:
+    """The samples of consecutive rows, as a scan that took them together would make them."""
+    with seeded(int(rows.ids[0])) if source.traits.user_code else contextlib.nullcontext():
+        columns = source.take(rows)
+        return columns if is_located else list(samples_of(columns))
+
+
+def _read_skipping(source: Source, rows: Rows) -> list[Any]:
+    try:
+        return list(read(source, rows))
+    except Exception as error:
+        if not is_samples_fault(error):
+            raise
+        if len(rows.ids) == 1:
+            return [source.skipped(rows, error)]
+    return [sample for row in rows.singly() for sample in _read_skipping(source, row)]
 
 
 def _advise_workers(operation: str, seconds: float) -> None:
@@ -120,15 +143,6 @@ def _advise_workers(operation: str, seconds: float) -> None:
             f"{operation} has run on one core for {seconds:.0f} s. If your functions keep no "
             "state from row to row, pass workers='auto' to use them all"
         )
-
-
-def all_samples(source: Source, operation: str, workers: Any) -> Iterator[Any]:
-    for samples in scan(source, operation, _as_read, workers):
-        yield from samples
-
-
-def _as_read(rows: Rows, samples: Any) -> Any:
-    return samples
 
 
 def integers_of(

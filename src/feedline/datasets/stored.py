@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.columns import Columns, Form, Record, Slices, offsets_of
+from feedline.batch.columns import Columns, Form, Record, Slices, dtype_when_read, offsets_of
 from feedline.batch.compare import array_checksum, checksum
 from feedline.batch.structure import Layout
 from feedline.batch.tables import require_exact
@@ -31,10 +31,10 @@ class Dense(Source, Leaf):
         return Slices((self.array,), rows.ids, None, self.form)
 
     def describe(self) -> str:
-        return describe_rows(self.array.dtype, self.array.shape[1:])
+        return describe_rows(dtype_when_read(self.array.dtype, self.form), self.array.shape[1:])
 
     def checksum(self) -> str:
-        return array_checksum(self.array)
+        return array_checksum(self.array, dtype_when_read(self.array.dtype, self.form))
 
 
 class RaggedRows(Source, Leaf):
@@ -51,7 +51,10 @@ class RaggedRows(Source, Leaf):
         return self.ragged._describe()
 
     def checksum(self) -> str:
-        return array_checksum(self.ragged.values) + array_checksum(self.ragged.offsets)
+        values, form = self.ragged.values, self.ragged._form
+        return array_checksum(values, dtype_when_read(values.dtype, form)) + array_checksum(
+            self.ragged.offsets
+        )
 
 
 class Objects(Source, Leaf):

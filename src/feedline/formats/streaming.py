@@ -75,6 +75,11 @@ class _Files(Factory):
     def file_sizes(self) -> list[int]:
         return self._sizes
 
+    def first_files(self, count: int) -> Self:
+        fewer = super().first_files(count)
+        fewer._sizes = self._sizes[:count]
+        return fewer
+
     def describe(self) -> str:
         return f"read({self._format} stream {self.checksum()})"
 

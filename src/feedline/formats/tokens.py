@@ -78,7 +78,7 @@ class _Tokens(Reader):
         return self._table(b"".join(pieces), np.concatenate(starts), np.concatenate(lengths))
 
     def identity(self) -> Ids:
-        return np.concatenate([self.firsts, self._counts])
+        return np.concatenate([self.firsts, self._counts[: len(self.files)]])
 
 
 def _whole_file(file: File, dtype: np.dtype[Any] | None) -> _Shard:

@@ -10,8 +10,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.batch.columns import samples_of
+from feedline.batch.columns import Columns, samples_of
 from feedline.common import checks, generators
+from feedline.common.skip import is_samples_fault
 from feedline.datasets.node import Node, Traits
 from feedline.execute.context import UserCode
 from feedline.execute.mapping import ordered_map
@@ -26,8 +27,37 @@ from feedline.streams.reading import Block
 _DRAWS = "one draws from the global generators, which may not be reproducible here. Use random_map"
 
 
+class Skipping(StreamNode):
+    """Put last in a chain, it gives a `Skipped` in place of each record that raises."""
+
+    def __init__(self, parent: StreamNode) -> None:
+        super().__init__(parent)
+        self.producer = parent.producer
+
+    def take(self, rows: Rows) -> Columns:
+        return self.inputs[0].take(rows)
+
+    def describe(self) -> str:
+        return self.inputs[0].describe()
+
+
+def _made_skipping(node: Node, raw: Rows) -> list[Any]:
+    try:
+        return list(samples_made_of(node, raw))
+    except Exception as error:
+        if not is_samples_fault(error):
+            raise
+        if len(raw.ids) == 1:
+            assert isinstance(node, StreamNode)
+            return [node.producer.skipped(raw, error)]
+    return [sample for record in raw.singly() for sample in _made_skipping(node, record)]
+
+
 def samples_made_of(node: Node, raw: Rows) -> Iterator[Any]:
     """Runs the node's chain on a block, as each sample is asked for."""
+    if isinstance(node, Skipping):
+        yield from _made_skipping(node.inputs[0], raw)
+        return
     rows, error, _ = found.run(raw) if (found := last_filter(node)) else Filtered(raw)
     if len(rows.ids):
         yield from samples_of(node.take(rows))

@@ -5,25 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from feedline.common import checks
-from feedline.datasets import scan
+from feedline.common.skip import Skip, skip_limit
+from feedline.datasets.cache import cached
 from feedline.datasets.dataset import Dataset, Workers
-from feedline.datasets.flatten import flatten
 from feedline.datasets.indexing import column_names
 from feedline.datasets.maps import RandomMap, map_of
 from feedline.datasets.outside import FollowsEpochs
 from feedline.datasets.packing import Packing, TooLong
 from feedline.datasets.source import Source
-from feedline.execute.context import UserCode
-from feedline.execute.machine import usable_cpus
-from feedline.execute.options import ExecutorOptions
 from feedline.plan.state import abridge
+from feedline.streams.cache_original import StreamOriginal
 from feedline.streams.dataset_rows import DatasetRows
 from feedline.streams.factory import Factory
 from feedline.streams.filter import Filter
 from feedline.streams.interleaved import Interleaved
 from feedline.streams.iterator import SampleIterator
 from feedline.streams.joined import Head
-from feedline.streams.map_stage import MapWorkers
 from feedline.streams.node import DEFAULT_WINDOW, PassOptions, StreamNode
 from feedline.streams.packed import Packed
 
@@ -97,34 +94,18 @@ class Stream(FollowsEpochs):
         packing = Packing.checked(length, field, strategy, eos, pad_value, carry, too_long)
         return Stream(Packed(self._node, packing))
 
-    def cache(self, path: str | os.PathLike[str] | None = None, *, workers: Workers = 0) -> Dataset:
-        """Read one pass now, and keep it in memory or in the file `path`. It is then indexable."""
-        node, options = (
-            self._node,
-            ExecutorOptions.checked("auto", usable_cpus() if workers == "auto" else workers),
-        )
-        scan.require_steady(node, "cache")
+    def cache(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        workers: Workers = 0,
+        on_error: Literal["raise"] | Skip = "raise",
+    ) -> Dataset:
+        """Read one pass now, and keep it in memory or in the file `path`. It is then indexable.
 
-        def samples() -> Iterator[Any]:
-            code = UserCode(None, (0, 1))
-            pool = None if options.workers == 0 else MapWorkers.needed(node, code, options, True)
-            try:
-                if pool:
-                    pool.start()
-                rows = SampleIterator(node, PassOptions(0, 0, workers=pool))
-                yield from scan.progress_bar("cache", rows)
-            finally:
-                if pool:
-                    pool.close()
-
-        with scan.seeded(0):
-            if path is None:
-                return Dataset(flatten(samples()))
-            from feedline.datasets.cache_file import cached_in_file, of_stream
-
-            factories = (each for each in node.walk() if isinstance(each, Factory))
-            sizes = [size for each in factories for size in each.file_sizes()]
-            return Dataset(cached_in_file(path, of_stream(node, samples, sizes)))
+        The options are those of a dataset's `cache`.
+        """
+        return Dataset(cached(StreamOriginal(self._node, workers, skip_limit(on_error)), path))
 
 
 def stream_of_rows(source: Source, epoch_size: int | None = None) -> Stream:

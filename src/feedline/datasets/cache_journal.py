@@ -1,0 +1,120 @@
+"""The rows that a cache's build has computed so far, kept so that it can go on. A stored format.
+
+Each build appends to a hidden file of its own beside the cache, so none depends on a lock. The file
+is a series of records: a length, padded to 64 bytes, and then that many bytes in the format of
+`common.storage`. A record that a crash cut short fails its checksums, and ends the file.
+"""
+
+import contextlib
+import glob
+import io
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from feedline.common import storage
+from feedline.common.mapped_files import Version, map_file
+from feedline.datasets.cache_columns import Arrays, outline, restored
+from feedline.datasets.cache_original import Chunk, Original, plain
+from feedline.datasets.flatten import Flattener
+from feedline.datasets.source import Source
+from feedline.plan.task import Skipped
+
+_PREFIX = 64
+# A segment ends at the first of these. They bound the memory, and the work that a crash loses.
+_MOST_BYTES, _MOST_SECONDS, _MOST_SHARE = 2**23, 5, 1 / 64
+
+
+class Segment(NamedTuple):
+    """Consecutive rows of a cache."""
+
+    first: int
+    """How many samples lie before it, the skipped ones included."""
+    rows: Source
+    skipped: list[Skipped]
+    end: Any
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.rows) + len(self.skipped)
+
+
+def journals_of(cache: Path) -> list[Path]:
+    return sorted(cache.parent.glob(f".{glob.escape(cache.name)}.*.unfinished"))
+
+
+def remove(journals: list[Path]) -> None:
+    for journal in journals:
+        with contextlib.suppress(OSError):  # Windows keeps a file that is mapped.
+            journal.unlink()
+
+
+def segments_in(journal: Path, source: str, verify: bool) -> Iterator[Segment]:
+    """Those that are whole, and were made from that `source`."""
+    memory, at = map_file(Version.of(str(journal), journal.stat())), 0
+    while at + _PREFIX <= len(memory):
+        start = at + _PREFIX
+        at = start + int.from_bytes(memory[at : at + 8].tobytes(), "little")
+        try:
+            facts, arrays = storage.parse(memory[start:at], verify)
+        except storage.Damaged:
+            return
+        if facts.get("source") == source:
+            rows, skipped = restored(facts["columns"], arrays), facts["skipped"]
+            yield Segment(facts["first"], rows, [Skipped(*each) for each in skipped], facts["end"])
+        at += -at % _PREFIX
+
+
+class Journal:
+    """Takes one build's chunks, and writes them in segments."""
+
+    def __init__(
+        self, cache: Path, original: Original, source: str, first: int, skipped: list[Skipped]
+    ) -> None:
+        """`first` samples lie before it. It adds to `skipped`, which has the bad ones of those."""
+        self.path = cache.with_name(f".{cache.name}.{os.urandom(6).hex()}.unfinished")
+        self._original, self._source, self._skipped = original, source, skipped
+        self._count, self._end = first, None
+        self.saved = first
+        """How many samples a later build would not compute again."""
+        self._begin()
+
+    def _begin(self) -> None:
+        self._rows = Flattener(narrows=True, encodes=True)
+        self._first, self._skipped_before = self._count, len(self._skipped)
+        self._deadline = time.monotonic() + _MOST_SECONDS
+
+    def add(self, chunk: Chunk) -> None:
+        self._rows.add(list(map(plain, self._original.good_samples(chunk, self._skipped))))
+        self._count, self._end = self._count + len(chunk.samples), chunk.end
+        if (
+            self._count - self._first >= self._count * _MOST_SHARE
+            or self._rows.nbytes >= _MOST_BYTES
+            or time.monotonic() >= self._deadline
+        ):
+            self._write()
+
+    def finish(self) -> list[Segment]:
+        if self._count > self._first:
+            self._write()
+        return list(segments_in(self.path, self._source, False)) if self.path.exists() else []
+
+    def _write(self) -> None:
+        arrays: Arrays = {}
+        facts: Mapping[str, Any] = {
+            "source": self._source,
+            "first": self._first,
+            "end": self._end,
+            "skipped": self._skipped[self._skipped_before :],
+            "columns": outline([self._rows.finish()], arrays),
+        }
+        storage.write(record := io.BytesIO(), facts, arrays)
+        size = record.tell()
+        record.write(bytes(-size % _PREFIX))
+        with open(self.path, "ab") as file:
+            file.write(size.to_bytes(8, "little").ljust(_PREFIX, b"\0"))
+            file.write(record.getbuffer())
+        self.saved = self.saved if self._end is None else self._count
+        self._begin()
