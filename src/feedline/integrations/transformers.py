@@ -1,5 +1,6 @@
 """The Hugging Face `Trainer` on Feedline's datasets and streams."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batch.causal_lm import CausalLM
 from feedline.common import checks
 from feedline.datasets.dataset import Dataset
+from feedline.integrations import _packed_models
 from feedline.integrations.accelerate import PreparedLoader
 from feedline.loader import Loader
 from feedline.streams.stream import Stream
@@ -20,7 +23,8 @@ _STATE_FILE = "feedline_state_{}.json"
 class FeedlineMixin:
     """Put it first among the bases of a `Trainer` subclass, to train on Feedline's data.
 
-    Other kinds of dataset keep the trainer's own loaders.
+    Packed rows get `fl.CausalLM` unless a collator is given, and the model is then checked to keep
+    their documents apart. Other kinds of dataset keep the trainer's own loaders.
     """
 
     args: Any
@@ -28,6 +32,8 @@ class FeedlineMixin:
     callback_handler: Any
     train_dataset: Any
     eval_dataset: Any
+    _unchecked_collator: CausalLM | None = None
+    _is_model_checked = False
 
     @property
     def _base(self) -> Any:
@@ -78,9 +84,39 @@ class FeedlineMixin:
         finally:
             args.average_tokens_across_devices = was
 
+    def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+        """Before the first on packed rows, the model is checked."""
+        self._check_model(model)
+        return self._base.training_step(model, inputs, *more, **options)
+
+    def prediction_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+        """As `training_step`."""
+        self._check_model(model)
+        return self._base.prediction_step(model, inputs, *more, **options)
+
+    def _check_model(self, model: Any) -> None:
+        """It waits for a step, as only then is the model wrapped, sharded and on its device."""
+        if self._unchecked_collator and not self._is_model_checked:
+            _packed_models.require_documents_apart(self, model, self._unchecked_collator)
+            self._is_model_checked = True
+
+    def _expect_packed_rows(self, collator: CausalLM) -> None:
+        _packed_models.turn_cache_off(vars(self)["model"])
+        self._unchecked_collator = collator
+
+    def _collator_for(self, data: Any, purpose: str) -> Callable[[list[Any]], Any]:
+        trainer: Any = self
+        if collator := _packed_models.collator_for(trainer, data._node):
+            self._expect_packed_rows(collator := copy.copy(collator))
+            if self.args.remove_unused_columns:
+                trainer._set_signature_columns_if_needed()
+                collator._wanted = trainer._signature_columns
+            return collator
+        return _Collator(trainer._get_collator_with_removed_columns(trainer.data_collator, purpose))
+
     def _new_loader(self, data: Any, size: int, purpose: str, shuffle: bool) -> Loader:
         trainer: Any = self
-        args, collator = self.args, trainer.data_collator
+        args = self.args
         # Processes that share one copy of the model, as in tensor parallelism, load the same rows.
         per_process = trainer._train_batch_size * args.gradient_accumulation_steps
         replicas = trainer.get_total_train_batch_size(args) // per_process
@@ -90,7 +126,7 @@ class FeedlineMixin:
             shuffle=shuffle,
             seed=args.seed if args.data_seed is None else args.data_seed,
             last="drop" if args.dataloader_drop_last and purpose == "training" else "keep",
-            collate=_Collator(trainer._get_collator_with_removed_columns(collator, purpose)),
+            collate=self._collator_for(data, purpose),
             shard=(args.process_index * replicas // args.world_size, replicas),
             # Each evaluation has a new loader, and a worker takes seconds to import the collator.
             workers=(args.dataloader_num_workers if purpose == "training" else 0) or "auto",
@@ -108,6 +144,8 @@ class FeedlineMixin:
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
         """Also serves an `fl.Loader` that a subclass's `get_train_dataloader` returns."""
         if isinstance(loader, Loader):
+            if isinstance(collator := loader._engine_options.step.collate, CausalLM):
+                self._expect_packed_rows(collator)
             loader = _TrainingLoader(self.accelerator, loader)
             loader.may_skip = not self.args.ignore_data_skip
             if checkpoint and loader.may_skip:
