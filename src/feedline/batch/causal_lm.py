@@ -50,8 +50,8 @@ class CausalLM(Collate):
         if not (isinstance(rows, Mapping) and all(name in rows for name in ROW_FIELDS)):
             found = f"the fields {list(rows)}" if isinstance(rows, Mapping) else "no named fields"
             raise ValueError(
-                f"CausalLM takes packed rows, with the fields {list(ROW_FIELDS)}, but these samples "
-                f"have {found}. Call pack first"
+                f"CausalLM takes packed rows, with the fields {list(ROW_FIELDS)}, but these "
+                f"samples have {found}. Call pack first"
             )
         if "attention_mask" in rows:
             raise ValueError(

@@ -43,7 +43,7 @@ class Identity(NamedTuple):
     """What a cache file records of its original, before any sample is compared."""
 
     structure: str
-    leaves: list[Leaf]
+    leaves: Sequence[Leaf]
     file_sizes: list[int] | None = None
     """For a stream, the sizes of the files that its parts name."""
     file_names: str | None = None
