@@ -133,9 +133,11 @@ class Unsendable(TypeError):
 def run_timed(task: Task, context: WorkerContext) -> Outcome:
     """Runs the task, and notes how busy it kept its core."""
     context.marker[BATCH], context.marker[SAMPLE] = 0, IDLE
-    began, cpu_before = time.perf_counter(), time.thread_time()
+    # The work may be done on a library's own threads, as a tokenizer's is.
+    cpu_time = time.thread_time if context.executor == "thread" else time.process_time
+    began, cpu_before = time.perf_counter(), cpu_time()
     outcome = task.run(context)
-    busy, elapsed = time.thread_time() - cpu_before, max(time.perf_counter() - began, 1e-9)
+    busy, elapsed = cpu_time() - cpu_before, max(time.perf_counter() - began, 1e-9)
     # On a crowded machine, CPU work would pass for waiting. Threads do not check for that, as
     # reading a file would cost them the GIL.
     if busy < WAITING_BELOW * elapsed and context.executor != "thread":
