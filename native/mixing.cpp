@@ -52,45 +52,92 @@ struct Fork {
   }
 };
 
-nb::tuple mix_places(uint64_t key, const Shape& quotas, nb::handle positions_array) {
-  const Indices positions(positions_array, "positions");
+// The sources from `low` up to `high`, and how they are halved.
+struct Split {
+  size_t middle;
+  Fork fork;
+  bool left_is_rare;
+
+  Split(uint64_t key, const Shape& firsts, size_t low, size_t high, size_t depth) : middle((low + high) / 2) {
+    const uint64_t left = firsts[middle] - firsts[low], all = firsts[high] - firsts[low];
+    fork = {std::min(left, all - left), all, word(key, middle), kSteps[depth % std::size(kSteps)]};
+    left_is_rare = left == fork.rare;
+  }
+};
+
+Shape firsts_of(const Shape& quotas) {
   Shape firsts(quotas.size() + 1, 0);
   for (size_t s = 0; s < quotas.size(); ++s) {
     require(quotas[s] >= 0, "a quota must not be negative");
     firsts[s + 1] = plus(firsts[s], quotas[s]);
   }
+  return firsts;
+}
+
+// The source at a position, and how many of its rows stand before it.
+std::pair<size_t, uint64_t> place_of(uint64_t key, const Shape& firsts, uint64_t position) {
   const uint64_t size = firsts.back();
+  if (position >= size) throw nb::index_error("a position is outside the mix");
+  // Strata of unequal lengths would still favour some ranks, so each run is rotated.
+  uint64_t start = position / kRun * kRun, stop = std::min(start + kRun, size);
+  uint64_t turn = start + ((key + position / kRun * kRunStep) >> 61) % (stop - start);
+  uint64_t place = turn + position - start;
+  const bool wrapped = place >= stop;
+  if (wrapped) place -= stop - start;
+  // The place and the run's edges go down the tree, and end as counts of one source's rows.
+  size_t low = 0, high = firsts.size() - 1;
+  for (size_t depth = 0; high - low > 1; ++depth) {
+    const Split split(key, firsts, low, high, depth);
+    const auto [before, is_rare] = split.fork.at(place);
+    place = is_rare ? before : place - before;
+    for (uint64_t* edge : {&turn, wrapped ? &stop : &start}) {
+      const uint64_t rare = split.fork.at(*edge).first;
+      *edge = is_rare ? rare : *edge - rare;
+    }
+    (is_rare == split.left_is_rare ? high : low) = split.middle;
+  }
+  return {low, place + (wrapped ? stop : start) - turn};
+}
+
+nb::tuple mix_places(uint64_t key, const Shape& quotas, nb::handle positions_array) {
+  const Indices positions(positions_array, "positions");
+  const Shape firsts = firsts_of(quotas);
   const Integers sources(positions.size), places(positions.size);
   for (npy_intp i = 0; i < positions.size; ++i) {
-    const uint64_t position = positions[i];
-    if (position >= size) throw nb::index_error("a position is outside the mix");
-    // Strata of unequal lengths would still favour some ranks, so each run is rotated.
-    uint64_t start = position / kRun * kRun, stop = std::min(start + kRun, size);
-    uint64_t turn = start + ((key + position / kRun * kRunStep) >> 61) % (stop - start);
-    uint64_t place = turn + position - start;
-    const bool wrapped = place >= stop;
-    if (wrapped) place -= stop - start;
-    // The place and the run's edges go down the tree, and end as counts of one source's rows.
-    size_t low = 0, high = quotas.size();
-    for (size_t depth = 0; high - low > 1; ++depth) {
-      const size_t middle = (low + high) / 2;
-      const uint64_t left = firsts[middle] - firsts[low], all = firsts[high] - firsts[low];
-      const Fork fork{std::min(left, all - left), all, word(key, middle), kSteps[depth % std::size(kSteps)]};
-      const auto [before, is_rare] = fork.at(place);
-      place = is_rare ? before : place - before;
-      for (uint64_t* edge : {&turn, wrapped ? &stop : &start}) {
-        const uint64_t rare = fork.at(*edge).first;
-        *edge = is_rare ? rare : *edge - rare;
-      }
-      (is_rare == (left == fork.rare) ? high : low) = middle;
-    }
-    sources.data[i] = low, places.data[i] = place + (wrapped ? stop : start) - turn;
+    const auto [source, place] = place_of(key, firsts, positions[i]);
+    sources.data[i] = source, places.data[i] = place;
   }
   return nb::make_tuple(sources.array, places.array);
 }
 
+// Shares out the rows that stand before the edge of a run.
+void count_before(uint64_t key, const Shape& firsts, size_t low, size_t high, size_t depth, uint64_t edge,
+                  int64_t* counts) {
+  if (high - low == 1) {
+    counts[low] = edge;
+    return;
+  }
+  const Split split(key, firsts, low, high, depth);
+  const uint64_t rare = split.fork.at(edge).first, left = split.left_is_rare ? rare : edge - rare;
+  count_before(key, firsts, low, split.middle, depth + 1, left, counts);
+  count_before(key, firsts, split.middle, high, depth + 1, edge - left, counts);
+}
+
+nb::object mix_counts(uint64_t key, const Shape& quotas, uint64_t position) {
+  const Shape firsts = firsts_of(quotas);
+  if (position >= uint64_t(firsts.back())) throw nb::index_error("a position is outside the mix");
+  const Integers counts(quotas.size());
+  const uint64_t edge = position / kRun * kRun;
+  count_before(key, firsts, 0, quotas.size(), 0, edge, counts.data);
+  for (uint64_t at = edge; at < position; ++at) ++counts.data[place_of(key, firsts, at).first];
+  return counts.array;
+}
+
 }  // namespace
 
-void bind_mixing(nb::module_& module) { module.def("mix_places", mix_places); }
+void bind_mixing(nb::module_& module) {
+  module.def("mix_places", mix_places);
+  module.def("mix_counts", mix_counts);
+}
 
 }  // namespace feedline

@@ -111,6 +111,48 @@ def test_a_state_of_format_1_goes_on_with_the_same_batches(name):
     assert [batch.tolist() for batch in loader.steps(5)] == case["batches"]
 
 
+def steered(name, folder, stage):
+    """The loader of a run's stage 0, 1 or 2. Each has another mix, more files or a lower budget."""
+    for file in range(2 + stage):
+        rows = ({"t": [file * 20 + row] * (1 + row % 4)} for row in range(20))
+        write(folder / f"{stage}/{file}.jsonl", "\n".join(map(json.dumps, rows)))
+    files = fl.read(folder / str(stage), window=16, stream="stream" in name)
+    others = {
+        key: fl.arrays(t=[[n] * (1 + n % 3) for n in range(at, at + 9)]) for key, at in OTHERS
+    }
+    weights = [{"a": 1, "b": 0, "f": 2}, {"a": 0, "b": 3, "f": 2}, {"a": 2, "b": 1, "f": 2}][stage]
+    data = fl.mix({**others, "f": files}, weights, 50) if "mix" in name else files.map(dict)
+    size = fl.Budget(16 - 3 * stage, "t", window=25) if "budget" in name else 3
+    return fl.Loader(data, size, shuffle=True, collate=lambda rows: [int(r["t"][0]) for r in rows])
+
+
+OTHERS = ("a", 100), ("b", 200)
+
+
+@pytest.mark.filterwarnings("ignore:A Budget joins")
+@pytest.mark.parametrize("name", fixture("state-format-2.json")["steered"])
+def test_a_state_of_format_2_goes_on_with_the_same_batches_and_can_change_again(name, tmp_path):
+    case = fixture("state-format-2.json")["steered"][name]
+    for stage, key in (1, "batches"), (2, "batches after a change"):
+        loader = steered(name, tmp_path, stage)
+        loader.load_state_dict(case["state"], changed=stage == 2)
+        assert list(loader.steps(25)) == case[key]
+
+
+def failing(limit):
+    data = numbers(12).map(lambda n: 1 // int(n % 3))
+    return fl.Loader(data, 3, on_error=fl.Skip(limit), with_info=True)
+
+
+def test_a_state_of_format_2_knows_the_samples_that_were_skipped():
+    enough, too_few = failing(4), failing(3)
+    for loader in enough, too_few:
+        loader.load_state_dict(fixture("state-format-2.json")["skipped 3 of 4"])
+    assert len(list(enough.steps(9))) == 9
+    with pytest.raises(RuntimeError, match="sample 9"):
+        list(too_few)
+
+
 def cached(path):
     def sample(n):
         return {"tokens": np.arange(n, dtype=np.uint16), "text": "é" * n, "odd": (n, [None] * n)}

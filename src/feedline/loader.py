@@ -10,10 +10,14 @@ from feedline.common import checks
 from feedline.common.argument_hints import LOADER_HINTS, require_samples, with_hints
 from feedline.common.overridable import overridable
 from feedline.common.skip import Skip, skip_limit
+from feedline.datasets.lengths import Lengths
+from feedline.datasets.source import Source
 from feedline.deliver.transfer import Delivery
+from feedline.engine.changes import Change, reconciled
 from feedline.engine.engine import EngineOptions, build_engine
+from feedline.engine.passes import Pass
 from feedline.engine.planning import PlanOptions
-from feedline.engine.position import Pass, Position
+from feedline.engine.position import Position
 from feedline.engine.samplers import Sampler, StepSampler
 from feedline.engine.stats import Stats
 from feedline.engine.step import StepOptions
@@ -23,6 +27,7 @@ from feedline.plan.batching import Batching
 from feedline.plan.budget import Budget
 from feedline.plan.order import Weighted
 from feedline.plan.ranks import Ranks
+from feedline.streams.budgeted import Budgeted
 from feedline.streams.combine import as_node, as_public
 from feedline.streams.node import StreamNode
 
@@ -92,7 +97,8 @@ class Loader:
             checks.function_or_none("batch_map", batch_map, "batch", "rng"),
             skip_limit(on_error),
         )
-        delivery = Delivery(framework, device, step.collator._rule if step.collator else None)
+        rule = step.collator._rule if step.collator else None
+        delivery = Delivery(framework, device, rule)
         budget, size = (batch_size, 1) if isinstance(batch_size, Budget) else (None, batch_size)
         self._ranks = Ranks(shard, delivery.shard)
         batching = Batching.checked(size, last, self._ranks.shard)
@@ -102,24 +108,30 @@ class Loader:
             checks.function_or_none("worker_init", worker_init, "worker_id"),
         )
         where = ExecutorOptions.checked(executor, workers, prefetch, timeout)
+        lengths = Lengths(budget, rule) if budget else None
+        if budget and lengths and isinstance(node, StreamNode):
+            node = Budgeted(node, lengths.measure, budget._window)
         self._data, self._batch_size, self._node = data, batch_size, node
-        self._options = PlanOptions(batching, budget, seed, shuffle, order)
+        self._running_node = node
+        """The same data, going on from where it stood if a loaded state has it changed."""
+        self._options = PlanOptions(batching, budget, seed, shuffle, order, lengths)
         self._engine_options = EngineOptions(step, code, where, delivery)
         self._shown = checks.flag("with_info", with_info), checks.flag("progress", progress)
         self._step_sampler: weakref.ref[StepSampler] | None = None
-        self._position = self._new_position(self._options)
+        self._position = self._new_position(node, self._options)
 
-    def _new_position(self, options: PlanOptions) -> Position:
+    def _new_position(self, node: Source | StreamNode, options: PlanOptions) -> Position:
         code = dataclasses.replace(self._engine_options.code, shard=options.batching[2:])
-        engine = build_engine(self._node, self._engine_options._replace(code=code))
-        return Position(self._node, engine, options, *self._shown)
+        engine = build_engine(node, self._engine_options._replace(code=code))
+        return Position(node, engine, options, *self._shown)
 
     def _current(self, will_read: bool = False) -> Position:
         """The position, built anew if this process's share has changed."""
         rank, world_size = shard = self._ranks.resolve(will_read)
         if shard != (batching := self._options.batching)[2:]:
             batching = batching._replace(rank=rank, world_size=world_size)
-            position = self._new_position(options := self._options._replace(batching=batching))
+            options = self._options._replace(batching=batching)
+            position = self._new_position(self._running_node, options)
             position.take_over(self._position)
             self._position, self._options = position, options
         return self._position
@@ -136,12 +148,12 @@ class Loader:
     @functools.cached_property
     def _position(self) -> Position:
         """A copy's is built at first use, as a dataset that holds its loader is not yet whole."""
-        position = self._new_position(self._options)
+        position = self._new_position(self._running_node, self._options)
         position.take_copied(*vars(self).pop("_copied"))
         return position
 
     def __repr__(self) -> str:
-        batching, budget, seed, shuffle, _ = self._options
+        batching, budget, seed, shuffle, *_ = self._options
         epoch, _, step, _ = self._position.cursor
         size = f"Budget({budget._limit})" if budget else self._batch_size
         shard = f", shard={batching.rank, batching.world_size}" * (batching.world_size > 1)
@@ -175,9 +187,25 @@ class Loader:
         count = float("inf") if n is None else checks.whole("n", n)
         return Pass(self._for_reading, count)
 
-    def peek(self) -> Any:
-        """A copy of the next batch. The loader does not move."""
-        return self._for_reading().peek()
+    def seek(self, step: int, epoch: int | None = None) -> None:
+        """Go to a step, counted from 0 at the start of training, or within `epoch`.
+
+        A loop that is running goes on from there. No row of indexable data is read on the way.
+        """
+        self._current().seek(*_checked_step(step, epoch))
+
+    def peek(self, step: int | None = None, epoch: int | None = None) -> Any:
+        """A copy of the next batch, or of a step's, counted as for `seek`. The loader stays."""
+        if step is None and epoch is None:
+            return self._for_reading().peek()
+        return self._for_reading().peek_at(*_checked_step(0 if step is None else step, epoch))
+
+    def origin(self, step: int, epoch: int | None = None) -> list[list[tuple[str | None, int]]]:
+        """For each row of a step's batch, the `(path, row)` of every record that it was made from.
+
+        The path is None for data in memory. The step counts as for `seek`. Indexable data only.
+        """
+        return self._current().origin(*_checked_step(step, epoch))
 
     @property
     def epoch(self) -> int:
@@ -215,18 +243,35 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: small and JSON-safe."""
         position = self._current()
-        return position.plan.save(position.cursor)
+        return position.save(position.cursor)
 
     def _state_before_latest(self) -> dict[str, Any]:
         """For trainers that take a batch before they train on the one before it."""
         task, index = self._position.latest()
-        return self._position.plan.save(task.cursor(index))
+        return self._position.save(task.cursor(index))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state. Batch size, ranks and workers may have changed."""
+    def load_state_dict(self, state_dict: Mapping[str, Any], changed: bool = False) -> None:
+        """Go on from a saved state. Batch size, ranks and workers may have changed.
+
+        A `Budget` may be lower, and the rest of the epoch is then cut into batches anew.
+
+        changed: also go on if a `mix` has other weights or sources, each of which goes on where it
+            stood, or if files were appended to a `read`, which join it in its next epoch.
+        """
+        changed = checks.flag("changed", changed)
         if isinstance(state_dict, Mapping) and isinstance(state_dict.get("shard"), list):
             self._ranks.assume(state_dict["shard"])
-        self._current().restore(state_dict)
+        old, options = self._current(), self._options
+        new_state = reconciled(state_dict, self._node, old.plan, options.budget, changed)
+        change = Change.of(new_state or state_dict)
+        if not new_state and change == options.change:
+            old.restore(state_dict)
+            return
+        node = change.applied(self._node, options.seed) if change else self._node
+        position = self._new_position(node, options := options._replace(change=change))
+        position.restore(new_state or state_dict, bool(new_state))
+        old.retire()
+        self._position, self._options, self._running_node = position, options, node
 
     def refresh(self) -> None:
         """Take up changes made to the dataset or its functions, by making later batches anew.
@@ -248,3 +293,7 @@ class Loader:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _checked_step(step: Any, epoch: Any) -> tuple[int, int | None]:
+    return checks.whole("step", step), None if epoch is None else checks.whole("epoch", epoch)

@@ -188,6 +188,17 @@ def test_a_place_in_a_mix_lies_within_its_quota(quotas, position):
             _native.mix_places(5, quotas, ids(position))
 
 
+@given(st.lists(st.integers(0, 30), max_size=7), st.integers(0, 99), st.integers(0, 2**64 - 1))
+def test_the_counts_of_a_mix_are_those_of_its_places(quotas, position, key):
+    if position < sum(quotas):
+        sources, _ = _native.mix_places(key, quotas, np.arange(position))
+        counts = np.bincount(sources, minlength=len(quotas))
+        assert _native.mix_counts(key, quotas, position).tolist() == counts.tolist()
+    else:
+        with pytest.raises(REFUSALS):
+            _native.mix_counts(key, quotas, position)
+
+
 @given(st.lists(st.tuples(st.integers(-1, 1), EDGES, st.integers(-1, 7)), max_size=4))
 def test_ranges_of_a_file_are_read_or_reported(ranges):
     whole = Path(__file__).read_bytes()

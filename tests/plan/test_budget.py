@@ -165,3 +165,103 @@ MIX = fl.mix({"a": [[1]], "b": [[1, 2, 3]]})
 def test_refusals(data, budget, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fl.Loader(data, fl.Budget(*budget, count_padding=bool(options)), **options)
+
+
+def stream(**options):
+    def read(part):
+        return ({"t": [n] * max(1, int(length_of(n)))} for n in range(part * 50, part * 50 + 50))
+
+    return fl.stream(read, 3, window=7, **options)
+
+
+def stream_loader(limit, window=25, data=None, **options):
+    options = {"shuffle": True, "workers": 0, "with_info": True, **options}
+    budget = fl.Budget(limit, "t", window=window)
+    return fl.Loader(data or stream(), budget, collate=padded, **options)
+
+
+def padded(samples):
+    """As the rows of `case` begin."""
+    return np.array([[sample["t"][0]] for sample in samples])
+
+
+@settings(max_examples=25)
+@given(st.integers(22, 150), st.integers(1, 200), st.integers(1, 4), st.booleans())
+def test_a_streams_pass_has_each_row_once_on_level_ranks(limit, window, ranks, shuffle):
+    steps = list(stream_loader(limit, window, shuffle=shuffle))
+    assert sorted(real_rows(steps)) == [(n,) for n in range(150)]
+    assert sorted(n for _, info in steps for n in info.ids) == list(range(150))
+    assert all(size_of(batch) <= limit for batch, _ in steps)
+    for rank in range(ranks):
+        own = list(stream_loader(limit, window, shuffle=shuffle, shard=(rank, ranks)))
+        assert len(own) == -(-len(steps) // ranks)
+        assert real_rows(own) == real_rows(steps[rank::ranks])
+
+
+@on_each_executor
+@pytest.mark.parametrize("epoch_size", [None, 14])
+def test_a_stream_resumes_and_gives_the_same_batches_on_any_executor(how, epoch_size):
+    data = stream(epoch_size=epoch_size).random_map(
+        lambda s, rng: {"t": s["t"][rng.integers(2) :] or [0]}
+    )
+    whole = stream_loader(60, data=data, shard=(1, 2))
+    with stream_loader(60, data=data, shard=(1, 2), **how) as resumed:
+        for stop in 0, 3, 4, 11:
+            list(whole.steps(stop))
+            resumed.load_state_dict(through_json(whole.state_dict()))
+            assert_same(list(resumed.steps(9)), list(whole.steps(9)))
+    assert epoch_size is None or len(whole) == 7
+
+
+def test_ranks_that_read_their_own_parts_share_no_row():
+    ranks = [stream_loader(60, data=stream(epoch_size=18), shard=(n, 3)) for n in range(3)]
+    rows = [real_rows(each) for each in ranks]
+    assert [{row[0] // 50 for row in own} for own in rows] == [{0}, {1}, {2}]
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from(["plain", "mix", "weighted", "function", "stream"]),
+    st.lists(st.tuples(st.integers(0, 40), st.integers(0, 4), st.integers(1, 3)), max_size=6),
+    st.integers(1, 60),
+)
+def test_a_budget_that_is_lowered_again_and_again_loses_and_repeats_no_row(kind, legs, window):
+    def make(limit, **options):
+        maker = stream_loader if kind == "stream" else lambda *a, **k: loader(kind, *a, **k)
+        return maker(limit, window, **options)
+
+    limit, state, seen = 130, make(130).state_dict(), []
+    for lower_by, steps, world_size in [*legs, (0, 300, 1)]:
+        limit = max(22, limit - lower_by)
+        ranks = [make(limit, shard=(rank, world_size)) for rank in range(world_size)]
+        for each in ranks:
+            each.load_state_dict(through_json(state))
+            taken = [step for step in each.steps(steps) if step[1].epoch < 2]
+            assert all(size_of(batch) <= limit for batch, _ in taken)
+            seen += [(step[1].epoch, row) for step in taken for row in real_rows([step])]
+        state = ranks[0].state_dict()
+        assert all(each.state_dict() == state for each in ranks)
+    unbroken = make(130)
+    assert sorted(seen) == sorted((epoch, row) for epoch in (0, 1) for row in real_rows(unbroken))
+
+
+def test_the_rest_of_an_epoch_fills_the_lower_budget():
+    lengths = np.random.default_rng(0).integers(20, 300, 5000)
+    first, second = (fl.Loader(lengths, fl.Budget(n, lengths), shuffle=True) for n in (4000, 3500))
+    list(first.steps(50))
+    second.load_state_dict(first.state_dict())
+    length, sizes = len(second), [len(batch) * batch.max() for batch in second]
+    assert np.mean(sizes) > 0.9 * 3500 and length == 50 + len(sizes)
+
+
+def test_raising_a_budget_takes_changed_and_other_lengths_are_refused():
+    low, high = loader("mix", 50), loader("mix", 90)
+    seen = real_rows(low.steps(3))
+    with pytest.raises(ValueError, match=r"limit 50.*changed=True"):
+        high.load_state_dict(low.state_dict())
+    high.load_state_dict(low.state_dict(), changed=True)
+    assert sorted(seen + real_rows(high)) == sorted(real_rows(loader("mix", 50)))
+    data, lengths, order = case("mix")
+    other = fl.Loader(data, fl.Budget(50, lengths | {"a": [1] * 40}, window=25), **order)
+    with pytest.raises(ValueError, match="other lengths"):
+        other.load_state_dict(low.state_dict())

@@ -77,7 +77,7 @@ class Permuted(_Reindexed):
     """All rows, in one fixed random order."""
 
     def __init__(self, parent: Source, seed: int, purpose: str) -> None:
-        self.key = derive(seed, purpose)
+        self.seed, self.purpose, self.key = seed, purpose, derive(seed, purpose)
         self.shown = f"{purpose}({seed}, of {len(parent)})"
         self._by_blocks = None
         if blocks := parent.traits.blocks:
@@ -156,7 +156,7 @@ class Zip(Source):
                 f"Cut the longer ones with .select(slice({min(lengths)}))"
             )
         super().__init__(lengths[0], *parts)
-        self.layout = Layout(tuple, tuple(range(len(parts))))
+        self.layout, self.align = Layout(tuple, tuple(range(len(parts)))), align
         each = list(filter(None, (part.traits.blocks for part in parts)))
         self.is_misaligned = len({blocks.name for blocks in each}) > 1 and not align
         if each and align:
@@ -165,6 +165,9 @@ class Zip(Source):
     def take(self, rows: Rows) -> Columns:
         fields = [part.take(rows._replace(seed=seed)) for part, seed in self.sides(rows.seed)]
         return Record(self.layout, fields, len(rows.ids))
+
+    def routes(self, rows: Rows) -> Iterable[tuple[Source, Rows]]:
+        return ((part, rows._replace(seed=seed)) for part, seed in self.sides(rows.seed))
 
     def narrowed(self, field: Any) -> Source:
         return only_field(self, self.layout, field)

@@ -10,6 +10,7 @@ from feedline.batch.columns import Columns, Slices
 from feedline.batch.field import Rule
 from feedline.common import checks
 from feedline.common.tensors import Array
+from feedline.datasets.appended import Grown
 from feedline.datasets.documents import column_of, lengths_of
 from feedline.datasets.mixed import Mix
 from feedline.datasets.node import Transform
@@ -18,6 +19,9 @@ from feedline.datasets.source import Mapped, Source
 from feedline.plan.budget import Budget
 from feedline.plan.randomness import derive, digest
 from feedline.plan.task import Rows
+
+_Step = Transform | tuple[Mix, int]
+"""A map, or being that source of a mix."""
 
 
 class Measure:
@@ -76,12 +80,15 @@ class Lengths:
     """Finds the lengths of a dataset's rows. It scans each dataset only once."""
 
     def __init__(self, budget: Budget, rule: Rule | None) -> None:
-        self._given, self._measure = budget._lengths, Measure(budget, rule)
+        self._given, self.measure = budget._lengths, Measure(budget, rule)
         self._scanned: dict[tuple[Any, ...], Array] = {}
 
-    def of_ids(self, source: Source) -> Array:
-        """Of a dataset in which an id always stands for the same record."""
-        return self._table(source, self._given, lambda: source, (source,), "")
+    def forget(self) -> None:
+        self._scanned.clear()
+
+    def of_ids(self, source: Source) -> tuple[Array, tuple[Array, int] | None]:
+        """Of a dataset that is no mix. If it has grown, also the earlier ones, and until when."""
+        return self._tables(source, self._given, (), ())
 
     def of_rows(self, source: Source) -> tuple[Callable[[Rows], Array], str]:
         """A function that gives the lengths of any rows, and a checksum of all that it may give."""
@@ -93,16 +100,15 @@ class Lengths:
         self,
         source: Source,
         given: Any,
-        later: Sequence[Transform | tuple[Mix, int]],
-        path: tuple[Any, ...],
+        later: Sequence[_Step],
+        path: tuple[str, ...],
         tables: list[Array],
     ) -> Callable[[Rows], Array]:
         """`later` is what becomes of the source's rows before the field is measured."""
         if not source.traits.moves_rows:
-            names = "".join(f" of {name!r}" for name in reversed(path))
-            made = functools.partial(functools.reduce, _passed_through, later, source)
-            tables.append(table := self._table(source, given, made, (source, *path), names))
-            return lambda rows: table[rows.ids]
+            table, earlier = self._tables(source, given, later, path)
+            tables.append(table)
+            return functools.partial(_looked_up, table, earlier)
         if isinstance(source, Mapped):
             return self._lookup(source.inputs[0], given, (source.transform, *later), path, tables)
         if not isinstance(source, Mix):
@@ -124,33 +130,59 @@ class Lengths:
 
         return lookup
 
+    def _tables(
+        self, source: Source, given: Any, later: Sequence[_Step], path: tuple[str, ...]
+    ) -> tuple[Array, tuple[Array, int] | None]:
+        if not isinstance(source, Grown):
+            return self._table(source, given, later, path), None
+        earlier, now = source.inputs
+        table = self._table(now, given, later, path)
+        if source.is_leading:
+            return table, (table[: len(earlier)], source.until)
+        if given is not None:
+            raise ValueError(
+                "the appended files have moved the earlier rows, so given lengths do not fit the "
+                "epoch that is under way. Give the Budget the name of a field"
+            )
+        return table, (self._table(earlier, None, later, path), source.until)
+
     def _table(
-        self, source: Source, given: Any, made: Callable[[], Source], key: Any, names: str
+        self, source: Source, given: Any, later: Sequence[_Step], path: tuple[str, ...]
     ) -> Array:
+        names, key = "".join(f" of {name!r}" for name in reversed(path)), (source, *path)
         if isinstance(given, Mapping):
             raise TypeError(
                 f"lengths by name are for a mix. Give the rows{names} one array, "
                 f"not {checks.brief(given)}"
             )
         if given is None and key not in self._scanned:
-            self._scanned[key] = self._scan(made())
+            self._scanned[key] = self._scan(functools.reduce(_passed_through, later, source))
         lengths = self._scanned[key] if given is None else given
         if len(lengths) != len(source):
             raise ValueError(
                 f"there are {len(lengths)} lengths for {len(source)} rows{names}; give one each"
             )
-        return self._measure.counted(lengths, lambda row: f"sample {row}{names}")
+        return self.measure.counted(lengths, lambda row: f"sample {row}{names}")
 
     def _scan(self, source: Source) -> Array:
         def measure(rows: Rows, columns: Columns) -> Array:
             name_row = functools.partial(source.name_row, rows)
-            return self._measure.of_column(column_of(columns, self._measure.field), name_row)
+            return self.measure.of_column(column_of(columns, self.measure.field), name_row)
 
         found = scan(source, "Budget", measure, is_located=True)
         return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def _passed_through(source: Source, step: Transform | tuple[Mix, int]) -> Source:
+def _looked_up(table: Array, earlier: tuple[Array, int] | None, rows: Rows) -> Array:
+    if earlier is None:
+        return table[rows.ids]
+    before, until = earlier
+    # Each table is asked for all rows, though some may lie past its end.
+    both = (each.take(rows.ids, mode="clip") for each in (before, table))
+    return np.where(rows.epochs <= until, *both)
+
+
+def _passed_through(source: Source, step: _Step) -> Source:
     if isinstance(step, Transform):
         return source.transformed(step)
     return step[0].labelled(source, step[1])

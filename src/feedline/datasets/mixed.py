@@ -1,8 +1,9 @@
 """Indexable datasets mixed in fixed proportions."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,28 @@ from feedline.plan.mixing import Schedule
 from feedline.plan.order import Order
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows, runs_of
+
+
+class Start(NamedTuple):
+    """Where a source stood when its mix began, or was last changed."""
+
+    number: int
+    """It keys the source's seed, so it stays when other sources come and go."""
+    given: int = 0
+    """How many rows the schedule would have taken from it by then."""
+    cycle: int = 0
+    position: int = 0
+    delivered: Ids = np.empty(0, np.int64)
+    """Later rows that a `Budget` had delivered already, as offsets from the position."""
+
+    def seed(self, of_mix: int) -> int:
+        return derive(of_mix, "source", self.number)
+
+    def offsets(self, counts: Ids) -> Ids:
+        """How far from the position the rows with these counts lie."""
+        # Reading ahead may ask for rows from before the change, and any row will do for that.
+        counts, delivered = np.maximum(counts - self.given, 0), self.delivered
+        return counts + (delivered - np.arange(len(delivered))).searchsorted(counts, "right")
 
 
 class Mix(Source):
@@ -42,6 +65,10 @@ class Mix(Source):
         self._schedule, self._label, self._structure = schedule, label, structure
         self._names = Ragged.from_list(list(parts))
         self._lengths = np.array(self._input_lengths, np.int64)
+        self.starts: Sequence[Start] = [Start(number) for number in range(len(parts))]
+        self.left_out: Mapping[str, Any] = {}
+        """Where the sources stand that an earlier mix had, in case they come back."""
+        self._is_continued = False
         self._orders: dict[tuple[int, int], Order] = {}
 
     def take(self, rows: Rows) -> Columns:
@@ -74,8 +101,8 @@ class Mix(Source):
         alone.traits = source.traits
         return alone
 
-    def _route(self, rows: Rows) -> tuple[Ids, Rows]:
-        """Each row's source, and its cycle and position there."""
+    def counts(self, rows: Rows) -> tuple[Ids, Ids]:
+        """Each row's source, and how many rows the schedule has taken from that before."""
         which, counts = np.empty_like(rows.ids), np.empty_like(rows.ids)
         ids, length = rows.ids, self.run_length
         if length > 1:
@@ -83,14 +110,38 @@ class Mix(Source):
         for epoch, run in runs_of(rows.epochs):
             which[run], earlier = self._schedule.places(rows.seed, epoch, ids[run])
             counts[run] = earlier + np.array(self._schedule.before(epoch))[which[run]]
-        if length > 1:
-            counts = counts * length + rows.ids % length
+        return which, counts * length + rows.ids % length if length > 1 else counts
+
+    def given(self, seed: int, epoch: int, position: int) -> Ids:
+        """How many rows the schedule takes from each source before a position."""
+        run, begun = divmod(position, self.run_length)
+        counts = self._schedule.given(seed, epoch, run) * self.run_length
+        if begun:
+            counts[self._schedule.places(seed, epoch, np.array([run], np.int64))[0]] += begun
+        return counts
+
+    def continued(
+        self, parts: Sequence[Source], starts: Sequence["Start"], left_out: Mapping[str, Any]
+    ) -> "Mix":
+        """This mix, with each source going on from where another mix has left it."""
+        mix = copy.copy(self)
+        mix.inputs, mix.starts, mix.left_out = tuple(parts), starts, left_out
+        mix._orders, mix._is_continued = {}, True
+        return mix
+
+    def _route(self, rows: Rows) -> tuple[Ids, Rows]:
+        """Each row's source, and its cycle and position there."""
+        which, counts = self.counts(rows)
         cycles, positions = np.divmod(counts, self._lengths[which])
+        for number, places in grouped(which) if self._is_continued else ():
+            start = self.starts[number]
+            offsets = start.position + start.offsets(counts[places])
+            cycles[places], positions[places] = self.inputs[number].places(start.cycle, offsets)
         return which, Rows(positions, cycles, positions, rows.seed, None, rows.shuffled)
 
     def _asked(self, number: int, rows: Rows) -> Rows:
         if (order := self._orders.get((number, rows.seed))) is None:
-            order = order_of(self.inputs[number], derive(rows.seed, "source", number), True)
+            order = order_of(self.inputs[number], self.starts[number].seed(rows.seed), True)
             self._orders[number, rows.seed] = order
         ids = rows.ids
         if rows.shuffled:

@@ -3,7 +3,10 @@
 import copy
 from typing import Any
 
+import numpy as np
+
 from feedline.batch.columns import Columns
+from feedline.common.tensors import Ids
 from feedline.datasets.node import Node, Traits, Transform
 from feedline.plan.order import Order, choose_order
 from feedline.plan.task import Rows
@@ -38,6 +41,23 @@ class Source(Node):
     def transformed(self, transform: Transform) -> "Source":
         return Mapped(self, transform)
 
+    def order(self, seed: int, shuffle: bool, order: Any) -> Order:
+        blocks, shuffles_itself = self.traits.blocks, self.traits.shuffles_itself
+        return choose_order(len(self), seed, shuffle, order, blocks, shuffles_itself)
+
+    def places(self, epoch: int, offsets: Ids) -> tuple[Ids, Ids]:
+        """The epoch and the position that lie so many rows after the start of `epoch`."""
+        epochs, positions = np.divmod(offsets, len(self))
+        return epochs + epoch, positions
+
+    def extent(self) -> list[Any] | None:
+        """Of files that more could be appended to: what `at_extent` needs, for a saved state."""
+        return None
+
+    def at_extent(self, extent: list[Any]) -> "Source | None":
+        """The node as it was then. None unless files have only been appended since."""
+        return None
+
     def narrowed(self, field: Any) -> "Source":
         """The same rows, with the other fields left unread where that can be done."""
         if not self.keeps_samples:
@@ -69,5 +89,4 @@ class Mapped(Source):
 
 
 def order_of(source: Source, seed: int, shuffle: bool, order: Any = None) -> Order:
-    traits = source.traits
-    return choose_order(len(source), seed, shuffle, order, traits.blocks, traits.shuffles_itself)
+    return source.order(seed, shuffle, order)

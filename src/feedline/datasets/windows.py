@@ -19,7 +19,7 @@ class RowWindows(Source):
     """Keeps only the number of windows in each row. Mapped rows are never read whole."""
 
     def __init__(self, parent: Source, length: int, stride: int) -> None:
-        self._size, self._stride = length, stride
+        self.size, self.stride = length, stride
         self._layout: Layout | None = None
         found = scan(parent, "windows", functools.partial(self._measure, parent), is_located=True)
         self._lengths = np.concatenate([np.empty(0, np.int64), *found])
@@ -57,8 +57,8 @@ class RowWindows(Source):
                 "It must be the same every time; cache() makes it so"
             )
         windows = column.pick(slots)
-        windows.starts += (rows.ids - self._firsts[owners]) * self._stride
-        windows.lengths, windows.is_regular = np.full(len(slots), self._size, np.int64), True
+        windows.starts += (rows.ids - self._firsts[owners]) * self.stride
+        windows.lengths, windows.is_regular = np.full(len(slots), self.size, np.int64), True
         return Record(self._layout, [windows], len(slots)) if self._layout else windows
 
     def _owners(self, ids: Ids) -> Ids:
@@ -69,4 +69,4 @@ class RowWindows(Source):
 
     def describe(self) -> str:
         shown = self.inputs[0].describe()
-        return f"windows({shown}, {self._size}, {self._stride}, {digest(self._firsts)})"
+        return f"windows({shown}, {self.size}, {self.stride}, {digest(self._firsts)})"

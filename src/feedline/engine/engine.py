@@ -1,12 +1,13 @@
 """The engine: it keeps a plan's next steps in the ordered queue, and gives their batches."""
 
 import atexit
+import contextlib
 import math
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from feedline.execute.options import ExecutorOptions
 from feedline.execute.protocol import Outcome, Unsendable
 from feedline.execute.queue import OrderedQueue
 from feedline.execute.tuning import Tuner
-from feedline.plan.protocol import Plan
+from feedline.plan.protocol import EpochPlan, Plan
 from feedline.plan.task import Cursor, StepTask
 from feedline.streams.node import StreamNode
 
@@ -95,6 +96,35 @@ class LoaderEngine:
         if outcome.error is not None:
             raise outcome.error
         return task, outcome.results
+
+    def ahead(self, plan: EpochPlan, cursor: Cursor, steps: int) -> tuple[Cursor, int]:
+        """As the plan's. No batch is made, but a stream's filters run on the executor."""
+        if cursor.stream is None:
+            return plan.ahead(cursor, steps)
+        with self._closed_if_interrupted():
+            return plan.ahead(cursor, steps)
+
+    def make_one(self, plan: Plan, cursor: Cursor) -> tuple[StepTask, Any]:
+        """The batch at the cursor. What is prefetched stays."""
+        queue = OrderedQueue[StepTask](self.executor)
+        with self._closed_if_interrupted():
+            task = plan.next(cursor, 1, True)
+            assert task is not None
+            queue.submit(task)
+            task, outcome = queue.take()
+        self._note(task, outcome)
+        if outcome.error is not None:
+            raise outcome.error
+        return task, outcome.results[0]
+
+    @contextlib.contextmanager
+    def _closed_if_interrupted(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     def upcoming(self, most: int) -> list[Any]:
         """The first batches that `take` would give from now on, as far as they are made."""

@@ -7,6 +7,7 @@ from feedline.datasets.indexing import Zip
 from feedline.datasets.lengths import Lengths
 from feedline.datasets.mixed import Mix
 from feedline.datasets.source import Source, order_of
+from feedline.engine.changes import Change
 from feedline.engine.engine import LoaderEngine
 from feedline.plan.batching import Batching
 from feedline.plan.blocks import SCATTERED_READS
@@ -16,6 +17,7 @@ from feedline.plan.budget_windows import OrderWindows, WholeEpoch, Windows
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.protocol import EpochPlan
 from feedline.plan.task import START
+from feedline.streams.budgeted import BudgetedPlan
 from feedline.streams.filter import last_filter
 from feedline.streams.filter_stage import FILTERED_BLOCK
 from feedline.streams.map_stage import MapWorkers
@@ -37,6 +39,9 @@ class PlanOptions(NamedTuple):
     seed: int
     shuffle: bool
     order: Any
+    lengths: Lengths | None = None
+    """The budget's."""
+    change: Change | None = None
 
     @property
     def can_drift(self) -> bool:
@@ -45,29 +50,28 @@ class PlanOptions(NamedTuple):
 
 
 def choose_plan(node: Source | StreamNode, options: PlanOptions, engine: LoaderEngine) -> EpochPlan:
-    batching, budget, seed, shuffle, order = options
+    batching, budget, seed, shuffle, order, lengths, change = options
     if isinstance(node, StreamNode):
-        if order is not None or budget:
-            option = "Budget" if order is None else "order="
-            raise ValueError(f"{option} needs indexable data. Call cache() on the stream first")
+        if order is not None:
+            raise ValueError("order= needs indexable data. Call cache() on the stream first")
         return _stream_plan(node, options, engine)
     _warn_of_repeated_decoding(node, options)
-    if budget is None:
+    first, _, recut = change or Change(START)
+    if budget is None or lengths is None:
         where = engine.options.executor
         is_wanted = order is None and where.executor != "inline" and where.prefetch != 0
         ahead = node.traits.reads_ahead if is_wanted else None
-        return IndexedPlan(order_of(node, seed, shuffle, order), batching, node.describe(), ahead)
-    collator = engine.options.step.collator
-    lengths = Lengths(budget, collator._rule if collator else None)
+        ordered = order_of(node, seed, shuffle, order)
+        return IndexedPlan(ordered, batching, node.describe(), ahead, first)
     windows: Windows
     if order is None and not node.traits.moves_rows:
         if node.traits.blocks:
             checks.warn(f"A Budget joins rows from anywhere. {SCATTERED_READS}")
-        windows = WholeEpoch(lengths.of_ids(node), seed, shuffle)
+        windows = WholeEpoch(*lengths.of_ids(node), seed, shuffle)
     else:
         size = budget._window or _SORTED_ROWS
         windows = OrderWindows(order_of(node, seed, shuffle, order), size, *lengths.of_rows(node))
-    return BudgetPlan(windows, budget._bounds, batching, node.describe(), START, None)
+    return BudgetPlan(windows, budget._bounds, batching, node.describe(), first, recut)
 
 
 def _warn_of_repeated_decoding(source: Source, options: PlanOptions) -> None:
@@ -99,7 +103,9 @@ def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -
     unit = batching.batch_size if apart else batching.stride
     if has_filter:
         sizes = BlockSizes(FILTERED_BLOCK)
-    elif unit == 1 and not step.ready_batches:  # Single samples are wanted as they come.
+    elif options.budget or (
+        unit == 1 and not step.ready_batches
+    ):  # Other bounds can go on only from a state that is taken at each batch.
         sizes = BlockSizes(1)
     else:
         allowed = _MOST_UNITS if executor.prefetch is None else executor.prefetch // 4
@@ -115,5 +121,7 @@ def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -
     def new_reader() -> ReadAhead:
         return ReadAhead(reading, sizes, executor, new_workers, tally.stages)
 
+    if options.budget:
+        return BudgetedPlan(reading, batching, node.describe(), new_reader, None, False)
     filters_on = engine.executor if has_filter else None
     return StreamPlan(reading, batching, node.describe(), new_reader, filters_on, engine.step.skips)

@@ -1,70 +1,31 @@
-"""Where a loader stands, and the iterators that move it."""
+"""Where a loader stands."""
 
-import collections
 import copy
-import math
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from feedline.batch.structure import copy_arrays
-from feedline.datasets.node import Leaf
+from feedline.datasets.node import Leaf, Origin
 from feedline.datasets.source import Source
 from feedline.datasets.user import begin_epoch
 from feedline.deliver.stage import AHEAD
+from feedline.engine.changes import data_standing
 from feedline.engine.engine import LoaderEngine, close_at_exit
 from feedline.engine.observers import ProgressBar, Warnings
+from feedline.engine.passes import Pass, Ready
 from feedline.engine.planning import PlanOptions, choose_plan
-from feedline.engine.skipping import note_skipped
+from feedline.engine.skipping import SkipCount
 from feedline.engine.stats import Stats, Tally
+from feedline.engine.timeline import Ahead, Timeline
+from feedline.plan import state
 from feedline.plan.task import Cursor, StepTask
 from feedline.streams.node import StreamNode
 
-_SKIPPED_AT_ONCE = 256
-
-
-class _Ready(collections.deque[Any]):
-    """The batches handed to a pass, and how many more it may have."""
-
-    steps_left = math.inf
-
-
-class Pass:
-    """One `for` loop: an epoch, or a number of steps. It begins at its first `next`."""
-
-    _position: "Position | None" = None
-
-    def __init__(
-        self, find: Callable[[], "Position"], steps: float | None, first_step: int = 0
-    ) -> None:
-        """`find` is called as it begins, since the ranks may have been started only by then."""
-        self._find, self.first_step = find, first_step
-        self.ready = _Ready()
-        self.is_epoch = steps is None
-        self.ready.steps_left = math.inf if steps is None else steps
-        self.epoch: int | None = None
-        self.finished = False
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._position and not is_finalizing():
-            self._position.stop_clock(self)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        # The position is worked out from what is left in `ready`, so a batch costs only a pop.
-        while True:
-            try:
-                return self.ready.popleft()
-            except IndexError:
-                pass
-            position = self._position = self._position or self._find()
-            with position.lock:  # Threads that share an iterator get each batch once.
-                if not self.ready:
-                    position.refill(self)
+# A peek keeps this many steps of a stream that it passes, so that they need no second reading.
+_KEPT_STEPS = 32
 
 
 class Position:
@@ -80,6 +41,7 @@ class Position:
     ) -> None:
         self._node, self._engine, self._options = node, engine, options
         self.plan = choose_plan(node, options, engine)
+        self._timeline, self._skips = Timeline(self.plan, options.batching), SkipCount({})
         self._rows = len(node) if isinstance(node, Source) else None
         self._tally, self._delivery, self._with_info = engine.tally, engine.delivery, with_info
         self._bar = ProgressBar(progress)
@@ -94,9 +56,12 @@ class Position:
         self._handed = 0
         """How many of the task's batches have gone to a pass."""
         # The pass itself is not held, so that dropping a loader frees its workers at once.
-        self._ready = _Ready()
+        self._ready = Ready()
         self._unfinished_epoch: int | None = None
         self._resumed_at: Cursor | None = None
+        self._loaded: tuple[Any, bool] | None = None
+        self._sought: tuple[int, int | None] | None = None
+        """With `_loaded`, the calls that led there. They mean other rows on other ranks."""
         close_at_exit(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -124,13 +89,31 @@ class Position:
         assert self._task is not None
         return self._task, self._handed - len(self._ready) - 1
 
+    def save(self, cursor: Cursor) -> dict[str, Any]:
+        _, budget, _, _, order, _, change = self._options
+        saved = self.plan.save(cursor) | self._timeline.saved(cursor) | self._skips.saved()
+        if budget:
+            saved["budget"] = {**saved.get("budget", {}), **budget._saved()}
+        if data := data_standing(self._node, self.plan, cursor, order):
+            saved["data"] = data
+        return state.numbered(saved | {"changed": change.saved()} if change else saved)
+
+    def restore(self, saved: Any, is_change: bool = False) -> None:
+        cursor = self.plan.load(saved)
+        timeline = self._timeline.loaded(saved, cursor, is_change)
+        self._timeline, self._skips = timeline, SkipCount(saved)
+        self._move_to(cursor)
+        self._resumed_at = self.cursor
+        self._loaded, self._sought = (copy.deepcopy(saved), is_change), None
+
     def copied(self) -> tuple[Any, bool, int | None]:
         """What `take_copied` needs to stand at the same place."""
-        saved = None if self.cursor == self.plan.first else self.plan.save(self.cursor)
-        return saved, self.is_resumed, self._unfinished_epoch
+        is_fresh = self.cursor == self.plan.first and not self._options.change
+        return None if is_fresh else self.save(self.cursor), self.is_resumed, self._unfinished_epoch
 
     def take_copied(self, saved: Any, is_resumed: bool, unfinished_epoch: int | None) -> None:
-        self._start = self.plan.first if saved is None else self.plan.load(saved)
+        if saved is not None:
+            self.restore(saved)
         self._resumed_at = self._start if is_resumed else None
         self._unfinished_epoch = unfinished_epoch
 
@@ -138,7 +121,11 @@ class Position:
         """Goes on from where the loader stood before its rank or world size became known."""
         was = old.cursor
         try:
-            cursor = self.plan.load(old.plan.save(was))
+            if loaded := (old._loaded if old.is_resumed else (old.save(was), False)):
+                self.restore(*loaded)
+            if old.is_resumed and old._sought:
+                self.seek(*old._sought)
+            cursor = self.cursor
         except ValueError:  # This rank now reads parts of its own, from their start.
             if old.is_resumed:
                 raise
@@ -146,32 +133,66 @@ class Position:
             cursor = self.plan.resized(cursor, size) if size else cursor
         if not (cursor.step or old.is_resumed):
             cursor = self.plan.start_of(max(was.epoch, cursor.epoch), cursor)
-        self._start, self._unfinished_epoch = cursor, old._unfinished_epoch
+            if not old._loaded:  # Its earlier epochs were counted for the wrong number of ranks.
+                self._timeline = Timeline(self.plan, self._options.batching)
+        self._jump_to(cursor)
+        self._unfinished_epoch = old._unfinished_epoch
         self._resumed_at = cursor if old.is_resumed else None
-        old._move_to(was)
-        old.close()
+        old.retire()
+
+    def retire(self) -> None:
+        self._move_to(self.cursor)
+        self.close()
 
     def skip_to(self, epoch: int, step: int) -> None:
         """Goes forward without making batches. Only a stream's records are read on the way."""
-        cursor = self.cursor
-        while (cursor.epoch, cursor.step) < (epoch, step):
-            self._engine.start()
-            self._engine.discard()
-            self.plan.release(cursor)
-            most = step - cursor.step if cursor.epoch == epoch else _SKIPPED_AT_ONCE
-            task = self.plan.next(cursor, min(most, _SKIPPED_AT_ONCE), True)
-            assert task is not None
-            self._move_to(cursor := task.end)
+        cursor = self._timeline.forward(self.cursor, epoch, step, self._ahead(0))
+        if cursor != self.cursor:
+            self._move_to(cursor)
 
-    def restore(self, saved: Any) -> None:
-        self._move_to(self.plan.load(saved))
-        self._resumed_at = self.cursor
+    def seek(self, step: int, epoch: int | None) -> None:
+        """A pass that is under way goes on from there."""
+        with self.lock:
+            self._drop_task(cursor := self._timeline.find(step, epoch, self.cursor, self._ahead(0)))
+            self._resumed_at, self._sought, self._unfinished_epoch = cursor, (step, epoch), None
+
+    def peek_at(self, step: int, epoch: int | None) -> Any:
+        with self.lock:
+            cursor = self._timeline.find(step, epoch, self.cursor, self._ahead(_KEPT_STEPS))
+            task, batch = self._engine.make_one(self.plan, cursor)
+            (batch,) = self._delivery([copy_arrays(batch)])
+            return (batch, task.info(0, self.plan.fraction(task.end))) if self._with_info else batch
+
+    def origin(self, step: int, epoch: int | None) -> list[list[Origin]]:
+        if not isinstance(self._node, Source):
+            raise TypeError(
+                "origin needs indexable data, as a stream's records do not say where they are "
+                "from. Add that to each record as a field, and peek at the step"
+            )
+        with self.lock:
+            cursor = self._timeline.find(step, epoch, self.cursor, self.plan.ahead)
+            task = self.plan.next(cursor, 1, True)
+        assert task is not None
+        return list(map(self._node.origin, task.rows.singly()))
+
+    def _ahead(self, kept_steps: int) -> Ahead:
+        """Moves along the plan. Past `kept_steps`, a stream's records are let go on the way."""
+
+        def ahead(cursor: Cursor, steps: int) -> tuple[Cursor, int]:
+            nonlocal kept_steps
+            if kept_steps <= 0:
+                self.plan.release(cursor)
+            cursor, steps = self._engine.ahead(self.plan, cursor, steps)
+            kept_steps -= steps
+            return cursor, steps
+
+        return ahead
 
     def set_epoch(self, epoch: int, size: int | None) -> None:
         cursor = self.cursor
         stays = cursor.epoch == epoch and (cursor.step == 0 or self.is_resumed)
         cursor = cursor if stays else self.plan.start_of(epoch, cursor)
-        self._move_to(cursor if size is None else self.plan.resized(cursor, size))
+        self._jump_to(cursor if size is None else self.plan.resized(cursor, size))
 
     def refresh(self) -> None:
         self._engine.close()
@@ -181,6 +202,8 @@ class Position:
             if isinstance(node, Leaf):
                 node.reopen()
         if isinstance(self._node, Source):
+            if self._options.lengths:
+                self._options.lengths.forget()
             plan, rows = choose_plan(self._node, self._options, self._engine), len(self._node)
             if rows != self._rows:
                 if self.cursor.step:
@@ -189,7 +212,8 @@ class Position:
                         "the middle of an epoch. Call set_epoch first, to start one"
                     )
                 self._move_to(Cursor(self.cursor.epoch))
-            self.plan, self._rows = plan, rows
+            self.plan = self._timeline.plan = plan
+            self._rows = rows
         self._drop_task(self.cursor)
 
     def peek(self) -> Any:
@@ -210,6 +234,8 @@ class Position:
         began = time.perf_counter()
         if current.epoch is None and not current.finished and current.ready.steps_left:
             self._begin(current)
+        if current.is_epoch and current.ready is self._ready and current.epoch != self.cursor.epoch:
+            current.finished = True  # `seek` has left its epoch.
         if current.finished or not current.ready.steps_left:
             current.finished = True
             raise StopIteration
@@ -253,7 +279,7 @@ class Position:
         self.warnings.pass_began(cursor if is_abandoned else None, self._resumed_at)
         if is_abandoned:
             cursor = self.plan.start_of(cursor.epoch + 1, cursor)
-        self._move_to(cursor)
+        self._jump_to(cursor)
         self._delivery.bind()
         if isinstance(node, Source):
             begin_epoch(node, cursor.epoch, self._options.seed)
@@ -283,7 +309,9 @@ class Position:
         if count > 1 and (is_last or singly):
             count, is_last = (1 if singly else count - 1), False
         if skipped := task.skipped.get(first):
-            note_skipped(tally.skipped, skipped.values(), self._engine.options.step.skip_limit or 0)
+            found = self._skips.note(skipped.values(), self._engine.options.step.skip_limit or 0)
+            for key, each in found.items():
+                tally.skipped.setdefault(key, each)
         if task.real < task.cuts[first + count] or (skipped and max(skipped) >= 0):
             self.warnings.filler_delivered()
         began = time.perf_counter()
@@ -319,6 +347,7 @@ class Position:
         taken = self._engine.take(self.plan, self._start)
         assert taken is not None, "a loader's plan has no last step"
         self._task, self._batches = taken
+        self._timeline.note(self._task)
 
     def _drop_task(self, cursor: Cursor) -> None:
         self._take_back()
@@ -331,6 +360,11 @@ class Position:
         self._ready.steps_left += len(self._ready)
         self._ready.clear()
 
+    def _jump_to(self, cursor: Cursor) -> None:
+        if cursor != self.cursor:
+            self._timeline.jumped(cursor)
+        self._move_to(cursor)
+
     def _move_to(self, cursor: Cursor) -> None:
         """Supersedes the current pass."""
         if cursor == self.cursor:
@@ -338,6 +372,6 @@ class Position:
         else:
             self._drop_task(cursor)
             self._resumed_at = None
-        self._ready = _Ready()
+        self._ready = Ready()
         self._unfinished_epoch, self._clock = None, 0.0
         self._bar.close()

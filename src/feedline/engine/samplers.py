@@ -6,7 +6,8 @@ from typing import Any
 
 from feedline.common import checks
 from feedline.engine import lightning_loop
-from feedline.engine.position import Pass, Position
+from feedline.engine.passes import Pass
+from feedline.engine.position import Position
 
 
 class Sampler:

@@ -1,7 +1,7 @@
 """Replaces the samples that raise with filler."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from feedline.batch.columns import samples_of
@@ -9,23 +9,55 @@ from feedline.common.errors import is_unskippable
 from feedline.common.skip import Skip as Skip  # Older pickles look for it here.
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
+from feedline.plan import state
 from feedline.plan.task import Rows, Skipped, joined
 
 _ROUNDS = 3
 _NEIGHBOURS = 64
+_NAMED = 48
 
 
-def note_skipped(known: dict[str | int, Skipped], skipped: Iterable[Skipped], limit: int) -> None:
-    """A sample that fails in every epoch counts once."""
-    new = {key: each for each in skipped if (key := each.path or each.id) not in known}
-    if len(known) + len(new) > limit:
-        last = [*new.values()][limit - len(known)]
-        raise RuntimeError(
-            f"more samples are bad than fl.Skip({limit}) allows. The latest is "
-            f"sample {last.id}{f' ({last.path})' * bool(last.path)}, with {last.error}. "
-            "The others are in loader.stats().skipped"
-        )
-    known.update(new)
+class SkipCount:
+    """How many different samples a run has skipped. One that fails in every epoch counts once.
+
+    A state has room to name only the first of them. So after a resume, a sample that fails past
+    the first epoch is taken for one of the others, for as long as any of those is left.
+    """
+
+    def __init__(self, saved: Mapping[str, Any]) -> None:
+        count, names = 0, ""
+        if "skipped" in saved:
+            count, names = state.count(saved, "skipped"), str(state.entry(saved, "skipped names"))
+        self._names = dict.fromkeys(names[n : n + 6] for n in range(0, len(names), 6))
+        self._unnamed = max(0, count - len(self._names))
+        self._count, self._met = count, set[str | int]()
+
+    def note(self, skipped: Iterable[Skipped], limit: int) -> dict[str | int, Skipped]:
+        """Returns the samples by their keys. Past the limit it raises, and counts none."""
+        found = {each.path or each.id: each for each in skipped}
+        names = {key: state.fingerprint(key)[:6] for key in found if key not in self._met}
+        count, unnamed = self._count, self._unnamed
+        for key, name in names.items():
+            if name in self._names:
+                continue
+            if unnamed and found[key].epoch:
+                unnamed -= 1
+            elif (count := count + 1) > limit:
+                last = found[key]
+                raise RuntimeError(
+                    f"more samples are bad than fl.Skip({limit}) allows. The latest is "
+                    f"sample {last.id}{f' ({last.path})' * bool(last.path)}, with {last.error}. "
+                    "The others are in loader.stats().skipped"
+                )
+        self._count, self._unnamed = count, unnamed
+        self._met.update(names)
+        new = (name for name in names.values() if name not in self._names)
+        self._names |= dict.fromkeys(itertools.islice(new, max(0, _NAMED - len(self._names))))
+        return found
+
+    def saved(self) -> dict[str, Any]:
+        saved = {"skipped": self._count, "skipped names": "".join(self._names)}
+        return saved if self._count else {}
 
 
 def _error_of(source: Node, row: Rows) -> Exception | None:

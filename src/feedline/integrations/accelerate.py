@@ -75,9 +75,10 @@ class PreparedLoader:
         """All ranks must call it, since Accelerate saves only the main process's result."""
         return {"ranks": _rank_states.gathered(self.loader.state_dict())}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], changed: bool = False) -> None:
         place = self._accelerator.process_index, self._accelerator.num_processes
-        self.loader.load_state_dict(_rank_states.of_rank(state.get("ranks", [state]), *place))
+        own = _rank_states.of_rank(state.get("ranks", [state]), *place)
+        self.loader.load_state_dict(own, changed)
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:

@@ -175,7 +175,7 @@ class BudgetPlan(IndexedPlan):
         return start, np.setdiff1d(np.arange(start, stop), left, assume_unique=True)
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
-        budget = {"bounds": list(self._bounds), "lengths": self._windows.checksum(cursor.epoch)}
+        budget: dict[str, Any] = {"lengths": self._windows.checksum(cursor.epoch)}
         if self._windows.size and cursor.position:
             budget["window"] = list(self._batches.find(cursor.epoch, cursor.position))
         return {**super().save(cursor), "budget": budget}
@@ -183,13 +183,9 @@ class BudgetPlan(IndexedPlan):
     def load(self, saved: Any) -> Cursor:
         cursor = state.load(saved, self.identity)
         budget = saved.get("budget", {})
-        if cursor.position and budget.get("lengths") not in (
-            None,
-            self._windows.checksum(cursor.epoch),
-        ):
+        lengths = budget.get("lengths")
+        if cursor.position and lengths and lengths != self._windows.checksum(cursor.epoch):
             raise ValueError("the state is from another loader: its Budget had other lengths")
-        if self._windows.size and Bounds(*state.entry(budget, "bounds")) != self._bounds:
-            raise ValueError(f"the state is from another loader: its Budget was {budget['bounds']}")
         if "window" in budget:
             self._batches.note(cursor.epoch, *budget["window"])
         return super().load(saved)
@@ -204,9 +200,9 @@ def recut_at(saved: Mapping[str, Any], before: Recut | None) -> Recut | None:
     if not position:
         return None
     first, window = budget.get("window", (0, 0))
-    earlier = before.earlier if before and before[:2] == (epoch, window) else ()
+    earlier: tuple[tuple[Bounds, int], ...] = ()
     if before and before[:2] == (epoch, window):
-        first = before.first
+        first, earlier = before.first, before.earlier
     if position > first:
         earlier += ((Bounds(*budget["bounds"]), position - first),)
     return Recut(epoch, window, position, earlier)

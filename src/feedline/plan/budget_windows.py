@@ -85,7 +85,7 @@ class WholeEpoch(Windows):
     """
 
     def __init__(
-        self, lengths: Array, seed: int, shuffle: bool, earlier: tuple[Array, int] | None = None
+        self, lengths: Array, earlier: tuple[Array, int] | None, seed: int, shuffle: bool
     ) -> None:
         """`earlier` has the lengths before files were appended, and the last epoch on those."""
         self.seed, self.shuffle, self._now = seed, shuffle, _Sorted(lengths)

@@ -57,10 +57,15 @@ class Schedule:
 
     def places(self, seed: int, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
         """The source at each position, and how many rows it has given earlier in the epoch."""
-        quotas = [
-            after - before for before, after in zip(self.before(epoch), self.before(epoch + 1))
-        ]
-        return _native.mix_places(derive(seed, "mix", epoch), quotas, positions)
+        return _native.mix_places(derive(seed, "mix", epoch), self._quotas(epoch), positions)
+
+    def given(self, seed: int, epoch: int, position: int) -> Ids:
+        """How many rows each source has given before a position, in all epochs."""
+        within = _native.mix_counts(derive(seed, "mix", epoch), self._quotas(epoch), position)
+        return within + self.before(epoch)
+
+    def _quotas(self, epoch: int) -> list[int]:
+        return [after - before for before, after in zip(self.before(epoch), self.before(epoch + 1))]
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,15 +1,19 @@
 """The saved state. A stored format: every later release must go on reading it."""
 
+import contextlib
 import copy
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.common import checks
 from feedline.plan.stream_position import ReadPosition, RecordPosition, RowPosition
 from feedline.plan.task import Cursor
 
-FORMAT = 1
+FORMAT = 2
+# A release that reads only format 1 would ignore these keys, and go on otherwise.
+_KEYS_OF_FORMAT_2 = ("changed", "skipped")
 _LONGEST_STRUCTURE = 300
 _POSITION = ("epoch", "position", "step")
 
@@ -31,36 +35,78 @@ def abridge(structure: str) -> str:
     return f"{text[: _LONGEST_STRUCTURE - 20]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
+def fingerprint(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]
+
+
 def save(cursor: Cursor, identity: Identity) -> dict[str, Any]:
-    return {"feedline": FORMAT, **dict(zip(_POSITION, cursor)), **identity._asdict()}
+    return {"feedline": 1, **dict(zip(_POSITION, cursor)), **identity._asdict()}
+
+
+def numbered(state: dict[str, Any]) -> dict[str, Any]:
+    """With the lowest format that holds it."""
+    return state | {"feedline": FORMAT if any(key in state for key in _KEYS_OF_FORMAT_2) else 1}
 
 
 def load(state: Any, identity: Identity) -> Cursor:
+    cursor = cursor_of(state)
+    require_same(state, identity)
+    return cursor
+
+
+def cursor_of(state: Any) -> Cursor:
     if not isinstance(state, Mapping) or "feedline" not in state:
         raise ValueError(
             f"this is not a Feedline state: {checks.brief(state)}. "
             "Pass the dict that loader.state_dict() returned"
         )
-    if type(state["feedline"]) is not int or state["feedline"] != FORMAT:
+    if type(state["feedline"]) is not int or not 1 <= state["feedline"] <= FORMAT:
         raise ValueError(
-            f"the state has format {state['feedline']!r}, and this Feedline reads format {FORMAT}. "
-            "If a newer release saved it, upgrade"
+            f"the state has format {state['feedline']!r}, and this Feedline reads formats up to "
+            f"{FORMAT}. If a newer release saved it, upgrade"
         )
     epoch, position, step = (count(state, key) for key in _POSITION)
-    differences = [
+    if step > position:
+        raise ValueError(f"the state is damaged: step {step} at position {position} is impossible")
+    return Cursor(epoch, position, step)
+
+
+def differences(state: Mapping[str, Any], identity: Identity) -> list[str]:
+    return [
         f"{key} {state[key]!r} in the state, but {value!r} here"
         for key, value in identity._asdict().items()
         if entry(state, key) != value
     ]
-    if differences:
-        raise ValueError(
-            f"the state is from another loader: {'; '.join(differences)}. Build the loader as it "
-            f"was, or start the epoch afresh with set_epoch({epoch})"
+
+
+def require_same(state: Mapping[str, Any], identity: Identity) -> None:
+    if not (found := differences(state, identity)):
+        return
+    fix = f"Build the loader as it was, or start the epoch afresh with set_epoch({state['epoch']})"
+    may_change = "data" in state or re.search(r"\b(mix|read)\(", identity.structure)
+    if may_change and state["seed"] == identity.seed:
+        fix = (
+            "If a mix has other weights or sources, or files were appended, go on with "
+            "load_state_dict(state, changed=True). Otherwise build the loader as it was"
         )
-    cursor = Cursor(epoch, position, step)
-    if step > position:
-        raise ValueError(f"the state is damaged: step {step} at position {position} is impossible")
-    return cursor
+    raise ValueError(f"the state is from another loader: {'; '.join(found)}. {fix}")
+
+
+def other_change(what: str) -> ValueError:
+    return ValueError(
+        "changed=True takes other weights or sources in a mix, and files appended to a read. "
+        f"The state is from another loader: {what}. Build the loader as it was; in a mix, other "
+        "data can come in under a new name"
+    )
+
+
+@contextlib.contextmanager
+def reading(key: str) -> Iterator[None]:
+    """Around code that takes apart one of the state's nested values."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise ValueError(f"the state is damaged: its {key!r} cannot be read ({error!r})") from error
 
 
 def save_stream(position: RowPosition) -> dict[str, Any]:

@@ -36,12 +36,17 @@ class _RoundRobin:
 
     def __init__(self, reading: Reading, width: int) -> None:
         self._reading, self._cycle = reading, reading.options.cycle
-        self._numbers = reading.part_numbers(self._cycle)
-        self._open = collections.deque(map(self._reader, self._numbers[:width]))
-        self._begun, self._given = len(self._open), 0
+        self._width = width
+        self._begin(None)
         self._waiting: collections.deque[PartReader] = collections.deque()
         """The next parts, opened ahead."""
         self._most_waiting = max(width, _LEAST_WAITING) if reading.producer.opens_ahead else 0
+
+    def _begin(self, count: int | None) -> None:
+        """`count` is how many parts there were when the pass began, if more were added since."""
+        self._count, self._numbers = count, self._reading.part_numbers(self._cycle, count)
+        self._open = collections.deque(map(self._reader, self._numbers[: self._width]))
+        self._begun, self._given = len(self._open), 0
 
     def _reader(self, number: int, *position: Any) -> PartReader:
         return PartReader(self._reading, self._cycle, number, *position)
@@ -77,9 +82,12 @@ class _RoundRobin:
 
     def state_dict(self) -> dict[str, Any]:
         parts = [[part.number, part.offset, part.first, part.own_state()] for part in self._open]
-        return {"begun": self._begun, "open": parts}
+        state = {"begun": self._begun, "open": parts}
+        return state if self._count is None else {**state, "parts": self._count}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._begun, self._given = state["begun"], 0
+        self._begin(state.get("parts"))
         self._waiting.clear()
-        self._open = collections.deque(self._reader(*part) for part in state["open"])
+        if "begun" in state:
+            self._begun = state["begun"]
+            self._open = collections.deque(self._reader(*part) for part in state["open"])

@@ -14,6 +14,7 @@ from feedline.plan.batching import Batching
 from feedline.plan.stream_position import RecordPosition, RowPosition
 from feedline.plan.task import SPARES, Cursor, Rows, StepTask
 from feedline.streams.filter_stage import FilterStage
+from feedline.streams.node import PassOptions
 from feedline.streams.read_ahead import ReadAhead
 from feedline.streams.reading import Reading
 from feedline.streams.row_buffer import RowBuffer
@@ -240,6 +241,9 @@ class StreamPlan:
         if self._batching.steps(size - cursor.position) <= 0:
             return Cursor(cursor.epoch + 1, stream=at)
         return cursor._replace(stream=at)
+
+    def pass_options(self, cursor: Cursor) -> PassOptions:
+        return self._reading.options._replace(cycle=_position(cursor).record.cycle)
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
         at, reading = _position(cursor), self._reading

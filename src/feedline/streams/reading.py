@@ -106,10 +106,11 @@ class Reading:
         first = (start.read.first or self.firsts.get(start.cycle)) if read else None
         return RecordPosition(start.cycle, index, ReadPosition(read, 0, read, first))
 
-    def part_numbers(self, cycle: int) -> list[int]:
+    def part_numbers(self, cycle: int, count: int | None = None) -> list[int]:
+        """Of all parts, or of the first `count`."""
         if self.producer.parts is None or self.options.part is not None:
             return [self.options.part or 0]
-        own = np.arange(self.rank, len(self.producer.parts), self.world_size)
+        own = np.arange(self.rank, count or len(self.producer.parts), self.world_size)
         if self.shuffle:
             key = derive(self.seed, "parts", cycle, self.rank)
             own = own[_native.permute(key, len(own), np.arange(len(own), dtype=np.int64))]

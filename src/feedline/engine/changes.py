@@ -1,0 +1,160 @@
+"""Lets a state go on under a lower `Budget`, another mix or appended files."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from feedline.datasets import standing
+from feedline.datasets.source import Source
+from feedline.plan import state
+from feedline.plan.budget import Bounds, Budget
+from feedline.plan.budget_plan import BudgetPlan, Recut, recut_at
+from feedline.plan.indexed import IndexedPlan
+from feedline.plan.protocol import EpochPlan
+from feedline.plan.task import Cursor
+from feedline.streams import changes as stream_changes
+from feedline.streams.node import StreamNode
+from feedline.streams.plan import StreamPlan
+
+
+class Change(NamedTuple):
+    """All that a loader must keep of the changes so far. It does not grow with their number."""
+
+    first: Cursor
+    """Where the latest was made."""
+    data: Mapping[str, Any] | None = None
+    """Where the sources stood when indexable data last changed."""
+    recut: Recut | None = None
+
+    def saved(self) -> dict[str, Any]:
+        optional = {"data": copy.deepcopy(self.data), "budget": self.recut and self.recut.saved()}
+        return {"at": list(self.first[:3]), **{k: v for k, v in optional.items() if v}}
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> "Change | None":
+        if "changed" not in saved:
+            return None
+        with state.reading("changed"):
+            change = copy.deepcopy(saved["changed"])
+            recut = Recut.loaded(change["budget"]) if "budget" in change else None
+            return cls(Cursor(*change["at"]), change.get("data"), recut)
+
+    def applied(self, node: Source | StreamNode, seed: int) -> Source | StreamNode:
+        if self.data is None or not isinstance(node, Source):
+            return node
+        with state.reading("changed"):
+            return standing.continued(node, self.data, seed, "the data").node
+
+
+def data_standing(
+    node: Source | StreamNode, plan: EpochPlan, cursor: Cursor, order: Any
+) -> dict[str, Any] | None:
+    """What a loader of changed data would need to know. None if this data cannot change."""
+    if isinstance(plan, StreamPlan):
+        assert isinstance(node, StreamNode) and cursor.stream
+        return stream_changes.standing(node, plan.pass_options(cursor), cursor.stream)
+    assert isinstance(node, Source) and isinstance(plan, IndexedPlan)
+    if order is None and standing.mix_under_maps(node):
+        position, later = plan.delivered(cursor)
+        return standing.standing(node, plan.order.seed, cursor.epoch, position, later - position)
+    if (order is None or callable(order)) and standing.can_grow(node):
+        return standing.standing(node, plan.order.seed, cursor.epoch, cursor.position)
+    return None
+
+
+def reconciled(
+    saved: Any, node: Source | StreamNode, plan: EpochPlan, budget: Budget | None, changed: bool
+) -> dict[str, Any] | None:
+    """The state as this loader would have it, with the change noted. None if there is no change.
+
+    `node` is the data as the user gave it.
+    """
+    cursor, identity = state.cursor_of(saved), plan.identity
+    before, bounds = Change.of(saved) or Change(cursor), _other_bounds(saved, budget, changed)
+    theirs = plan.identity_under(bounds) if bounds and isinstance(plan, BudgetPlan) else identity
+    if not (changed and state.differences(saved, theirs)):
+        state.require_same(saved, theirs)
+        if not bounds:
+            return None
+        new = copy.deepcopy(dict(saved))
+        if isinstance(plan, StreamPlan):
+            stream_changes.require_own_state(saved["stream"], "a Budget cannot change")
+        else:
+            before = before._replace(recut=recut_at(saved, before.recut))
+    else:
+        _require_only_data_differs(saved, identity, budget)
+        with state.reading("data"):
+            new, before = _on_other_data(saved, node, plan, before, bool(bounds))
+    if budget:
+        new["budget"] |= {"bounds": list(budget._bounds)}
+        if before.recut and before.recut[::2] == (new["epoch"], new["position"]):
+            new["budget"].pop("window", None)
+    first = Cursor(new["epoch"], new["position"], new["step"])
+    return new | identity._asdict() | {"changed": before._replace(first=first).saved()}
+
+
+def _other_bounds(saved: Mapping[str, Any], budget: Budget | None, changed: bool) -> Bounds | None:
+    if not budget or "budget" not in saved:
+        return None
+    with state.reading("budget"):
+        bounds = Bounds(*saved["budget"]["bounds"])
+    if not (changed or budget._bounds.is_within(bounds)):
+        raise ValueError(
+            f"the state is from another loader: its Budget had {bounds}, and this one has "
+            f"{budget._bounds}. To raise a Budget, pass changed=True"
+        )
+    return None if bounds == budget._bounds else bounds
+
+
+def _require_only_data_differs(
+    saved: Mapping[str, Any], identity: state.Identity, budget: Budget | None
+) -> None:
+    order = re.sub(" by blocks.*", "", str(saved["order"]))
+    if order == re.sub(" by blocks.*", "", identity.order):
+        identity = identity._replace(order=saved["order"])
+    same = identity._replace(length=saved["length"], structure=saved["structure"])
+    for difference in state.differences(saved, same):
+        raise state.other_change(difference)
+    if "data" not in saved:
+        raise state.other_change(
+            f"{'; '.join(state.differences(saved, identity))}. Only maps may follow a mix that "
+            "changes. If an earlier release saved the state, first load it with the data as it "
+            "was, and save it again"
+        )
+    theirs = saved["budget"].get("rows") if "budget" in saved else "no Budget"
+    if theirs != (budget._window if budget else "no Budget"):
+        raise state.other_change("the Budget was added, removed or given another window")
+
+
+def _on_other_data(
+    saved: Mapping[str, Any],
+    node: Source | StreamNode,
+    plan: EpochPlan,
+    before: Change,
+    is_recut: bool,
+) -> tuple[dict[str, Any], Change]:
+    new, data = copy.deepcopy(dict(saved)), saved["data"]
+    if isinstance(plan, StreamPlan) != ("stream" in saved):
+        raise state.other_change("only one of the two is a stream")
+    if isinstance(node, StreamNode):
+        new["stream"] = stream_changes.continued(node, data, new["stream"])
+        if (size := node.producer.epoch_size) != saved["length"]:
+            if None in (size, saved["length"]):
+                raise state.other_change("only one of the two streams has an epoch_size")
+            new["stream"]["epoch_size"] = size
+            if saved["position"] >= size:
+                new |= {"epoch": saved["epoch"] + 1, "position": 0, "step": 0}
+        return new, before
+    epoch = standing.continued(node, data, saved["seed"], "the data").epoch
+    recut, budget = before.recut, new.get("budget", {})
+    if epoch != saved["epoch"]:
+        new |= {"epoch": epoch, "position": 0, "step": 0}
+        recut, _ = None, budget.pop("window", None)
+    elif "window" in budget and "sources" in data:  # The window begins again, on the new mix.
+        recut = Recut(epoch, budget["window"][1], saved["position"], ())
+    elif is_recut:
+        recut = recut_at(saved, recut)
+    if "window" in saved.get("budget", ()):
+        budget["lengths"] = None
+    return new, before._replace(data=data, recut=recut)
