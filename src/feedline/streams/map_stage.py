@@ -7,11 +7,12 @@ later ones. Only the reader has the stream's global generators, and the program'
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Generator, Iterator
+from typing import Any, TypeAlias
 
 from feedline.batch.columns import Columns, samples_of
 from feedline.common import checks, generators
+from feedline.common.errors import unskippable
 from feedline.common.skip import is_samples_fault
 from feedline.datasets.node import Node, Traits
 from feedline.execute.context import UserCode
@@ -24,6 +25,7 @@ from feedline.streams.filter import Filtered, last_filter
 from feedline.streams.node import StreamNode
 from feedline.streams.reading import Block
 
+_Made: TypeAlias = tuple[Block, list[Any] | None]
 _DRAWS = "one draws from the global generators, which may not be reproducible here. Use random_map"
 
 
@@ -93,6 +95,8 @@ class MapWorkers:
         traits = Traits.inherited(nodes)
         self.executor = Tuner(self.job, options, traits.user_code, traits.cost)
         self.is_off = True
+        self.is_interrupted = False
+        """Set from another thread when the reader is stopped. Its read then ends with an error."""
 
     @classmethod
     def needed(
@@ -105,7 +109,7 @@ class MapWorkers:
         return cls(nodes, code, options) if nodes else None
 
     def start(self) -> None:
-        self.is_off = False
+        self.is_off = self.is_interrupted = False
         try:
             self.executor.start()
         except Exception as error:
@@ -115,8 +119,17 @@ class MapWorkers:
         self.is_off = True
         self.executor.close()
 
-    def run(self, node: Node, blocks: Iterator[Block]) -> Iterator[tuple[Block, list[Any] | None]]:
+    def run(self, node: Node, blocks: Iterator[Block]) -> Iterator[_Made]:
         """Each block with its samples, or with None if the reader must make them."""
+        with contextlib.closing(self._run(node, blocks)) as pairs:
+            for pair in pairs:
+                # One read may take millions of tokens, and a thread that is still in a native
+                # library when the interpreter exits aborts the process.
+                if self.is_interrupted:
+                    raise unskippable(RuntimeError("the stream's reader was stopped"))
+                yield pair
+
+    def _run(self, node: Node, blocks: Iterator[Block]) -> Generator[_Made, None, None]:
         sent: collections.deque[Block] = collections.deque()
 
         def items() -> Iterator[tuple[int, Rows]]:
