@@ -62,6 +62,18 @@ def test_every_path_gives_what_a_call_on_the_samples_does(flatten, how):
         assert_same(list(fl.Loader(other, 4, collate=collate, workers=0)), expected)
 
 
+@pytest.mark.parametrize("flatten", [False, True])
+def test_large_batches_share_no_memory_with_the_data_or_each_other(flatten):
+    tokens = np.arange(1, 200_001)
+    data = fl.arrays(fl.Ragged(tokens, np.arange(0, 200_001, 1000))).pack(2048, strategy="fit")
+    batches = list(fl.Loader(data, 8, collate=fl.CausalLM(flatten), workers=0))
+    ids, labels = (
+        np.concatenate([b[name].ravel() for b in batches]) for name in list(batches[0])[:2]
+    )
+    assert np.array_equal(ids[ids > 0], tokens) and np.array_equal(tokens, np.arange(1, 200_001))
+    assert np.array_equal(labels[ids > 0], np.where(tokens % 1000 == 1, -100, tokens))
+
+
 def test_rows_that_a_model_would_misread_are_refused():
     with pytest.raises(ValueError, match="Call pack first"):
         fl.CausalLM()(DOCUMENTS[:1])

@@ -309,3 +309,18 @@ def test_a_cache_of_format_2_opens(tmp_path):
     assert_same(list(second_format(path)), list(second_format(None)))
     assert [each.id for each in second_format(path).skipped] == [7]
     assert Path(path).read_bytes() == (FIXTURES / "format-2.cache").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:cache left out")
+def test_origin_sees_through_a_pack_and_a_cache_that_skipped(tmp_path):
+    paths = [str(add_file(tmp_path, "a", range(290, 305))), str(add_file(tmp_path, "b", [7, 11]))]
+    numbers = {(paths[0], n - 290): n for n in range(290, 305)} | {
+        (paths[1], 0): 7,
+        (paths[1], 1): 11,
+    }
+    rows = cached(tmp_path, False, on_error=fl.Skip(1)).pack(2, None, "fit", too_long="split")
+    loader = fl.Loader(rows, len(rows), shuffle=True)
+    batch = loader.peek()
+    for tokens, positions, origins in zip(batch["tokens"], batch["position_ids"], loader.origin(0)):
+        firsts = tokens[(positions == 0) & (tokens > 0)]
+        assert [numbers[each] for each in origins] == firsts.tolist()

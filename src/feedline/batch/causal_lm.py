@@ -9,7 +9,7 @@ from feedline.batch.casting import cast
 from feedline.batch.collate import Collate, collate_columns
 from feedline.batch.columns import Columns
 from feedline.common import checks
-from feedline.common.tensors import Alloc, Array, empty, heap
+from feedline.common.tensors import Alloc, Array, empty
 
 ROW_FIELDS = "tokens", "segment_ids", "position_ids"
 """Those that every packed row has."""
@@ -39,7 +39,7 @@ class CausalLM(Collate):
 
     def _batches(self, columns: Columns, cuts: Sequence[int], alloc: Alloc) -> list[Any]:
         try:
-            batches = collate_columns(columns, cuts, self._rule, heap)
+            batches = collate_columns(columns, cuts, self._rule, alloc)
         except ValueError as error:
             if "without padding" in str(error):
                 error.add_note("CausalLM takes the rows of pack, which all have one length")
@@ -59,16 +59,27 @@ class CausalLM(Collate):
                 "Leave it out of carry"
             )
         rows = dict(rows)
-        segments = rows.pop("segment_ids")
-        if self._flatten:
-            rows = _without_padding(rows, segments)
-        tokens, positions = rows.pop("tokens"), rows.pop("position_ids")
+        tokens, segments, positions = map(rows.pop, ROW_FIELDS)
         given = {
             "input_ids": tokens,
             "labels": rows.pop("labels", tokens),
             "position_ids": positions,
         }
-        batch: dict[Any, Any] = {name: _as_int64(each, name, alloc) for name, each in given.items()}
+        batch: dict[Any, Any]
+        if self._flatten:
+            lengths = [int(np.count_nonzero(row)) for row in segments]  # Padding ends its row.
+            batch = {
+                name: _flat(each, lengths, name, _INT64, alloc) for name, each in given.items()
+            }
+            for name, each in rows.items():
+                if getattr(each, "shape", ())[:2] == segments.shape:
+                    rows[name] = _flat(each, lengths, name, each.dtype, alloc)
+        else:
+            batch = {name: cast(each, _INT64, name, alloc) for name, each in given.items()}
+        if batch["labels"] is batch["input_ids"]:
+            batch["labels"] = empty(alloc, tokens.shape, _INT64)
+            batch["labels"][...] = tokens
+        positions = batch["position_ids"]
         starts = np.flatnonzero(positions.reshape(-1) == 0)  # Padding has position 0 too.
         batch["labels"].reshape(-1)[starts] = _IGNORED
         if self._flatten:
@@ -80,19 +91,9 @@ class CausalLM(Collate):
         return batch | {name: rows[name] for name in others if name not in batch}
 
 
-def _without_padding(rows: Mapping[Any, Any], segments: Array) -> dict[Any, Any]:
-    """Each field that has a value for each token, as one row. Padding ends its row."""
-    lengths = np.count_nonzero(segments, axis=1).tolist()
-
-    def flat(field: Any) -> Any:
-        if getattr(field, "shape", ())[:2] != segments.shape:
-            return field
-        return np.concatenate([row[:length] for row, length in zip(field, lengths)])[None]
-
-    return {name: flat(field) for name, field in rows.items()}
-
-
-def _as_int64(values: Array, name: str, alloc: Alloc) -> Array:
-    out = empty(alloc, values.shape, _INT64)
-    out[...] = values if np.can_cast(values.dtype, _INT64) else cast(values, _INT64, name)
+def _flat(rows: Array, lengths: list[int], name: Any, dtype: np.dtype[Any], alloc: Alloc) -> Array:
+    """The first values of each row, as one row."""
+    rows = rows if np.can_cast(rows.dtype, dtype) else cast(rows, dtype, name)
+    out = empty(alloc, (1, sum(lengths), *rows.shape[2:]), dtype)
+    np.concatenate([row[:length] for row, length in zip(rows, lengths)], out=out[0])
     return out

@@ -1,6 +1,5 @@
 """Samples that were computed once."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,9 +7,8 @@ import numpy as np
 
 from feedline.batch.columns import Columns
 from feedline.common.mapped_files import require_unchanged
-from feedline.datasets.cache_original import DatasetOriginal, Original, ids_before_skipping
-from feedline.datasets.flatten import Flattener
-from feedline.datasets.node import Leaf, Node
+from feedline.common.tensors import Ids
+from feedline.datasets.node import Node
 from feedline.datasets.packing import CutsDocuments, cut_documents
 from feedline.datasets.source import Source
 from feedline.datasets.stored import stored_arrays
@@ -61,23 +59,10 @@ class Cached(Source, CutsDocuments):
         return self.structure
 
 
-def cached(original: Original, path: Any) -> Cached:
-    if path is None:
-        flattener, skipped = Flattener(narrows=True), list[Skipped]()
-        with contextlib.closing(original.chunks(None)) as chunks:
-            for chunk in chunks:
-                flattener.add(original.good_samples(chunk, skipped))
-        kept = flattener.finish()
-        original.warn_of(skipped)
-    else:
-        from feedline.datasets.cache_file import cached_in_file
-
-        kept, skipped = cached_in_file(path, original)
-    source = original.source if isinstance(original, DatasetOriginal) else None
-    for node in source.walk() if source else ():
-        if isinstance(node, Leaf) and node.traits.reads_ahead:
-            node.reopen()  # Frees the decoded blocks.
-    return Cached(kept, source, skipped, path and str(path))
+def ids_before_skipping(ids: Ids, skipped: Sequence[int] | Ids) -> Ids:
+    """The original's ids of a cache's rows, given those that it left out."""
+    kept_before = np.asarray(skipped, np.int64) - np.arange(len(skipped))
+    return ids + np.searchsorted(kept_before, ids, side="right")
 
 
 def skipped_by_caches(root: Node) -> list[Skipped]:

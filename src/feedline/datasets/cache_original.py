@@ -2,6 +2,7 @@
 
 import abc
 import bisect
+import contextlib
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ import numpy as np
 from feedline.batch.columns import samples_of
 from feedline.batch.compare import same
 from feedline.common import checks
-from feedline.common.tensors import Ids
 from feedline.datasets import scan
+from feedline.datasets.appended import earlier
+from feedline.datasets.cache import Cached, ids_before_skipping
 from feedline.datasets.flat_map import FlatMap
+from feedline.datasets.flatten import Flattener
 from feedline.datasets.indexing import Selected
 from feedline.datasets.node import Leaf, Node
 from feedline.datasets.source import Mapped, Source
@@ -143,13 +146,9 @@ class DatasetOriginal(Original):
         return leaf.file_count() if keeps_order and isinstance(leaf, Leaf) else 0
 
     def identity_with(self, files: int) -> Identity:
-        return DatasetOriginal(_with_first_files(self.source, files), 0, None).identity()
-
-
-def ids_before_skipping(ids: Ids, skipped: Sequence[int] | Ids) -> Ids:
-    """The original's ids of a cache's rows, given those that it left out."""
-    kept_before = np.asarray(skipped, np.int64) - np.arange(len(skipped))
-    return ids + np.searchsorted(kept_before, ids, side="right")
+        before = earlier(self.source, lambda leaf: leaf.first_files(files))
+        assert before is not None
+        return DatasetOriginal(before.node, 0, None).identity()
 
 
 def _chunk(rows: Rows, samples: Any) -> Chunk:
@@ -160,20 +159,23 @@ def _is_filter(node: Node) -> bool:
     return isinstance(node, Selected) and bool(np.all(node.ids[1:] > node.ids[:-1]))
 
 
-def _with_first_files(node: Source, files: int) -> Source:
-    """Good only for its description and its leaves."""
-    if not node.inputs:
-        assert isinstance(node, Leaf)
-        fewer = node.first_files(files)
-        assert isinstance(fewer, Source)
-        return fewer
-    parent = _with_first_files(node.inputs[0], files)
-    if isinstance(node, Selected):
-        return Selected(parent, node.ids[node.ids < len(parent)])
-    if isinstance(node, FlatMap):
-        return node.on_first_rows(parent)
-    assert isinstance(node, Mapped)
-    return Mapped(parent, node.transform)
+def cached(original: Original, path: Any) -> Cached:
+    if path is None:
+        flattener, skipped = Flattener(narrows=True), list[Skipped]()
+        with contextlib.closing(original.chunks(None)) as chunks:
+            for chunk in chunks:
+                flattener.add(original.good_samples(chunk, skipped))
+        kept = flattener.finish()
+        original.warn_of(skipped)
+    else:
+        from feedline.datasets.cache_file import cached_in_file
+
+        kept, skipped = cached_in_file(path, original)
+    source = original.node if isinstance(original.node, Source) else None
+    for node in source.walk() if source else ():
+        if isinstance(node, Leaf) and node.traits.reads_ahead:
+            node.reopen()  # Frees the decoded blocks.
+    return Cached(kept, source, skipped, path and str(path))
 
 
 def plain(sample: Any) -> Any:

@@ -12,8 +12,8 @@ from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
 from feedline.common.tensors import Array
 from feedline.datasets import hdf5, indexing, scan
-from feedline.datasets.cache import cached, skipped_by_caches
-from feedline.datasets.cache_original import DatasetOriginal
+from feedline.datasets.cache import skipped_by_caches
+from feedline.datasets.cache_original import DatasetOriginal, cached
 from feedline.datasets.column import whole_column
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten

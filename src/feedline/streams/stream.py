@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
-from feedline.datasets.cache import cached
+from feedline.datasets.cache_original import cached
 from feedline.datasets.dataset import Dataset, Workers
 from feedline.datasets.indexing import column_names
 from feedline.datasets.maps import RandomMap, map_of
