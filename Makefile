@@ -3,6 +3,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 EXTRAS_test := [tables,delta,images,bands,audio,video,compression,hdf5,cluster,remote]
 EXTRAS_bench := [tables,images,audio,video,compression,remote]
 EXTRAS_bench-images := [images]
+EXTRAS_torchvision := [images,tables]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
 	state stream_columns stream_state streams
 OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/test_frozen.py \
@@ -10,7 +11,7 @@ OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/t
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-oldest test-install sanitize gpu bench bench-images bench-page clean
+.PHONY: demo test test-core test-oldest test-torchvision test-install sanitize gpu bench bench-images bench-page clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -32,6 +33,10 @@ test-core:
 # The lowest version of each dependency that pyproject.toml allows.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest $(or $(ARGS),-n 3 --dist worksteal $(OLDEST))
+
+# torchvision needs another build of PyTorch, of several GB.
+test-torchvision: .venv-torchvision/installed
+	.venv-torchvision/bin/pytest $(ARGS) tests/vision/against_torchvision.py
 
 test-install: .venv-test/installed
 	.venv-test/bin/python tests/installed.py $(FROM)
@@ -57,9 +62,8 @@ bench: .venv-bench/installed
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/parallel.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/storage.py)
 
-# torchvision needs another build of PyTorch, of several GB.
 bench-images: .venv-bench-images/installed
-	.venv-bench-images/bin/python benchmarks/speed.py jpeg jpeg-float $(ARGS)
+	.venv-bench-images/bin/python benchmarks/speed.py $(or $(ARGS),jpeg jpeg-float deit dino cifar segmentation)
 
 bench-page: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/report.py

@@ -102,6 +102,34 @@ def jpeg_folder(scale: int) -> Path:
     return made(f"{2048 * scale}-images", repeat)
 
 
+def small_images(scale: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """As many as CIFAR has, and of its size: tiles of the photographs."""
+    from PIL import Image
+
+    paths = itertools.islice(itertools.cycle(sorted(jpeg_folder(1).glob("*/*"))), 500)
+    sheets = np.stack([Image.open(path).convert("RGB").resize((320, 320)) for path in paths])
+    tiles = sheets.reshape(-1, 10, 32, 10, 32, 3).swapaxes(2, 3).reshape(-1, 32, 32, 3)
+    return np.concatenate([tiles] * scale), np.arange(len(tiles) * scale) % 10
+
+
+def images_with_masks(scale: int) -> list[dict[str, str]]:
+    """Paths of the photographs, each with a palette PNG of its regions of like colour."""
+    from PIL import Image
+
+    images = sorted(jpeg_folder(1).glob("*/*"))[:1024]
+
+    def make(folder: Path) -> None:
+        folder.mkdir()
+        for number, path in enumerate(images):
+            photo = Image.open(path).convert("RGB")
+            smooth = photo.resize((12, 9), Image.Resampling.BOX).resize(photo.size)
+            smooth.quantize(8).save(folder / f"{number}.png", bits=8)
+
+    masks = made(f"masks-of-{jpeg_folder(1).name}", make)
+    pairs = [{"image": str(path), "mask": f"{masks}/{n}.png"} for n, path in enumerate(images)]
+    return pairs * scale
+
+
 def _write_crops(folder: Path, count: int) -> None:
     from PIL import Image
 

@@ -12,7 +12,7 @@ from workloads import FEEDLINE, STAND_IN, WORKLOADS
 
 PACKAGES = {
     *("numpy", "pyarrow", "pillow", "torch", "torchvision"),
-    *("grain", "mlx-data", "paddlepaddle", "nvidia-dali-cuda120"),
+    *("grain", "mlx-data", "paddlepaddle", "nvidia-dali-cuda120", "timm", "turboloader"),
 }
 
 

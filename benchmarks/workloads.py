@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import contenders
 import corpora
 import file_contenders as files
+import image_contenders as images
+import image_recipes as recipes
 import numpy as np
 import token_contenders as tokens
 from contenders import Epoch
@@ -212,24 +214,38 @@ def _concat_examples(size: int) -> Workload:
 
 
 def _jpeg(size: int, normalised: bool) -> Workload:
-    setups = _feedline(lambda folder: files.decoded(folder, normalised), size)
+    setups = _feedline(lambda folder: images.decoded(folder, normalised), size)
     if normalised:
         peer = "PyTorch with Pillow"
-        setups |= _each(peer, (0, 2), lambda folder, n: files.pillow_images(folder, size, n))
-        label, title, targets, aims = (
-            "JPEG to float32",
-            "normalised to float32 CHW",
-            {peer: 3.0},
-            {},
-        )
+        setups |= _each(peer, (0, 2), lambda folder, n: images.pillow_images(folder, size, n))
+        setups |= _each("TurboLoader", (2, 3), lambda f, n: images.turboloader_images(f, size, n))
+        label, title = "JPEG to float32", "normalised to float32 CHW"
+        targets = {peer: 3.0, "TurboLoader": 1}
     else:
-        setups |= _each("mlx-data", MLX_MODES, lambda folder, m: files.mlx_images(folder, size, m))
-        setups |= _each("DALI on CPU", (2, 3), lambda folder, n: files.dali_images(folder, size, n))
-        setups |= _each("torchvision", (0, 2), lambda f, n: files.torchvision_images(f, size, n))
-        label, title, peers = "JPEG", "uint8", ("mlx-data", "DALI on CPU", "torchvision")
-        targets, aims = dict.fromkeys(peers, 1.4), dict.fromkeys(peers, 1.7)
+        setups |= _each("mlx-data", MLX_MODES, lambda folder, m: images.mlx_images(folder, size, m))
+        setups |= _each(
+            "DALI on CPU", (2, 3), lambda folder, n: images.dali_images(folder, size, n)
+        )
+        setups |= _each("torchvision", (0, 2), lambda f, n: images.torchvision_images(f, size, n))
+        label, title = "JPEG", "uint8"
+        targets = {"mlx-data": 2.2, "DALI on CPU": 1.4, "torchvision": 1.4}
     title = f"JPEG folder, random resized crop to 224 and flip, {title}, batch {size}"
-    return Workload(label, title, corpora.jpeg_folder, setups, targets, aims, augmented=True)
+    return Workload(label, title, corpora.jpeg_folder, setups, targets, augmented=True)
+
+
+def _recipe(label: str, title: str, recipe: recipes.Recipe, size: int, target: float) -> Workload:
+    def pytorch(kind: str, workers: int, data: Any) -> Epoch:
+        return contenders.pytorch(recipe.pytorch(data, kind), size, workers)
+
+    setups = {
+        (FEEDLINE, "defaults"): lambda data: contenders.feedline(recipe.feedline(data), size),
+        **{
+            ("PyTorch", f"{workers} workers, on {kind}"): functools.partial(pytorch, kind, workers)
+            for kind, workers in itertools.product(recipe.inputs, (0, 2))
+        },
+    }
+    title = f"{title}, float32, batch {size}"
+    return Workload(label, title, recipe.load, setups, {"PyTorch": target}, augmented=True)
 
 
 def _parquet(size: int) -> Workload:
@@ -302,4 +318,14 @@ WORKLOADS = {
     "jsonl": _json_lines(64),
     "jpeg": _jpeg(64, normalised=False),
     "jpeg-float": _jpeg(64, normalised=True),
+    "deit": _recipe("DeiT recipe", "timm's DeiT recipe on JPEG files", recipes.DEIT, 64, 4),
+    "dino": _recipe("DINO's ten views", "DINO's ten views of JPEG files", recipes.DINO, 32, 4),
+    "cifar": _recipe("CIFAR recipe", "Pad, crop and flip of 32x32 arrays", recipes.CIFAR, 128, 15),
+    "segmentation": _recipe(
+        "Segmentation",
+        "Scale jitter, crop to 512 and flip, with PNG masks",
+        recipes.SEGMENTATION,
+        16,
+        2.5,
+    ),
 }

@@ -16,7 +16,7 @@ from feedline.plan.task import Info, Skipped
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 MODULES = [
     "feedline",
-    "feedline.vision",
+    *(f"feedline.{name}" for name in ("vision", "audio", "video")),
     "feedline.formats",
     *(f"feedline.integrations.{name}" for name in ("lightning", "transformers", "accelerate")),
     *(f"feedline.compat.{name}" for name in ("torch", "chainer", "paddle", "mxnet")),

@@ -166,11 +166,13 @@ class Adjuster {
     std::vector<uint32_t> ways((top + 1) * kWays), counts(top + 1);
     for (size_t i = 0; i < count; ++i) ++ways[level_of(values[i]) * kWays + i % kWays];
     for (size_t i = 0; i < ways.size(); ++i) counts[i / kWays] += ways[i];
-    const size_t step = (count - *std::find_if(counts.rbegin(), counts.rend(), [](uint32_t n) { return n; })) / top;
-    if (!step) return;
+    const size_t darker = count - *std::find_if(counts.rbegin(), counts.rend(), [](uint32_t n) { return n; });
+    // Pillow's step is a whole number of pixels, which at 16 bits would mostly be 0.
+    const double step = top == 255 ? darker / top : static_cast<double>(darker) / top;
+    if (step == 0) return;
     std::vector<T> table(top + 1);
-    for (size_t level = 0, below = step / 2; level < table.size(); below += counts[level++])
-      table[level] = clipped<T>(below / step * (white_ / top), white_);
+    for (size_t level = 0, below = static_cast<size_t>(step / 2); level < table.size(); below += counts[level++])
+      table[level] = clipped<T>(static_cast<float>(std::floor(below / step)) * (white_ / top), white_);
     const T* results = table.data();
     for (size_t i = 0; i < count; ++i) values[i] = results[level_of(values[i])];
   }

@@ -81,14 +81,16 @@ inline bool read_ac(BitReader& reader, const PairTable& pairs, const Code& code,
     reader.refill();
     const uint64_t bits = reader.bits();
     const int first = k + entry.first_advance, last = k + entry.advance;
+    // The entry is read before any store, which the compiler would have to assume changes it.
+    const unsigned taken = entry.bits;
+    const int first_value = signed_value(bits >> entry.first_shift, entry.first_mask);
     if (last <= kLast) {
-      store(first, signed_value(bits >> entry.first_shift, entry.first_mask));
-      store(last, signed_value(bits >> (-entry.bits & 63), entry.last_mask));
-      reader.drop(entry.bits);
-      k = last;
+      const int last_value = signed_value(bits >> (-taken & 63), entry.last_mask);
+      reader.drop(taken);
+      store(first, first_value), store(k = last, last_value);
     } else if (entry.advance == PairTable::kEndOfBlock && first < kLast) {
-      store(first, signed_value(bits >> entry.first_shift, entry.first_mask));
-      reader.drop(entry.bits);
+      reader.drop(taken);
+      store(first, first_value);
       return true;
     } else if (k == kLast) {  // A full block has no end code.
       return true;

@@ -143,13 +143,16 @@ void fill(const Image& image, const PerChannel& value, bool is_mask) {
   value.require(image.channels, "fill");
   with_type(image.type, [&](auto zero) {
     using T = decltype(zero);
-    for (int c = 0; c < image.channels; ++c) {
-      const T item = is_mask ? id_as<T>(value[c]) : level_as<T>(value[c]);
-      if (image.is_planar() && image.y_step == image.width)
-        std::fill_n(image.row<T>(0, c), image.y_step * image.height, item);
+    const auto item = [&](int c) { return is_mask ? id_as<T>(value[c]) : level_as<T>(value[c]); };
+    for (int y = 0; y < image.height; ++y)
+      if (y && image.is_packed())
+        std::copy_n(image.row<T>(0), image.x_step * image.width, image.row<T>(y));
       else
-        set_each<T>(image.plane(c), [item] { return item; });
-    }
+        for (int c = 0; c < image.channels; ++c)
+          if (image.is_planar())
+            std::fill_n(image.row<T>(y, c), image.width, item(c));
+          else
+            set_each<T>(image.plane(c).cropped({0, y, image.width, y + 1}), [level = item(c)] { return level; });
   });
 }
 

@@ -28,7 +28,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from feedline import vision
+    from feedline import audio, video, vision
     from feedline.batch.causal_lm import CausalLM
     from feedline.batch.collate import Collate
     from feedline.batch.field import Field
@@ -71,6 +71,7 @@ __all__ = [
     "Stream",
     "Weighted",
     "arrays",
+    "audio",
     "collate",
     "concat",
     "mix",
@@ -80,6 +81,7 @@ __all__ = [
     "stream",
     "table",
     "to_device",
+    "video",
     "vision",
     "windows",
     "worker_info",

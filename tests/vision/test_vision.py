@@ -1,15 +1,12 @@
 """Decoding, measured against Pillow on real photographs."""
 
-import functools
-import io
-
 import numpy as np
 import pytest
-import skimage.data
 import torch
 from files import encoded, parquet, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pictures import gap, opened, photo
 from PIL import Image, ImageFile, ImageOps
 from support import assert_same, on_each_executor, through_json
 
@@ -17,22 +14,8 @@ import feedline as fl
 from feedline.vision import decode
 
 
-@functools.cache
-def photo(name="astronaut"):
-    return Image.fromarray(getattr(skimage.data, name)())
-
-
 def one(image, **options):
     return decode([{"image": image}], **options)[0]["image"]
-
-
-def opened(data):
-    return Image.open(io.BytesIO(data))
-
-
-def gap(ours, theirs):
-    assert ours.shape == np.shape(theirs)
-    return np.abs(ours.astype(int) - np.asarray(theirs))
 
 
 @pytest.fixture(params=["native", "pillow"])

@@ -46,7 +46,8 @@ def _auto_augment(op: Any) -> Spec:
         known = policies.adjustments(policies.Strongest(), [level or 0], 10, warp)
         return compose([adjustment("invert") if name == "Invert" else known[name]], p)
 
-    return choose([compose([one(*each) for each in policy]) for policy in op.policies])
+    pairs = op._policies if ".v2" in type(op).__module__ else op.policies
+    return choose([compose([one(*each) for each in pair]) for pair in pairs])
 
 
 def _to_dtype(dtypes: Any, scale: bool) -> Spec:
