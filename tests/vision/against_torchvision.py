@@ -264,7 +264,9 @@ def test_a_pretrained_network_sees_the_same():
         (left, top), size = rng.integers(0, 60, 2), rng.integers([240, 180], [380, 240])
         # The largest are decoded at half scale.
         enlarged = (size * rng.choice([1, 2, 2, 5])).tolist()
-        part = photo(name).resize(enlarged, Image.LANCZOS, (left, top, *(size + (left, top))))
+        part = photo(name).resize(
+            enlarged, Image.LANCZOS, (left, top, left + size[0], top + size[1])
+        )
         files.append(encoded(part, quality=90))
     agreed = 0
     with torch.no_grad():

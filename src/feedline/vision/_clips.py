@@ -11,6 +11,7 @@ from feedline.vision._pixels import Reading
 from feedline.vision._recipe import Recipe, warn_of_python
 from feedline.vision._render import Renderer
 from feedline.vision._scene import Scene
+from feedline.vision._spec import Shape, shape_after
 
 
 class ClipRecipe:
@@ -21,6 +22,15 @@ class ClipRecipe:
         self.varies = "a random image operation" if self._recipe.is_random else None
         self.user_code = bool(self._recipe.in_python)
         warn_of_python([self._recipe])
+        size, channels, dtype = after = shape_after(self._recipe.native, Shape(None, 3, "uint8"))
+        self.frame: tuple[tuple[int, ...], np.dtype[Any]] | None = None
+        """The shape and type of a resulting frame, if they are the same for every film."""
+        if size and channels and after.is_known and not self.user_code:
+            self.frame = (channels, *size), np.dtype(dtype)
+
+    def write(self, frames: list[Array], keys: Keys, out: Array) -> None:
+        """As `apply`, straight into `out`. It needs `frame`."""
+        self._renderer.write_alike(frames, (self._recipe.native, keys.key), keys, out)
 
     def apply(self, frames: list[Array], keys: Keys) -> Array:
         """From RGB frames with their channels last, and one row's keys, to frames x C x H x W."""

@@ -82,15 +82,17 @@ class Renderer:
 
     def alike(self, pictures: list[Array], view: View, keys: Keys) -> Array:
         """Pictures of one shape, all with one row's draws, stacked."""
-        (first,), count = self.one(pictures[0], [view], keys), len(pictures)
-        out = np.empty((count, *first.shape), first.dtype)
-        out[0], slots = first, np.arange(1, count, dtype=np.int64)
-        same = Keys(keys.key, keys.epochs.repeat(count - 1), keys.positions.repeat(count - 1))
-        for _, problem in self._render(
-            pictures[1:], [(*view, self._channels_last(out))], same, slots
-        ):
-            raise ValueError(problem)
+        (first,) = self.one(pictures[0], [view], keys)
+        out = np.empty((len(pictures), *first.shape), first.dtype)
+        out[0] = first
+        self.write_alike(pictures[1:], view, keys, out[1:])
         return out
+
+    def write_alike(self, pictures: list[Array], view: View, keys: Keys, out: Array) -> None:
+        count, outputs = len(pictures), [(*view, self._channels_last(out))]
+        same = Keys(keys.key, keys.epochs.repeat(count), keys.positions.repeat(count))
+        for _, problem in self._render(pictures, outputs, same, np.arange(count, dtype=np.int64)):
+            raise ValueError(problem)
 
     def _given(self, pictures: list[Any]) -> Shape:
         size = channels = dtype = None
