@@ -146,6 +146,15 @@ def test_draws_from_the_global_generators_are_those_of_an_unbroken_build(tmp_pat
     assert_same(list(resumed), list(whole))
 
 
+def test_a_build_whose_progress_another_has_deleted_is_still_whole(tmp_path):
+    def make(n):
+        for journal in tmp_path.glob(".*.unfinished") if n == 600 else ():
+            journal.unlink()
+        return n
+
+    assert list(fl.source(range(1000)).map(make).cache(tmp_path / "a")) == list(range(1000))
+
+
 def test_a_killed_build_goes_on(tmp_path):
     program = """
         import os, feedline as fl

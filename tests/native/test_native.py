@@ -166,6 +166,37 @@ def test_packing_stays_inside_its_rows_whatever_the_offsets(spans, offsets, data
     assert (guarded[[0, 3]] == -7).all() and out.min() >= -7 and out.max() < 12
 
 
+@settings(max_examples=300)
+@given(
+    EDGES, EDGES, st.integers(0, 6), st.integers(-1, 3), st.sampled_from(["i1", "u2", "i4", "i8"])
+)
+def test_a_document_with_skipped_values_is_written_or_refused(start, skip, size, ending, dtype):
+    values, out, offsets = np.arange(1, 9, dtype=dtype), np.zeros((1, 6), np.int64), ids(0, size)
+    where = out, ids(0), ids(0, 0, size).reshape(1, 3), offsets, values, ids(start)
+    arguments = *where, ids(50).tobytes(), ids(-9).tobytes(), ids(skip), ending
+    stop = start + skip + size - 1
+    if 0 <= ending <= 2 and (not size or (min(start, skip) >= 0 and stop <= 8)):
+        _native.pack_tokens(*arguments)
+        last = 50 if ending == 0 else -9 if stop == start else 50 if ending == 2 else stop
+        shown = [*range(start + skip + 1, stop + 1), last] if size else []
+        assert out[0].tolist() == shown + [-9] * (6 - size)
+    else:
+        with pytest.raises(REFUSALS):
+            _native.pack_tokens(*arguments)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4"])
+def test_gather_widens_only_contiguous_narrow_integers(dtype):
+    limits = np.iinfo(dtype)
+    values = np.array([limits.min, limits.max, 7], dtype)
+    wanted = None, ids(0, 2), ids(2, 1), [0, 2], alloc, [2], ids(-5).tobytes()
+    (batch,) = _native.gather((values,), *wanted, widen=True)
+    assert batch.dtype == np.int64 and batch.tolist() == [[limits.min, limits.max], [7, -5]]
+    for other in values.repeat(2)[::2], values.astype("f4"), values.astype(">i2"), ids(1, 2, 3):
+        with pytest.raises(REFUSALS):
+            _native.gather((other,), *wanted, widen=True)
+
+
 @given(SMALL, EDGES)
 def test_best_fit_places_every_document_or_refuses(lengths, capacity):
     if 0 < capacity < 8 and all(0 <= length <= capacity for length in lengths):

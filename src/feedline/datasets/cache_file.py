@@ -159,7 +159,7 @@ def _resumable(
     ends: list[Any],
 ) -> list[Segment]:
     """The segments that follow those `before`, as far as they can still be used."""
-    found = {each.first: each for path in journals for each in segments_in(path, source, True)}
+    found = {each.first: each for path in journals for each in segments_in(path, source)}
     segments, skipped = list(before), [each for segment in before for each in segment.skipped]
     while (each := found.get(segments[-1].stop if segments else 0)) and each.end is not None:
         if len(skipped) + len(each.skipped) > (original.limit or 0):
@@ -180,10 +180,10 @@ def _computed(
     skipped = [each for segment in before for each in segment.skipped]
     journal = Journal(path, original, source, first, skipped)
     try:
-        with contextlib.closing(original.chunks(start)) as chunks:
+        with contextlib.closing(journal), contextlib.closing(original.chunks(start)) as chunks:
             for chunk in chunks:
                 journal.add(chunk)
-        return journal.path, journal.finish()
+            return journal.path, journal.finish()
     except BaseException as error:
         is_full = isinstance(error, OSError) and storage.is_full(error)
         if is_full or journal.saved == first:

@@ -12,10 +12,11 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from feedline.common import storage
-from feedline.common.mapped_files import Version, map_file
 from feedline.datasets.cache_columns import Arrays, outline, restored
 from feedline.datasets.cache_original import Chunk, Original, plain
 from feedline.datasets.flatten import Flattener
@@ -51,9 +52,17 @@ def remove(journals: list[Path]) -> None:
             journal.unlink()
 
 
-def segments_in(journal: Path, source: str, verify: bool) -> Iterator[Segment]:
+def segments_in(journal: Path, source: str) -> list[Segment]:
     """Those that are whole, and were made from that `source`."""
-    memory, at = map_file(Version.of(str(journal), journal.stat())), 0
+    with contextlib.suppress(FileNotFoundError), open(journal, "rb") as file:
+        return list(_segments(file, source, verify=True))
+    return []
+
+
+def _segments(file: BinaryIO, source: str, verify: bool) -> Iterator[Segment]:
+    if not file.seek(0, os.SEEK_END):
+        return
+    memory, at = np.asarray(np.memmap(file, np.uint8, "r")), 0
     while at + _PREFIX <= len(memory):
         start = at + _PREFIX
         at = start + int.from_bytes(memory[at : at + 8].tobytes(), "little")
@@ -79,7 +88,14 @@ class Journal:
         self._count, self._end = first, None
         self.saved = first
         """How many samples a later build would not compute again."""
+        # It is kept open, since another build may delete it where files cannot be locked.
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        self._file = open(self.path, "x+b")  # noqa: SIM115
         self._begin()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # A write has failed already, on a full disk.
+            self._file.close()
 
     def _begin(self) -> None:
         self._rows = Flattener(narrows=True, encodes=True)
@@ -99,7 +115,7 @@ class Journal:
     def finish(self) -> list[Segment]:
         if self._count > self._first:
             self._write()
-        return list(segments_in(self.path, self._source, False)) if self.path.exists() else []
+        return list(_segments(self._file, self._source, verify=False))
 
     def _write(self) -> None:
         arrays: Arrays = {}
@@ -113,8 +129,8 @@ class Journal:
         storage.write(record := io.BytesIO(), facts, arrays)
         size = record.tell()
         record.write(bytes(-size % _PREFIX))
-        with open(self.path, "ab") as file:
-            file.write(size.to_bytes(8, "little").ljust(_PREFIX, b"\0"))
-            file.write(record.getbuffer())
+        self._file.write(size.to_bytes(8, "little").ljust(_PREFIX, b"\0"))
+        self._file.write(record.getbuffer())
+        self._file.flush()
         self.saved = self.saved if self._end is None else self._count
         self._begin()

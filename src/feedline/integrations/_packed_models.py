@@ -81,8 +81,8 @@ def require_documents_apart(trainer: Any, model: Any, collator: CausalLM) -> Non
         inputs = {
             k: torch.as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in batch.items()
         }
-        del inputs["labels"]
-        return model(**trainer._prepare_inputs(inputs))["logits"][0, :8].float()
+        outputs = model(**trainer._prepare_inputs(inputs))
+        return outputs.get("logits") if isinstance(outputs, dict) else outputs[1]
 
     if not hasattr(trainer.model, "config"):  # Its inputs and outputs could be anything.
         return
@@ -90,10 +90,13 @@ def require_documents_apart(trainer: Any, model: Any, collator: CausalLM) -> Non
     model.eval()
     try:
         with torch.no_grad(), trainer.compute_loss_context_manager():
-            moved = (logits(1) - logits(2)).abs()
+            one, other = logits(1), logits(2)
     finally:
         for module, mode in modes.items():
             module.training = mode
+    if one is None:  # A fused loss never makes them.
+        return
+    moved = (one[0, :8].float() - other[0, :8].float()).abs()
     is_half = trainer.args.bf16 or trainer.args.fp16
     is_half = is_half or any(each.dtype.itemsize < 4 for each in model.parameters())
     if (
