@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import feedline as fl
+from feedline import vision as V
 
 
 def network(classes: int) -> nn.Module:
@@ -27,13 +28,14 @@ def main() -> None:
 
     files = fl.read(arguments.folder)
     train_files, held_out_files = files.random_split([0.8, 0.2])
-    pixels = {"size": arguments.size, "mean": 0.5, "std": 0.25, "layout": "CHW"}
-    crops = fl.vision.decode(train_files, crop="random", scale=(0.4, 1), flip=True, **pixels)
-    centres = fl.vision.decode(held_out_files, crop="center", **pixels)
+    size, normalize = arguments.size, V.Normalize(0.5, 0.25)
+    augment = [V.RandomResizedCrop(size, (0.4, 1)), V.RandomHorizontalFlip(), normalize]
+    crops = V.transform(train_files, augment)
+    centres = V.transform(held_out_files, [V.Resize(size), V.CenterCrop(size), normalize])
     device = "cuda" if torch.cuda.is_available() else "cpu"
     train = fl.Loader(crops, 32, shuffle=True, framework="torch", device=device)
     held_out = fl.Loader(centres, 128, framework="torch", device=device)
-    print(f"{len(files)} images of {len(files.classes)} classes, by {fl.vision.backend().jpeg}")
+    print(f"{len(files)} images of {len(files.classes)} classes, by {V.backend().jpeg}")
 
     torch.manual_seed(0)
     model = network(len(files.classes)).to(device)
