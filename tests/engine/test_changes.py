@@ -91,6 +91,7 @@ def test_each_source_of_a_mix_goes_on_where_it_stood(legs, kind, shuffle, wraps)
             assert abs(len(own) - expected) <= (20 if kind == "runs" else 8)
         rows += given
     assert_whole_cycles(rows, shuffle)
+    assert state.get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
 
 
 @settings(max_examples=60)
@@ -109,6 +110,7 @@ def test_each_source_of_a_mix_of_streams_goes_on_where_it_stood(legs, shuffle, l
             assert abs(len(own) - expected) <= 8
         rows += given
     assert_whole_cycles(rows, shuffle)
+    assert state.get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
 
 
 @settings(max_examples=50)

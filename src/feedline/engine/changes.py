@@ -144,13 +144,13 @@ def _on_other_data(
                 raise state.other_change("only one of the two streams has an epoch_size")
             new["stream"]["epoch_size"] = size
             if saved["position"] >= size:
-                new |= {"epoch": saved["epoch"] + 1, "position": 0, "step": 0}
+                new = _at_next_epoch(new)
         return new, before
     epoch = standing.continued(node, data, saved["seed"], "the data").epoch
     recut, budget = before.recut, new.get("budget", {})
     if epoch != saved["epoch"]:
-        new |= {"epoch": epoch, "position": 0, "step": 0}
-        recut, _ = None, budget.pop("window", None)
+        new, recut = _at_next_epoch(new), None
+        budget.pop("window", None)
     elif "window" in budget and "sources" in data:  # The window begins again, on the new mix.
         recut = Recut(epoch, budget["window"][1], saved["position"], ())
     elif is_recut:
@@ -158,3 +158,9 @@ def _on_other_data(
     if "window" in saved.get("budget", ()):
         budget["lengths"] = None
     return new, before._replace(data=data, recut=recut)
+
+
+def _at_next_epoch(saved: dict[str, Any]) -> dict[str, Any]:
+    """For a position that lies past the end of the new mix's epochs."""
+    steps = {} if saved["epoch"] else {"steps": saved["step"]}
+    return saved | steps | {"epoch": saved["epoch"] + 1, "position": 0, "step": 0}

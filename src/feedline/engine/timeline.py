@@ -60,7 +60,7 @@ class Timeline:
             with state.reading("since"):
                 first, epoch, position, step = saved["since"]
             new._since = new._latest = _Mark(first, Cursor(epoch, position, step, cursor.stream))
-        counted = new._number(cursor)
+        counted = None if is_change else new._number(cursor)
         here = _Mark(counted if number is None else number, cursor)
         if is_change or counted not in (None, here.number) or not new._is_whole_steps_on(cursor):
             new._since = here
