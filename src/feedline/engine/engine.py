@@ -21,7 +21,7 @@ from feedline.execute.options import ExecutorOptions
 from feedline.execute.protocol import Outcome, Unsendable
 from feedline.execute.queue import OrderedQueue
 from feedline.execute.tuning import Tuner
-from feedline.plan.protocol import EpochPlan, Plan
+from feedline.plan.protocol import Ahead, EpochPlan, Plan
 from feedline.plan.task import Cursor, StepTask
 from feedline.streams.node import StreamNode
 
@@ -97,12 +97,22 @@ class LoaderEngine:
             raise outcome.error
         return task, outcome.results
 
-    def ahead(self, plan: EpochPlan, cursor: Cursor, steps: int) -> tuple[Cursor, int]:
-        """As the plan's. No batch is made, but a stream's filters run on the executor."""
-        if cursor.stream is None:
-            return plan.ahead(cursor, steps)
-        with self._closed_if_interrupted():
-            return plan.ahead(cursor, steps)
+    def walker(self, plan: EpochPlan, kept_steps: int = 0) -> Ahead:
+        """The plan's `ahead`. No batch is made, but a stream's filters run on the executor.
+
+        Past `kept_steps`, the stream's records are let go on the way.
+        """
+
+        def ahead(cursor: Cursor, steps: int) -> tuple[Cursor, int]:
+            nonlocal kept_steps
+            if kept_steps <= 0:
+                plan.release(cursor)
+            with self._closed_if_interrupted():
+                cursor, steps = plan.ahead(cursor, steps)
+            kept_steps -= steps
+            return cursor, steps
+
+        return ahead if plan.first.stream else plan.ahead
 
     def make_one(self, plan: Plan, cursor: Cursor) -> tuple[StepTask, Any]:
         """The batch at the cursor. What is prefetched stays."""

@@ -19,7 +19,7 @@ from feedline.engine.passes import Pass, Ready
 from feedline.engine.planning import PlanOptions, choose_plan
 from feedline.engine.skipping import SkipCount
 from feedline.engine.stats import Stats, Tally
-from feedline.engine.timeline import Ahead, Timeline
+from feedline.engine.timeline import Timeline
 from feedline.plan import state
 from feedline.plan.task import Cursor, StepTask
 from feedline.streams.node import StreamNode
@@ -146,19 +146,19 @@ class Position:
 
     def skip_to(self, epoch: int, step: int) -> None:
         """Goes forward without making batches. Only a stream's records are read on the way."""
-        cursor = self._timeline.forward(self.cursor, epoch, step, self._ahead(0))
+        cursor = self._timeline.forward(self.cursor, epoch, step, self._engine.walker(self.plan))
         if cursor != self.cursor:
             self._move_to(cursor)
 
     def seek(self, step: int, epoch: int | None) -> None:
         """A pass that is under way goes on from there."""
         with self.lock:
-            self._drop_task(cursor := self._timeline.find(step, epoch, self.cursor, self._ahead(0)))
+            self._drop_task(cursor := self._find(step, epoch))
             self._resumed_at, self._sought, self._unfinished_epoch = cursor, (step, epoch), None
 
     def peek_at(self, step: int, epoch: int | None) -> Any:
         with self.lock:
-            cursor = self._timeline.find(step, epoch, self.cursor, self._ahead(_KEPT_STEPS))
+            cursor = self._find(step, epoch, _KEPT_STEPS)
             task, batch = self._engine.make_one(self.plan, cursor)
             (batch,) = self._delivery([copy_arrays(batch)])
             return (batch, task.info(0, self.plan.fraction(task.end))) if self._with_info else batch
@@ -170,23 +170,13 @@ class Position:
                 "from. Add that to each record as a field, and peek at the step"
             )
         with self.lock:
-            cursor = self._timeline.find(step, epoch, self.cursor, self.plan.ahead)
-            task = self.plan.next(cursor, 1, True)
+            task = self.plan.next(self._find(step, epoch), 1, True)
         assert task is not None
         return list(map(self._node.origin, task.rows.singly()))
 
-    def _ahead(self, kept_steps: int) -> Ahead:
-        """Moves along the plan. Past `kept_steps`, a stream's records are let go on the way."""
-
-        def ahead(cursor: Cursor, steps: int) -> tuple[Cursor, int]:
-            nonlocal kept_steps
-            if kept_steps <= 0:
-                self.plan.release(cursor)
-            cursor, steps = self._engine.ahead(self.plan, cursor, steps)
-            kept_steps -= steps
-            return cursor, steps
-
-        return ahead
+    def _find(self, step: int, epoch: int | None, kept_steps: int = 0) -> Cursor:
+        walker = self._engine.walker(self.plan, kept_steps)
+        return self._timeline.find(step, epoch, self.cursor, walker)
 
     def set_epoch(self, epoch: int, size: int | None) -> None:
         cursor = self.cursor

@@ -1,18 +1,15 @@
 """Finds any step's cursor, from the cursors that a loader knows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from feedline.plan import state
 from feedline.plan.batching import Batching
-from feedline.plan.protocol import EpochPlan
+from feedline.plan.protocol import Ahead, EpochPlan
 from feedline.plan.task import START, Cursor, StepTask
 
 _KEPT_EPOCHS = 64
 _ANY_STEPS = 2**40
-
-Ahead = Callable[[Cursor, int], tuple[Cursor, int]]
-"""As `EpochPlan.ahead`."""
 
 
 class _Mark(NamedTuple):

@@ -128,12 +128,13 @@ class Bounds(NamedTuple):
 class Batches(NamedTuple):
     """Some rows, in batches. Batch b holds `sizes[b]` of the `rows`, from `starts[b]` on."""
 
-    rows: Ids
+    rows: Ids | None
+    """None for 0, 1, 2 and so on."""
     starts: Ids
     sizes: Ids
 
     @classmethod
-    def at(cls, rows: Ids, firsts: Ids, key: int | None) -> "Batches":
+    def at(cls, rows: Ids | None, firsts: Ids, key: int | None) -> "Batches":
         """With a key the batches are shuffled, and otherwise they come in the order of the rows."""
         order = np.arange(len(firsts) - 1, dtype=np.int64)
         if key is not None:
@@ -149,4 +150,4 @@ class Batches(NamedTuple):
         starts, sizes = self.starts[batches], self.sizes[batches]
         cuts = offsets_of(sizes)
         places: Ids = np.arange(cuts[-1]) + (starts - cuts[:-1]).repeat(sizes)
-        return self.rows[places]
+        return places if self.rows is None else self.rows[places]

@@ -2,7 +2,7 @@
 
 import bisect
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,23 +131,27 @@ class BudgetPlan(IndexedPlan):
 
     def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask:
         task = super().next(cursor, batches, wait)
-        pieces, sizes = list[Rows](), list[Ids]()
-        for epoch, run in runs_of(task.rows.epochs):
-            numbers = task.rows.ids[run]
-            while len(numbers):
-                first, window = self._batches.find(epoch, int(numbers[0]))
-                found, numbers = self._batches.batches(epoch, window), numbers - first
-                outside = np.flatnonzero((numbers < 0) | (numbers >= len(found.sizes)))
-                inside, numbers = np.split(numbers, [outside[0] if len(outside) else len(numbers)])
-                pieces.append(self._windows.rows(epoch, found.rows_of(inside)))
-                sizes.append(found.sizes[inside])
-                numbers = numbers + first
-        rows, cuts = joined(pieces), offsets_of(np.concatenate(sizes))
+        pieces, sizes = zip(*self._pieces(task.rows))
+        rows = pieces[0] if len(pieces) == 1 else joined(pieces)
+        cuts = offsets_of(np.concatenate(sizes))
         if self.last == "keep" and task.real < len(task):  # One row is enough as filler.
             cuts[-1] = cuts[-2] + 1
             rows = rows.pick(slice(cuts[-1]))
         task.spares = self._windows.spares
         return dataclasses.replace(task, rows=rows, cuts=cuts.tolist(), real=int(cuts[task.real]))
+
+    def _pieces(self, batches: Rows) -> Iterator[tuple[Rows, Ids]]:
+        """The rows and the sizes of each run of batches that lie in one window."""
+        for epoch, run in runs_of(batches.epochs):
+            numbers = batches.ids[run]
+            while len(numbers):
+                first, window = self._batches.find(epoch, numbers.item(0))
+                found, own = self._batches.batches(epoch, window), numbers - first
+                if self._windows.size:
+                    is_inside = (own >= 0) & (own < len(found.sizes))
+                    own = own[: np.logical_and.accumulate(is_inside).sum()]
+                yield self._windows.rows(epoch, found.rows_of(own)), found.sizes[own]
+                numbers = numbers[len(own) :]
 
     def rough_length(self, cursor: Cursor) -> int:
         if not self._windows.size:

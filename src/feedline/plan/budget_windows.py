@@ -101,9 +101,7 @@ class WholeEpoch(Windows):
         return len(self._sorted(epoch).ids)
 
     def batches(self, epoch: int, window: int, bounds: Bounds) -> Batches:
-        rows = self._sorted(epoch)
-        positions = np.arange(len(rows.ids), dtype=np.int64)
-        return Batches.at(positions, rows.firsts(bounds), self.key("shuffle", epoch))
+        return Batches.at(None, self._sorted(epoch).firsts(bounds), self.key("shuffle", epoch))
 
     def batch_count(self, epoch: int, bounds: Bounds) -> int:
         return len(self._sorted(epoch).firsts(bounds)) - 1

@@ -1,9 +1,13 @@
 """What the engine needs of a plan, and what a `Loader` needs beyond that."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from feedline.plan.state import Identity
 from feedline.plan.task import Cursor, StepTask
+
+Ahead = Callable[[Cursor, int], tuple[Cursor, int]]
+"""As `EpochPlan.ahead`."""
 
 
 class Plan(Protocol):

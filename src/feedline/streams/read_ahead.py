@@ -180,6 +180,8 @@ class ReadAhead:
         self._given = self._asked = 0
         if reader is None:
             return
+        if self._workers:
+            self._workers.is_interrupted = True
         queue.cancel()
         self._submit(_Reader.close, 0)
         if not queue.executor.workers:
