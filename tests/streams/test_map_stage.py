@@ -1,5 +1,6 @@
 """Maps ahead of a stream's pack, mix, concat, zip or select run in the workers."""
 
+import itertools
 import os
 import random
 import threading
@@ -7,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from support import flat, lists, numbers, on_each_executor, through_json
+from support import eventually, flat, lists, numbers, on_each_executor, through_json
 
 import feedline as fl
 
@@ -103,3 +104,23 @@ def test_refresh_reaches_them():
         offset[()] = 7
         loader.refresh()
         assert flat(loader.steps(900))[-1] == 7
+
+
+def test_closing_ends_a_long_read_and_the_loader_goes_on_later():
+    calls, gap = [], [10**9]
+
+    def tokenise(n):
+        calls.append(n)
+        time.sleep(0.001 * (n >= 64))
+        return [n] * 4 * (n < 64 or n >= gap[0])
+
+    rows = fl.stream(itertools.count).map(tokenise).pack(4)
+    with fl.Loader(rows, 8, executor="thread", workers=1) as loader:
+        list(loader.steps(2))
+        eventually(lambda: max(calls) > 100)
+        loader.close()
+        count = len(calls)
+        time.sleep(0.4)
+        assert len(calls) <= count + 32  # A worker may finish its block.
+        gap[0] = 200
+        assert list(loader.steps(7))[-1]["tokens"][:, 0].tolist() == list(range(200, 208))
