@@ -107,11 +107,11 @@ def test_an_interrupted_build_goes_on_and_gives_the_same_file(tmp_path, stream):
     options = {"on_error": fl.Skip(1)}
     assert "first 512 samples are kept" in interrupt(tmp_path, stream, 600, **options)
     assert "first 1,024 samples are kept" in interrupt(tmp_path, stream, 1100, **options)
+    cached(tmp_path, stream, name="a", **options)
     cached(tmp_path, stream, tokeniser := Tokeniser(), **options)
     assert len(tokeniser.seen) <= 1500 - 1024 + 64
-    cached(tmp_path, stream, name="whole", **options)
-    assert (tmp_path / "a.cache").read_bytes() == (tmp_path / "whole").read_bytes()
-    assert sorted(os.listdir(tmp_path)) == ["a.cache", "data", "whole"]
+    assert (tmp_path / "a.cache").read_bytes() == (tmp_path / "a").read_bytes()
+    assert sorted(os.listdir(tmp_path)) == ["a", "a.cache", "data"]
 
 
 @on_both_trees

@@ -23,7 +23,7 @@ from feedline.datasets.flatten import Flattener
 from feedline.datasets.source import Source
 from feedline.plan.task import Skipped
 
-_PREFIX = 64
+_PREFIX, _TAG_BYTES = 64, 6
 # A segment ends at the first of these. They bound the memory, and the work that a crash loses.
 _MOST_BYTES, _MOST_SECONDS, _MOST_SHARE = 2**23, 5, 1 / 64
 
@@ -43,7 +43,8 @@ class Segment(NamedTuple):
 
 
 def journals_of(cache: Path) -> list[Path]:
-    return sorted(cache.parent.glob(f".{glob.escape(cache.name)}.*.unfinished"))
+    tag = "?" * 2 * _TAG_BYTES  # With `*`, "train" would take those of "train.small" for its own.
+    return sorted(cache.parent.glob(f".{glob.escape(cache.name)}.{tag}.unfinished"))
 
 
 def remove(journals: list[Path]) -> None:
@@ -83,7 +84,7 @@ class Journal:
         self, cache: Path, original: Original, source: str, first: int, skipped: list[Skipped]
     ) -> None:
         """`first` samples lie before it. It adds to `skipped`, which has the bad ones of those."""
-        self.path = cache.with_name(f".{cache.name}.{os.urandom(6).hex()}.unfinished")
+        self.path = cache.with_name(f".{cache.name}.{os.urandom(_TAG_BYTES).hex()}.unfinished")
         self._original, self._source, self._skipped = original, source, skipped
         self._count, self._end = first, None
         self.saved = first
