@@ -167,7 +167,7 @@ def test_a_state_of_other_options_is_refused():
 
 def test_tokenising_files_without_a_cache_is_advised_against_once(tmp_path, monkeypatch):
     monkeypatch.setattr(packed, "_has_advised", False)
-    texts = fl.read(write(tmp_path / "a.jsonl", json_lines([{"text": "abc"}] * 9)))
+    texts = fl.read(write(tmp_path / "a.jsonl", json_lines([{"text": "abc"}] * 1000)))
 
     def tokenise(row):
         return list(row["text"].encode())
@@ -176,6 +176,7 @@ def test_tokenising_files_without_a_cache_is_advised_against_once(tmp_path, monk
         warnings.simplefilter("always")
         texts.map(tokenise).cache().pack(4)
         list(texts.stream().map(tokenise).pack(4))
+        texts.select(slice(9)).map(tokenise).pack(4)
         assert not caught
         texts.map(tokenise).pack(4)
         texts.map(tokenise).pack(8)

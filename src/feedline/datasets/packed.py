@@ -22,7 +22,7 @@ from feedline.plan.blocks import SCATTERED_READS, Blocks
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
 
-_COSTLY_SECONDS = 3
+_COSTLY_SECONDS, _MANY_DOCUMENTS = 10, 1000
 _has_advised = False
 
 
@@ -162,11 +162,13 @@ def _stored_fields(
 
 
 def _advise_cache(parent: Source, seconds: float) -> None:
-    """Of maps over files, and of any whose scan is slow. It is said while the scan still runs."""
+    """Of maps over a corpus in files, and any whose scan is slow. The scan is still running."""
     global _has_advised
     if _has_advised or not any(each.user_code for each in parent.transforms()):
         return
-    if seconds > _COSTLY_SECONDS or parent.locate(rows_from(0, 1)):
+    if seconds > _COSTLY_SECONDS or (
+        len(parent) >= _MANY_DOCUMENTS and parent.locate(rows_from(0, 1))
+    ):
         _has_advised = True
         checks.warn(
             "pack runs the maps before it once now, to measure the documents, and in every epoch "
