@@ -7,8 +7,11 @@ from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 import pytest
 import soundfile
+
+import feedline as fl
 
 SPEECH = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
 SAMPLES = Path("/usr/share/forensics-samples/original-files")
@@ -77,6 +80,16 @@ def each_frame(data):
 
 def all_frames(data):
     return np.stack(list(each_frame(data)))
+
+
+def assert_level(data):
+    """Memory and descriptors do not grow in twenty epochs of 500 files, of which one is bad."""
+    loader = fl.Loader(data, 10, workers=0, on_error=fl.Skip(1), with_info=True)
+    process, levels = psutil.Process(), []
+    for _ in range(22):
+        assert sum(info.valid.sum() for _, info in loader) == 499
+        levels.append((process.num_fds(), process.memory_info().rss))
+    assert levels[-1][0] <= levels[1][0] and levels[-1][1] - levels[1][1] < 2**22
 
 
 def bytes_read(work):

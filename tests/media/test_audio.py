@@ -7,7 +7,6 @@ import struct
 import av
 import datasets
 import numpy as np
-import psutil
 import pytest
 import soundfile
 import soxr
@@ -16,6 +15,7 @@ from recordings import (
     SAMPLES,
     SOUNDS,
     SPEECH,
+    assert_level,
     bytes_read,
     needs_samples,
     needs_speech,
@@ -90,15 +90,25 @@ def test_a_crop_equals_that_part_of_the_whole(kind, rate):
     assert (
         len(centre) == length and start_of(centre, whole, tolerance) == (len(whole) - length) // 2
     )
-    crops = fl.audio.decode(fl.arrays([data] * 12), rate=rate, seconds=0.2, crop="random")
-    assert len({start_of(crop, whole, tolerance) for crop in crops}) == 12
+    starts = [start_of(crop, whole, tolerance) for crop in random_crops(data, 12, 0.2, rate)]
+    # The same draws, made where nothing has to seek.
+    in_memory = {"array": whole, "sampling_rate": rate or 24000}
+    assert starts == [start_of(crop, whole) for crop in random_crops(in_memory, 12, 0.2)]
+    assert len(set(starts)) == 12
+
+
+def random_crops(value, count, seconds, rate=None):
+    files = fl.source([{"audio": value}] * count)
+    return [
+        row["audio"] for row in fl.audio.decode(files, rate=rate, seconds=seconds, crop="random")
+    ]
 
 
 def test_crops_of_a_long_vorbis_file_are_right_up_to_its_end():
-    data = sound("ogg", 36, 8000)
-    crops = fl.audio.decode(fl.arrays([data] * 60), seconds=0.01, crop="random")
-    whole = samples(data)
-    assert max(start_of(crop, whole) for crop in crops) > 34 * 8000
+    whole = samples(data := sound("ogg", 12, 44100))
+    expected = random_crops({"array": whole, "sampling_rate": 44100}, 100, 0.01)
+    assert max(start_of(crop, whole) for crop in expected) > len(whole) - 9000  # The last page.
+    assert_close(np.stack(random_crops(data, 100, 0.01)), np.stack(expected), 0)
 
 
 def test_every_start_is_as_likely():
@@ -306,12 +316,7 @@ def test_memory_and_descriptors_stay_level_over_ten_thousand_files(tmp_path):
     data = fl.audio.decode(
         fl.arrays(paths[:4] * 124 + paths[:3] + paths[4:]), rate=8000, seconds=0.01
     )
-    loader = fl.Loader(data, 10, workers=0, on_error=fl.Skip(1), with_info=True)
-    process, levels = psutil.Process(), []
-    for _ in range(21):
-        assert sum(info.valid.sum() for _, info in loader) == 499
-        levels.append((process.num_fds(), process.memory_info().rss))
-    assert levels[-1][0] <= levels[1][0] and levels[-1][1] - levels[1][1] < 2**22
+    assert_level(data)
 
 
 @needs_speech

@@ -7,10 +7,18 @@ import zlib
 
 import av
 import numpy as np
-import psutil
 import pytest
 from files import tar, write
-from recordings import SAMPLES, all_frames, bytes_read, each_frame, film, needs_samples, sound
+from recordings import (
+    SAMPLES,
+    all_frames,
+    assert_level,
+    bytes_read,
+    each_frame,
+    film,
+    needs_samples,
+    sound,
+)
 from support import assert_same, on_each_executor, through_json
 
 import feedline as fl
@@ -182,6 +190,11 @@ def test_a_truncated_or_damaged_file_is_an_error_with_its_path(options, tmp_path
         assert len(loader.stats().skipped) == 5
 
 
+def test_a_transport_stream_that_ends_within_a_packet_is_truncated():
+    with pytest.raises(ValueError, match="truncated"):
+        decoded(film("mpegts")[:-9], frames=1)
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     write(tmp_path / "a.ts", film("mpegts"))
     playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\na.ts\n#EXT-X-ENDLIST\n"
@@ -231,12 +244,7 @@ def test_memory_and_descriptors_stay_level_over_ten_thousand_files(tmp_path):
         write(tmp_path / "b", good[:-9]),
     ]
     data = fl.video.decode(fl.source(values), frames=2)
-    loader = fl.Loader(data, 10, workers=0, on_error=fl.Skip(1), with_info=True)
-    process, levels = psutil.Process(), []
-    for _ in range(21):
-        assert sum(info.valid.sum() for _, info in loader) == 499
-        levels.append((process.num_fds(), process.memory_info().rss))
-    assert levels[-1][0] <= levels[1][0] and levels[-1][1] - levels[1][1] < 2**22
+    assert_level(data)
 
 
 @needs_samples

@@ -10,18 +10,21 @@ from feedline.formats.media_file import MediaFile
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"styp")
 _DATA_BOXES = (b"moov", b"mdat", b"moof")
 _MOST_BOXES = 64
+_TS_PACKET = 188
 _EBML, _SEGMENT = b"\x1aE\xdf\xa3", b"\x18S\x80g"
 _OGG_HEADER, _MOST_OGG_PAGE, _OGG_LAST_PAGE = 27, 65307, 4
 
 
 def require_whole(file: MediaFile, head: bytes) -> None:
-    """Checks MP4, QuickTime, Matroska, WebM, AVI and Ogg. `head` is the start of the file."""
+    """Checks MP4, QuickTime, Matroska, WebM, AVI, Ogg and MPEG-TS. `head` is how it begins."""
     if head[4:8] in _FIRST_BOXES:
         require_size(file, _end_of_boxes(file))
     elif head.startswith(_EBML) and (segment := head.find(_SEGMENT, 0, 256)) > 0:
         require_size(file, _end_of_element(head, segment + len(_SEGMENT)))
     elif head[:4] == b"RIFF" and head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
         require_size(file, int.from_bytes(head[4:8], "little"))
+    elif head[::_TS_PACKET] == b"GGG":
+        require_size(file, file.size + -file.size % _TS_PACKET)
     elif head.startswith(b"OggS") and not _ends_in_last_page(file):
         raise ValueError("the file is truncated: its last Ogg page is missing")
 

@@ -1,15 +1,15 @@
 """The decoder for films."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, overload
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from feedline.batch.columns import Columns
+from feedline.batch.columns import Columns, DeferredColumn
 from feedline.common import checks
-from feedline.common.tensors import Array
+from feedline.common.tensors import Array, Ids
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.decoding import Decode, Decoder, EncodedRows
+from feedline.datasets.decoding import Decode, Decoder, EncodedRows, Keys
 from feedline.formats.media_file import attempt
 from feedline.formats.unread import left_unread
 from feedline.io import limits
@@ -18,6 +18,8 @@ from feedline.streams.stream import Stream
 from feedline.video._film import Frame, opened
 from feedline.video._seeking import Clip, frames_of
 from feedline.vision._clips import ClipRecipe
+
+T = TypeVar("T")
 
 
 @overload
@@ -67,17 +69,28 @@ class _Clips(Decoder):
         self.user_code = self._recipe.user_code
 
     def decode(self, encoded: EncodedRows) -> Mapping[Any, Columns]:
-        return {self.fields[0]: map(self._clip, encoded.singly())}
+        (field,), recipe = self.fields, self._recipe
 
-    def _clip(self, row: EncodedRows) -> Array:
-        word = row.keys.words(1).item()
+        def make(function: Callable[..., T], row: EncodedRows, *out: Array) -> T:
+            pictures = attempt(row, 0, _pictures, row.values[field][0], self._clip(row.keys))
+            return row.attempt(0, function, pictures, row.keys.branch("ops"), *out)
+
+        def write(out: Array, slots: Ids) -> None:
+            for row, slot in zip(encoded.singly(), slots.tolist()):
+                make(recipe.write, row, out[slot])
+
+        if recipe.frame is None:
+            return {field: (make(recipe.apply, row) for row in encoded.singly())}
+        shape, dtype = recipe.frame
+        return {field: DeferredColumn((len(encoded), self._frames, *shape), dtype, write)}
+
+    def _clip(self, keys: Keys) -> Clip:
+        word = keys.words(1).item()
 
         def place(spare: int) -> int:
             return word * (spare + 1) >> 64 if self._is_random else spare // 2
 
-        (value,) = row.values[self.fields[0]]
-        pictures = attempt(row, 0, _pictures, value, Clip(self._frames, self._stride, place))
-        return row.attempt(0, self._recipe.apply, pictures, row.keys.branch("ops"))
+        return Clip(self._frames, self._stride, place)
 
 
 def _pictures(value: Any, clip: Clip) -> list[Array]:

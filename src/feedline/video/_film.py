@@ -18,6 +18,8 @@ _PLAIN_FILES = {
     "format_whitelist": "mov,matroska,avi,mpeg,mpegts,ogg,flv,asf",
     "protocol_whitelist": "file",
 }
+# FFmpeg decodes a few frames to learn what the index of an ordinary MP4 file tells anyway.
+_NO_PROBING = {"codec_whitelist": "none", "probesize": "32"}
 
 
 class Film:
@@ -28,6 +30,13 @@ class Film:
         self.container: Any = None
 
     def open(self) -> None:
+        if self._head[4:8] == b"ftyp":
+            self._open(_NO_PROBING)
+            if self.codec.name in ("h264", "hevc") and self.stream.frames and self.codec.width:
+                return
+        self._open({})
+
+    def _open(self, options: dict[str, str]) -> None:
         import av
 
         self.close()
@@ -35,7 +44,7 @@ class Film:
         try:
             self.container = av.open(
                 f"file:{source}" if isinstance(source, str) else source,
-                container_options=_PLAIN_FILES,
+                container_options=_PLAIN_FILES | options,
                 metadata_errors="ignore",
             )
         except av.FFmpegError:

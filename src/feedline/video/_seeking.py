@@ -3,6 +3,7 @@
 Packets are read first, which is cheap. Their times then tell which are shown in the clip.
 """
 
+import bisect
 import contextlib
 import itertools
 import math
@@ -43,14 +44,15 @@ class Clip(NamedTuple):
 def frames_of(film: Film, clip: Clip) -> list[Frame]:
     if film.size <= _SMALL_BYTES:
         packets = list(film.packets())
-        first = clip.first(len(_times(packets)))
-        return _by_time(film, packets, clip, first) or _by_count(film, lambda: packets, clip, first)
+        first = clip.first(len(times := _times(packets)))
+        frames = _by_time(film, packets, times, clip, first)
+        return frames or _by_count(film, lambda: packets, clip, first)
     start, length, count = _extent(film)
     number = clip.first(count)
     time = start + math.ceil((number - 0.5) * length / count)
     packets = _packets_around(film, clip, time, start)
-    first = sum(each < time for each in _times(packets))
-    frames = _by_time(film, packets, clip, first)
+    first = bisect.bisect_left(times := _times(packets), time)
+    frames = _by_time(film, packets, times, clip, first)
     with contextlib.suppress(ValueError):
         frames = frames or _by_count(film, lambda: packets, clip, first, least=clip.span)
     # A keyframe may not be enough to begin at, as with H.264's gradual refresh.
@@ -61,7 +63,8 @@ def _timed(packets: Iterable[Packet]) -> Iterator[tuple[int, Packet]]:
     """A packet without a time gets that of the one before it."""
     time = 0
     for packet in packets:
-        time = next(each for each in (packet.pts, packet.dts, time) if each is not None)
+        if (own := packet.pts) is not None or (own := packet.dts) is not None:
+            time = own
         yield time, packet
 
 
@@ -98,10 +101,12 @@ def _packets_around(film: Film, clip: Clip, time: int, start: int) -> list[Packe
         back = 2 * back or max(round(1 / film.stream.time_base), 1)
 
 
-def _by_time(film: Film, packets: list[Packet], clip: Clip, first: int) -> list[Frame] | None:
+def _by_time(
+    film: Film, packets: list[Packet], times: list[int], clip: Clip, first: int
+) -> list[Frame] | None:
     """Decodes from the clip's keyframe. Returns None if the packets' times prove unreliable."""
     stamps = [packet.pts for packet in packets]
-    if None in stamps or len(set(stamps)) < len(stamps) or not (times := _times(packets)):
+    if None in stamps or len(set(stamps)) < len(stamps) or not times:
         return None
     # FFmpeg makes up most times in MPEG program streams, and all in AVI, where H.264's are wrong.
     format, are_rising = film.container.format.name, stamps == sorted(stamps)
@@ -112,9 +117,11 @@ def _by_time(film: Film, packets: list[Packet], clip: Clip, first: int) -> list[
     begin = max(n for n, each in enumerate(packets) if each.is_keyframe and each.pts <= wanted[0])
     end = max(n for n, stamp in enumerate(stamps) if stamp in found)
 
+    may_skip = film.codec.name in _SKIPPABLE
+
     def needed() -> Iterator[Packet]:
         for packet in packets[begin : end + 1]:
-            if film.codec.name in _SKIPPABLE:
+            if may_skip:
                 film.codec.skip_frame = "DEFAULT" if packet.pts in found else "NONREF"
             yield packet
 
