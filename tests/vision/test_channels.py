@@ -6,6 +6,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
+import torch
 from files import encoded
 from pictures import gap, opened, photo, result
 from PIL import Image, ImageOps
@@ -144,3 +145,11 @@ def test_both_jpeg_decoders_read_xmp_and_unmarked_inks(monkeypatch, decoder):
     marker = data.index(b"\xff\xee")
     unmarked = fl.vision.decode([data[:marker] + data[marker + 16 :]])[0]
     assert unmarked[0, 0].tolist() == [0, 255, 0]
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_channels_may_come_first_where_that_is_plain(channels):
+    pixels = noise(channels)
+    first = [torch.from_numpy(pixels).permute(2, 0, 1), pixels.transpose(2, 0, 1), pixels]
+    batch = fl.Loader(V.transform(first, [V.RandomHorizontalFlip(1)], layout="HWC"), 3).peek()
+    assert batch.shape == (3, 9, 12, 3) and (batch == pixels[:, ::-1]).all()

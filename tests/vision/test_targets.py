@@ -104,6 +104,8 @@ def test_a_box_that_leaves_is_dropped_with_its_entries():
     }
     (each,) = samples(sample | nothing, ops, **options)
     assert each["boxes"].shape == (0, 4) and each["shapes"].shape == (0, 40, 40)
+    (each,) = samples(sample, [V.RandomCrop((42, 62), 1, fill=FILL)], **options)
+    assert each["shapes"].sum(axis=(1, 2)).tolist() == [0, 0, 40 * 60]
     # What a crop has cut off does not come back with a turn.
     (each,) = samples(sample, [V.CenterCrop(20), V.RandomRotation((45, 45))], **options)
     assert each["name"] == ["b", "c"]

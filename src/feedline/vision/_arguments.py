@@ -60,7 +60,7 @@ def either_way(name: str, value: Any, most: float = LARGEST) -> list[float]:
 
 
 def size(value: Any, name: str = "size") -> tuple[int, int]:
-    pair = list(value) if isinstance(value, tuple | list) else [value]
+    pair = list(value) if isinstance(value, tuple | list) or np.ndim(value) else [value]
     if len(pair) not in (1, 2):
         raise ValueError(f"{name} must be a number or (height, width), not {checks.brief(value)}")
     height, width = (checks.whole(name, side, 1) for side in (pair[0], pair[-1]))
@@ -69,8 +69,8 @@ def size(value: Any, name: str = "size") -> tuple[int, int]:
     return height, width
 
 
-def side(name: str, value: Any) -> int:
-    if (length := checks.whole(name, value, 1)) > 2**20:
+def side(name: str, value: Any, least: int = 1) -> int:
+    if (length := checks.whole(name, value, least)) > 2**20:
         raise ValueError(f"{name}={length} is larger than the limit of {2**20}")
     return length
 
@@ -115,7 +115,7 @@ def padding(value: Any) -> list[int]:
     sides = list(value) if isinstance(value, tuple | list) else [value or 0]
     if len(sides) not in (1, 2, 4):
         raise ValueError(f"padding must be 1, 2 or 4 integers, not {checks.brief(value)}")
-    return [each and side("padding", each) for each in sides] * (4 // len(sides))
+    return [side("padding", each, 0) for each in sides] * (4 // len(sides))
 
 
 def spreads(std: Any, counts: Collection[int] | None = None) -> list[float]:

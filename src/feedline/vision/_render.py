@@ -40,10 +40,12 @@ class Renderer:
 
     def pictures(self, encoded: EncodedRows, field: Any) -> list[Any]:
         """The values as the kernel takes them. It hands back the arrays that it cannot use."""
-        is_direct = self.reading.mode is not None
+        # By their number of axes and their third: a file's bytes, and pixels with 1 or 3 channels.
+        direct = {(1, ()), (3, (1,)), (3, (3,))} if self.reading.mode else set()
         return [
             value
-            if type(value) is bytes or (is_direct and type(value) is np.ndarray and value.ndim != 2)
+            if type(value) is bytes
+            or (type(value) is np.ndarray and (value.ndim, value.shape[2:]) in direct)
             else encoded.attempt(row, pixels.as_picture, value, self.reading)
             for row, value in enumerate(encoded.values[field])
         ]

@@ -52,6 +52,8 @@ def moved_mask(renderer: Renderer, mask: Array, view: View, keys: Keys) -> Array
     picture = mask_picture(mask)
     moved = renderer.one(picture, [view], keys)[0].view(picture.dtype)
     moved = moved[0] if mask.ndim == 2 else moved[: len(mask)]
+    if mask.dtype.kind == "b":  # A fill such as 255 means "no class", not "part of the object".
+        moved = moved == 1
     return moved.astype(mask.dtype.newbyteorder("="), copy=False)
 
 
