@@ -1,18 +1,17 @@
 """Writes the results of the latest runs into docs/benchmarks.md, and draws its chart."""
 
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import jobs
 from corpora import RESULTS
 from harness import Result
 from workloads import FEEDLINE, FIXED, NOT_PEERS, STAND_IN, WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 _WORTH_TELLING = 1.1
-_CHART_END = 16
 
 Results = dict[str, list[Result]]
 
@@ -70,70 +69,64 @@ def table(name: str, results: list[Result]) -> str:
     return f"### {WORKLOADS[name].title}\n\n{_markdown(head, 'llrrrrrl', rows)}"
 
 
-def larger_table(larger: Results) -> str:
-    rows = [
-        (
-            WORKLOADS[name].label,
-            other.loader,
-            *(f"{show(own)} / {show(other)}" for show in (lambda r: _rate(r.median), _cpu)),
-            f"{_megabytes(own)} / {_megabytes(other)}",
-            *_ratio_and_goals(name, other, results),
+def _losses(usual: Results) -> Iterator[tuple[str, ...]]:
+    for name, results in usual.items():
+        own, peers, label = results[0], peers_in(results), WORKLOADS[name].label
+        cells = (
+            [f"{p.loader} {_rate(p.median)}" for p in peers if p.median > own.median],
+            [
+                f"{p.loader} {_cpu(p)}"
+                for p in peers
+                if p.cpu_per_row * _WORTH_TELLING < own.cpu_per_row
+            ],
+            [
+                f"{p.loader} {_megabytes(p)}"
+                for p in peers
+                if p.peak_bytes * _WORTH_TELLING < own.peak_bytes
+            ],
         )
-        for name, results in larger.items()
-        for own, other in itertools.product(results[:1], results[1:])
-    ]
-    head = "Workload, Against, Rows/s, CPU us/row, Peak MB, Feedline's ratio, Target"
-    return _markdown(head, "llrrrrl", rows)
-
-
-def _losses(usual: Results, larger: Results) -> Iterator[tuple[str, ...]]:
-    for suffix, each in ("", usual), (", ten times", larger):
-        for name, results in each.items():
-            own, peers = results[0], peers_in(results)
-            cells = (
-                [f"{p.loader} {_rate(p.median)}" for p in peers if p.median > own.median],
-                [
-                    f"{p.loader} {_cpu(p)}"
-                    for p in peers
-                    if p.cpu_per_row * _WORTH_TELLING < own.cpu_per_row
-                ],
-                [
-                    f"{p.loader} {_megabytes(p)}"
-                    for p in peers
-                    if p.peak_bytes * _WORTH_TELLING < own.peak_bytes
-                ],
+        if any(cells):
+            ours = _rate(own.median), _cpu(own), _megabytes(own)
+            yield (
+                label,
+                *(f"{', '.join(c)}; Feedline {o}" if c else "" for c, o in zip(cells, ours)),
             )
-            if any(cells):
-                ours = _rate(own.median), _cpu(own), _megabytes(own)
-                shown = (c and f"{', '.join(c)}; Feedline {o}" for c, o in zip(cells, ours))
-                yield WORKLOADS[name].label + suffix, *(cell or "" for cell in shown)
-            for variant in (r for r in results[1:] if r.loader.startswith(FEEDLINE)):
-                if faster := [
-                    f"{p.loader} {_rate(p.median)}" for p in peers if p.median > variant.median
-                ]:
-                    shown_rates = f"{', '.join(faster)}; {variant.loader} {_rate(variant.median)}"
-                    yield WORKLOADS[name].label + suffix, shown_rates, "", ""
+        for variant in (r for r in results[1:] if r.loader.startswith(FEEDLINE)):
+            if faster := [
+                f"{p.loader} {_rate(p.median)}" for p in peers if p.median > variant.median
+            ]:
+                yield (
+                    label,
+                    f"{', '.join(faster)}; {variant.loader} {_rate(variant.median)}",
+                    "",
+                    "",
+                )
 
 
-def _draw(usual: Results, path: Path) -> None:
+def _jobs_table(recorded: dict[str, jobs.Job]) -> str:
+    rows = [
+        (label, f"{_rate(ours)} {unit}/s", peer, _rate(theirs), f"{ours / theirs:.1f}x")
+        for label, (unit, ours, peer, theirs) in recorded.items()
+    ]
+    return _markdown("Job, Feedline, Fastest peer, Its rate, Ratio", "lrlrr", rows)
+
+
+def _draw(recorded: dict[str, jobs.Job], path: Path) -> None:
     import matplotlib.figure
 
-    bars = {}
-    for name, results in usual.items():
-        if peers := peers_in(results):
-            fastest = max(peers, key=lambda peer: peer.median)
-            bars[WORKLOADS[name].label] = results[0].median / fastest.median, fastest.loader
-    figure = matplotlib.figure.Figure((8, 0.32 * len(bars) + 0.9), layout="constrained")
+    figure = matplotlib.figure.Figure((8, 0.36 * len(recorded) + 0.9), layout="constrained")
     axes = figure.add_subplot()
-    for label, (ratio, peer) in bars.items():
+    for label, (_, ours, peer, theirs) in recorded.items():
+        ratio = ours / theirs
         axes.barh(label, ratio - 1, left=1, color="#3b76af" if ratio >= 1 else "#c44e52")
-        shown = f"{ratio:.2f}" if ratio < 100 else _rate(ratio)
-        axes.text(1.04 * min(max(ratio, 1), _CHART_END), label, f"{shown}x {peer}", va="center")
+        axes.text(1.04 * max(ratio, 1), label, f"{ratio:.1f}x {peer}", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.5, _CHART_END))
-    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, _CHART_END], [f"{tick}x" for tick in ticks])
+    end = 6 * max(job.ours / job.theirs for job in recorded.values())
+    ticks = [2**power for power in range(int(end).bit_length())]
+    axes.set(xscale="log", xlim=(0.8, end))
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.minorticks_off()
-    axes.set_xlabel("Feedline's throughput, as a multiple of the fastest peer's")
+    axes.set_xlabel("Throughput on 2 cores, as a multiple of the fastest peer's")
     axes.invert_yaxis()
     axes.margins(y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
@@ -145,19 +138,18 @@ def main() -> None:
     if missing := [name for name, path in paths.items() if not path.exists()]:
         raise SystemExit(f"There are no results yet of {', '.join(missing)}")
     saved = {name: json.loads(path.read_text()) for name, path in paths.items()}
-    usual, larger = (
-        {name: [Result(*row) for row in each[size]] for name, each in saved.items()}
-        for size in ("usual", "larger")
-    )
+    usual = {name: [Result(*row) for row in each["results"]] for name, each in saved.items()}
+    images = {name: usual[name] for name in usual if WORKLOADS[name].augmented}
+    others = {name: usual[name] for name in usual if name not in images}
+    tables = "scale", "parallel", "storage", "language", "media"
     versions = sorted({v for each in saved.values() for v in each["versions"]}, key=str.lower)
     sections = {
         "versions": ", ".join(versions) + ".\n",
-        "losses": _markdown(
-            "Workload, Rows/s, CPU us/row, Peak MB", "llll", _losses(usual, larger)
-        ),
-        "throughput": "\n".join(table(name, results) for name, results in usual.items()),
-        "larger": larger_table(larger),
-        **{name: (RESULTS / f"{name}.md").read_text() for name in ("scale", "parallel", "storage")},
+        "jobs": _jobs_table(jobs.recorded()),
+        "losses": _markdown("Workload, Rows/s, CPU us/row, Peak MB", "llll", _losses(usual)),
+        "images": "\n".join(table(name, results) for name, results in images.items()),
+        "throughput": "\n".join(table(name, results) for name, results in others.items()),
+        **{name: (RESULTS / f"{name}.md").read_text() for name in tables},
     }
     page = ROOT / "docs/benchmarks.md"
     text = re.sub(
@@ -167,7 +159,7 @@ def main() -> None:
         flags=re.S,
     )
     page.write_text(text)
-    _draw(usual, ROOT / "docs/speed.png")
+    _draw(jobs.recorded(), ROOT / "docs/speed.png")
 
 
 if __name__ == "__main__":

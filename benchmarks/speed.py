@@ -1,10 +1,11 @@
-"""Measures each workload beside its peers, then again at ten times its size."""
+"""Measures each workload beside its peers."""
 
 import argparse
 import importlib.metadata
 import json
 import platform
 
+import jobs
 import report
 from corpora import RESULTS
 from harness import Result, Setup, measure
@@ -40,7 +41,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="the least length of one repeat")
     parser.add_argument("--without", nargs="*", default=[], help="peers to leave out")
-    parser.add_argument("--quick", action="store_true", help="leave out the larger size")
+    parser.add_argument("--larger", action="store_true", help="also run ten times the data")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {unknown.pop()}")
@@ -50,14 +51,15 @@ def main() -> None:
         setups = [setup for setup in workload.setups if setup[0] not in arguments.without]
         usual = measure(name, setups, 1, arguments.repeats, arguments.seconds)
         print(report.table(name, usual), flush=True)
-        if arguments.quick:
-            continue
-        setups = _for_the_larger_size(name, usual)
-        larger = measure(name, setups, 10, min(arguments.repeats, 3), arguments.seconds)
-        print(report.larger_table({name: larger}), flush=True)
-        if not arguments.without:
-            saved = {"versions": versions(), "usual": usual, "larger": larger}
-            (RESULTS / f"{name}.json").write_text(json.dumps(saved))
+        if peers := report.peers_in(usual):
+            peer = max(peers, key=lambda result: result.median)
+            jobs.record(name, jobs.Job("images", usual[0].median, peer.loader, peer.median))
+        saved = {"versions": versions(), "results": usual}
+        (RESULTS / f"{name}.json").write_text(json.dumps(saved))
+        if arguments.larger:
+            setups = _for_the_larger_size(name, usual)
+            larger = measure(name, setups, 10, min(arguments.repeats, 3), arguments.seconds)
+            print(report.table(name, larger), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import corpora
+import jobs
 import numpy as np
 import psutil
 from slow_store import serving
@@ -157,6 +158,7 @@ def shard_rows(url: str, repeats: int) -> Iterable[str]:
     if not stream.checksum == indexed.checksum == peer.checksum:
         raise SystemExit("The loaders did not deliver the same rows")
     name = f"{size:.0f} MB of JPEGs in 16 tar shards, `stream=True`: first batch"
+    jobs.record("shards", jobs.Job("MB", size / stream.whole, "webdataset", size / peer.whole))
     yield _row(name, stream.first, peer.first, "webdataset", 1)
     yield _row("The same: one epoch", stream.whole, peer.whole, "webdataset", 2)
     yield _row("The same, indexable: one epoch", indexed.whole, peer.whole, "webdataset", 1.2)
