@@ -114,9 +114,12 @@ def _move(batch: Any, device: Any, framework: str | None, rule: Rule) -> Any:
 
 
 def to_device(batch: Any, device: Any, framework: str | None = None) -> Any:
-    """The nested batch with its arrays as `framework`'s, on `device`. Other values stay.
+    """A nested batch with its numeric arrays on a device. Other values stay as they are.
 
-    By default the framework is the device's, or else that of the batch's arrays.
+    batch: any nesting of arrays.
+    device: one of the framework's devices, its name, or a JAX sharding.
+    framework: "numpy", "torch", "jax", "paddle" or "cupy". By default it is the device's, or else
+        that of the batch's arrays.
     """
     return _move(batch, device, framework, root_rule({}, None))
 
@@ -129,7 +132,12 @@ def collate(
     framework: str | None = None,
     **options: Unpack[Options],
 ) -> Any:
-    """One batch from a list of samples, with the options of `Collate`, optionally on a device."""
+    """One batch from a list of samples, without a loader.
+
+    samples: the list. They must all have the same structure.
+    fields, options: as for `Collate`.
+    device, framework: as for `to_device`.
+    """
     collator = Collate(fields=fields, **options)
     batch = collator(samples)
     if device is None and framework in (None, "numpy"):

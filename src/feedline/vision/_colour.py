@@ -44,7 +44,10 @@ def _factors(name: str, value: Any) -> list[float]:
 
 
 class RandomGrayscale(Op):
-    """Turns the image grey, with probability `p`. It keeps its number of channels."""
+    """Turns the image grey, with probability `p`. It keeps its number of channels.
+
+    p: the probability, from 0 to 1.
+    """
 
     def __init__(self, p: float = 0.1) -> None:
         self._spec = compose([adjustment("grey")], p)
@@ -74,7 +77,11 @@ class GaussianBlur(Op):
 
 
 class RandomSolarize(Op):
-    """Inverts every value of `threshold` or more, with probability `p`."""
+    """Inverts every value of `threshold` or more, with probability `p`.
+
+    threshold: the lowest value that is inverted.
+    p: the probability, from 0 to 1.
+    """
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
         least = arguments.number("threshold", threshold, 0)
@@ -96,6 +103,7 @@ class Normalize(Op):
 class RandomErasing(Op):
     """Overwrites a random rectangle, with probability `p`. It usually follows `Normalize`.
 
+    p: the probability, from 0 to 1.
     scale: the range of the rectangle's share of the area.
     ratio: the range of its height over its width.
     value: a number, one for each channel, or "random" for standard normal noise.

@@ -44,11 +44,14 @@ def decode(
 ) -> Dataset | Stream:
     """The dataset or stream with one field turned into RGB pixels, lazily.
 
+    ds: the dataset or stream.
     field: a key or tuple index, holding files' bytes, Pillow images or arrays of pixels.
     size: of the result, or (height, width). Without it, each image keeps its own, and
         images of different sizes need padding to make a batch.
     crop: None stretches the whole image, "center" keeps its proportions, and "random" is
-        a random resized crop, with `scale` for its share of the area and `ratio` for its shape.
+        a random resized crop.
+    scale: the range of a random crop's share of the area.
+    ratio: the range of its width over its height.
     flip: mirror half of the images, at random.
     mean, std: for each channel, of levels from 0 to 1.
     layout: "HWC" is (height, width, channel). PyTorch's convolutions want "CHW", channels first.

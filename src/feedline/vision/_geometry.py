@@ -114,14 +114,20 @@ class RandomResizedCrop(Op):
 
 
 class RandomHorizontalFlip(Op):
-    """Swaps left and right, with probability `p`."""
+    """Swaps left and right, with probability `p`.
+
+    p: the probability, from 0 to 1.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         self._spec = compose([{"kind": "flip", "horizontal": True}], p)
 
 
 class RandomVerticalFlip(Op):
-    """Swaps top and bottom, with probability `p`."""
+    """Swaps top and bottom, with probability `p`.
+
+    p: the probability, from 0 to 1.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         self._spec = compose([{"kind": "flip", "horizontal": False}], p)

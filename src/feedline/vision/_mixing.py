@@ -117,7 +117,9 @@ class MixUp(_Mixer):
 class CutMix(_Mixer):
     """A `batch_map` that pastes a rectangle of each image into the next, and mixes their labels.
 
-    The labels are mixed by area. The arguments are those of `MixUp`.
+    The labels are mixed by area.
+
+    alpha, num_classes, labels_getter, field, layout: as for `MixUp`.
     """
 
     def _mix(self, images: Array, share: float, rng: "Generator") -> float:

@@ -47,6 +47,8 @@ def adjustments(strongest: Strongest, bins: Any, count: int, warp: Spec) -> dict
 class RandAugment(Op):
     """Applies `num_ops` of 14 adjustments, picked at random.
 
+    num_ops: how many are applied, one after another.
+    num_magnitude_bins: how many magnitudes there are.
     magnitude: how far each goes, from 0 to `num_magnitude_bins - 1`.
     interpolation, fill: for those that shear, shift or turn, as for `RandomAffine`.
     """

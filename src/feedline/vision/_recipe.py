@@ -16,7 +16,11 @@ _NEED_TENSORS = {"ToPILImage", "ToDtype", "ConvertImageDtype", "Normalize", "Ran
 
 
 class RandomApply(Op):
-    """Applies all of `transforms` in turn with probability `p`, and otherwise none."""
+    """Applies all of `transforms` in turn with probability `p`, and otherwise none.
+
+    transforms: a list of operations.
+    p: the probability, from 0 to 1.
+    """
 
     def __init__(self, transforms: Iterable[Any], p: float = 0.5) -> None:
         self._spec = compose(spec_of([transforms])["ops"], p)

@@ -42,6 +42,7 @@ def transform(
 
     The result is uint8, or float32 after `Normalize`. Draws are keyed by seed, epoch and position.
 
+    ds: the dataset or stream.
     ops: a list of this module's operations, a torchvision `Compose`, or timm's transform. Any other
         function among them runs in Python. A dict of such lists gives a field for each key.
     field: a key or tuple index, holding files' bytes, Pillow images or arrays in HWC.
