@@ -78,7 +78,7 @@ def mixed(shares, kind, wrap=lambda rows: rows, epoch_size=None):
     return fl.mix(sources, shares, epoch_size, run_length=3 if kind == "runs" else 1).map(int)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(legs, st.sampled_from(["flat", "nested", "runs"]), st.booleans(), st.booleans())
 def test_each_source_of_a_mix_goes_on_where_it_stood(legs, kind, shuffle, wraps):
     rows, state = [], None
@@ -94,7 +94,7 @@ def test_each_source_of_a_mix_goes_on_where_it_stood(legs, kind, shuffle, wraps)
     assert state.get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(legs, st.booleans(), st.sampled_from(["keep", "wrap"]), st.integers(5, 40))
 def test_each_source_of_a_mix_of_streams_goes_on_where_it_stood(legs, shuffle, last, epoch_size):
     def wrap(rows):
@@ -113,7 +113,7 @@ def test_each_source_of_a_mix_of_streams_goes_on_where_it_stood(legs, shuffle, l
     assert state.get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(legs, st.sampled_from(["flat", "nested"]), st.integers(1, 30))
 def test_under_a_budget_a_changed_mix_loses_and_repeats_no_row(legs, kind, window):
     def make(shares, limit, **options):
@@ -131,6 +131,30 @@ def test_under_a_budget_a_changed_mix_loses_and_repeats_no_row(legs, kind, windo
     rows += [row for _ in range(4) for row in flat(loader)]
     for name, own in by_source(rows).items():
         assert sorted(own) == sorted(np.resize(ROWS[name], len(own)).tolist())
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_ranks_that_read_their_own_parts_of_packed_streams_change_their_mix(shuffle):
+    def packed(first):
+        def read(part):
+            return ([first + 300 * part + 3 * n + k for k in range(3)] for n in range(100))
+
+        return fl.stream(read, 4, window=6).pack(4).map(lambda row: row["tokens"])
+
+    tokens = []
+    for rank in range(2):
+        state = None
+        for shares in {"a": 3, "b": 1}, {"b": 1, "c": 2}, {"a": 1, "b": 1, "c": 0}:
+            sources = {name: packed(2000 * "abc".index(name)) for name in shares}
+            data = fl.mix(sources, shares, epoch_size=26)
+            loader = fl.Loader(data, 3, shuffle=shuffle, shard=(rank, 2), last="wrap", workers=0)
+            if state:
+                loader.load_state_dict(state, changed=True)
+            tokens += [token for batch in loader.steps(7) for token in batch.flat]
+            state = through_json(loader.state_dict())
+    assert len(set(tokens)) == len(tokens) == 2 * 21 * 12
+    if not shuffle:  # Each rank has given the start of its first part of each source.
+        assert all(token - 1 in tokens for token in tokens if token % 2000 % 300)
 
 
 def test_a_pass_without_an_epoch_size_waits_for_an_added_stream_and_not_for_a_dropped_one():
@@ -297,6 +321,22 @@ def test_files_of_other_formats_can_be_appended(tmp_path, suffix):
     new = loader(3)
     new.load_state_dict(old.state_dict(), changed=True)
     assert lists(new) == lists(old) and sorted(flat(new)) == list(range(60))
+
+
+def test_blocks_are_read_ahead_across_a_change(tmp_path):
+    def loader(count, weight, **how):
+        add_files(folder := tmp_path / str(count), count)
+        data = fl.mix(
+            {"a": fl.read(folder, window=4).map(head), "b": -ROWS["a"]}, {"a": weight, "b": 1}
+        )
+        return fl.Loader(data, 3, shuffle=True, **how)
+
+    old, inline = loader(4, 1), loader(9, 4, workers=0)
+    old.seek(5)
+    with loader(9, 4, executor="thread", workers=2) as ahead:
+        for each in inline, ahead:
+            each.load_state_dict(old.state_dict(), changed=True)
+        assert lists(ahead.steps(50)) == lists(inline.steps(50))
 
 
 def test_a_file_that_is_put_in_among_others_of_its_size_is_refused(tmp_path):

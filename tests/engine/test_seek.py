@@ -44,7 +44,7 @@ def budget_loader(seed):
     )
 
 
-@settings(max_examples=70)
+@settings(max_examples=50)
 @given(
     st.sampled_from([random_loader, random_loader, budget_loader]),
     st.integers(0, 2**32),

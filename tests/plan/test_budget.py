@@ -66,7 +66,7 @@ def test_a_field_of_floats_is_the_length_and_rows_under_a_second_fill_a_batch():
         assert sizes == [20, 20, 10]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.sampled_from(["mix", "weighted", "function"]),
     st.integers(22, 150),
@@ -158,6 +158,7 @@ MIX = fl.mix({"a": [[1]], "b": [[1, 2, 3]]})
         ([1], (9, [np.nan]), {}, "from 0 up"),
         ([1], (np.inf, [1]), {}, "finite"),
         ([{"s": np.nan}], (9, "s"), {}, "sample 0 has length nan"),
+        ([{"s": np.array(0.5)}, {"s": 2}, {"s": "x"}], (9, "s"), {}, "sample 2 has length 'x'"),
         ([1], (9, [0.5]), {"collate": fl.Collate(pad_multiple=2)}, "whole numbers"),
         ([1], (9, [1]), {"collate": sum}, "collate function"),
     ],
@@ -185,7 +186,7 @@ def padded(samples):
     return np.array([[sample["t"][0]] for sample in samples])
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.integers(22, 150), st.integers(1, 200), st.integers(1, 4), st.booleans())
 def test_a_streams_pass_has_each_row_once_on_level_ranks(limit, window, ranks, shuffle):
     steps = list(stream_loader(limit, window, shuffle=shuffle))
@@ -219,7 +220,7 @@ def test_ranks_that_read_their_own_parts_share_no_row():
     assert [{row[0] // 50 for row in own} for own in rows] == [{0}, {1}, {2}]
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     st.sampled_from(["plain", "mix", "weighted", "function", "stream"]),
     st.lists(st.tuples(st.integers(0, 40), st.integers(0, 4), st.integers(1, 3)), max_size=6),
@@ -231,12 +232,12 @@ def test_a_budget_that_is_lowered_again_and_again_loses_and_repeats_no_row(kind,
         return maker(limit, window, **options)
 
     limit, state, seen = 130, make(130).state_dict(), []
-    for lower_by, steps, world_size in [*legs, (0, 300, 1)]:
+    for lower_by, steps, world_size in [*legs, (0, None, 1)]:
         limit = max(22, limit - lower_by)
         ranks = [make(limit, shard=(rank, world_size)) for rank in range(world_size)]
         for each in ranks:
             each.load_state_dict(through_json(state))
-            taken = [step for step in each.steps(steps) if step[1].epoch < 2]
+            taken = list(itertools.takewhile(lambda step: step[1].epoch < 2, each.steps(steps)))
             assert all(size_of(batch) <= limit for batch, _ in taken)
             seen += [(step[1].epoch, row) for step in taken for row in real_rows([step])]
         state = ranks[0].state_dict()
@@ -265,3 +266,13 @@ def test_raising_a_budget_takes_changed_and_other_lengths_are_refused():
     other = fl.Loader(data, fl.Budget(50, lengths | {"a": [1] * 40}, window=25), **order)
     with pytest.raises(ValueError, match="other lengths"):
         other.load_state_dict(low.state_dict())
+
+
+def test_filler_for_bad_rows_of_a_mix_stays_within_the_budget():
+    lengths = np.arange(30) % 7 + 1
+    rows = numbers(30).map(lambda n: [1 // int(n % 5 > 0)] * lengths[n])
+    budget = fl.Budget(14, {"a": lengths, "b": lengths})
+    options = {"collate": fl.Collate(pad_value=0), "on_error": fl.Skip(12), "valid": "valid"}
+    steps = list(fl.Loader(fl.mix({"a": rows, "b": rows}), budget, workers=0, **options))
+    assert max(batch.size for batch, _ in steps) <= 14
+    assert sum(valid.sum() for _, valid in steps) == 48

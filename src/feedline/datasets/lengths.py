@@ -43,11 +43,15 @@ class Measure:
     def of_column(self, column: Slices | list[Any], name_row: Callable[[int], str]) -> Array:
         if isinstance(column, Slices) and column.lengths is None and column.arrays[0].ndim == 1:
             column = column.values()
-        if not (isinstance(column, list) and any(map(_is_float, column))):
+        found = list(map(_number, column)) if isinstance(column, list) else []
+        if not any(isinstance(each, float) for each in found):
             return lengths_of(column, name_row)
-        lengths = np.array(column, np.float64)
+        lengths = np.array(found, np.float64)
         for row in np.flatnonzero(~(lengths >= 0))[:1].tolist():
-            raise ValueError(f"{name_row(row)} has length {lengths[row]}; use a number from 0 up")
+            assert isinstance(column, list)
+            raise ValueError(
+                f"{name_row(row)} has length {checks.brief(column[row])}; use a number from 0 up"
+            )
         return lengths
 
     def counted(self, lengths: Array, name_row: Callable[[int], str]) -> Array:
@@ -66,8 +70,9 @@ class Measure:
         return lengths
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float | np.floating)
+def _number(value: Any) -> float | None:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    return value if isinstance(value, int | float) else None
 
 
 def _all_rules(rule: Rule) -> Iterator[Rule]:
