@@ -25,7 +25,8 @@ FEEDLINE_AVX2 inline __m256i two_rows(const uint8_t* low, const uint8_t* high) {
       _mm_loadu_si128(reinterpret_cast<const __m128i*>(high)), 1);
 }
 
-// Each half of `pixels` begins with four RGB pixels. Adds their weighted sums to that half of `sum`.
+// Each half of `pixels` begins with four RGB pixels. Adds their weighted sums to that half of
+// `sum`.
 FEEDLINE_AVX2 inline __m256i add_four_pixels(__m256i sum, __m256i pixels, const int16_t* weights) {
   const __m256i near = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));

@@ -16,8 +16,10 @@ inline Box warped(const Box& box, const Matrix& m) {
   Box around{HUGE_VAL, HUGE_VAL, -HUGE_VAL, -HUGE_VAL};
   for (int corner = 0; corner < 4; ++corner) {
     const double across = box[corner & 2] - m[2], down = box[corner % 2 * 2 + 1] - m[5];
-    const double x = (m[4] * across - m[1] * down) / determinant, y = (m[0] * down - m[3] * across) / determinant;
-    around = {std::min(around[0], x), std::min(around[1], y), std::max(around[2], x), std::max(around[3], y)};
+    const double x = (m[4] * across - m[1] * down) / determinant,
+                 y = (m[0] * down - m[3] * across) / determinant;
+    around = {std::min(around[0], x), std::min(around[1], y), std::max(around[2], x),
+              std::max(around[3], y)};
   }
   return around;
 }
@@ -25,7 +27,8 @@ inline Box warped(const Box& box, const Matrix& m) {
 // The box is clipped after each step. False once nothing of it is left.
 inline bool follow(Box& box, const Steps& steps, Size size) {
   const auto clip = [&] {
-    for (int i = 0; i < 4; ++i) box[i] = std::clamp<double>(box[i], 0, i % 2 ? size.height : size.width);
+    for (int i = 0; i < 4; ++i)
+      box[i] = std::clamp<double>(box[i], 0, i % 2 ? size.height : size.width);
     return box[0] < box[2] && box[1] < box[3];
   };
   const auto crop = [&](Rect rect) {
@@ -40,7 +43,8 @@ inline bool follow(Box& box, const Steps& steps, Size size) {
       crop(pad->rect);
     } else if (const auto* resize = std::get_if<Resize>(&step)) {
       for (int i = 0; i < 4; ++i)
-        box[i] *= i % 2 ? double(resize->size.height) / size.height : double(resize->size.width) / size.width;
+        box[i] *= i % 2 ? double(resize->size.height) / size.height
+                        : double(resize->size.width) / size.width;
       size = resize->size;
     } else if (const auto* flip = std::get_if<Flip>(&step)) {
       const int axis = !flip->horizontal, side = axis ? size.height : size.width;

@@ -38,7 +38,8 @@ class Adjuster {
       case Colour::kSolarize: return solarize(static_cast<float>(step.amount * white / 255));
       case Colour::kSolarizeAt: return solarize(amount);
       case Colour::kSolarizeAdd:
-        return each_value([=](float value) { return value + (value < 128 * level ? amount * level : 0); });
+        return each_value(
+            [=](float value) { return value + (value < 128 * level ? amount * level : 0); });
       case Colour::kAutoContrast:
         for (int c = 0; c < planes_.image.channels; ++c) stretch(c);
         return;
@@ -67,14 +68,16 @@ class Adjuster {
   }
 
   template <typename Change>
-  static void each_of(T* __restrict r, T* __restrict g, T* __restrict b, size_t count, Change change) {
+  static void each_of(T* __restrict r, T* __restrict g, T* __restrict b, size_t count,
+                      Change change) {
     for (size_t i = 0; i < count; ++i) change(r[i], g[i], b[i]);
   }
 
   void require_colour() const {
     if (planes_.image.channels != 3)
       throw BadImage("contrast, saturation, hue and grey need 1 or 3 channels, and the image has " +
-                     std::to_string(planes_.image.channels) + ". Leave those out, or use mode='RGB'");
+                     std::to_string(planes_.image.channels) +
+                     ". Leave those out, or use mode='RGB'");
   }
 
   template <typename Change>
@@ -110,14 +113,17 @@ class Adjuster {
   void saturate(float factor) {
     each_pixel([=, white = white_](T& r, T& g, T& b) {
       const float grey = grey_of(r, g, b);
-      const auto mixed = [=](float value) { return clipped<T>(grey + factor * (value - grey), white); };
+      const auto mixed = [=](float value) {
+        return clipped<T>(grey + factor * (value - grey), white);
+      };
       r = mixed(r), g = mixed(g), b = mixed(b);
     });
   }
 
   // Keeps each pixel's largest and smallest value. Hues count sixths of the circle.
   void turn_hue(float turns) {
-    const float shift = 6 * (turns - std::floor(turns)), half = std::is_floating_point_v<T> ? 0 : 0.5f;
+    const float shift = 6 * (turns - std::floor(turns)),
+                half = std::is_floating_point_v<T> ? 0 : 0.5f;
     each_pixel([=, white = white_](T& red, T& green, T& blue) {
       const float r = red, g = green, b = blue;
       const float most = greater(r, greater(g, b)), chroma = most - lesser(r, lesser(g, b));
@@ -126,7 +132,8 @@ class Adjuster {
       const auto channel = [=](float start) {
         float place = hue + start;
         place -= place >= 6 ? 6 : 0, place -= place >= 6 ? 6 : 0;
-        return clipped<T>(most - chroma * lesser(greater(lesser(place, 4 - place), 0), 1) + half, white);
+        return clipped<T>(most - chroma * lesser(greater(lesser(place, 4 - place), 0), 1) + half,
+                          white);
       };
       red = channel(5), green = channel(3), blue = channel(1);
     });
@@ -149,30 +156,38 @@ class Adjuster {
     });
     if (low < high)
       each_value(values, planes_.area(),
-                 [base = low, range = high - low, white = white_](float value) { return (value - base) * white / range; });
+                 [base = low, range = high - low, white = white_](float value) {
+                   return (value - base) * white / range;
+                 });
   }
 
   // Floats from 0 to 1 are counted in 256 levels.
   void equalize(int channel) {
     const int top = white_ == 1 ? 255 : static_cast<int>(white_);
     const auto level_of = [scale = top / white_, top](T value) -> int {
-      if constexpr (std::is_floating_point_v<T>) return static_cast<int>(clipped<float>(value * scale + 0.5f, top));
-      else return value;
+      if constexpr (std::is_floating_point_v<T>)
+        return static_cast<int>(clipped<float>(value * scale + 0.5f, top));
+      else
+        return value;
     };
     T* values = planes_.plane<T>(channel);
     const size_t count = planes_.area();
-    // Neighbours are often equal, so they are counted apart, and one count need not wait for the last.
+    // Neighbours are often equal, so they are counted apart, and one count need not wait for the
+    // last.
     constexpr int kWays = 4;
     std::vector<uint32_t> ways((top + 1) * kWays), counts(top + 1);
     for (size_t i = 0; i < count; ++i) ++ways[level_of(values[i]) * kWays + i % kWays];
     for (size_t i = 0; i < ways.size(); ++i) counts[i / kWays] += ways[i];
-    const size_t darker = count - *std::find_if(counts.rbegin(), counts.rend(), [](uint32_t n) { return n; });
+    const size_t darker =
+        count - *std::find_if(counts.rbegin(), counts.rend(), [](uint32_t n) { return n; });
     // Pillow's step is a whole number of pixels, which at 16 bits would mostly be 0.
     const double step = top == 255 ? darker / top : static_cast<double>(darker) / top;
     if (step == 0) return;
     std::vector<T> table(top + 1);
-    for (size_t level = 0, below = static_cast<size_t>(step / 2); level < table.size(); below += counts[level++])
-      table[level] = clipped<T>(static_cast<float>(std::floor(below / step)) * (white_ / top), white_);
+    for (size_t level = 0, below = static_cast<size_t>(step / 2); level < table.size();
+         below += counts[level++])
+      table[level] =
+          clipped<T>(static_cast<float>(std::floor(below / step)) * (white_ / top), white_);
     const T* results = table.data();
     for (size_t i = 0; i < count; ++i) values[i] = results[level_of(values[i])];
   }

@@ -38,8 +38,10 @@ template <typename T>
 T clipped(float value, float white) {
   value = value > 0 ? value : 0;
   value = value < white ? value : white;
-  if constexpr (std::is_floating_point_v<T>) return value;
-  else return static_cast<T>(static_cast<int>(value));
+  if constexpr (std::is_floating_point_v<T>)
+    return value;
+  else
+    return static_cast<T>(static_cast<int>(value));
 }
 
 }  // namespace feedline::vision

@@ -28,7 +28,8 @@ Op normalize(const Spec& spec) {
 
 // timm erases several patches, which then share the area.
 Op erase(const Spec& spec) {
-  const Range scale = spec.range("scale"), ratio = spec.range("ratio"), counts = spec.range("count");
+  const Range scale = spec.range("scale"), ratio = spec.range("ratio"),
+              counts = spec.range("count");
   const auto noise = spec.one_of<Noise>("noise", {"none", "pixel", "channel"});
   const PerChannel value{spec.numbers("value")};
   return [=](Steps& steps, Random random) {

@@ -11,7 +11,9 @@ const Fill kBlack{{{0}}, {{0}}};
 
 double radians(double degrees) { return degrees * kPi / 180; }
 
-Rect placed(int left, int top, Size size) { return {left, top, left + size.width, top + size.height}; }
+Rect placed(int left, int top, Size size) {
+  return {left, top, left + size.width, top + size.height};
+}
 
 // The filter of an operation that resizes. timm may pick one for each image.
 struct Resampling {
@@ -34,7 +36,8 @@ struct Resampling {
 Rect random_area(Size size, Range scale, Range ratio, Random& random) {
   const uint64_t across = random.next(), down = random.next();
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    const double area = random.uniform(scale) * size.width * size.height, shape = random.log_uniform(ratio);
+    const double area = random.uniform(scale) * size.width * size.height,
+                 shape = random.log_uniform(ratio);
     const double width = std::nearbyint(std::sqrt(area * shape));
     const double height = std::nearbyint(std::sqrt(area / shape));
     if (!(width >= 1 && width <= size.width && height >= 1 && height <= size.height)) continue;
@@ -45,15 +48,18 @@ Rect random_area(Size size, Range scale, Range ratio, Random& random) {
   const auto side = [](double length, int most) {
     return static_cast<int>(std::clamp<double>(std::nearbyint(length), 1, most));
   };
-  const Size part{side(size.height * ratio.high, size.width), side(size.width / ratio.low, size.height)};
+  const Size part{side(size.height * ratio.high, size.width),
+                  side(size.width / ratio.low, size.height)};
   return placed((size.width - part.width) / 2, (size.height - part.height) / 2, part);
 }
 
 void crop_centre(Steps& steps, Size size) {
   const auto start = [](int whole, int part) {
-    return part > whole ? -((part - whole) / 2) : static_cast<int>(std::nearbyint((whole - part) / 2.0));
+    return part > whole ? -((part - whole) / 2)
+                        : static_cast<int>(std::nearbyint((whole - part) / 2.0));
   };
-  const Rect rect = placed(start(steps.size.width, size.width), start(steps.size.height, size.height), size);
+  const Rect rect =
+      placed(start(steps.size.width, size.width), start(steps.size.height, size.height), size);
   steps.crop(rect, Border::kConstant, &kBlack);
 }
 
@@ -72,9 +78,10 @@ Op short_form(const Spec& spec) {
       const int64_t to_width = short_side ? short_side : size->width;
       const int64_t to_height = short_side ? short_side : size->height;
       const bool by_width = to_width * height >= to_height * width;
-      steps.resize(std::max<int64_t>(by_width ? to_width : to_height * width / height, size->width),
-                   std::max<int64_t>(by_width ? to_width * height / width : to_height, size->height),
-                   Filter::kBilinear, true);
+      steps.resize(
+          std::max<int64_t>(by_width ? to_width : to_height * width / height, size->width),
+          std::max<int64_t>(by_width ? to_width * height / width : to_height, size->height),
+          Filter::kBilinear, true);
       crop_centre(steps, *size);
     } else if (size) {
       if (part == Part::kRandom) steps.crop(random_area(steps.size, scale, ratio, random));
@@ -117,7 +124,8 @@ Op scale_jitter(const Spec& spec) {
   return [=](Steps& steps, Random random) {
     const auto [width, height] = steps.size;
     // torchvision reads the target as (width, height).
-    const double factor = std::min(target.high / height, target.low / width) * random.uniform(scales);
+    const double factor =
+        std::min(target.high / height, target.low / width) * random.uniform(scales);
     resampling.resize(steps, random, width * factor, height * factor);
   };
 }
@@ -136,19 +144,24 @@ Op random_shortest_size(const Spec& spec) {
 // Without a size it only pads.
 Op random_crop(const Spec& spec) {
   const auto size = spec.has("size") ? std::optional(spec.size("size")) : std::nullopt;
-  const auto border = spec.one_of<Border>("padding_mode", {"constant", "edge", "reflect", "symmetric"});
+  const auto border =
+      spec.one_of<Border>("padding_mode", {"constant", "edge", "reflect", "symmetric"});
   const bool pads_if_needed = spec.flag("pad_if_needed");
-  return [=, padding = spec.numbers("padding", 4), fill = spec.fill()](Steps& steps, Random random) {
+  return [=, padding = spec.numbers("padding", 4), fill = spec.fill()](Steps& steps,
+                                                                       Random random) {
     const Rect padded{-static_cast<int>(padding[0]), -static_cast<int>(padding[1]),
                       steps.size.width + static_cast<int>(padding[2]),
                       steps.size.height + static_cast<int>(padding[3])};
     if (!size) return steps.crop(padded, border, &fill);
     const Size room = padded.size();
     if (!pads_if_needed && (room.width < size->width || room.height < size->height))
-      throw BadImage("RandomCrop wants " + std::to_string(size->width) + " x " + std::to_string(size->height) +
-                     " pixels, but the image has " + std::to_string(room.width) + " x " +
-                     std::to_string(room.height) + ". Give it pad_if_needed=True, or resize first");
-    const auto start = [&](int spare) { return std::min(spare, 0) + random.below(std::abs(spare) + 1); };
+      throw BadImage("RandomCrop wants " + std::to_string(size->width) + " x " +
+                     std::to_string(size->height) + " pixels, but the image has " +
+                     std::to_string(room.width) + " x " + std::to_string(room.height) +
+                     ". Give it pad_if_needed=True, or resize first");
+    const auto start = [&](int spare) {
+      return std::min(spare, 0) + random.below(std::abs(spare) + 1);
+    };
     const int left = padded.left + start(room.width - size->width);
     steps.crop(placed(left, padded.top + start(room.height - size->height), *size), border, &fill);
   };
@@ -179,7 +192,8 @@ struct Warping {
   // Anticlockwise. The sines are rounded so that right angles are exact.
   void rotate(Steps& steps, Random& random, double degrees, bool expands) const {
     const auto rounded = [](double value) { return std::nearbyint(value * 1e15) / 1e15; };
-    const double cosine = rounded(std::cos(radians(degrees))), sine = rounded(std::sin(radians(degrees)));
+    const double cosine = rounded(std::cos(radians(degrees))),
+                 sine = rounded(std::sin(radians(degrees)));
     Matrix m = about_centre(steps.size, {cosine, -sine, 0, sine, cosine, 0}, 0, 0);
     Size size = steps.size;
     if (expands) {
@@ -188,8 +202,10 @@ struct Warping {
         return std::ceil(row[2] + std::max(across, 0.0) + std::max(down, 0.0)) -
                std::floor(row[2] + std::min(across, 0.0) + std::min(down, 0.0));
       };
-      const Size grown = cosine == 0 ? Size{size.height, size.width} : checked_size(extent(&m[0]), extent(&m[3]));
-      m = about_centre(size, m, (grown.width - size.width) / 2.0, (grown.height - size.height) / 2.0);
+      const Size grown =
+          cosine == 0 ? Size{size.height, size.width} : checked_size(extent(&m[0]), extent(&m[3]));
+      m = about_centre(size, m, (grown.width - size.width) / 2.0,
+                       (grown.height - size.height) / 2.0);
       size = grown;
     }
     warp(steps, random, m, size);
@@ -197,16 +213,20 @@ struct Warping {
 };
 
 Op random_affine(const Spec& spec) {
-  const Range degrees = spec.range("degrees"), shift = spec.range("translate"), scales = spec.range("scale");
+  const Range degrees = spec.range("degrees"), shift = spec.range("translate"),
+              scales = spec.range("scale");
   const Range shears_x = spec.range("shear_x"), shears_y = spec.range("shear_y");
   return [=, warping = Warping(spec)](Steps& steps, Random random) {
     const auto moved = [&](double most) { return std::nearbyint(random.uniform({-most, most})); };
     const double angle = radians(random.uniform(degrees));
-    const double right = moved(shift.low * steps.size.width), down = moved(shift.high * steps.size.height);
+    const double right = moved(shift.low * steps.size.width),
+                 down = moved(shift.high * steps.size.height);
     const double scale = random.uniform(scales);
-    const double lean = std::tan(radians(random.uniform(shears_x))), rise = radians(random.uniform(shears_y));
+    const double lean = std::tan(radians(random.uniform(shears_x))),
+                 rise = radians(random.uniform(shears_y));
     // The rotation after both shears has a determinant of 1, so its inverse is its adjugate.
-    const double a = std::cos(angle - rise) / std::cos(rise), c = std::sin(angle - rise) / std::cos(rise);
+    const double a = std::cos(angle - rise) / std::cos(rise),
+                 c = std::sin(angle - rise) / std::cos(rise);
     const double b = -a * lean - std::sin(angle), d = -c * lean + std::cos(angle);
     const Matrix source{d / scale, -b / scale, 0, -c / scale, a / scale, 0};
     warping.warp(steps, random, warping.about_centre(steps.size, source, right, down), steps.size);
@@ -216,14 +236,18 @@ Op random_affine(const Spec& spec) {
 // RandomRotation, and the moves of RandAugment and its like.
 Op move(const Spec& spec) {
   enum class Move { kRotate, kShearX, kShearY, kTranslateX, kTranslateY };
-  const auto move = spec.one_of<Move>("name", {"rotate", "shear_x", "shear_y", "translate_x", "translate_y"});
+  const auto move =
+      spec.one_of<Move>("name", {"rotate", "shear_x", "shear_y", "translate_x", "translate_y"});
   const bool is_relative = spec.flag("relative"), expands = spec.flag("expand");
   return [=, warping = Warping(spec), amount = Amount(spec)](Steps& steps, Random random) {
     const int side = move == Move::kTranslateX ? steps.size.width : steps.size.height;
     const double by = amount.draw(random, is_relative ? side : 1);
     if (move == Move::kRotate) return warping.rotate(steps, random, by, expands);
     Matrix source{1, 0, 0, 0, 1, 0};
-    source[move == Move::kShearX ? 1 : move == Move::kShearY ? 3 : move == Move::kTranslateX ? 2 : 5] = by;
+    if (move == Move::kShearX) source[1] = by;
+    if (move == Move::kShearY) source[3] = by;
+    if (move == Move::kTranslateX) source[2] = by;
+    if (move == Move::kTranslateY) source[5] = by;
     warping.warp(steps, random, source, steps.size);
   };
 }
@@ -242,7 +266,9 @@ Op make_geometry_op(const std::string& kind, const Spec& spec) {
   if (kind == "center_crop")
     return [size = spec.size("size")](Steps& steps, Random) { crop_centre(steps, size); };
   if (kind == "flip")
-    return [flip = Flip{spec.flag("horizontal")}](Steps& steps, Random) { steps.list.emplace_back(flip); };
+    return [flip = Flip{spec.flag("horizontal")}](Steps& steps, Random) {
+      steps.list.emplace_back(flip);
+    };
   if (kind == "drop_small_boxes")
     return [drop = DropSmallBoxes{spec.number("side"), spec.number("area")}](Steps& steps, Random) {
       steps.list.emplace_back(drop);

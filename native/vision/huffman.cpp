@@ -45,7 +45,8 @@ class BitReader {
   // Leaves at least 56 bits, without a branch.
   void refill() {
     const auto byte = [this](int index) { return uint64_t{next_[index]} << (56 - 8 * index); };
-    bits_ |= (byte(0) | byte(1) | byte(2) | byte(3) | byte(4) | byte(5) | byte(6) | byte(7)) >> count_;
+    bits_ |=
+        (byte(0) | byte(1) | byte(2) | byte(3) | byte(4) | byte(5) | byte(6) | byte(7)) >> count_;
     next_ += (63 - count_) / 8;
     count_ |= 56;
   }
@@ -116,7 +117,8 @@ void Code::build(const JHUFF_TBL& table) {
     offset[length] = index - code;
     for (int i = 0; i < table.bits[length]; ++i, ++code, ++index)
       if (const int spare = kBits - length; spare >= 0)
-        std::fill_n(short_codes + (code << spare), 1 << spare, Symbol{uint8_t(length), values[index]});
+        std::fill_n(short_codes + (code << spare), 1 << spare,
+                    Symbol{uint8_t(length), values[index]});
     limit[length] = code << (16 - length);
   }
 }

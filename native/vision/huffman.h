@@ -32,8 +32,8 @@ struct PairTable {
   static constexpr int kBits = 11;
   // An entry for one symbol has the same first and last coefficient.
   struct Entry {
-    uint8_t bits;        // taken by the codes and values together
-    uint8_t advance;     // in zigzag order; or kEndOfBlock, or kReadSingly
+    uint8_t bits;     // taken by the codes and values together
+    uint8_t advance;  // in zigzag order; or kEndOfBlock, or kReadSingly
     uint8_t first_advance;
     uint8_t first_shift;  // brings the first value down from the top of 64 bits
     uint16_t first_mask, last_mask;

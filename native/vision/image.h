@@ -31,7 +31,9 @@ struct Size {
 inline Size checked_size(double width, double height) {
   if (width >= 1 && height >= 1 && width * height <= kMostPixels)
     return {static_cast<int>(width), static_cast<int>(height)};
-  const auto text = [](double side) { return std::to_string(int64_t(side < 1e18 && side > 0 ? side : 0)); };
+  const auto text = [](double side) {
+    return std::to_string(int64_t(side < 1e18 && side > 0 ? side : 0));
+  };
   throw BadImage("the image has " + text(width) + " x " + text(height) +
                  " pixels, and the limit is from 1 to " + std::to_string(kMostPixels));
 }
@@ -81,14 +83,19 @@ auto with_levels(Type type, Visit visit) {
 // signed type has no name of its own here.
 template <typename T>
 T level_as(double value) {
-  if constexpr (std::is_floating_point_v<T>) return static_cast<T>(value);
-  else return value > 0 ? static_cast<T>(std::min<double>(value + 0.5, sizeof(T) == 1 ? 255 : 65535)) : 0;
+  if constexpr (std::is_floating_point_v<T>)
+    return static_cast<T>(value);
+  else
+    return value > 0 ? static_cast<T>(std::min<double>(value + 0.5, sizeof(T) == 1 ? 255 : 65535))
+                     : 0;
 }
 
 template <typename T>
 T id_as(double value) {
-  if constexpr (std::is_floating_point_v<T>) return static_cast<T>(value);
-  else return static_cast<T>(static_cast<int64_t>(value));
+  if constexpr (std::is_floating_point_v<T>)
+    return static_cast<T>(value);
+  else
+    return static_cast<T>(static_cast<int64_t>(value));
 }
 
 inline ptrdiff_t bytes_of(Type type) {
@@ -119,13 +126,23 @@ struct Image {
   }
 
   Image plane(int channel) const {
-    return {data + channel * channel_step * bytes_of(type), type, width, height, 1, x_step, y_step, 0};
+    return {
+        data + channel * channel_step * bytes_of(type), type, width, height, 1, x_step, y_step, 0};
   }
 
-  Image transposed() const { return {data, type, height, width, channels, y_step, x_step, channel_step}; }
+  Image transposed() const {
+    return {data, type, height, width, channels, y_step, x_step, channel_step};
+  }
 
   Image mirrored() const {
-    return {data + (width - 1) * x_step * bytes_of(type), type, width, height, channels, -x_step, y_step, channel_step};
+    return {data + (width - 1) * x_step * bytes_of(type),
+            type,
+            width,
+            height,
+            channels,
+            -x_step,
+            y_step,
+            channel_step};
   }
 
   Image upside_down() const { return transposed().mirrored().transposed(); }

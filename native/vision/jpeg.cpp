@@ -51,7 +51,8 @@ void on_message(j_common_ptr info, int level) {
 void count_scans(j_common_ptr info) {
   if (reinterpret_cast<j_decompress_ptr>(info)->input_scan_number <= kMostScans) return;
   auto* failure = static_cast<Failure*>(info->err);
-  std::snprintf(failure->message, sizeof failure->message, "more than the limit of %d scans", kMostScans);
+  std::snprintf(failure->message, sizeof failure->message, "more than the limit of %d scans",
+                kMostScans);
   std::longjmp(failure->escape, 1);
 }
 
@@ -67,7 +68,8 @@ bool has_end_marker(const uint8_t* scans, size_t size) {
 void inks_to_rgb(uint8_t* row, size_t width) {
   for (size_t x = 0; x < width; ++x) {
     const int white = row[4 * x + 3];
-    for (int c = 0; c < 3; ++c) row[3 * x + c] = static_cast<uint8_t>((row[4 * x + c] * white + 127) / 255);
+    for (int c = 0; c < 3; ++c)
+      row[3 * x + c] = static_cast<uint8_t>((row[4 * x + c] * white + 127) / 255);
   }
 }
 
@@ -138,7 +140,9 @@ bool Jpeg::open(const uint8_t* data, size_t size) {
   return true;
 }
 
-Size Jpeg::size() const { return checked_size(state_->info.image_width, state_->info.image_height); }
+Size Jpeg::size() const {
+  return checked_size(state_->info.image_width, state_->info.image_height);
+}
 
 int Jpeg::channels() const { return state_->info.num_components; }
 
@@ -147,16 +151,19 @@ size_t Jpeg::decoded_by_own_huffman() const { return state_->decoded_by_own_huff
 int Jpeg::orientation() const {
   for (const auto find : {exif_orientation, xmp_orientation})
     for (auto* marker = state_->info.marker_list; marker; marker = marker->next)
-      if (const auto found = find({reinterpret_cast<const char*>(marker->data), marker->data_length}))
+      if (const auto found =
+              find({reinterpret_cast<const char*>(marker->data), marker->data_length}))
         return *found >= 1 && *found <= 8 ? static_cast<int>(*found) : 1;
   return 1;
 }
 
 // `left` and `width` are the columns that the library has agreed to decode.
 void Jpeg::State::replace_entropy_decoder([[maybe_unused]] JDIMENSION left,
-                                          [[maybe_unused]] JDIMENSION width, [[maybe_unused]] int shrink) {
+                                          [[maybe_unused]] JDIMENSION width,
+                                          [[maybe_unused]] int shrink) {
 #ifdef FEEDLINE_OWN_HUFFMAN
-  const unsigned mcu_width = DCTSIZE / shrink * (info.num_components == 1 ? 1 : info.max_h_samp_factor);
+  const unsigned mcu_width =
+      DCTSIZE / shrink * (info.num_components == 1 ? 1 : info.max_h_samp_factor);
   replaced = huffman.start(info, left / mcu_width, (left + width - 1) / mcu_width, simd);
   if (!replaced) return;
   info.entropy->decode_mcu = [](j_decompress_ptr caller, JBLOCKROW* blocks) -> boolean {
@@ -195,13 +202,20 @@ bool Jpeg::State::read(Rect wanted, int shrink, bool grey, bool replace, Image& 
           got = jpeg_read_scanlines(&info, &rows[done], height - done);
       }))
     return false;
-  if (static_cast<int>(info.output_scanline) != wanted.bottom) throw BadImage("the JPEG is damaged");
+  if (static_cast<int>(info.output_scanline) != wanted.bottom)
+    throw BadImage("the JPEG is damaged");
   if (inks)
     for (JSAMPROW row : rows) inks_to_rgb(row, width);
   const int channels = grey ? 1 : 3;
   const Size part = wanted.size();
-  image = {first + (wanted.left - left) * channels, Type::kUint8, part.width, part.height, channels,
-           channels, static_cast<ptrdiff_t>(stride), 1};
+  image = {first + (wanted.left - left) * channels,
+           Type::kUint8,
+           part.width,
+           part.height,
+           channels,
+           channels,
+           static_cast<ptrdiff_t>(stride),
+           1};
   return true;
 }
 
@@ -213,7 +227,8 @@ Image Jpeg::decode(Rect wanted, int shrink, bool grey) {
     return image;
   }
   // The library starts again, and either decodes the file or says what is wrong with it.
-  if (state.replaced && open(state.data, state.size) && state.read(wanted, shrink, grey, false, image))
+  if (state.replaced && open(state.data, state.size) &&
+      state.read(wanted, shrink, grey, false, image))
     return image;
   state.raise();
 }

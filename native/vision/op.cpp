@@ -65,7 +65,9 @@ Amount::Amount(const Spec& spec)
 }
 
 double Amount::draw(Random& random, double unit) const {
-  const auto within = [](double value, Range range) { return std::min(std::max(value, range.low), range.high); };
+  const auto within = [](double value, Range range) {
+    return std::min(std::max(value, range.low), range.high);
+  };
   const auto [mean, spread] = normal_;
   const double level = !values_.empty() ? values_[random.below(values_.size())]
                        : spread > 0     ? within(mean + spread * random.normal(), levels_)

@@ -27,7 +27,9 @@ class Random {
   uint64_t next() { return word(key_, used_++); }
   double uniform() { return (next() >> 11) * 0x1p-53; }
   double uniform(Range range) { return range.low + uniform() * (range.high - range.low); }
-  double log_uniform(Range range) { return std::exp(uniform({std::log(range.low), std::log(range.high)})); }
+  double log_uniform(Range range) {
+    return std::exp(uniform({std::log(range.low), std::log(range.high)}));
+  }
   int below(size_t count) { return static_cast<int>(next() % count); }
 
   double normal() {
@@ -54,7 +56,9 @@ class Spec {
   bool has(const char* name) const { return dict_.contains(name) && !dict_[name].is_none(); }
   bool flag(const char* name) const { return has(name) && nanobind::cast<bool>(dict_[name]); }
   std::string text(const char* name) const { return nanobind::cast<std::string>(dict_[name]); }
-  double number(const char* name) const { return checked(nanobind::cast<double>(dict_[name]), name); }
+  double number(const char* name) const {
+    return checked(nanobind::cast<double>(dict_[name]), name);
+  }
   int whole(const char* name) const { return static_cast<int>(number(name)); }
 
   std::vector<double> numbers(const char* name, size_t least = 1) const {
@@ -83,13 +87,16 @@ class Spec {
     return static_cast<Enum>(found - choices.begin());
   }
 
-  Filter filter() const { return one_of<Filter>("interpolation", {"nearest", "bilinear", "bicubic"}); }
+  Filter filter() const {
+    return one_of<Filter>("interpolation", {"nearest", "bilinear", "bicubic"});
+  }
   Fill fill() const { return {{numbers("fill")}, {numbers("mask_fill")}}; }
   std::vector<Op> children() const;
 
  private:
   [[noreturn]] static void refuse(const char* name) {
-    throw nanobind::value_error((std::string("an operation's ") + name + " is out of range").c_str());
+    throw nanobind::value_error(
+        (std::string("an operation's ") + name + " is out of range").c_str());
   }
 
   static double checked(double value, const char* name) {

@@ -14,7 +14,8 @@ inline std::optional<size_t> exif_orientation(std::string_view segment) {
   const auto number = [&](size_t at, size_t bytes) {
     size_t value = 0;
     for (size_t i = 0; at + bytes <= tiff.size() && i < bytes; ++i)
-      value = value << 8 | static_cast<unsigned char>(tiff[at + (tiff[0] == 'M' ? i : bytes - 1 - i)]);
+      value =
+          value << 8 | static_cast<unsigned char>(tiff[at + (tiff[0] == 'M' ? i : bytes - 1 - i)]);
     return value;
   };
   const size_t directory = number(4, 4);
@@ -29,7 +30,8 @@ inline std::optional<size_t> exif_orientation(std::string_view segment) {
 inline std::optional<size_t> xmp_orientation(std::string_view segment) {
   if (segment.rfind("http://ns.adobe.com/xap/1.0/", 0) != 0) return {};
   for (const std::string_view name : {"tiff:Orientation=\"", "tiff:Orientation>"})
-    if (const size_t at = segment.find(name); at != segment.npos && at + name.size() < segment.size())
+    if (const size_t at = segment.find(name);
+        at != segment.npos && at + name.size() < segment.size())
       return static_cast<size_t>(segment[at + name.size()] - '0');
   return {};
 }

@@ -11,14 +11,15 @@ namespace {
 
 // Constant steps let the compiler vectorise. `kStep` is 0 where the steps are only known later.
 template <int kStep, typename From, typename To, typename Map>
-void convert_row(const From* __restrict in, ptrdiff_t in_step, To* __restrict out, ptrdiff_t out_step,
-                 ptrdiff_t width, Map map) {
-  for (ptrdiff_t x = 0; x < width; ++x) out[kStep ? x : x * out_step] = map(in[x * (kStep ? kStep : in_step)]);
+void convert_row(const From* __restrict in, ptrdiff_t in_step, To* __restrict out,
+                 ptrdiff_t out_step, ptrdiff_t width, Map map) {
+  for (ptrdiff_t x = 0; x < width; ++x)
+    out[kStep ? x : x * out_step] = map(in[x * (kStep ? kStep : in_step)]);
 }
 
 template <typename From, typename To, typename Map>
-void split_row(const From* __restrict in, To* __restrict red, To* __restrict green, To* __restrict blue,
-               ptrdiff_t width, Map r, Map g, Map b) {
+void split_row(const From* __restrict in, To* __restrict red, To* __restrict green,
+               To* __restrict blue, ptrdiff_t width, Map r, Map g, Map b) {
   for (ptrdiff_t x = 0; x < width; ++x)
     red[x] = r(in[3 * x]), green[x] = g(in[3 * x + 1]), blue[x] = b(in[3 * x + 2]);
 }
@@ -34,13 +35,16 @@ void join_row(const From* __restrict red, const From* __restrict green, const Fr
 template <typename From, typename To, typename MapOf>
 void convert(const Image in, const Image out, bool simd, MapOf map_of) {
   vectorised(simd, [=] {
-    if (in.channels == 3 && (in.is_packed() ? out.is_planar() : in.is_planar() && out.is_packed())) {
+    if (in.channels == 3 &&
+        (in.is_packed() ? out.is_planar() : in.is_planar() && out.is_packed())) {
       const auto r = map_of(0), g = map_of(1), b = map_of(2);
       for (int y = 0; y < in.height; ++y)
         if (in.is_packed())
-          split_row(in.row<From>(y), out.row<To>(y, 0), out.row<To>(y, 1), out.row<To>(y, 2), in.width, r, g, b);
+          split_row(in.row<From>(y), out.row<To>(y, 0), out.row<To>(y, 1), out.row<To>(y, 2),
+                    in.width, r, g, b);
         else
-          join_row(in.row<From>(y, 0), in.row<From>(y, 1), in.row<From>(y, 2), out.row<To>(y), in.width, r, g, b);
+          join_row(in.row<From>(y, 0), in.row<From>(y, 1), in.row<From>(y, 2), out.row<To>(y),
+                   in.width, r, g, b);
       return;
     }
     for (int c = 0; c < in.channels; ++c) {
@@ -58,7 +62,8 @@ void convert(const Image in, const Image out, bool simd, MapOf map_of) {
   });
 }
 
-// The normal distribution at evenly spaced probabilities, since a lookup is ten times as fast as a draw.
+// The normal distribution at evenly spaced probabilities, since a lookup is ten times as fast as a
+// draw.
 constexpr int kNoiseBits = 12;
 const std::vector<float>& normal_quantiles() {
   static const std::vector<float> quantiles = [] {
@@ -66,7 +71,8 @@ const std::vector<float>& normal_quantiles() {
     double x = 0;
     for (size_t half = found.size() / 2, i = 0; i < half; ++i) {
       for (int round = 0; round < 8; ++round)  // Newton's method, from the quantile before
-        x -= (std::erf(x / std::sqrt(2.0)) - (i + 0.5) / half) / (0.7978845608028654 * std::exp(-x * x / 2));
+        x -= (std::erf(x / std::sqrt(2.0)) - (i + 0.5) / half) /
+             (0.7978845608028654 * std::exp(-x * x / 2));
       found[half + i] = static_cast<float>(x), found[half - 1 - i] = static_cast<float>(-x);
     }
     return found;
@@ -95,8 +101,8 @@ void copy(const Image& source, const Image& out, bool simd) {
   });
 }
 
-void copy_as_floats(const Image& source, const Image& out, const PerChannel& scale, const PerChannel& offset,
-                    bool simd) {
+void copy_as_floats(const Image& source, const Image& out, const PerChannel& scale,
+                    const PerChannel& offset, bool simd) {
   const auto map_of = [&](int c) {
     return [a = float(scale[c]), b = float(offset[c])](auto value) { return value * a + b; };
   };
@@ -108,7 +114,8 @@ void copy_as_floats(const Image& source, const Image& out, const PerChannel& sca
 void copy_as_levels(const Image& source, const Image& out, float scale, bool simd) {
   const auto round_to = [&](auto zero) {
     using T = decltype(zero);
-    convert<float, T>(source, out, simd, [=](int) { return [=](float value) { return level_as<T>(value * scale); }; });
+    convert<float, T>(source, out, simd,
+                      [=](int) { return [=](float value) { return level_as<T>(value * scale); }; });
   };
   out.type == Type::kUint8 ? round_to(uint8_t{}) : round_to(uint16_t{});
 }
@@ -117,12 +124,14 @@ void copy_through(const Image& source, const Image& out, const void* tables) {
   with_type(out.type, [&](auto zero) {
     using T = decltype(zero);
     convert<uint8_t, T>(source, out, false, [tables](int c) {
-      return [table = static_cast<const T*>(tables) + 256 * c](uint8_t level) { return table[level]; };
+      return
+          [table = static_cast<const T*>(tables) + 256 * c](uint8_t level) { return table[level]; };
     });
   });
 }
 
-void remap(const Image& source, const Image& out, const std::vector<int>& xs, const std::vector<int>& ys) {
+void remap(const Image& source, const Image& out, const std::vector<int>& xs,
+           const std::vector<int>& ys) {
   with_type(source.type, [&](auto zero) {
     using T = decltype(zero);
     const ptrdiff_t step = source.x_step, width = out.width;
@@ -152,7 +161,8 @@ void fill(const Image& image, const PerChannel& value, bool is_mask) {
           if (image.is_planar())
             std::fill_n(image.row<T>(y, c), image.width, item(c));
           else
-            set_each<T>(image.plane(c).cropped({0, y, image.width, y + 1}), [level = item(c)] { return level; });
+            set_each<T>(image.plane(c).cropped({0, y, image.width, y + 1}),
+                        [level = item(c)] { return level; });
   });
 }
 

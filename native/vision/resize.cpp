@@ -1,9 +1,11 @@
 #include "resize.h"
 
+#include <array>
 #include <cmath>
 #include <cstring>
 
 #include "avx2.h"
+#include "neon.h"
 
 namespace feedline::vision {
 namespace {
@@ -14,7 +16,9 @@ constexpr int kRowsAtOnce = 4;
 
 using ByteTaps = Taps<int16_t>;
 
-inline uint8_t to_byte(int32_t sum) { return static_cast<uint8_t>(std::clamp(sum >> kBits, 0, 255)); }
+inline uint8_t to_byte(int32_t sum) {
+  return static_cast<uint8_t>(std::clamp(sum >> kBits, 0, 255));
+}
 
 // Mixes `count` rows into one, from byte `done` on.
 void blend_rows(uint8_t* out, const uint8_t* in, ptrdiff_t stride, const int16_t* weights,
@@ -49,7 +53,7 @@ FEEDLINE_AVX2 inline __m256i narrowed(__m256i a, __m256i b) {
 }
 
 // Returns how many bytes it has done.
-FEEDLINE_AVX2 size_t blend_rows_avx2(uint8_t* out, const uint8_t* in, ptrdiff_t stride,
+FEEDLINE_AVX2 size_t blend_rows_simd(uint8_t* out, const uint8_t* in, ptrdiff_t stride,
                                      const int16_t* weights, int count, size_t bytes) {
   if (bytes < 32) return 0;
   const __m256i zero = _mm256_setzero_si256();
@@ -75,7 +79,7 @@ FEEDLINE_AVX2 size_t blend_rows_avx2(uint8_t* out, const uint8_t* in, ptrdiff_t 
 }
 
 // Four rows at once, four taps at a time.
-FEEDLINE_AVX2 void blend_columns_avx2(std::array<uint8_t*, kRowsAtOnce> out, const uint8_t* in,
+FEEDLINE_AVX2 void blend_columns_simd(std::array<uint8_t*, kRowsAtOnce> out, const uint8_t* in,
                                       size_t in_stride, const ByteTaps& taps) {
   const int *first = taps.first.data(), *count = taps.count.data(), low = taps.low;
   const int16_t* weights = taps.weights.data();
@@ -90,8 +94,50 @@ FEEDLINE_AVX2 void blend_columns_avx2(std::array<uint8_t*, kRowsAtOnce> out, con
     }
     const __m256i words = narrowed(even, odd), bytes = _mm256_packus_epi16(words, words);
     const int64_t top = _mm256_extract_epi64(bytes, 0), bottom = _mm256_extract_epi64(bytes, 2);
-    const int32_t rows[] = {int32_t(top), int32_t(top >> 32), int32_t(bottom), int32_t(bottom >> 32)};
+    const int32_t rows[] = {int32_t(top), int32_t(top >> 32), int32_t(bottom),
+                            int32_t(bottom >> 32)};
     for (int row = 0; row < kRowsAtOnce; ++row) std::memcpy(out[row] + 3 * x, rows + row, 4);
+  }
+}
+#elif defined(FEEDLINE_NEON)
+size_t blend_rows_simd(uint8_t* out, const uint8_t* in, ptrdiff_t stride, const int16_t* weights,
+                       int count, size_t bytes) {
+  if (bytes < 16) return 0;
+  for (size_t next = 0; next < bytes; next += 16) {
+    const size_t at = std::min(next, bytes - 16);
+    int32x4_t s0 = vdupq_n_s32(kHalf), s1 = s0, s2 = s0, s3 = s0;
+    for (int k = 0; k < count; ++k) {
+      const uint8x16_t row = vld1q_u8(in + k * stride + at);
+      const int16x8_t low = vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(row)));
+      const int16x8_t high = vreinterpretq_s16_u16(vmovl_high_u8(row));
+      s0 = vmlal_n_s16(s0, vget_low_s16(low), weights[k]);
+      s1 = vmlal_high_n_s16(s1, low, weights[k]);
+      s2 = vmlal_n_s16(s2, vget_low_s16(high), weights[k]);
+      s3 = vmlal_high_n_s16(s3, high, weights[k]);
+    }
+    vst1q_u8(out + at, vcombine_u8(to_bytes<kBits>(s0, s1), to_bytes<kBits>(s2, s3)));
+  }
+  return bytes;
+}
+
+void blend_columns_simd(std::array<uint8_t*, kRowsAtOnce> out, const uint8_t* in, size_t in_stride,
+                        const ByteTaps& taps) {
+  const int *first = taps.first.data(), *count = taps.count.data(), low = taps.low;
+  const int16_t* weights = taps.weights.data();
+  const size_t size = taps.first.size(), width = taps.width;
+  for (size_t x = 0; x < size; ++x, weights += width) {
+    const uint8_t* pixel = in + 3 * (first[x] - low);
+    int32x4_t s0 = vdupq_n_s32(kHalf), s1 = s0, s2 = s0, s3 = s0;
+    for (int k = 0; k < count[x]; k += 4, pixel += 12) {
+      const int16x4_t four = vld1_s16(weights + k);
+      s0 = add_four_pixels(s0, pixel, four);
+      s1 = add_four_pixels(s1, pixel + in_stride, four);
+      s2 = add_four_pixels(s2, pixel + 2 * in_stride, four);
+      s3 = add_four_pixels(s3, pixel + 3 * in_stride, four);
+    }
+    uint8_t rows[4 * kRowsAtOnce];
+    vst1q_u8(rows, vcombine_u8(to_bytes<kBits>(s0, s1), to_bytes<kBits>(s2, s3)));
+    for (int row = 0; row < kRowsAtOnce; ++row) std::memcpy(out[row] + 3 * x, rows + 4 * row, 4);
   }
 }
 #endif
@@ -166,15 +212,17 @@ void Resizer::run_bytes(const Image& source, const Image& out) {
       const uint8_t* in = source.row<uint8_t>(y_.first[y] - y_.low);
       const int16_t* weights = &y_.weights[static_cast<size_t>(y) * y_.width];
       size_t done = 0;
-#ifdef FEEDLINE_AVX2
-      if (simd_) done = blend_rows_avx2(&blended_[row * stride], in, source.y_step, weights, y_.count[y], bytes);
+#if defined(FEEDLINE_AVX2) || defined(FEEDLINE_NEON)
+      if (simd_)
+        done = blend_rows_simd(&blended_[row * stride], in, source.y_step, weights, y_.count[y],
+                               bytes);
 #endif
       blend_rows(&blended_[row * stride], in, source.y_step, weights, y_.count[y], done, bytes);
       results[row] = out.row<uint8_t>(y);
     }
-#ifdef FEEDLINE_AVX2
+#if defined(FEEDLINE_AVX2) || defined(FEEDLINE_NEON)
     if (simd_ && channels == 3) {
-      blend_columns_avx2(results, blended_.data(), stride, x_);
+      blend_columns_simd(results, blended_.data(), stride, x_);
       continue;
     }
 #endif
@@ -194,7 +242,8 @@ void Resizer::run_floats(const Image& source, const Image& out) {
   for (size_t y = 0; y < down.first.size(); ++y) {
     std::fill(blended.begin(), blended.end(), 0.0f);
     for (int k = 0; k < down.count[y]; ++k) {
-      const float *in = source.row<float>(down.first[y] - down.low + k), weight = down.weights[y * down.width + k];
+      const float *in = source.row<float>(down.first[y] - down.low + k),
+                  weight = down.weights[y * down.width + k];
       for (size_t i = 0; i < items; ++i) blended[i] += in[i] * weight;
     }
     float* result = out.row<float>(y);
@@ -202,7 +251,8 @@ void Resizer::run_floats(const Image& source, const Image& out) {
       for (size_t c = 0; c < channels; ++c) {
         const float* pixel = &blended[channels * (across.first[x] - across.low) + c];
         float sum = 0;
-        for (int k = 0; k < across.count[x]; ++k) sum += pixel[channels * k] * across.weights[x * across.width + k];
+        for (int k = 0; k < across.count[x]; ++k)
+          sum += pixel[channels * k] * across.weights[x * across.width + k];
         *result++ = sum;
       }
   }

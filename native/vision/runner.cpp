@@ -16,7 +16,8 @@ std::vector<int> nearest(const Span& span) {
   const double step = span.step();
   for (int i = 0; i < span.length; ++i)
     places[span.reversed ? span.length - 1 - i : i] =
-        std::clamp(static_cast<int>(span.from + (i + 0.5) * step), span.low, span.high - 1) - span.low;
+        std::clamp(static_cast<int>(span.from + (i + 0.5) * step), span.low, span.high - 1) -
+        span.low;
   return places;
 }
 
@@ -45,7 +46,8 @@ bool Runner::filters() const {
 }
 
 int Runner::shrink() const {
-  const double step = filters() && view_->resize->antialias ? std::min(view_->x.step(), view_->y.step()) : 1;
+  const double step =
+      filters() && view_->resize->antialias ? std::min(view_->x.step(), view_->y.step()) : 1;
   int shrink = 1;
   while (shrink < 8 && step >= 2 * shrink * kLeftToFilter) shrink *= 2;
   return shrink;
@@ -54,7 +56,8 @@ int Runner::shrink() const {
 Rect Runner::wanted(int shrink, Type type) {
   const View& view = *view_;
   checked_size(view.x.length, view.y.length);
-  return filters() ? resizer_.plan(view, shrink, type) : Rect{view.x.low, view.y.low, view.x.high, view.y.high};
+  return filters() ? resizer_.plan(view, shrink, type)
+                   : Rect{view.x.low, view.y.low, view.x.high, view.y.high};
 }
 
 void Runner::finish(const Image& part, const Destination& destination) {
@@ -66,7 +69,8 @@ void Runner::finish(const Image& part, const Destination& destination) {
     copy_as_floats(part, floats, kOne, kZero, options_.simd);
     replace(floats);
   }
-  if (options_.channels && options_.channels != image_.channels) apply(SetChannels{options_.channels});
+  if (options_.channels && options_.channels != image_.channels)
+    apply(SetChannels{options_.channels});
   apply_view();
 
   // Patches at the very end are erased in the result, so it needs no copy in floats before.
@@ -78,8 +82,9 @@ void Runner::finish(const Image& part, const Destination& destination) {
       image_ = image_.cropped(wanted(1, image_.type));
       apply_view();
       next_ = after;
-    } else if (const Step& step = *next_++;
-               !options_.is_mask || std::holds_alternative<Pad>(step) || std::holds_alternative<Warp>(step)) {
+    } else if (const Step& step = *next_++; !options_.is_mask ||
+                                            std::holds_alternative<Pad>(step) ||
+                                            std::holds_alternative<Warp>(step)) {
       std::visit([this](const auto& each) { apply(each); }, step);
     }
   }
@@ -138,12 +143,14 @@ void Runner::apply(const Pad& step) {
   const auto [left, top, right, bottom] = step.rect;
   const Image out = planar_image(spare(), image_.type, step.rect.size(), image_.channels);
   if (step.border != Border::kConstant) {
-    remap(image_, out, bordered(left, right, image_.width, step.border), bordered(top, bottom, image_.height, step.border));
+    remap(image_, out, bordered(left, right, image_.width, step.border),
+          bordered(top, bottom, image_.height, step.border));
   } else {
     fill(out, options_.is_mask ? step.fill->mask : step.fill->image, options_.is_mask);
     // `Steps::crop` leaves the image either wholly inside or wholly outside.
     if (left <= 0 && top <= 0 && right >= image_.width && bottom >= image_.height)
-      copy(image_, out.cropped({-left, -top, image_.width - left, image_.height - top}), options_.simd);
+      copy(image_, out.cropped({-left, -top, image_.width - left, image_.height - top}),
+           options_.simd);
   }
   replace(out);
 }
@@ -151,7 +158,8 @@ void Runner::apply(const Pad& step) {
 void Runner::apply(const Warp& step) {
   settle();
   const bool is_nearest = options_.is_mask || step.filter == Filter::kNearest;
-  const Image out = (is_nearest ? planar_image : packed_image)(spare(), image_.type, step.size, image_.channels);
+  const Image out =
+      (is_nearest ? planar_image : packed_image)(spare(), image_.type, step.size, image_.channels);
   fill(out, options_.is_mask ? step.fill->mask : step.fill->image, options_.is_mask);
   if (is_nearest)
     warp_nearest(image_, out, step.source);
@@ -201,8 +209,9 @@ void Runner::apply(const Normalize& step) {
   step.spread->require(image_.channels, "Normalize's std");
   const std::vector<double>& means = step.mean->values;
   if (result_ != Type::kFloat && *std::max_element(means.begin(), means.end()) > 1)
-    throw BadImage("Normalize has a mean above 1, but levels run from 0 to 1. Divide mean and std by " +
-                   std::to_string(static_cast<int>(white_)));
+    throw BadImage(
+        "Normalize has a mean above 1, but levels run from 0 to 1. Divide mean and std by " +
+        std::to_string(static_cast<int>(white_)));
   apply(ToFloat{true});
   const Conversion before = conversion_.value_or(Conversion{kOne, kZero});
   Conversion& after = conversion_.emplace();
@@ -216,7 +225,8 @@ void Runner::apply(const Erase& step) { erase(planes().image, step); }
 
 void Runner::write(const Image& out) {
   if (options_.tables) return copy_through(image_, out, options_.tables);
-  if (conversion_) return copy_as_floats(image_, out, conversion_->scale, conversion_->offset, options_.simd);
+  if (conversion_)
+    return copy_as_floats(image_, out, conversion_->scale, conversion_->offset, options_.simd);
   if (result_ != image_.type) return copy_as_levels(image_, out, 1, options_.simd);
   copy(image_, out, options_.simd);
 }

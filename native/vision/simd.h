@@ -4,6 +4,9 @@
 #if defined(__GNUC__) && defined(__x86_64__)
 #include <immintrin.h>
 #define FEEDLINE_AVX2 __attribute__((target("avx2,bmi,bmi2")))
+#elif defined(__aarch64__) && defined(__AARCH64EL__)
+#include <arm_neon.h>
+#define FEEDLINE_NEON
 #endif
 
 namespace feedline::vision {
@@ -11,6 +14,15 @@ namespace feedline::vision {
 inline bool has_avx2() {
 #ifdef FEEDLINE_AVX2
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
+#else
+  return false;
+#endif
+}
+
+// Every arm64 processor has NEON, so there the compiler uses it for the plain loops too.
+inline bool has_neon() {
+#ifdef FEEDLINE_NEON
+  return true;
 #else
   return false;
 #endif

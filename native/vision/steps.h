@@ -42,10 +42,22 @@ struct Warp {
   const Fill* fill;
 };
 
-// Amounts that are levels count from 0 to 255 at any depth, but for kSolarizeAt's, which is a value.
+// Amounts that are levels count from 0 to 255 at any depth, but for kSolarizeAt's, which is a
+// value.
 enum class Colour {
-  kBrightness, kContrast, kSaturation, kSharpness, kHue, kPosterize, kSolarize, kSolarizeAt,
-  kSolarizeAdd, kInvert, kAutoContrast, kEqualize, kGrey,
+  kBrightness,
+  kContrast,
+  kSaturation,
+  kSharpness,
+  kHue,
+  kPosterize,
+  kSolarize,
+  kSolarizeAt,
+  kSolarizeAdd,
+  kInvert,
+  kAutoContrast,
+  kEqualize,
+  kGrey,
 };
 struct Adjust {
   Colour colour;
@@ -78,8 +90,8 @@ struct DropSmallBoxes {
   double side, area;
 };
 
-using Step = std::variant<Crop, Pad, Resize, Flip, Warp, Adjust, SetChannels, Blur, ToFloat, ToBytes,
-                          Normalize, Erase, DropSmallBoxes>;
+using Step = std::variant<Crop, Pad, Resize, Flip, Warp, Adjust, SetChannels, Blur, ToFloat,
+                          ToBytes, Normalize, Erase, DropSmallBoxes>;
 
 // The steps so far, and the size that they leave.
 struct Steps {
@@ -90,12 +102,13 @@ struct Steps {
 
   // A crop that may reach outside. What lies inside is cropped first, so no more is decoded.
   void crop(Rect rect, Border border = Border::kConstant, const Fill* fill = nullptr) {
-    const Rect inside{std::max(rect.left, 0), std::max(rect.top, 0), std::min(rect.right, size.width),
-                      std::min(rect.bottom, size.height)};
+    const Rect inside{std::max(rect.left, 0), std::max(rect.top, 0),
+                      std::min(rect.right, size.width), std::min(rect.bottom, size.height)};
     const Size wanted = sides(rect.size().width, rect.size().height);
     if (inside.size() == wanted) {
       list.emplace_back(Crop{rect});
-    } else if (border == Border::kConstant && inside.left < inside.right && inside.top < inside.bottom) {
+    } else if (border == Border::kConstant && inside.left < inside.right &&
+               inside.top < inside.bottom) {
       list.emplace_back(Crop{inside});
       const int left = rect.left - inside.left, top = rect.top - inside.top;
       list.emplace_back(Pad{{left, top, left + wanted.width, top + wanted.height}, border, fill});

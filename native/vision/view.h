@@ -63,8 +63,10 @@ struct View {
 
   // From the axes of the upright picture, which has this size, to those that it is stored in.
   void turn(Size size, int orientation) {
-    if (orientation == 2 || orientation == 3 || orientation == 6 || orientation == 7) x.mirror(size.width);
-    if (orientation == 3 || orientation == 4 || orientation == 7 || orientation == 8) y.mirror(size.height);
+    if (orientation == 2 || orientation == 3 || orientation == 6 || orientation == 7)
+      x.mirror(size.width);
+    if (orientation == 3 || orientation == 4 || orientation == 7 || orientation == 8)
+      y.mirror(size.height);
     if (orientation >= 5) std::swap(x, y), transposed = true;
   }
 };

@@ -9,6 +9,7 @@ namespace feedline::vision {
 void warp_nearest(const Image& source, const Image& out, const Matrix& matrix);
 
 // Bilinear or bicubic, on bytes or floats. `out` is packed. A copy of the source goes in `spare`.
-void warp_smooth(const Image& source, const Image& out, const Warp& warp, Scratch& spare, bool simd);
+void warp_smooth(const Image& source, const Image& out, const Warp& warp, Scratch& spare,
+                 bool simd);
 
 }  // namespace feedline::vision

@@ -17,6 +17,7 @@ from feedline import _native
 EDGES = st.integers(-2, 7) | st.sampled_from([2**31, 2**62, 2**63 - 1, -(2**63)])
 REFUSALS = (ValueError, IndexError, TypeError, MemoryError)
 SOURCE = np.arange(12, dtype=np.int32).reshape(6, 2)
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="this kernel is only built for POSIX")
 
 
 def alloc(size):
@@ -128,6 +129,7 @@ def test_a_mix_too_large_for_64_bit_products_keeps_its_proportions(quotas):
         assert abs(int(own[0]) - int(positions[0]) * quota // sum(quotas)) <= 2
 
 
+@needs_posix
 def test_mapping_past_the_end_of_a_file_raises(tmp_path):
     (tmp_path / "short").write_bytes(b"abc")
     with (tmp_path / "short").open("rb") as file:
@@ -300,6 +302,7 @@ def mappings(tmp_path):
         return [_native.map_file(file.fileno(), 0, 3 * mmap.PAGESIZE, True) for _ in range(2)]
 
 
+@needs_posix
 def test_a_mapping_made_private_keeps_its_values_and_shares_no_writes(mappings):
     private, shared = mappings
     view, before = private[5:], private.copy()
@@ -325,6 +328,7 @@ def test_a_mapping_made_private_keeps_its_values_and_shares_no_writes(mappings):
         lambda mapping: np.broadcast_to(mapping[:1], 2**40),
     ],
 )
+@needs_posix
 def test_make_private_refuses_what_is_no_mapping(mappings, malformed):
     with pytest.raises(REFUSALS):
         _native.make_private(malformed(mappings[0]))
@@ -333,11 +337,13 @@ def test_make_private_refuses_what_is_no_mapping(mappings, malformed):
 
 
 @pytest.mark.parametrize("parent", [None, "1", 1.5, 2**31, -(2**31) - 1, 2**64, [1]])
+@needs_posix
 def test_exit_with_parent_refuses_what_is_no_process_id(parent):
     with pytest.raises(TypeError):
         _native.exit_with_parent(parent)
 
 
+@needs_posix
 def test_a_process_ends_at_once_only_if_its_parent_is_another():
     # The library is loaded from its file, so that the sanitized build is the one under test.
     program = (
