@@ -1,15 +1,20 @@
-cmake_minimum_required(VERSION 3.18...3.31)
+cmake_minimum_required(VERSION 3.26...3.31)
 project(feedline LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy
+  ${SKBUILD_SABI_COMPONENT})
 find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
+# nanobind uses stderr without including it, and on the stable ABI Python.h no longer does that.
+add_compile_options($<IF:$<BOOL:${MSVC}>,/FIcstdio,-includecstdio>)
+
 # NOMINSIZE: nanobind would otherwise build the kernels with -Os.
-nanobind_add_module(_native NOMINSIZE
+# STABLE_ABI: from Python 3.12 on, one build serves every later version.
+nanobind_add_module(_native NOMINSIZE STABLE_ABI
   native/module.cpp
   native/files.cpp
   native/gather.cpp
@@ -31,7 +36,11 @@ nanobind_add_module(_native NOMINSIZE
   native/vision/runner.cpp
   native/vision/warp.cpp)
 target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
-if(NOT MSVC)
+if(MSVC)
+  # By default MSVC reads lambdas and templates by rules older than the standard's.
+  target_compile_options(_native PRIVATE /permissive- /Zc:lambda /utf-8)
+  target_compile_definitions(_native PRIVATE _CRT_NONSTDC_NO_WARNINGS _CRT_SECURE_NO_WARNINGS)
+else()
   # Without contraction every processor rounds alike. Without traps, comparisons of floats vectorise.
   target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math)
 endif()
@@ -42,23 +51,6 @@ if(FEEDLINE_SANITIZE)
   target_link_options(_native PRIVATE -fsanitize=address,undefined)
 endif()
 
-option(FEEDLINE_JPEG "Decode JPEG with libjpeg-turbo, if it is installed" ON)
-if(FEEDLINE_JPEG)
-  find_package(JPEG)
-endif()
-if(JPEG_FOUND)
-  include(CheckCXXSymbolExists)
-  set(CMAKE_REQUIRED_INCLUDES ${JPEG_INCLUDE_DIRS})
-  set(CMAKE_REQUIRED_LIBRARIES ${JPEG_LIBRARIES})
-  check_cxx_symbol_exists(jpeg_crop_scanline "cstdio;jpeglib.h" JPEG_IS_TURBO)
-endif()
-if(JPEG_FOUND AND JPEG_IS_TURBO)
-  target_sources(_native PRIVATE native/vision/jpeg.cpp native/vision/huffman.cpp)
-  target_link_libraries(_native PRIVATE JPEG::JPEG)
-  set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-else()
-  message(WARNING "Building without libjpeg-turbo: Pillow will decode JPEG, more slowly")
-  target_sources(_native PRIVATE native/vision/no_jpeg.cpp)
-endif()
+include(cmake/jpeg.cmake)
 
 install(TARGETS _native LIBRARY DESTINATION feedline)

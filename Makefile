@@ -1,5 +1,6 @@
 PYTHON ?= python3
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*.*)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/* native/*.* native/*/*.*)
+PACKAGED := README.md LICENSE $(wildcard licenses/*) $(shell find src -name '*.py' -o -name '*.pyi')
 EXTRAS_test := [tables,delta,images,bands,audio,video,compression,hdf5,cluster,remote]
 EXTRAS_bench := [tables,images,audio,video,compression,remote]
 EXTRAS_bench-images := [images]
@@ -8,26 +9,45 @@ CORE := collate datasets epochs executors faults frozen memory mix native order 
 	state stream_columns stream_state streams
 OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/test_frozen.py \
 	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
+# Each interpreter has its own build tools and object files, which are kept between builds.
+BUILD := build/$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('SOABI'))")
+TOOLS := PATH="$(CURDIR)/$(BUILD)/tools/bin:$$PATH"
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-oldest test-torchvision test-install sanitize gpu bench bench-images bench-page clean
+.PHONY: demo docs wheel test test-builds lint test-core test-oldest test-torchvision test-install \
+	test-arm64 sanitize gpu bench bench-images bench-page clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
 
-test: .venv-test/installed
+docs: .venv-docs/installed
+	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" mkdocs build --strict
+
+# A manylinux wheel in dist/, which holds a copy of this machine's libjpeg-turbo.
+wheel: $(BUILD)/wheel/built
+	mkdir -p dist
+	cp $(BUILD)/wheel/*.whl dist
+
+test:
+	$(MAKE) -j 3 lint $(if $(ARGS),,sanitize test-install FROM=wheel)
+	.venv-test/bin/pytest $(or $(ARGS),-n 3 --dist worksteal)
+
+# All that `make test` installs and compiles. With -j the compiler works while pip does.
+test-builds: .venv-test/installed $(BUILD)/sanitized/built $(BUILD)/wheel/built
+
+lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest $(or $(ARGS),-n 3 --dist worksteal)
-	$(if $(ARGS),,$(MAKE) -j 2 sanitize test-install FROM=wheel)
 
 # What needs no extra and no framework, for another interpreter: make test-core PYTHON=python3.13
+# WHEEL=dist/<name>.whl tests that wheel instead of a new build.
 test-core:
 	rm -rf .venv-core
-	$(MAKE) .venv-core/installed
+	$(call new_venv,.venv-core)
+	.venv-core/bin/python -m pip install --quiet --no-compile --group core $(or $(WHEEL),.)
 	.venv-core/bin/pytest -n 3 --dist worksteal $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
 
 # The lowest version of each dependency that pyproject.toml allows.
@@ -38,15 +58,20 @@ test-oldest: .venv-oldest/installed
 test-torchvision: .venv-torchvision/installed
 	.venv-torchvision/bin/pytest $(ARGS) tests/vision/against_torchvision.py
 
-test-install: .venv-test/installed
-	.venv-test/bin/python tests/installed.py $(FROM)
+# FROM is any of wheel, sdist, git and the path of a wheel.
+FROM ?= wheel sdist git
+test-install: $(BUILD)/tools/installed $(if $(filter wheel,$(FROM)),$(BUILD)/wheel/built)
+	$(BUILD)/tools/bin/python tests/installed.py $(patsubst wheel,$(BUILD)/wheel/*.whl,$(FROM))
 
-# A second build of the kernels, in a folder that comes first on the path. CPython leaks by design.
-sanitize: .venv-test/installed
-	.venv-test/bin/python -m pip install --quiet --no-deps --upgrade --target build/sanitized \
-		-C cmake.define.FEEDLINE_SANITIZE=ON .
+# On Debian, with g++-aarch64-linux-gnu and qemu-user installed.
+test-arm64: $(BUILD)/tools/installed
+	$(TOOLS) tests/arm64.sh $(ARGS)
+
+# CPython leaks by design.
+sanitize: .venv-test/installed $(BUILD)/sanitized/built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 .venv-test/bin/python tests/sanitized.py
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		.venv-test/bin/python tests/sanitized.py $(BUILD)/sanitized
 
 # In the active environment, with no package index. It needs a CUDA build of PyTorch, timm, pytest,
 # pytest-timeout, Hypothesis, and the package's own build and run requirements.
@@ -68,20 +93,55 @@ bench-images: .venv-bench-images/installed
 bench-page: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/report.py
 
+new_venv = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet "pip>=25.1"
+
 # Each target has its own venv, holding the dependency group of the same name.
 .venv-%/installed: $(SOURCES)
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet "pip>=25.1"
+	$(call new_venv,.venv-$*)
 	.venv-$*/bin/python -m pip install --quiet --no-compile --group $* --editable ".$(EXTRAS_$*)"
 	touch $@
 
 .venv-oldest/installed: $(SOURCES) tests/oldest.py
-	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet "pip>=25.1"
+	$(call new_venv,.venv-oldest)
 	.venv-oldest/bin/python tests/oldest.py > .venv-oldest/lowest.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --group oldest \
 		--requirement .venv-oldest/lowest.txt --editable ".$(EXTRAS_test)"
 	touch $@
 
+# The tests' packages take minutes to install, so the extension is built apart, and added last.
+.venv-test/packages: pyproject.toml
+	$(call new_venv,.venv-test)
+	.venv-test/bin/python -m pip install --quiet --no-compile --group test \
+		--editable ".$(EXTRAS_test)" -C wheel.cmake=false
+	touch $@
+
+.venv-test/installed: .venv-test/packages $(BUILD)/editable/built
+	.venv-test/bin/python -m pip install --quiet --no-deps --force-reinstall $(BUILD)/editable/*.whl
+	touch $@
+
+$(BUILD)/tools/installed: pyproject.toml
+	$(call new_venv,$(@D))
+	$(@D)/bin/python -m pip install --quiet --no-compile --group build
+	touch $@
+
+$(BUILD)/editable/built: $(BUILD)/tools/installed $(SOURCES)
+	rm -rf $(@D)
+	$(TOOLS) python -c "from scikit_build_core.build import build_editable as build; \
+		build('$(@D)', {'build-dir': '$(BUILD)/objects', 'cmake.define.FEEDLINE_JPEG': 'ON'})"
+	touch $@
+
+# It takes the object files of the editable build, so nothing is compiled again.
+$(BUILD)/wheel/built: $(BUILD)/editable/built $(PACKAGED)
+	rm -rf $(@D)
+	$(TOOLS) python -m build --quiet --wheel --no-isolation --outdir $(@D)/plain \
+		-C build-dir=$(BUILD)/objects -C cmake.define.FEEDLINE_JPEG=REQUIRED
+	$(TOOLS) auditwheel repair --wheel-dir $(@D) $(@D)/plain/*.whl
+	touch $@
+
+$(BUILD)/sanitized/built: $(BUILD)/tools/installed $(SOURCES) $(PACKAGED)
+	$(TOOLS) python -m pip install --quiet --no-deps --no-build-isolation --upgrade --target $(@D) \
+		-C build-dir=$(BUILD)/sanitized-objects -C cmake.define.FEEDLINE_SANITIZE=ON .
+	touch $@
+
 clean:
-	rm -rf .venv-* build
+	rm -rf .venv-* build dist

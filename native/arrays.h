@@ -17,6 +17,17 @@
 #endif
 #include <numpy/arrayobject.h>
 
+// The stable ABI hides the layout of objects, and has functions in place of these macros.
+#ifdef Py_LIMITED_API
+#define PyFloat_AS_DOUBLE PyFloat_AsDouble
+#define PyList_GET_ITEM PyList_GetItem
+#define PyList_GET_SIZE PyList_Size
+#define PyList_SET_ITEM PyList_SetItem
+#define PyTuple_GET_ITEM PyTuple_GetItem
+#define PyTuple_GET_SIZE PyTuple_Size
+#define PyTuple_SET_ITEM PyTuple_SetItem
+#endif
+
 namespace nb = nanobind;
 
 namespace feedline {
@@ -111,7 +122,7 @@ inline nb::object allocate(nb::handle alloc, npy_intp size) {
 
 // A contiguous array over `data`, which keeps `owner` alive.
 inline nb::object view(nb::handle owner, char* data, PyArray_Descr* dtype, const Shape& shape) {
-  Py_INCREF(dtype);
+  Py_INCREF(reinterpret_cast<PyObject*>(dtype));
   nb::object array =
       owned(PyArray_NewFromDescr(&PyArray_Type, dtype, static_cast<int>(shape.size()),
                                  shape.data(), nullptr, data, NPY_ARRAY_CARRAY, nullptr));

@@ -1,13 +1,16 @@
 """Installs the package as a user would, away from the checkout, and runs the README's example.
 
-Give any of wheel, sdist and git. Each goes into a new venv, without extras.
+Give any of sdist, git and the path of a wheel. Each goes into a new venv, without extras.
 """
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent.resolve()
 CHECKS = """
@@ -26,10 +29,30 @@ except ImportError as error:
 else:
     sys.exit("an extra was installed unasked")
 """
+# Without Pillow, only the extension can have decoded the picture.
+WHEEL_CHECKS = """
+import importlib.metadata, importlib.util, shutil
+from feedline import _native
+assert not importlib.util.find_spec("PIL") and not any(map(shutil.which, ["cc", "c++", "gcc"]))
+files = [pathlib.Path("red.jpg").read_bytes()]
+(pixels,) = fl.Loader(fl.vision.decode(files, size=8), 1, workers=0)
+assert pixels.shape == (1, 8, 8, 3) and np.allclose(pixels, [200, 30, 30], atol=2)
+rows, crop = np.arange(1), fl.vision.CenterCrop(8)._spec
+arguments = files, [(crop, 0, np.empty_like(pixels))], rows, rows, rows, 3, False, None, True
+assert _native.render(*arguments, 2, True) == ([], 1), "our entropy decoder was left out"
+
+mapped = {line.split()[-1] for line in pathlib.Path("/proc/self/maps").read_text().splitlines()}
+assert all(path.startswith(sys.prefix) for path in mapped if "libjpeg" in path), mapped
+package = importlib.metadata.distribution("feedline")
+assert "Independent JPEG Group" in package.read_text("licenses/licenses/libjpeg-turbo.txt")
+assert ("-abi3-" if sys.version_info >= (3, 12) else "-cp311-") in package.read_text("WHEEL")
+assert "-manylinux" in package.read_text("WHEEL")
+"""
 
 
-def run(*command, folder):
-    subprocess.run(command, check=True, cwd=folder, stdout=subprocess.DEVNULL)
+def run(*command, folder, **environment):
+    environment = os.environ | environment
+    subprocess.run(command, check=True, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
 
 
 def example():
@@ -37,20 +60,29 @@ def example():
     return code.replace("shuffle=True", "shuffle=True, executor='process', workers=2")
 
 
-def check(kind, folder):
-    package = f"git+{ROOT.as_uri()}"
-    if kind != "git":
-        run(sys.executable, "-m", "build", "-q", f"--{kind}", "-o", "dist", ROOT, folder=folder)
-        (package,) = (folder / "dist").iterdir()
-    python = folder / "venv/bin/python"
+def package_of(source, folder):
+    if source == "git":
+        return f"git+{ROOT.as_uri()}"
+    if source == "sdist":
+        run(sys.executable, "-m", "build", "-q", "--sdist", "-o", "dist", ROOT, folder=folder)
+        return next((folder / "dist").iterdir())
+    return Path(source).resolve()
+
+
+def check(source, folder):
+    is_wheel, programs = source.endswith(".whl"), folder / "venv/bin"
+    # A wheel must install and run with no program but those of its venv.
+    path = {"PATH": str(programs)} if is_wheel else {}
     run(sys.executable, "-m", "venv", "--without-pip", "venv", folder=folder)
-    run(sys.executable, "-m", "pip", "--python", python, "install", package, folder=folder)
-    (folder / "example.py").write_text(example() + CHECKS)
-    run(python, "-I", "-W", "error", "example.py", folder=folder)
-    run(folder / "venv/bin/feedline", "check", "x.npy", folder=folder)
+    pip = sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-compile"
+    run(*pip, package_of(source, folder), folder=folder, **path)
+    Image.new("RGB", (40, 30), (200, 30, 30)).save(folder / "red.jpg")
+    (folder / "example.py").write_text(example() + CHECKS + WHEEL_CHECKS * is_wheel)
+    run(programs / "python", "-I", "-W", "error", "example.py", folder=folder, **path)
+    run(programs / "feedline", "check", "x.npy", folder=folder, **path)
 
 
-for kind in sys.argv[1:] or ["wheel", "sdist", "git"]:
+for source in sys.argv[1:]:
     with tempfile.TemporaryDirectory() as folder:
-        check(kind, Path(folder))
-    print(f"Installed from {kind}, the README's example runs on worker processes")
+        check(source, Path(folder).resolve())
+    print(f"Installed from {Path(source).name}, the README's example runs on worker processes")

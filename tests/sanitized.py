@@ -1,4 +1,4 @@
-"""Runs the tests of the kernels on the build that `make sanitize` made."""
+"""Runs the tests of the kernels on the build in the given folder, for `make sanitize`."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 
 # The editable install's finder would otherwise come before any folder on the path.
 sys.meta_path[:] = [finder for finder in sys.meta_path if "feedline" not in type(finder).__module__]
-sys.path.insert(0, str(ROOT / "build/sanitized"))
+sys.path.insert(0, str(Path(sys.argv[1]).resolve()))
 
 from feedline import _native  # noqa: E402
 
