@@ -16,7 +16,7 @@ TOOLS := PATH="$(CURDIR)/$(BUILD)/tools/bin:$$PATH"
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs wheel test test-builds lint test-core test-oldest test-torchvision test-install \
-	test-arm64 sanitize gpu bench bench-images bench-page clean
+	test-arm64 sanitize soak gpu bench bench-images bench-jobs bench-page clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -73,6 +73,9 @@ sanitize: .venv-test/installed $(BUILD)/sanitized/built
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		.venv-test/bin/python tests/sanitized.py $(BUILD)/sanitized
 
+soak: .venv-test/installed
+	.venv-test/bin/python tests/soak.py $(ARGS)
+
 # In the active environment, with no package index. It needs a CUDA build of PyTorch, timm, pytest,
 # pytest-timeout, Hypothesis, and the package's own build and run requirements.
 gpu:
@@ -86,9 +89,17 @@ bench: .venv-bench/installed
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/scale.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/parallel.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/storage.py)
+	$(if $(ARGS),,.venv-bench/bin/python benchmarks/language.py)
+	$(if $(ARGS),,.venv-bench/bin/python benchmarks/media.py)
 
 bench-images: .venv-bench-images/installed
 	.venv-bench-images/bin/python benchmarks/speed.py $(or $(ARGS),jpeg jpeg-float deit dino cifar segmentation)
+
+bench-jobs: .venv-bench/installed .venv-bench-images/installed
+	.venv-bench-images/bin/python benchmarks/speed.py deit dino segmentation
+	.venv-bench/bin/python benchmarks/storage.py shards
+	.venv-bench/bin/python benchmarks/language.py
+	.venv-bench/bin/python benchmarks/media.py
 
 bench-page: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/report.py
