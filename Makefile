@@ -42,12 +42,12 @@ lint: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
-# What needs no extra and no framework, for another interpreter: make test-core PYTHON=python3.13
+# What needs no framework, for another interpreter: make test-core PYTHON=python3.13
 # WHEEL=dist/<name>.whl tests that wheel instead of a new build.
 test-core:
 	rm -rf .venv-core
 	$(call new_venv,.venv-core)
-	.venv-core/bin/python -m pip install --quiet --no-compile --group core $(or $(WHEEL),.)
+	.venv-core/bin/python -m pip install --quiet --no-compile --group core "$(or $(WHEEL),.)[tables,images]"
 	.venv-core/bin/pytest -n 3 --dist worksteal $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
 
 # The lowest version of each dependency that pyproject.toml allows.
