@@ -16,7 +16,7 @@ BUILD = Path(__file__).parent.parent / "build/benchmarks"
 RESULTS = BUILD / "results"
 
 
-def _locate(variable: str, default: str, package: str) -> Path:
+def locate(variable: str, default: str, package: str) -> Path:
     path = Path(os.environ.get(variable, default))
     if not path.exists():
         raise SystemExit(f"{path} is missing. Run `apt-get install {package}`, or set {variable}")
@@ -24,7 +24,7 @@ def _locate(variable: str, default: str, package: str) -> Path:
 
 
 def fashion_mnist() -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    folder = _locate("FASHION_MNIST", "/usr/share/datasets/fashion-mnist", "dataset-fashion-mnist")
+    folder = locate("FASHION_MNIST", "/usr/share/datasets/fashion-mnist", "dataset-fashion-mnist")
 
     def read(name: str, header: int) -> NDArray[np.uint8]:
         return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
@@ -34,7 +34,7 @@ def fashion_mnist() -> tuple[NDArray[np.float32], NDArray[np.int64]]:
 
 
 def paragraphs() -> list[str]:
-    path = _locate("GCIDE", "/usr/share/dictd/gcide.dict.dz", "dict-gcide")
+    path = locate("GCIDE", "/usr/share/dictd/gcide.dict.dz", "dict-gcide")
     return re.split(r"\n\s*\n", gzip.decompress(path.read_bytes()).decode("latin-1"))
 
 
@@ -133,7 +133,7 @@ def images_with_masks(scale: int) -> list[dict[str, str]]:
 def _write_crops(folder: Path, count: int) -> None:
     from PIL import Image
 
-    source = _locate("PHOTOS", "/usr/share/backgrounds/mate/nature", "mate-backgrounds")
+    source = locate("PHOTOS", "/usr/share/backgrounds/mate/nature", "mate-backgrounds")
     photos = [Image.open(path).convert("RGB") for path in sorted(source.glob("*.jpg"))]
     rng, excess = np.random.default_rng(0), 0.0
     for number in range(count):

@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import corpora
+import jobs
 import language_contenders as contenders
 import language_data
 from language_contenders import Batches
@@ -194,6 +195,9 @@ def main() -> None:
     for name in arguments.workloads or WORKLOADS:
         runs = _measure(WORKLOADS[name], 1 if arguments.quick else 3)
         lines += _lines(WORKLOADS[name], runs)
+        rates = {each.loader: statistics.median(runs[each]) for each in runs if each.loader != BARE}
+        ours, peer = rates.pop("Feedline"), max(rates, key=rates.__getitem__)
+        jobs.record(name, jobs.Job("tokens", ours, peer, rates[peer]))
     print(table := "\n".join(lines))
     corpora.RESULTS.mkdir(parents=True, exist_ok=True)
     (corpora.RESULTS / "language.md").write_text(table + "\n")

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import av
 import corpora
+import jobs
 import numpy as np
 import soundfile
 import soxr
@@ -84,7 +85,7 @@ def _write_films(folder: Path, count: int) -> None:
     The footage is short, so it runs back and forth while the picture pans across it.
     """
     usual = "/usr/share/forensics-samples/original-files/movie1/VID_20191220_170832.mp4"
-    with av.open(corpora._locate("FOOTAGE", usual, "forensics-samples-files")) as container:
+    with av.open(corpora.locate("FOOTAGE", usual, "forensics-samples-files")) as container:
         shots = [
             f.to_ndarray(width=768, height=432, format="rgb24", threads=1)
             for f in container.decode(video=0)
@@ -124,7 +125,7 @@ def _endless(files: fl.Dataset) -> fl.Dataset:
 
 def speech(quick: bool) -> Case:
     usual = "/usr/share/asterisk/sounds/en_US_f_Allison"
-    folder = corpora._locate("SPEECH", usual, "asterisk-core-sounds-en-wav")
+    folder = corpora.locate("SPEECH", usual, "asterisk-core-sounds-en-wav")
     files = fl.read(folder, "audio", columns=["audio"])
     files = files.select(fl.audio.durations(files) <= LONGEST_SECONDS)
     ours, theirs = fl.audio.decode(_endless(files), rate=RATE), Speech(list(files.column("audio")))
@@ -165,7 +166,7 @@ def _batches_a_second(batches: Iterator[Any], seconds: float) -> float:
     return rate
 
 
-def _row(case: Case, repeats: int, seconds: float) -> str:
+def _row(name: str, case: Case, repeats: int, seconds: float) -> str:
     def peer(workers: int) -> Iterator[Any]:
         options = {"num_workers": workers, "collate_fn": case.their_collate}
         return iter(DataLoader(case.theirs, case.batch_size, shuffle=True, **options))
@@ -181,6 +182,7 @@ def _row(case: Case, repeats: int, seconds: float) -> str:
         ]
     ours, *others = (case.batch_size * statistics.median(each) for each in zip(*runs))
     theirs, workers = max(zip(others, peers))
+    jobs.record(name, jobs.Job("rows", ours, "PyTorch", theirs))
     verdict = "met" if ours / theirs >= TARGET else "**missed**"
     return (
         f"| {case.name} | {ours:,.0f} | {theirs:,.0f}, with {workers} workers "
@@ -202,7 +204,9 @@ def main() -> None:
     ]
     print(*lines, sep="\n")
     for name in arguments.cases:
-        lines.append(_row(cases[name](arguments.quick), *((1, 1) if arguments.quick else (5, 2.5))))
+        lines.append(
+            _row(name, cases[name](arguments.quick), *((1, 1) if arguments.quick else (5, 2.5)))
+        )
         print(lines[-1], flush=True)
     if arguments.cases == list(cases) and not arguments.quick:
         corpora.RESULTS.mkdir(parents=True, exist_ok=True)
