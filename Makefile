@@ -11,7 +11,8 @@ OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/t
 	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
 # Each interpreter has its own build tools and object files, which are kept between builds.
 BUILD := build/$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('SOABI'))")
-TOOLS := PATH="$(CURDIR)/$(BUILD)/tools/bin:$$PATH"
+# Ninja cannot share the job slots of this make, and would say so.
+TOOLS := MAKEFLAGS= PATH="$(CURDIR)/$(BUILD)/tools/bin:$$PATH"
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -123,7 +124,7 @@ new_venv = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet "pip
 .venv-test/packages: pyproject.toml
 	$(call new_venv,.venv-test)
 	.venv-test/bin/python -m pip install --quiet --no-compile --group test \
-		--editable ".$(EXTRAS_test)" -C wheel.cmake=false
+		--editable ".$(EXTRAS_test)" -C wheel.cmake=false -C wheel.platlib=true
 	touch $@
 
 .venv-test/installed: .venv-test/packages $(BUILD)/editable/built
