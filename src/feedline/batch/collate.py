@@ -20,10 +20,11 @@ from feedline.common.tensors import Alloc, Array, heap
 
 
 class Collate:
-    """A function from a list of samples to a batch.
+    """A function from a list of samples to a batch. Pass it to a loader as `collate=`.
 
-    Every `Field` option given here is the default for all fields. `fields` overrides them by
-    path: a key, a tuple index, or a tuple of those.
+    fields: a `Field` for each path that needs options of its own. They apply to that field and to
+        all below it. A path is a key, a tuple index, an attribute, or a tuple of those.
+    options: any options of `Field`. They are the defaults for all fields.
     """
 
     def __init__(

@@ -32,18 +32,26 @@ class Options(TypedDict, total=False):
 class Field:
     """How to collate one field. An option left out is inherited from the enclosing `Collate`.
 
-    pad_value: fills the gaps between samples of different shapes; None forbids padding.
+    pad_value: fills the gaps between samples of different shapes, and must fit the field's dtype.
+        By default there is none, and differing shapes are an error.
     pad_to: the length of `axis`, or several allowed lengths, of which the least that fits is used.
-    pad_multiple: round the length of `axis` up to a multiple of this.
-    pad_side: "right" or "left", for `axis`. Other axes pad to the longest, on the right.
-    axis: the sample's axis, or axes, that the options around it apply to. The first by default.
+    pad_multiple: round the length of `axis` up to a multiple of this. Not together with `pad_to`.
+    pad_side: "right" (the default) or "left".
+    axis: the sample's axis, or a tuple of axes, that `pad_to`, `pad_multiple`, `pad_side`,
+        `truncate`, `mask` and `lengths` apply to. The first by default. Other axes are padded to
+        the longest, on the right.
     truncate: True or "right" cuts the end off a sample longer than `pad_to`, and "left" its
         start. Such a sample is otherwise an error.
-    mask, lengths: names of sibling fields to add, describing `axis`. The mask is True where real.
-    stack: False leaves a list; "ragged" gives the named tuple (values, offsets).
+    mask: the name of a field to add beside this one. It is True where a value is real, and has the
+        shape (rows, lengths of `axis`).
+    lengths: the name of a field to add beside this one, with each row's length along `axis`.
+    stack: False leaves a list. "ragged" gives the named tuple (values, offsets).
     to_device: False leaves the field on the host when the batch goes to a device.
-    dtype, shape: each sample is cast and reshaped to these. In a shape, -1 or None is any length.
-    optional: the field may be absent, or None, in a whole batch.
+    dtype: cast to this type. A float type may round, and any other change of value is an error.
+    shape: one sample's shape, with -1 or None for any length. A sample of another rank is
+        reshaped, and one of the same rank must match.
+    optional: the field may be absent, or None, in a whole batch. Otherwise a path that matches
+        nothing is an error.
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:

@@ -11,10 +11,14 @@ from feedline.common import checks
 
 
 def split(batch: Any, parts: int, axis: int = 0, even: bool = True) -> list[Any]:
-    """Cut a nested batch into `parts` batches of views.
+    """Cut a nested batch into a list of batches, whose arrays are views.
 
-    With `even=False` extra rows go to the first parts, and there are fewer parts when rows
-    run short. Lists hold one entry for each row; single values are repeated in every part.
+    batch: any nesting of arrays. Lists in it hold one entry for each row, and single values are
+        repeated in every part.
+    parts: how many batches to make.
+    axis: the axis to cut along.
+    even: require parts of one size. With False, extra rows go to the first parts, and there are
+        fewer parts when rows run short.
     """
     parts = checks.whole("parts", parts, 1)
     axis = checks.whole("axis", axis, None)

@@ -7,10 +7,11 @@ from feedline.common.errors import is_unskippable
 
 
 class Skip:
-    """`on_error=Skip(limit)` puts marked filler in place of a sample that raises.
+    """As `on_error=`, lets a loader or a cache go on when a sample raises.
 
-    A `cache` leaves such a sample out. It is an error once more than `limit` different samples
-    have been skipped.
+    A loader puts marked filler in its place, and a `cache` leaves it out.
+
+    limit: the most different samples to skip. One more is an error.
     """
 
     def __init__(self, limit: int) -> None:

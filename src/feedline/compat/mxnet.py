@@ -15,10 +15,13 @@ __all__ = ["split_and_load", "split_data"]
 def split_data(
     data: Any, num_slice: int, batch_axis: int = 0, even_split: bool = True
 ) -> list[Any]:
-    """A list of slices along `batch_axis`, as views where the framework has them.
+    """A list of slices, as views where the framework has them.
 
-    With `even_split=False` extra rows go to the first slices, and there are fewer slices when
-    rows run short.
+    data: the array to cut.
+    num_slice: how many slices to make.
+    batch_axis: the axis to cut along.
+    even_split: require slices of one size. With False, extra rows go to the first slices, and
+        there are fewer slices when rows run short.
     """
     array = data if hasattr(data, "shape") else np.asarray(data)
     parts = split(array, checks.whole("num_slice", num_slice, 1), batch_axis, even=False)
@@ -35,7 +38,11 @@ def split_data(
 def split_and_load(
     data: Any, ctx_list: Sequence[Any], batch_axis: int = 0, even_split: bool = True
 ) -> list[Any]:
-    """`split_data`, with each slice on its device: a framework's own, or a name for the data's."""
+    """The slices of `split_data`, each on a device.
+
+    data, batch_axis, even_split: as for `split_data`.
+    ctx_list: a device for each slice: a framework's own, or the name of one for the data's.
+    """
     if not isinstance(ctx_list, list | tuple) or not ctx_list:
         raise ValueError(f"ctx_list must be a non-empty list of devices, not {ctx_list!r}")
     parts = split_data(data, len(ctx_list), batch_axis, even_split)

@@ -38,6 +38,8 @@ class FollowsEpochs:
         """Under another library's loader, draw and mix as in this epoch from now on.
 
         Feedline's loaders need no such call, even if the data is wrapped in something else.
+
+        epoch: the epoch's number, from 0.
         """
         cells = self._record.cells()
         cells[_EPOCH], cells[_IS_QUIET] = checks.whole("the epoch", epoch), True

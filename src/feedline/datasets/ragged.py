@@ -15,8 +15,10 @@ from feedline.common.tensors import Array, Ids, from_tensor, is_plain, is_tensor
 class Ragged:
     """Variable-length rows: row i is `values[offsets[i]:offsets[i + 1]]`.
 
-    `values` is an array, a CPU tensor or bytes, and is not copied. Both are kept as NumPy arrays,
-    in the attributes `values` and `offsets`.
+    Both arguments are kept as NumPy arrays, in attributes of the same names.
+
+    values: all rows end to end, as an array, a CPU tensor or bytes. It is not copied.
+    offsets: where each row starts, and then where the last one ends.
     """
 
     def __init__(self, values: Any, offsets: Any) -> None:
@@ -35,7 +37,10 @@ class Ragged:
 
     @classmethod
     def from_list(cls, rows: Iterable[Any]) -> Self:
-        """Copy rows that are all strings, all bytes, or all arrays or lists of numbers."""
+        """Copy rows into one flat buffer.
+
+        rows: all strings, all bytes, or all arrays or lists of numbers.
+        """
         if isinstance(rows, str | bytes):
             raise TypeError(f"from_list takes a list of rows, not {checks.brief(rows)}")
         rows = list(rows)

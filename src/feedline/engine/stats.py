@@ -26,19 +26,24 @@ class Stats:
     """What a loader has done since it was made. Only the time within passes counts."""
 
     rows: int
+    """The rows delivered."""
     batches: int
     seconds: float
+    """The time within passes, your training steps included."""
     rows_per_second: float
     wait_share: float
     """The share of that time that the loop spent waiting for batches."""
     stages: dict[str, float]
     """Seconds in each stage, summed over the workers."""
     executor: str
+    """Where batches are made: "inline", "thread", "process" or "ray"."""
     workers: int
     reason: str
     """Why that executor was chosen."""
     restarts: int
+    """How many workers were replaced."""
     skipped: list[Skipped]
+    """The samples that `fl.Skip` has skipped."""
     advice: str
     """The bottleneck, and what to try."""
     truncated: int = 0

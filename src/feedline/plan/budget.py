@@ -19,14 +19,16 @@ _MOST_ROWS = 2**16  # Of fractional lengths, which may be as near to 0 as they l
 
 
 class Budget:
-    """A batch size in tokens or seconds: rows times the longest row stays within `limit`.
+    """A batch size in tokens or seconds. Rows of similar length are batched together.
 
+    limit: the most that a batch may hold, counted as its rows times its longest row.
     lengths: each row's length, or the key or index of the field to measure. A field that holds a
         float is its own length. For a mix, a field or a dict of each dataset's lengths.
+        A stream needs a field.
     max_rows: the most rows in a batch, however short they are.
     count_padding: also count what the collation's `pad_to` or `pad_multiple` adds.
     window: how many rows of a mix, an `order=` or a stream are sorted together. By default 8,192,
-        or 1,024 of a stream.
+        or 1,024 of a stream, whose samples are held in memory.
     """
 
     _counts_padding, _window = False, None  # Older pickles lack these.

@@ -17,7 +17,8 @@ from feedline.plan.task import Rows
 class Weighted:
     """An order that draws rows with replacement, each in proportion to its weight.
 
-    An epoch has `epoch_size` draws; by default, as many as there are rows.
+    weights: a number for each row.
+    epoch_size: the draws in an epoch. By default, as many as there are rows.
     """
 
     def __init__(self, weights: Any, epoch_size: int | None = None) -> None:

@@ -96,6 +96,7 @@ class Info(NamedTuple):
     step: int
     """The batch's number within that epoch, from 0."""
     ids: Ids
+    """Each row's index in the dataset, or its record's number in a stream's pass."""
     valid: NDArray[np.bool_]
     """False on filler rows."""
     is_new_epoch: bool

@@ -16,9 +16,11 @@ _SEQUENCES = frozenset((tuple, list))
 
 
 def to_device(device: Any, x: Any) -> Any:
-    """None leaves `x` alone, a negative id means NumPy, and any other id that GPU under CuPy.
+    """An array on a device.
 
-    A Chainer, PyTorch, JAX or Paddle device gives that framework's array.
+    device: None leaves `x` alone, a negative id means NumPy, and any other id that GPU under CuPy.
+        A Chainer, PyTorch, JAX or Paddle device gives that framework's array.
+    x: the array.
     """
     if device is None:
         return x
@@ -35,7 +37,12 @@ def to_device(device: Any, x: Any) -> Any:
 
 
 def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = None) -> Any:
-    """Stack arrays, or tuples or dicts of them. `padding` is one value, or one for each field."""
+    """Stack examples into a batch.
+
+    batch: a list of arrays, or of tuples or dicts of them.
+    device: as for `to_device`.
+    padding: fills the gaps between shapes. One value, or one for each field.
+    """
     if len(batch) == 0:
         raise ValueError("the batch is empty")
     first = batch[0]

@@ -54,7 +54,14 @@ def _join_chainers_iterators() -> None:
 
 
 class SerialIterator(_Base):
-    """Lists of examples, read in the calling thread. Batches wrap across epochs."""
+    """Lists of examples, read in the calling thread. Batches wrap across epochs.
+
+    dataset: anything with `__len__` and `__getitem__`.
+    batch_size: the examples in each batch.
+    repeat: go on for ever. With False, stop after one epoch.
+    shuffle: take a new order every epoch. That is the default, unless there is an `order_sampler`.
+    order_sampler: `fn(order, position)`, which returns the next epoch's indices.
+    """
 
     def __init__(
         self,
@@ -92,6 +99,7 @@ class SerialIterator(_Base):
             return self._next_batch()
 
     next = __next__
+    """The next list of examples, as `next(iterator)` gives it."""
 
     def _next_batch(self) -> list[Any]:
         if not self._planned:
@@ -143,7 +151,10 @@ class SerialIterator(_Base):
             self._previous_epoch_detail = -1.0
 
     def serialize(self, serializer: Any) -> None:
-        """Saves or loads, as `serializer(key, value)` does. The keys are Chainer's."""
+        """Saves or loads the position, under Chainer's keys.
+
+        serializer: called as `serializer(key, value)`, and returns the value to use.
+        """
         with self._lock:
             self._serialize(serializer)
 
@@ -321,7 +332,11 @@ class _Examples:
 
 
 class MultithreadIterator(_ParallelIterator):
-    """The batches of a `SerialIterator`, read ahead on threads."""
+    """The batches of a `SerialIterator`, read ahead on threads.
+
+    dataset, batch_size, repeat, shuffle, order_sampler: as for `SerialIterator`.
+    n_threads: how many threads read examples.
+    """
 
     def __init__(
         self,
@@ -340,7 +355,10 @@ class MultithreadIterator(_ParallelIterator):
 class MultiprocessIterator(_ParallelIterator):
     """The batches of a `SerialIterator`, read ahead in processes.
 
-    `shared_mem`, `dataset_timeout` and `maxtasksperchild` are accepted and have no effect.
+    dataset, batch_size, repeat, shuffle, order_sampler: as for `SerialIterator`.
+    n_processes: how many processes read examples. By default, one for each core.
+    n_prefetch: how many batches to read ahead.
+    shared_mem, dataset_timeout, maxtasksperchild: accepted, with no effect.
     """
 
     class TimeoutWarning(RuntimeWarning):

@@ -13,7 +13,13 @@ OrderSampler = Callable[[Array, int], Any]
 
 
 class IteratorState(NamedTuple):
-    """Where an iterator stands. An `order` of None is the dataset's own."""
+    """Where an iterator stands.
+
+    current_position: how many examples of this epoch have been given.
+    epoch: how many epochs are complete.
+    is_new_epoch: whether the last batch completed an epoch.
+    order: this epoch's indices, or None for the dataset's own order.
+    """
 
     current_position: int
     epoch: int
@@ -24,8 +30,9 @@ class IteratorState(NamedTuple):
 class ShuffleOrderSampler:
     """A random permutation for each epoch.
 
-    Without `random_state` the first comes from NumPy's global generator, and the rest from a
-    private copy of it, which a snapshot can restore without disturbing other code.
+    random_state: a NumPy `RandomState` to draw from. Without it the first order comes from NumPy's
+        global generator, and the rest from a private copy of it, which a snapshot can restore
+        without disturbing other code.
     """
 
     def __init__(self, random_state: "np.random.RandomState | None" = None) -> None:
@@ -58,7 +65,12 @@ def iterator_statemachine(
     order_sampler: OrderSampler | None,
     dataset_len: int,
 ) -> tuple[IteratorState, Array | None]:
-    """The state after one batch, and that batch's indices; None once a single epoch is over."""
+    """The state after one batch, and that batch's indices; None once a single epoch is over.
+
+    state: the `IteratorState` before that batch.
+    batch_size, repeat, order_sampler: as for `SerialIterator`.
+    dataset_len: the number of examples in the dataset.
+    """
     batch_size = checks.whole("batch_size", batch_size, 1)
     position, epoch, _, order = state
     if epoch > 0 and not repeat:

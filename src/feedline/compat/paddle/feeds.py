@@ -34,7 +34,12 @@ def as_variable(variable: Any) -> Variable:
 
 
 def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Variable:
-    """Declares one input. In `shape`, -1 or None is any length."""
+    """Declares one input.
+
+    name: its key in a feed.
+    shape: its shape in a batch, with -1 or None for any length.
+    dtype: the type that its values are cast to.
+    """
     if type(dtype).__module__.startswith("paddle"):
         dtype = str(dtype).removeprefix("paddle.")
     sizes = (-1 if size is None else checks.whole("shape", size, -1) for size in shape)

@@ -21,11 +21,14 @@ class EOFException(Exception):
 
 
 class PyReader:
-    """Turns a reader into feeds, reading up to `capacity` batches ahead on a thread.
+    """Turns a reader into feeds. Each step is a list with one feed for each place.
 
-    Each step is a list with one feed for each place: a dict of arrays by name, or with
-    `return_list` a list of them. With `use_double_buffer`, feeds for a GPU place are put on it.
-    Without `feed_list`, as in Paddle's dynamic mode, a step is just the list of fields.
+    feed_list: the inputs, declared with `data` or with Paddle. Without it, as in Paddle's dynamic
+        mode, a step is just the list of fields.
+    capacity: the most batches to read ahead, on a thread.
+    use_double_buffer: put the feeds for a GPU place on that GPU.
+    iterable: loop over the reader. With False, call `start`, `read` and `reset` instead.
+    return_list: make each feed a list of arrays, and not a dict of them by name.
     """
 
     def __init__(
@@ -48,15 +51,29 @@ class PyReader:
     def decorate_sample_generator(
         self, sample_generator: Reader, batch_size: int, drop_last: bool = True, places: Any = None
     ) -> None:
-        """Read single samples."""
+        """Read single samples.
+
+        sample_generator: a function that returns an iterable of samples.
+        batch_size: the samples in each batch.
+        drop_last: leave out a short final batch, and final batches that are too few for all places.
+        places: as for `decorate_batch_generator`.
+        """
         self.decorate_sample_list_generator(batch(sample_generator, batch_size, drop_last), places)
 
     def decorate_sample_list_generator(self, reader: Reader, places: Any = None) -> None:
-        """Read lists of samples, such as `batch` makes."""
+        """Read lists of samples, such as `batch` makes.
+
+        reader: a function that returns an iterable of such lists.
+        places: as for `decorate_batch_generator`.
+        """
         self._decorate(reader, from_samples, places)
 
     def decorate_batch_generator(self, reader: Reader, places: Any = None) -> None:
-        """Read whole batches."""
+        """Read whole batches.
+
+        reader: a function that returns an iterable of batches.
+        places: a place or a list of them. Each step has one batch for each.
+        """
         self._decorate(reader, from_batch, places)
 
     def __iter__(self) -> Iterator[list[Any]]:

@@ -32,7 +32,12 @@ def _chunks(reader: Reader, size: int) -> Iterator[list[Any]]:
 
 
 def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
-    """Lists of `batch_size` items."""
+    """Lists of items.
+
+    reader: a function that returns an iterable of items.
+    batch_size: the items in each list.
+    drop_last: leave out a short final list.
+    """
     size = int(batch_size)
     if size < 1:
         raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}")
@@ -45,12 +50,19 @@ def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
 
 
 def cache(reader: Reader) -> Reader:
-    """Reads everything now, and gives it from memory from then on."""
+    """Reads everything now, and gives it from memory from then on.
+
+    reader: a function that returns an iterable of items.
+    """
     return tuple(reader()).__iter__
 
 
 def map_readers(func: Callable[..., Any], *readers: Reader) -> Reader:
-    """`func` of one item from each reader, until the shortest ends."""
+    """`func` of one item from each reader, until the shortest ends.
+
+    func: a function with one argument for each reader.
+    readers: the readers, in the order of those arguments.
+    """
 
     def mapped() -> Iterator[Any]:
         # Not the built-in map, which would take a StopIteration from func for the end.
@@ -60,7 +72,11 @@ def map_readers(func: Callable[..., Any], *readers: Reader) -> Reader:
 
 
 def shuffle(reader: Reader, buf_size: int) -> Reader:
-    """Shuffles each run of `buf_size` items with Python's global generator."""
+    """Shuffles runs of items with Python's global generator.
+
+    reader: a function that returns an iterable of items.
+    buf_size: the items in each run.
+    """
     size = checks.whole("buf_size", buf_size, 1)
 
     def shuffled() -> Iterator[Any]:
@@ -72,12 +88,21 @@ def shuffle(reader: Reader, buf_size: int) -> Reader:
 
 
 def chain(*readers: Reader) -> Reader:
-    """The items of one reader after another."""
+    """The items of one reader after another.
+
+    readers: the readers, in order.
+    """
     return lambda: (item for reader in readers for item in reader())
 
 
 def compose(*readers: Reader, check_alignment: bool = True, **ignored: Any) -> Reader:
-    """Tuples of one item from each reader. Items that are tuples are spliced in."""
+    """Tuples of one item from each reader. Items that are tuples are spliced in.
+
+    readers: the readers, in order.
+    check_alignment: raise `ComposeNotAligned` if their lengths differ. With False, end with the
+        shortest.
+    ignored: any other option, which gives a warning.
+    """
     if ignored:
         checks.warn(f"compose ignores {', '.join(ignored)}; its one option is check_alignment")
 
@@ -97,7 +122,11 @@ def compose(*readers: Reader, check_alignment: bool = True, **ignored: Any) -> R
 
 
 def firstn(reader: Reader, n: int) -> Reader:
-    """The first `n` items, or all of them if `n` is negative."""
+    """The first items of a reader.
+
+    reader: a function that returns an iterable of items.
+    n: how many. A negative number means all of them.
+    """
     stop = checks.whole("n", n, None)
     return lambda: itertools.islice(reader(), stop if stop >= 0 else None)
 
@@ -112,7 +141,11 @@ class _Opaque:
 
 
 def buffered(reader: Reader, size: int) -> Reader:
-    """Reads about `size` items ahead, on a thread."""
+    """Reads ahead on a thread.
+
+    reader: a function that returns an iterable of items.
+    size: about how many items to read ahead.
+    """
     return xmap_readers(lambda item: item, reader, 1, size)
 
 
@@ -123,7 +156,14 @@ def xmap_readers(
     buffer_size: int,
     order: bool = False,
 ) -> Reader:
-    """`mapper` of each item, run on `process_num` threads. The order is always kept."""
+    """Maps the items of a reader on threads.
+
+    mapper: a function of one item.
+    reader: a function that returns an iterable of items.
+    process_num: the number of threads.
+    buffer_size: about how many items to map ahead.
+    order: has no effect, as the order is always kept.
+    """
     workers = checks.whole("process_num", process_num, 1)
     size = checks.whole("buffer_size", buffer_size, None)
     ahead = max(size, workers) if size > 0 else _UNBOUNDED
@@ -189,7 +229,12 @@ class _ReaderChunks:
 def multiprocess_reader(
     readers: Sequence[Reader], use_pipe: bool = True, queue_size: int = 1000
 ) -> Reader:
-    """The items of all readers, each read in a process of its own. `use_pipe` has no effect."""
+    """The items of all readers, each read in a process of its own.
+
+    readers: a list of readers, which must be picklable.
+    use_pipe: has no effect.
+    queue_size: about how many items to read ahead.
+    """
     if not isinstance(readers, list | tuple) or not readers:
         raise ValueError(
             f"readers must be a non-empty list of readers, not {checks.brief(readers)}"

@@ -32,6 +32,24 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
     """Takes the arguments of PyTorch's, has its attributes, and yields the same batches.
 
     It adds `state_dict`, `load_state_dict`, `stats` and `close`.
+
+    dataset: a map-style or an iterable dataset. With workers, it must be picklable.
+    batch_size: the samples in each batch. With None, samples are not batched.
+    shuffle: take the samples in a new order every epoch.
+    sampler: an iterable of the keys to load, in place of `shuffle`.
+    batch_sampler: an iterable of lists of keys, one list for each batch.
+    num_workers: how many processes load batches. With 0, your own does.
+    collate_fn: a function from a list of samples to a batch.
+    pin_memory: copy batches to pinned memory.
+    pin_memory_device: ignored, as in recent versions of PyTorch.
+    drop_last: leave out a short final batch.
+    timeout: the seconds to wait for a worker's batch before a `TimeoutError`. 0 is no limit.
+    worker_init_fn: `fn(worker_id)`, run in each worker before it loads.
+    multiprocessing_context: ignored. Workers are always fresh interpreters.
+    generator: the `torch.Generator` behind the shuffle and the workers' seeds.
+    prefetch_factor: how many batches are made ahead for each worker.
+    persistent_workers: keep each worker's copy of the dataset from one epoch to the next.
+    in_order: ignored. Batches always come in order.
     """
 
     _left_out_of_workers = True
@@ -156,7 +174,10 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next iterator goes on from there, and sets the global generators as saved."""
+        """The next iterator goes on from there, and sets the global generators as saved.
+
+        state_dict: what `state_dict()` gave on this rank.
+        """
         if not isinstance(state_dict, Mapping) or "feedline dataloader" not in state_dict:
             raise ValueError(f"this is no state of a DataLoader: {checks.brief(state_dict)}")
         differences = [

@@ -17,14 +17,20 @@ class BatchSize(int):
 
 
 class StreamSampler:
-    """Counts out an epoch of a stream in batch sizes, as `fl.stream(epoch_size=...)` does."""
+    """Counts out an epoch of a stream in batch sizes, as `fl.stream(epoch_size=...)` does.
+
+    epoch_size: the examples in an epoch.
+    """
 
     def __init__(self, epoch_size: int) -> None:
         self._epoch_size = checks.whole("epoch_size", epoch_size)
         self._retrieved = 0
 
     def next(self, batch_size: int) -> BatchSize | None:
-        """The size of the next batch, or None when the epoch is spent."""
+        """The size of the next batch, or None when the epoch is spent.
+
+        batch_size: the most examples to take.
+        """
         wanted, left = checks.whole("batch_size", batch_size), self._epoch_size - self._retrieved
         if left < 0:
             raise RuntimeError(
@@ -38,17 +44,26 @@ class StreamSampler:
         return size
 
     def reset(self, new_size: int | None = None) -> None:
-        """Begins another epoch, of `new_size` examples if that is given."""
+        """Begins another epoch.
+
+        new_size: the examples in an epoch from now on. By default it is unchanged.
+        """
         if new_size is not None:
             self._epoch_size = checks.whole("new_size", new_size)
         self._retrieved = 0
 
     def save(self, archive: MutableMapping[str, Any]) -> None:
-        """Writes the count so far. As in LibTorch, the epoch size is not saved."""
+        """Writes the count so far. As in LibTorch, the epoch size is not saved.
+
+        archive: any mapping that can be written to.
+        """
         archive[_KEY] = self._retrieved
 
     def load(self, archive: Mapping[str, Any]) -> None:
-        """Goes on from the count that `save` wrote."""
+        """Goes on from the count that `save` wrote.
+
+        archive: the mapping that `save` wrote to.
+        """
         if _KEY not in archive:
             raise ValueError(f"the archive has no {_KEY!r}, so no StreamSampler saved it")
         self._retrieved = checks.whole(_KEY, archive[_KEY])
