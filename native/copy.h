@@ -23,7 +23,14 @@ inline void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] npy_int
 #endif
 }
 
-// Copies long rows that lie far apart. Each line that it moves asks for one of the next row, as a
+// Asks for a line only as far as the second cache, which can await more lines than the first.
+inline void prefetch_far([[maybe_unused]] const char* data) {
+#if defined(__GNUC__)
+  __builtin_prefetch(data, 0, 2);
+#endif
+}
+
+// Copies long rows that lie far apart. Each line that it moves asks for one of a later row, as a
 // burst of such requests would only stall. Output too large to stay in the cache goes past it,
 // which saves reading every line before it is overwritten.
 class RowMover {
@@ -44,13 +51,47 @@ class RowMover {
     npy_intp at = (0 - reinterpret_cast<uintptr_t>(out)) % kCacheLine;
     std::memcpy(out, in, at);
     for (; at + kCacheLine <= bytes; at += kCacheLine) {
-      if (at < next_bytes) prefetch(next + at, 1);
+      if (at < next_bytes) prefetch_far(next + at);
       move_line(out + at, in + at);
     }
     std::memcpy(out + at, in + at, bytes - at);
   }
 
+  // Moves rows `first` up to `last`, of `count` equally long ones that begin at `row(i)`. They go
+  // several at a time, since memory serves several places at once faster than one after another.
+  template <typename Row>
+  char* move_equal(char* out, npy_intp bytes, size_t first, size_t last, size_t count,
+                   Row row) const {
+    const auto later = [&](size_t i) { return row(std::min(i + kTogether, count - 1)); };
+    for (; first + kTogether <= last; first += kTogether, out += kTogether * bytes) {
+      const char *in[kTogether], *next[kTogether];
+      char* to[kTogether];
+      npy_intp lines = bytes / kCacheLine;
+      for (size_t i = 0; i < kTogether; ++i) {
+        char* const start = out + i * bytes;
+        const npy_intp head = (0 - reinterpret_cast<uintptr_t>(start)) % kCacheLine;
+        std::memcpy(start, row(first + i), head);
+        to[i] = start + head, in[i] = row(first + i) + head, next[i] = later(first + i);
+        lines = std::min(lines, (bytes - head) / kCacheLine);
+      }
+      const npy_intp done = lines * kCacheLine;
+      for (npy_intp at = 0; at < done; at += kCacheLine)
+        for (size_t i = 0; i < kTogether; ++i) {
+          prefetch_far(next[i] + at);
+          move_line(to[i] + at, in[i] + at);
+        }
+      for (size_t i = 0; i < kTogether; ++i) {
+        prefetch_far(next[i] + bytes - 1);
+        std::memcpy(to[i] + done, in[i] + done, out + (i + 1) * bytes - to[i] - done);
+      }
+    }
+    for (; first < last; ++first, out += bytes) move(out, row(first), bytes, later(first), bytes);
+    return out;
+  }
+
  private:
+  static constexpr size_t kTogether = 4;
+
   void move_line(char* out, const char* in) const {
 #if defined(__SSE2__)
     if (past_cache_) {

@@ -109,6 +109,12 @@ class RunCopier {
         mover_(output_bytes),
         ahead_(std::clamp<npy_intp>(4096 / (mean_run_bytes + 1), 1, 16)) {}
 
+  // Runs `first` up to `last`, where every run is one row and `RowMover` suits it.
+  void copy_rows(char* out, size_t first, size_t last) const {
+    mover_.move_equal(out, sources_.entry_bytes, first, last, runs_.size(),
+                      [this](size_t i) { return runs_[i].data; });
+  }
+
   char* copy(char* out, size_t i) const {
     const Run& run = runs_[i];
     const npy_intp entry = sources_.entry_bytes, bytes = run.count * entry;
@@ -145,7 +151,9 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
   require(!widen || (widener && sources.contiguous), "only contiguous narrow integers are widened");
   const npy_intp item = widen ? sizeof(int64_t) : sources.blocks[0].item;
   const npy_intp entry_bytes = times(sources.entry_bytes, item / sources.blocks[0].item);
-  const auto copy_each_number = lengths.is_none() && !widths && !widen ? number_copier(sources) : nullptr;
+  const bool are_rows = lengths.is_none() && !widths && !widen;
+  const bool are_long_rows = are_rows && sources.contiguous && RowMover::suits(entry_bytes);
+  const auto copy_each_number = are_rows ? number_copier(sources) : nullptr;
   std::vector<Run> runs(copy_each_number ? 0 : wanted.size());
   for (size_t i = 0; i < runs.size(); ++i) runs[i] = wanted[i];
   require(!cuts.empty() && cuts.front() == 0 && std::is_sorted(cuts.begin(), cuts.end()) &&
@@ -195,11 +203,16 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
                            offsets.back());
     for (size_t b = 0; b < batches; ++b) {
       char* out = base + offsets[b];
-      if (copy_each_number) copy_each_number(out, wanted, cuts[b], cuts[b + 1]);
-      for (npy_intp i = cuts[b]; !copy_each_number && i < cuts[b + 1]; ++i) {
-        const npy_intp margin = widths ? ((*widths)[b] - runs[i].count) * entry_bytes : 0;
-        out = pad_left ? copier.copy(filler.fill(out, margin), i)
-                       : filler.fill(copier.copy(out, i), margin);
+      if (copy_each_number) {
+        copy_each_number(out, wanted, cuts[b], cuts[b + 1]);
+      } else if (are_long_rows) {
+        copier.copy_rows(out, cuts[b], cuts[b + 1]);
+      } else {
+        for (npy_intp i = cuts[b]; i < cuts[b + 1]; ++i) {
+          const npy_intp margin = widths ? ((*widths)[b] - runs[i].count) * entry_bytes : 0;
+          out = pad_left ? copier.copy(filler.fill(out, margin), i)
+                         : filler.fill(copier.copy(out, i), margin);
+        }
       }
     }
   }

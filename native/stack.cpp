@@ -65,12 +65,14 @@ nb::object stack_arrays(const nb::tuple& values, nb::handle alloc) {
   std::vector<const char*> starts;
   starts.reserve(values.size());
   std::vector<std::unique_ptr<Block>> strided(values.size());
+  bool are_contiguous = true;
   for (nb::handle value : values) {
     if (!PyArray_CheckExact(value.ptr())) return nb::none();
     PyArrayObject* const array = raw(value);
     if (!same_dtype(dtype, PyArray_DESCR(array)) || !PyArray_SAMESHAPE(first, array))
       return nb::none();
     if (!PyArray_IS_C_CONTIGUOUS(array)) strided[starts.size()] = std::make_unique<Block>(array);
+    are_contiguous = are_contiguous && !strided[starts.size()];
     starts.push_back(PyArray_BYTES(array));
   }
 
@@ -82,15 +84,16 @@ nb::object stack_arrays(const nb::tuple& values, nb::handle alloc) {
   nb::object result = view(buffer, out, dtype, shape);
   {
     WithoutGil unlocked(bytes);
-    const RowMover mover(bytes);
-    for (size_t i = 0; i < starts.size(); ++i, out += row_bytes) {
-      const size_t next = std::min(i + 1, starts.size() - 1);
-      if (strided[i])
-        copy_entries(out, starts[i], *strided[i], 0, shape[1]);
-      else if (RowMover::suits(row_bytes))
-        mover.move(out, starts[i], row_bytes, starts[next], strided[next] ? 0 : row_bytes);
-      else
-        std::memcpy(out, starts[i], row_bytes);
+    const size_t count = starts.size();
+    if (are_contiguous && RowMover::suits(row_bytes)) {
+      RowMover(bytes).move_equal(out, row_bytes, 0, count, count,
+                                 [&](size_t i) { return starts[i]; });
+    } else {
+      for (size_t i = 0; i < count; ++i, out += row_bytes)
+        if (strided[i])
+          copy_entries(out, starts[i], *strided[i], 0, shape[1]);
+        else
+          std::memcpy(out, starts[i], row_bytes);
     }
   }
   return result;
