@@ -75,6 +75,24 @@ def test_the_callers_generators_are_left_as_they_were(how):
         assert own_draws(loader) == own_draws(range(9))
 
 
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_any_one_draw_between_batches_is_kept(bits):
+    # Every second normal number is a spare one, which moves nothing else in its generator.
+    draws = [random.random, random.gauss, np.random.random, np.random.normal, int]
+
+    def own_draws(batches):
+        random.seed(1)
+        np.random.set_bit_generator(bits(1))
+        return [draws[step // 4]() for step, _ in enumerate(batches)], np.random.random()
+
+    before = np.random.get_bit_generator()
+    data = numbers(20).map(lambda x: random.gauss() + np.random.normal())
+    try:
+        assert own_draws(fl.Loader(data, 1, workers=0, prefetch=0)) == own_draws(range(20))
+    finally:
+        np.random.set_bit_generator(before)
+
+
 @on_each_executor
 def test_worker_init_runs_once_in_each_worker_and_worker_info_says_where(how):
     def init(worker_id):

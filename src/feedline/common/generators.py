@@ -1,5 +1,7 @@
 """The global random generators of `random`, NumPy and torch, lent to the user's code."""
 
+import collections
+import ctypes
 import random
 import sys
 from typing import Any, NamedTuple, Self
@@ -25,12 +27,40 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+def _fingerprint() -> object:
+    """The bytes of the objects that hold Python's and NumPy's states. Any draw changes them."""
+    python: Any = random._inst
+    numpy = np.random.mtrand._rand
+    bits, header = numpy._bit_generator, object.__basicsize__
+    if type(bits) is not np.random.MT19937:  # Its state may lie elsewhere, so nothing equals it.
+        return object()
+    return python.gauss_next, [
+        ctypes.string_at(id(each) + header, type(each).__basicsize__ - header)
+        for each in (python, numpy, bits)
+    ]
+
+
+# Two are kept, as a stream's generators take turns with the caller's.
+_RECENT: collections.deque[tuple[object, Any, Any]] = collections.deque(maxlen=2)
+
+
+def _python_and_numpy() -> tuple[Any, Any]:
+    """Reading their states costs as much as a light batch, so recent ones are not read again."""
+    fingerprint = _fingerprint()
+    for known, python, numpy in _RECENT.copy():
+        if known == fingerprint:
+            return python, numpy
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    if "key" in numpy["state"]:  # NumPy restores from a list 15 times faster.
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
+    if _fingerprint() == fingerprint:  # Another thread may have drawn meanwhile.
+        _RECENT.appendleft((fingerprint, python, numpy))
+    return python, numpy
+
+
 def capture() -> States:
-    numpy_state: Any = np.random.get_state(legacy=False)
-    if "key" in numpy_state["state"]:  # NumPy restores from a list 15 times faster.
-        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     torch = _torch_generator()
-    return States(random.getstate(), numpy_state, torch and torch.get_state())
+    return States(*_python_and_numpy(), torch and torch.get_state())
 
 
 def restore(states: States) -> None:

@@ -146,7 +146,7 @@ class IndexedPlan:
     def _filled(self, positions: Ids, last_start: int, size: int, count: int) -> Ids:
         have = len(positions) - (count - 1) * self.batch_size
         slots = self._batching.filler(have, size - last_start)
-        return np.concatenate([positions, last_start + np.array(slots, np.int64)])
+        return np.concatenate([positions, last_start + np.array(slots)]) if slots else positions
 
     def _wrapped(self, cursor: Cursor, stop: int) -> tuple[Rows, Cursor]:
         """Rows up to `stop`, which lies in a later epoch, and the cursor there."""
