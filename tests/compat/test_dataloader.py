@@ -100,6 +100,12 @@ TENSORS = torch_data.TensorDataset(torch.arange(30.0).reshape(10, 3), torch.aran
 CASES = {
     "shuffle": lambda: (Function(10, mixed), {"batch_size": 3, "shuffle": True, "drop_last": True}),
     "tensors": lambda: (TENSORS, {"batch_size": 3, "shuffle": True}),
+    "some of a shuffle": lambda: (
+        TENSORS,
+        {"batch_size": 3, "sampler": torch_data.RandomSampler(TENSORS, num_samples=7)},
+    ),
+    "replacement": lambda: (TENSORS, {"sampler": torch_data.RandomSampler(TENSORS, True)}),
+    "shuffled getitems": lambda: (Batched(5, int), {"batch_size": 2, "shuffle": True}),
     "subset": lambda: (torch_data.Subset(TENSORS, [7, -1, 2]), {"batch_size": 2}),
     "weights": lambda: (
         TENSORS,

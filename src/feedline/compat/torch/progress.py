@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from feedline.compat.torch import replay
+from feedline.compat.torch.keys import Keys, batches_of_keys
 from feedline.compat.torch.sources import EpochSetup
 
 
@@ -29,13 +30,13 @@ class Progress:
         self._samplers = replay.own_states(settings)
         with replay.with_globals(loaded["at the start"]) if loaded else contextlib.nullcontext():
             self.at_start = replay.global_states()
-            keys = _lists_of_keys(settings)
+            keys = batches_of_keys(settings)
             # The first is drawn now, while the generators are as they were.
-            drawn = list(map(list, itertools.islice(keys, 1)))
+            drawn = list(itertools.islice(keys, 1))
             self.keys = itertools.chain(drawn, keys)
-            self._latest: list[Any] = []
+            self._latest: Keys = []
             for skipped in itertools.islice(self.keys, self.given):
-                self._latest = list(skipped)
+                self._latest = skipped
         if loaded and loaded["latest keys"] not in (None, replay.checksum(self._latest)):
             raise RuntimeError(
                 "the sampler now gives another order than when the state was saved, so samples "
@@ -43,7 +44,7 @@ class Progress:
                 "Each rank needs its own state"
             )
 
-    def saved(self, given: int, latest: list[Any] | None) -> dict[str, Any]:
+    def saved(self, given: int, latest: Keys | None) -> dict[str, Any]:
         return {
             "given": given,
             "epoch": self.setup.number,
@@ -53,7 +54,3 @@ class Progress:
             **copy.deepcopy({"workers": self.workers, "samplers": self._samplers}),
             "at the start": self.at_start,
         }
-
-
-def _lists_of_keys(settings: Any) -> Iterator[Any]:
-    return zip(settings.sampler) if settings.batch_sampler is None else iter(settings.batch_sampler)

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from feedline import _native
-from feedline.common.tensors import heap
+from feedline.common.tensors import Ids, heap
 from feedline.compat.torch.collation import default_batch, for_later
+from feedline.compat.torch.keys import Keys
 from feedline.compat.torch.sources import EpochSetup, TorchSource
 from feedline.deliver.stage import AHEAD
 from feedline.engine.engine import LoaderEngine
@@ -41,14 +42,25 @@ class _SamplerTask(StepTask):
         return StepTask.run(self, context)
 
 
+def _joined(batches: list[Any]) -> tuple[Ids, list[Any] | None]:
+    """The keys as ids. If they are not all integers: their numbers, and the keys themselves."""
+    if type(batches[0]) is memoryview:
+        return np.frombuffer(bytearray().join(batches), np.int64), None
+    keys = list(itertools.chain.from_iterable(batches))
+    ids = _native.stack(keys, heap) if keys and type(keys[0]) is int else None
+    if ids is not None and ids.dtype == np.int64:
+        return ids, None
+    return np.arange(len(keys)), keys
+
+
 class SamplerPlan:
     """A cursor's position counts batches. Their lists of keys are kept until they are delivered."""
 
     def __init__(
-        self, keys: Iterator[Any], setup: EpochSetup, position: int, source: TorchSource | None
+        self, keys: Iterator[Keys], setup: EpochSetup, position: int, source: TorchSource | None
     ) -> None:
         self._keys, self._setup, self._position = keys, setup, position
-        self._kept: collections.deque[list[Any]] = collections.deque()
+        self._kept: collections.deque[Keys] = collections.deque()
         self._error: Exception | None = None
         self._has_workers = bool(source and source.workers.total)
         # A `worker_init_fn` may give each worker a state of its own, so they then take turns.
@@ -58,15 +70,14 @@ class SamplerPlan:
         self._draw(position + 1)
         return self.keys_at(position) is None and self._error is None
 
-    def keys_at(self, position: int) -> list[Any] | None:
+    def keys_at(self, position: int) -> Keys | None:
         index = position - self._position
         return self._kept[index] if 0 <= index < len(self._kept) else None
 
     def _draw(self, stop: int) -> None:
         wanted = stop - self._position - len(self._kept)
         try:
-            # Copied, as some samplers fill the same list again.
-            self._kept += map(list, itertools.islice(self._keys, max(wanted, 0)))
+            self._kept += itertools.islice(self._keys, max(wanted, 0))
         except Exception as error:
             self._error = error
 
@@ -78,19 +89,15 @@ class SamplerPlan:
             if wait:
                 self._raise_error()
             return None
-        keys = list(itertools.chain.from_iterable(lists))
-        ids = _native.stack(keys, heap) if keys and type(keys[0]) is int else None
-        is_plain = ids is not None and ids.dtype == np.int64
-        ids = ids if ids is not None and is_plain else np.arange(len(keys))
-        epochs = np.full_like(ids, self._setup.number)
-        rows = Rows(ids, epochs, ids, self._setup.seed, None if is_plain else keys)
+        ids, keys = _joined(lists)
+        rows = Rows(ids, np.full_like(ids, self._setup.number), ids, self._setup.seed, keys)
         # Every epoch's cursors say epoch 0, since it has a seed of its own.
         end = Cursor(0, position + len(lists), position + len(lists))
         steps = cursor, end, 1, rows, [0, *itertools.accumulate(map(len, lists))]
         if not self._has_workers:
-            return StepTask(*steps, len(keys))
+            return StepTask(*steps, len(ids))
         worker = position % self._round_robin if self._round_robin else None
-        return _SamplerTask(*steps, len(keys), worker=worker, setup=self._setup)
+        return _SamplerTask(*steps, len(ids), worker=worker, setup=self._setup)
 
     def take(self, position: int) -> list[Any] | None:
         """One batch's keys, for a caller that has delivered all before it."""
@@ -98,7 +105,7 @@ class SamplerPlan:
         self._draw(position + 1)
         if not self._kept:
             self._raise_error()
-        return self._kept[0] if self._kept else None
+        return list(self._kept[0]) if self._kept else None
 
     def _raise_error(self) -> None:
         error, self._error = self._error, None
@@ -124,7 +131,7 @@ class SampledBatches:
     def __init__(
         self,
         engine: LoaderEngine,
-        keys: Iterator[Any],
+        keys: Iterator[Keys],
         setup: EpochSetup,
         given: int,
         converts: bool,
