@@ -1,6 +1,8 @@
 """A delivered batch is the user's, and nothing piles up."""
 
 import os
+import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from support import Function, assert_same, descriptors, on_each_executor, run_script
 
 import feedline as fl
+from feedline.execute.buffers import slab_at
 
 WIDE = np.arange(400, dtype=np.float32)[:, None] + np.zeros(4096, np.float32)
 
@@ -65,6 +68,31 @@ def test_memory_and_descriptors_stay_level_over_ten_times_the_epochs(how):
         (files, memory), (files_later, memory_later) = after(30), after(300)
     assert files_later == files
     assert memory_later - memory < 32 * 2**20  # 300 epochs deliver 1,800 MB
+
+
+def test_a_quick_worker_takes_no_more_memory_for_large_batches_than_a_slow_one():
+    size = 17 * 2**20
+
+    def sample(index):
+        time.sleep(0.05 * fl.worker_info().id)
+        return np.full(size, index, np.uint8)
+
+    with fl.Loader(Function(24, sample), 1, workers=2) as loader:
+        assert [batch[0, -1] for batch in loader] == list(range(24))
+        assert shared_bytes() < 6.5 * size
+
+
+def test_buffers_that_were_used_inline_are_freed_once_workers_take_over():
+    def sample(index):
+        sum(range(10**6))
+        return np.full(2**16, index, np.uint8)
+
+    with fl.Loader(Function(10**4, sample), 1) as loader:
+        steps = loader.steps(5000)
+        slab = weakref.ref(slab_at(next(steps).ctypes.data)[1])
+        next(True for _ in steps if loader.stats().workers)
+        next(steps)
+        assert slab() is None
 
 
 def test_workers_share_one_copy_of_arrays_and_their_slices():

@@ -56,6 +56,10 @@ class Inline:
         finally:
             marker[TASK] = IDLE
 
+    def free_buffers(self) -> None:
+        """Those in use go when their batches do."""
+        self._context.alloc = Pool().alloc
+
     def close(self) -> None:
         if thread := self._helper or self._watchdog:
             thread.close()

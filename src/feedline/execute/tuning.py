@@ -75,6 +75,13 @@ class _Window:
         busy = max(self.busy / self.tasks, 1 / _MOST_WORKERS_PER_CORE)
         return int(usable_cpus() / busy) if busy < WAITING_BELOW else usable_cpus()
 
+    @property
+    def waiting_workers(self) -> float:
+        """How many workers would hide this inline wait behind the loop, if it is for I/O."""
+        if self.busy >= WAITING_BELOW * self.tasks:
+            return 0
+        return min(self.useful_workers, self.waited / max(self.elapsed - self.waited, 1e-9))
+
 
 # The measurements are generators, which `observe` resumes with one task's timing.
 _Measuring: TypeAlias = Generator[None, _Window, Any]
@@ -199,6 +206,8 @@ class Tuner:
 
     def _use(self, executor: Executor) -> None:
         self.current, self.name, self.workers = executor, executor.name, executor.workers
+        if self._inline and executor.workers:
+            self._inline.free_buffers()
 
     def _set_measuring(self, measuring: _Measuring | None) -> None:
         self._measuring, self.is_measuring = measuring, measuring is not None
@@ -244,12 +253,17 @@ class Tuner:
                 self.reason = "loading takes too little of the time for workers to pay"
                 continue
             self.reason = f"trying {self._kind} workers"
-            pool = self._start_pool(min(inline.useful_workers, _FIRST_WORKERS[self._cost]))
+            first, needed = _FIRST_WORKERS[self._cost], inline.waiting_workers
+            pool = self._start_pool(min(inline.useful_workers, first))
             while not pool.ready(wait=False):
                 yield
+            # Processes start slowly, so if these cannot hide the wait, more follow without a trial.
+            if self._kind == "process" and pool.workers == first and needed >= 2 * first:
+                pool.resize(2 * first)
             for task in list(self._probes.values()) if self._kind == "process" else ():
                 yield from self._verify(pool, task.part(0, 1))
             self._use(pool)
+            yield from self._use_when_ready(pool)
             enough = _WORTH_KEEPING[self._kind] * inline.cost
             trial = yield from self._time_trial(enough)
             self.reason = (
@@ -268,17 +282,20 @@ class Tuner:
                 best = yield from self._time_workers()
             count = pool.workers
             pool.resize(max(count, min(2 * count, best.useful_workers)))
-            while not pool.ready(wait=False):
-                yield
+            yield from self._use_when_ready(pool)
             if pool.workers == count:
                 return
-            self._use(pool)
             # The new workers must bring at least a quarter of the gain that they could.
             enough = best.cost * (1 - (1 - count / pool.workers) / 4)
             best = yield from self._time_trial(enough)
             if best.cost >= enough:
                 pool.resize(count)
                 return self._use(pool)
+
+    def _use_when_ready(self, pool: WorkerPool) -> _Measuring:
+        while not pool.ready(wait=False):
+            yield
+        self._use(pool)
 
     def _time_inline(self, seconds: float) -> _Measuring:
         window = _Window()
@@ -310,10 +327,10 @@ class Tuner:
     def _verify(self, pool: Executor, task: Task) -> _Measuring:
         """A fresh process lacks what the program set up at run time, which may change the data."""
         pending = [pool.submit(task), pool.submit(task)]
+        inline = self.current.submit(task).result()
         while not all(each.done() for each in pending):
             yield
         first, second = (each.result() for each in pending)
-        inline = self.current.submit(task).result()
         if first.error and not inline.error:
             raise RuntimeError(f"a batch failed in a worker process only: {first.error!r}")
         # Workers that differ from each other draw fresh randomness, of which nothing is promised.

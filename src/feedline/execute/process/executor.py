@@ -61,11 +61,13 @@ class _Worker:
         self.assigned[serial] = workers, task
         self._request(serial)
 
-    def unfinished(self) -> int:
+    def backlog(self) -> tuple[bool, int]:
+        """Whether another task would take much more memory, and how many are unfinished."""
         self._drop_cancelled()
         while self.is_ready and self.assigned and self.child.channel.is_readable():
             self.collect()
-        return len(self.assigned) - len(self.replies)
+        tasks = len(self.assigned)
+        return self.child.receiver.is_full(tasks), tasks - len(self.replies)
 
     def is_idle(self) -> bool:
         self._drop_cancelled()
@@ -284,7 +286,7 @@ class Processes:
         serial, index = next(self._serials), task.worker
         if index is None:  # The least busy, since one may be slowed by sharing the loop's core.
             in_turn = ((serial + n) % self.workers for n in range(self.workers))
-            index = min(in_turn, key=lambda n: self._workers[n].unfinished())
+            index = min(in_turn, key=lambda n: self._workers[n].backlog())
         self._workers[index].submit(serial, self.workers, pickler.file.getvalue())
         return _Pending(self, self._workers[index], serial)
 

@@ -22,6 +22,7 @@ from feedline.execute.protocol import Outcome
 
 # Limits on one task, however quick it is: a worker's pool grows to hold all its tasks in flight.
 _TASK_BYTES, _TASK_SLABS = 2**24, 80
+_LARGE_TASKS_EACH = 3  # Two in flight, and one that the loop holds.
 
 
 class Reply(NamedTuple):
@@ -139,11 +140,12 @@ class Receiver:
         self._mapped: dict[int, Slab] = {}
         self._leases = Leases()
         self._returned: list[int] = []
-        self.slabs_held = self.bytes_held = 0
+        self.slabs_held = self.bytes_held = self._task_bytes = 0
         _RECEIVERS.add(self)
 
     def unpack(self, reply: Reply, copy_out: bool) -> Outcome:
         roots = {offset: self._lend(offset, size) for offset, size in reply.slabs}
+        self._task_bytes = sum(size for _, size in reply.slabs)
 
         def leased(slab: int, shape: Any, dtype: Any, start: int, strides: Any) -> Array:
             array: Array = np.ndarray(shape, dtype, roots[slab], start, strides)
@@ -165,6 +167,12 @@ class Receiver:
             self._returned.append(slab.offset)
             self.slabs_held -= 1
             self.bytes_held -= len(slab.memory)
+
+    def is_full(self, tasks: int) -> bool:
+        """Whether the worker's batches are very large, and these tasks use its share of slabs."""
+        self.count_returns()
+        size = self._task_bytes
+        return size > _TASK_BYTES and tasks + self.bytes_held / size >= _LARGE_TASKS_EACH
 
     def returns(self) -> list[int]:
         """The slabs that the worker may use again."""
