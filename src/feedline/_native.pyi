@@ -99,6 +99,7 @@ def jpeg_library() -> str:
     """The name and version of the decoder built in, or "" if there is none."""
 
 def has_avx2() -> bool: ...
+def has_neon() -> bool: ...
 def jpeg_shape(image: object, exif: bool, /) -> tuple[int, int] | None:
     """The height and width, or None if the native decoder doesn't take this file."""
 

@@ -94,9 +94,8 @@ class Node(abc.ABC):
             if each.traits.reads_ahead:
                 each.read_ahead(own)
 
-    def stop_reading_ahead(self) -> None:
-        for each in self.row_inputs:
-            each.stop_reading_ahead()
+    def stop_reading_ahead(self) -> None:  # noqa: B027
+        """Ends what `read_ahead` began in this node itself."""
 
     def name_row(self, rows: Rows, index: int) -> str:
         place = self.locate(rows.pick(slice(index, index + 1)))

@@ -163,7 +163,8 @@ class LoaderEngine:
         self.executor.close()
         self.delivery.close()
         if self.step.node.traits.reads_ahead:
-            self.step.node.stop_reading_ahead()
+            for node in self.step.node.walk(across_joins=False):
+                node.stop_reading_ahead()
         self._process = os.getpid()
 
     def _task_size(self) -> int:

@@ -136,8 +136,7 @@ class Position:
             if not old._loaded:  # Its earlier epochs were counted for the wrong number of ranks.
                 self._timeline = Timeline(self.plan, self._options.batching)
         self._jump_to(cursor)
-        self._unfinished_epoch = old._unfinished_epoch
-        self._resumed_at = cursor if old.is_resumed else None
+        self.take_copied(None, old.is_resumed, old._unfinished_epoch)
         old.retire()
 
     def retire(self) -> None:
