@@ -1,6 +1,7 @@
 """Messages between a loader and its worker processes."""
 
 import collections
+import ctypes
 import io
 import os
 import pickle
@@ -19,13 +20,18 @@ from feedline.common.tensors import Array, is_plain, is_tensor
 
 _HEADER = struct.Struct("<Q")
 _POLL_SECONDS = 0.5
+_LIBC = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
+_CLOSE_ON_EXEC = 1
 
 
 def anonymous_file() -> io.FileIO:
     """Shared memory with no name to outlive the job, and no limit from the size of /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return io.FileIO(os.memfd_create("feedline"), "r+")
-    return tempfile.TemporaryFile(buffering=0)
+    # The C library is asked, since conda's builds of Python have no os.memfd_create.
+    if _LIBC is None or not hasattr(_LIBC, "memfd_create"):
+        return tempfile.TemporaryFile(buffering=0)
+    if (descriptor := _LIBC.memfd_create(b"feedline", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return io.FileIO(descriptor, "r+")
 
 
 class Settings(NamedTuple):
