@@ -159,7 +159,9 @@ def folder_of(paths: Sequence[str]) -> str | None:
     """The folder that holds all these files, with its last slash. Signed URLs have none."""
     if any(map(urls.query, paths)):
         return None
-    common = os.path.commonprefix(list(paths))  # noqa: RUF071 (commonpath would turn :// into :/)
+    # Python 3.15 deprecates commonprefix, and commonpath would turn :// into :/.
+    first, last = min(paths, default=""), max(paths, default="")
+    common = first[: next((i for i, (a, b) in enumerate(zip(first, last)) if a != b), None)]
     folder = common[: max(common.rfind("/"), common.rfind(os.sep)) + 1]
     return None if folder.endswith("://") else folder or None
 
