@@ -33,28 +33,36 @@ from feedline.streams.node import StreamNode
 
 
 class Loader:
-    """Runs a dataset. Each `for` loop over it is the next epoch.
+    """Turns a dataset or a stream into batches. Each `for` loop over it is the next epoch.
 
-    data: a Feedline dataset, an array, anything with `__len__` and `__getitem__`, or an iterable.
-    batch_size: rows in each of this rank's batches, or a `Budget` of tokens. With None, each
-        sample is a batch already, or a list of samples for `collate`.
-    shuffle: a new exact permutation every epoch, in constant memory.
-    seed: decides the order and all randomness in user code. Use the same on every rank.
-    order: `Weighted(...)`, or a pure function `order(epoch, n, rng)` that returns ids.
-    last: the short final batch: "keep" it, "drop" it, "fill" it, or "wrap" into the next epoch.
+    data: a Feedline dataset or stream, an array, anything with `__len__` and `__getitem__`, or an
+        iterable.
+    batch_size: the rows in each of this rank's batches, or a `Budget` of tokens or seconds. With
+        None, each sample is a batch already, or a list of samples for `collate`.
+    shuffle: take the rows in a new order every epoch. It is an exact permutation, and needs
+        constant memory.
+    seed: decides the order and all randomness in your code. Use the same on every rank.
+    order: `Weighted(...)`, or a pure function `order(epoch, n, rng)` that returns an epoch's ids.
+    last: what to do with a short final batch: "keep" it, "drop" it, "fill" it with copies, or
+        "wrap" into the next epoch.
     collate: `Collate(...)`, or any function of a list of samples.
-    batch_map: `fn(batch, rng)`, run after collation, in the workers.
-    valid: the name of a boolean field to add, False on filler rows.
-    shard: `(rank, world_size)`, a torch process group, or "auto" for the job's own, which is
-        looked up as each loop begins.
-    workers, executor: where batches are made. The default measures, and picks the fastest.
+    batch_map: `fn(batch, rng)`, run after collation, in the workers, on NumPy arrays.
+    valid: the name of a boolean field to add, which is False on filler rows. A batch without named
+        fields gets it appended.
+    shard: this process's share of the data: `(rank, world_size)`, a torch process group, or
+        "auto" for the job's own, which is looked up as each loop begins.
+    workers: how many workers make batches. With 0, your own thread does. "auto" measures the loop,
+        and adds workers while they help.
+    executor: where batches are made: "inline", "thread", "process" or "ray". With "auto", workers
+        are processes if they run code of yours, and otherwise threads.
     prefetch: the most batches to make ahead of the one delivered.
     worker_init: `fn(worker_id)`, run once in each place that makes batches, inline included.
-    framework, device: the array type to deliver, and a device or a JAX sharding to put it on.
+    framework: whose arrays the batches hold.
+    device: the device, or the JAX sharding, to put batches on.
     on_error: `Skip(limit)` puts marked filler in place of samples that raise.
     timeout: the seconds that one batch may take, after which it is an error.
     progress: show a progress bar.
-    with_info: yield `(batch, info)`.
+    with_info: yield `(batch, info)`, where `info` has the epoch, the step and the rows' ids.
     """
 
     # A dataset, or a method's owner, may hold the loader. Workers then get None in its place.
@@ -183,19 +191,28 @@ class Loader:
         return True  # Otherwise Python would ask for a length, which a stream lacks.
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
-        """`n` more batches from where the loader stands, across epochs. Endless without `n`."""
+        """Batches from where the loader stands, across epochs.
+
+        n: how many. Without it, they never end.
+        """
         count = float("inf") if n is None else checks.whole("n", n)
         return Pass(self._for_reading, count)
 
     def seek(self, step: int, epoch: int | None = None) -> None:
-        """Go to a step, counted from 0 at the start of training, or within `epoch`.
+        """Go to a step, forward or back. Call it on every rank.
 
         A loop that is running goes on from there. No row of indexable data is read on the way.
+
+        step: the step's number, counted from 0 at the start of training.
+        epoch: count `step` within this epoch instead, as `info.step` does.
         """
         self._current().seek(*_checked_step(step, epoch))
 
     def peek(self, step: int | None = None, epoch: int | None = None) -> Any:
-        """A copy of the next batch, or of a step's, counted as for `seek`. The loader stays."""
+        """A copy of one batch, with its `info` under `with_info`. The loader does not move.
+
+        step, epoch: as for `seek`. Without them, it is the next batch.
+        """
         if step is None and epoch is None:
             return self._for_reading().peek()
         return self._for_reading().peek_at(*_checked_step(0 if step is None else step, epoch))
@@ -203,7 +220,9 @@ class Loader:
     def origin(self, step: int, epoch: int | None = None) -> list[list[tuple[str | None, int]]]:
         """For each row of a step's batch, the `(path, row)` of every record that it was made from.
 
-        The path is None for data in memory. The step counts as for `seek`. Indexable data only.
+        The path is None for data in memory. No row is read. Indexable data only.
+
+        step, epoch: as for `seek`.
         """
         return self._current().origin(*_checked_step(step, epoch))
 
@@ -214,9 +233,10 @@ class Loader:
         return cursor.epoch
 
     def set_epoch(self, n: int, size: int | None = None) -> None:
-        """Go to the start of epoch `n`, unless a state just loaded stands within it.
+        """Go to the start of an epoch, unless a state just loaded stands within it.
 
-        `size` is a stream's `epoch_size` from then on.
+        n: the epoch's number, from 0.
+        size: a stream's `epoch_size` from then on.
         """
         size = None if size is None else checks.whole("size", size, 1)
         self._current().set_epoch(checks.whole("the epoch", n), size)
@@ -255,6 +275,7 @@ class Loader:
 
         A `Budget` may be lower, and the rest of the epoch is then cut into batches anew.
 
+        state_dict: what `state_dict()` gave, on a loader with the same data, seed and order.
         changed: also go on if a `mix` has other weights or sources, each of which goes on where it
             stood, or if files were appended to a `read`, which join it in its next epoch.
         """

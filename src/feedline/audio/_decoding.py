@@ -46,6 +46,7 @@ def decode(  # type: ignore[misc]
 ) -> Dataset | Stream:
     """The dataset or stream with one field turned into float32 samples, lazily.
 
+    ds: the dataset or stream.
     field: a key or tuple index. It holds the bytes or paths of WAV, FLAC, Ogg, Opus or MP3 files,
         or Hugging Face audio structs.
     rate: resample to this many samples a second. Without it, each file keeps its own.
@@ -70,8 +71,10 @@ def decode(  # type: ignore[misc]
 def durations(ds: Any, field: Any = "audio") -> Array | dict[str, Any]:
     """Each row's duration in seconds, from the files' headers, as `fl.Budget` takes them.
 
-    `ds` is indexable, and `field` is as for `decode`. A mix has other rows in every epoch, so it
-    gives a dict with the durations of each of its datasets.
+    A mix has other rows in every epoch, so it gives a dict with the durations of each dataset.
+
+    ds: an indexable dataset, before `decode`.
+    field: as for `decode`.
     """
     if not isinstance(node := as_node(ds), Source):
         raise TypeError(

@@ -67,7 +67,7 @@ class Dataset(FollowsEpochs):
 
     @property
     def classes(self) -> list[str]:
-        """Of an image folder, and of datasets made from one: the name of each label."""
+        """The name of each label, for a folder of class folders and datasets made from one."""
         if len(found := self._node.traits.classes) != 1:
             raise AttributeError(
                 "classes are known only of an image folder, or of several with the same classes"
@@ -80,15 +80,28 @@ class Dataset(FollowsEpochs):
         return skipped_by_caches(self._node)
 
     def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Dataset":
-        """Apply `fn` to each sample as it is loaded, or with `batched` to each batch's columns."""
+        """Apply a function to each sample as it is loaded, in the workers.
+
+        fn: a function from a sample to a new sample.
+        batched: give `fn` one batch's columns instead, and take columns back. A column is an array
+            if its rows are numbers or arrays of one shape, and otherwise a list.
+        """
         return Dataset(self._node.transformed(map_of(fn, batched)))
 
     def random_map(self, fn: Callable[[Any, "np.random.Generator"], Any]) -> "Dataset":
-        """Apply `fn(sample, rng)`. The generator is keyed by seed, stage, epoch and position."""
+        """Apply a random function to each sample as it is loaded, with new draws in each epoch.
+
+        fn: called as `fn(sample, rng)`. The NumPy generator is keyed by the loader's seed, this
+            stage, the epoch and the sample's position.
+        """
         return Dataset(self._node.transformed(RandomMap(fn, self._node)))
 
     def filter(self, pred: Callable[[Any], Any], *, workers: Workers = 0) -> "Dataset":
-        """Keep the samples for which `pred` is true. Reads every sample once, now."""
+        """Keep the samples for which `pred` is true. Reads every sample once, now.
+
+        pred: a function of one sample.
+        workers: how many workers run that scan, or "auto". With 0, your own thread does.
+        """
         checks.function("pred", pred)
         kept = scan.integers_of(self._node, "filter", lambda x: bool(pred(x)), pred, workers)
         return Dataset(indexing.Selected(self._node, np.flatnonzero(kept).astype(np.int64)))
@@ -98,24 +111,35 @@ class Dataset(FollowsEpochs):
 
         Reads every sample once, now, to count them. `fn` runs again when its rows are loaded, so
         follow a costly one with `cache`.
+
+        fn: a function from one sample to any number of samples.
+        workers: how many workers run that scan, or "auto". With 0, your own thread does.
         """
         return Dataset(FlatMap(self._node, checks.function("fn", fn), workers))
 
     def select(self, ids_or_slice: Any) -> "Dataset":
-        """Keep the rows of a slice, of a sequence of ids, or of a boolean mask."""
+        """Keep some of the rows.
+
+        ids_or_slice: a slice, a sequence of ids, or a boolean mask.
+        """
         return Dataset(indexing.select(self._node, ids_or_slice))
 
     def permute(self, seed: int) -> "Dataset":
-        """The same rows in one fixed random order."""
+        """The same rows in one fixed random order.
+
+        seed: decides the order.
+        """
         return Dataset(indexing.Permuted(self._node, checks.whole("seed", seed), "permute"))
 
     def random_split(
         self, fractions: Sequence[float], seed: int = 0, stratify: Any = None
     ) -> list["Dataset"]:
-        """Disjoint random parts that cover the data, by fractions or by counts.
+        """Split the rows at random into disjoint parts that cover the data.
 
-        `stratify` is a field, or an array with a label for each row. Every part then has the
-        labels in the proportions of the whole.
+        fractions: each part's share of the rows, or its number of rows.
+        seed: decides which rows go where.
+        stratify: a field, or an array with a label for each row. Every part then has the labels
+            in the proportions of the whole.
         """
 
         def labels() -> Any:
@@ -125,10 +149,12 @@ class Dataset(FollowsEpochs):
         return [Dataset(part) for part in indexing.random_split(self._node, fractions, seed, by)]
 
     def column(self, name: Any) -> Array:
-        """One field of every row, as an array. `name` is a key, or an index into tuples.
+        """One field of every row, as an array.
 
         Other fields stay unread, unless a function of yours needs them. Text, and values that
         differ in shape, come as an array of objects.
+
+        name: the field's key, or its index in a tuple.
         """
         return whole_column(self._node, name)
 
@@ -139,10 +165,12 @@ class Dataset(FollowsEpochs):
         into: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> "Dataset":
-        """Load the bytes of the file or URL that `field` names, as each sample is loaded.
+        """Load the bytes of the file or URL that a field names, as each sample is loaded.
 
-        They replace the name, or go in the field `into`. Relative names start from `root`, a
-        folder or a URL. `storage_options` are for fsspec.
+        field: the field that holds the name.
+        root: the folder or URL that relative names start from.
+        into: the field for the bytes. Without it, they replace the name.
+        storage_options: options for fsspec, such as credentials.
         """
         from feedline.formats.named_files import ReadFiles
 
@@ -160,16 +188,22 @@ class Dataset(FollowsEpochs):
         too_long: TooLong = "error",
         workers: Workers = 0,
     ) -> "Dataset":
-        """Rows of `length` tokens, with `segment_ids` and `position_ids`. Reads every length now.
+        """Pack documents into rows of `tokens`, with `segment_ids` and `position_ids`.
 
-        "concat" lets documents run on across rows, and "fit" keeps each whole. `eos` is added to
-        every document.
+        Reads every document's length now. The last row is padded, not dropped.
 
+        length: the tokens in each row.
+        field: the field that holds the tokens. By default it is the bare sample, the only field,
+            "tokens" or "input_ids".
+        strategy: "concat" lets documents run on across rows, and "fit" keeps each whole.
+        eos: a token to add after every document.
+        pad_value: the token that fills the end of a row.
         carry: the fields that run beside the tokens, each with its value on padding, as in
             `{"labels": -100}`. Others are left behind. At an added `eos` they repeat the
             document's last value, but `labels` gets the `eos` unless that value is negative.
         too_long: what "fit" does with a document that is longer than a row: an "error",
             "truncate" it, or "split" it over several. `loader.stats()` counts those.
+        workers: how many workers read the lengths, or "auto". With 0, your own thread does.
         """
         packing = Packing.checked(length, field, strategy, eos, pad_value, carry, too_long)
         return Dataset(Packed(self._node, packing, workers))
@@ -183,10 +217,12 @@ class Dataset(FollowsEpochs):
     ) -> "Dataset":
         """Compute every sample now, and keep it where all workers share it.
 
-        That is in memory, or in the file `path`. A file that is there already is checked and used.
         An interrupted build of a file goes on where it stopped. If files were appended to the
         data, only their rows are computed.
 
+        path: the file to keep the samples in. One that is there already is checked and used.
+            Without it, they are kept in memory.
+        workers: how many workers compute the samples, or "auto". With 0, your own thread does.
         on_error: `Skip(limit)` leaves out the samples that raise. `skipped` then lists them.
         """
         return Dataset(cached(DatasetOriginal(self._node, workers, skip_limit(on_error)), path))
@@ -199,10 +235,12 @@ class Dataset(FollowsEpochs):
 
 
 def arrays(*columns: Any, **named: Any) -> Dataset:
-    """Rows of arrays, memmaps, CPU tensors or `Ragged`, none of which is copied, or of lists.
+    """A dataset from arrays, memmaps, CPU tensors or `Ragged`, none of which is copied.
 
-    Samples are tuples, or dicts when the columns are named. One unnamed column gives bare samples.
-    An h5py dataset of over 16 MiB stays in its file.
+    Lists are packed into arrays. An h5py dataset of over 16 MiB stays in its file.
+
+    columns: columns of one length, for samples that are tuples. A single one gives bare samples.
+    named: columns by name, for samples that are dicts.
     """
     if bool(columns) == bool(named):
         raise TypeError("give columns either as arrays(x, y) or as arrays(image=x, label=y)")
@@ -228,9 +266,13 @@ def _column(value: Any, name: str) -> Source:
 
 
 def windows(array_or_ragged: Any, length: int, stride: int = 1) -> Dataset:
-    """Sliding windows along the first axis, or within each row of a `Ragged` or of a dataset.
+    """A dataset of sliding windows.
 
-    Of a dataset's fields, the windows have only `tokens`, or its one field.
+    array_or_ragged: an array, whose first axis the windows slide along. Or a `Ragged` or a dataset,
+        where they stay within each row. Of a dataset's fields they have only `tokens`, or its one
+        field.
+    length: the items in each window.
+    stride: the distance between the starts of two windows.
     """
     length, stride = checks.whole("length", length, 1), checks.whole("stride", stride, 1)
     if isinstance(array_or_ragged, Dataset):
@@ -245,9 +287,11 @@ def windows(array_or_ragged: Any, length: int, stride: int = 1) -> Dataset:
 
 
 def source(obj: Any = None, *, factory: Callable[[], Any] | None = None) -> Dataset:
-    """Anything with `__len__` and `__getitem__`, such as a PyTorch dataset.
+    """A dataset from anything with `__len__` and `__getitem__`, such as a PyTorch dataset.
 
-    For one that holds open files or connections, pass `factory`: it runs once in each process.
+    obj: that object. Its `__getitems__` is used if it has one.
+    factory: in place of `obj`, a function that makes it. It runs once in each process, so use it
+        for an object that holds open files or connections.
     """
     if (obj is None) == (factory is None):
         raise TypeError("give source either a dataset or factory=, a function that makes one")

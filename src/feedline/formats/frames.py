@@ -22,12 +22,12 @@ from feedline.plan.task import Rows
 
 
 def table(obj: Any, columns: Sequence[str] | None = None, fill: Any = None) -> Dataset:
-    """Indexable data with dict samples, from a table that is already loaded.
+    """A dataset of dict samples, from a table that is already loaded.
 
-    `obj` is a pandas or Polars frame, an Arrow table or a Hugging Face dataset. Each column keeps
-    its own dtype, and samples are those that `read` gives for the same table in a Parquet file.
-    Values are not copied where Arrow can share them, so leave the table unchanged.
+    Each column keeps its own dtype, and samples are those that `read` gives for the same table in a
+    Parquet file. Values are not copied where Arrow can share them, so leave the table unchanged.
 
+    obj: a pandas or Polars frame, an Arrow table or a Hugging Face dataset.
     columns: use only these. A pandas index is a column if it has a name.
     fill: stands in for nulls, as in `read`. In a pandas frame NaN is null.
     """

@@ -90,34 +90,38 @@ def read(
     stream: bool = False,
     epoch_size: int | None = None,
 ) -> Dataset | Stream:
-    """Indexable data with dict samples, from a file, folder, pattern, URL or a list of them.
+    """A dataset of dict samples, read straight from files.
 
-    Images arrive as their files' bytes, which `fl.vision.decode` turns into pixels.
+    Images arrive as their files' bytes, which `fl.vision` turns into pixels.
 
-    format: npy, npz, idx, parquet, arrow, csv, tsv, jsonl, text, tar, images,
-        tokens or hdf5.
-        By default it goes by the names and the contents.
-    columns: read only these.
-    fill: stands in for nulls, which are otherwise errors. One value, or a dict by column.
-        It must fit the column: NaN among integers needs types={"age": float} as well.
-        fill={"age": None} keeps that column as Python objects, with None for each null.
-        A string also fills a CSV file's empty text cells, which are otherwise "".
-    window: how many rows a shuffle mixes at a time, where files are decoded in blocks.
-    storage_options: for fsspec.
+    path: a file, a folder, a pattern (`*`, `**`, `shard-{000..127}.tar`), a URL, or a list of them.
+    format: one of npy, npz, idx, parquet, arrow, csv, tsv, jsonl, text, tar, images, audio, video,
+        tokens and hdf5. By default it goes by the names and the contents.
+    columns: read only these. The others may then differ between files.
+    fill: stands in for nulls, which are otherwise errors. One value, or a dict by column, with
+        "a.b" for a struct's member. A number leaves text and lists empty. It must fit the column:
+        NaN among integers needs `types={"age": float}` as well. `fill={"age": None}` keeps that
+        column as Python objects, with None for each null. A string also fills a CSV file's empty
+        text cells, which are otherwise "".
+    window: how many rows a shuffle mixes at a time, where files are streamed or decoded in blocks.
+    storage_options: options for fsspec, such as credentials, `endpoint_url` or `headers`.
     stream: give a `Stream`, which begins at once, with no scan of the files.
     epoch_size: as for `fl.stream`. With it, each rank reads only its own files.
 
     The rest settle what the files leave open. Errors say when one is needed.
 
-    encoding: Unicode is found without it. Other text is read as Windows-1252, with a warning.
-    types: str, int, float or bool, by column of a CSV or JSON Lines file.
+    encoding: the text's encoding. UTF-8, UTF-16 and UTF-32 are found without it. Other text is
+        read as Windows-1252, with a warning.
+    types: a dict of str, int, float or bool, by column of a CSV or JSON Lines file.
     delimiter, decimal, quoted: a CSV file's separator, its decimal mark, and whether
         quotation marks enclose values.
-    escaped: whether a backslash escapes quotation marks, delimiters and itself in a CSV file.
+    escaped: in a CSV file, a backslash escapes a quotation mark, the delimiter or a backslash, as
+        Spark and R write them. Other backslashes stay.
     header: the number of a CSV file's header line, from 1; or False, or the names, if it has none.
     keep_blank: give a text file's blank lines as rows, and a CSV file's rows of empty fields.
-    classes: an image folder's classes in the order of their labels, such as another folder's.
-    dtype: the type of the numbers in a raw token file.
+        Files that are aligned line by line need this.
+    classes: a folder's classes in the order of their labels, such as another folder's.
+    dtype: the type of the numbers in a raw token file, such as "uint16". It implies that format.
     """
     formats = all_formats()
     checks.one_of("format", format, (None, *formats))

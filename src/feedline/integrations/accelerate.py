@@ -21,6 +21,9 @@ def prepare(accelerator: Any, loader: Loader) -> "PreparedLoader":
 
     `accumulate` then steps at an epoch's end, `gather_for_metrics` gives each sample once and in
     order, and `save_state` holds every rank's position.
+
+    accelerator: the `Accelerator`.
+    loader: an `fl.Loader`, with `shard="auto"` and the accelerator's device.
     """
     if not isinstance(loader, Loader):
         raise TypeError(

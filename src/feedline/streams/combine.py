@@ -34,7 +34,10 @@ def concat(*datasets: Stream) -> Stream: ...
 @overload
 def concat(*datasets: object) -> Dataset | Stream: ...
 def concat(*datasets: object) -> Dataset | Stream:
-    """The datasets' rows, one dataset after another. A stream if any of them is one."""
+    """The datasets' rows, one dataset after another. A stream if any of them is one.
+
+    datasets: the datasets or streams, in order.
+    """
     parts = _parts("concat", datasets)
     return as_public(indexing.Concat(parts) if _are_indexable(parts) else joined.Concat(parts))
 
@@ -48,6 +51,7 @@ def zip(*datasets: object, align: bool = False) -> Dataset | Stream: ...
 def zip(*datasets: object, align: bool = False) -> Dataset | Stream:
     """Tuples of the samples that datasets of one length have at the same place.
 
+    datasets: the datasets or streams, one for each place in the tuple.
     align: of several files that are read in blocks, shuffle by blocks that suit them all.
         Otherwise the first one's are used, and the others' may be decoded many times.
     """
@@ -68,6 +72,7 @@ def mix(
     Each dataset goes on where it stood, epoch after epoch, and starts again when it runs out.
     The result is a stream if any of them is one.
 
+    datasets: a dict of the datasets or streams, by name.
     weights: by name, in any unit. Equal by default.
     epoch_size: by default the sum of the lengths. If a stream has none, a pass ends once every
         dataset has run out, by when some have begun again.

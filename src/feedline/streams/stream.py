@@ -44,23 +44,40 @@ class Stream(FollowsEpochs):
         )
 
     def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Stream":
-        """Apply `fn` to each sample, or with `batched` to the columns of several."""
+        """Apply a function to each sample, in the workers.
+
+        fn: a function from a sample to a new sample.
+        batched: give `fn` the columns of several samples instead, and take columns back.
+        """
         return Stream(self._node.transformed(map_of(fn, batched)))
 
     def random_map(self, fn: Callable[[Any, Any], Any]) -> "Stream":
-        """Apply `fn(sample, rng)`. The generator is keyed by seed, stage, cycle and record."""
+        """Apply a random function to each sample, with new draws in each pass.
+
+        fn: called as `fn(sample, rng)`. The NumPy generator is keyed by the loader's seed, this
+            stage, the pass and the record.
+        """
         return Stream(self._node.transformed(RandomMap(fn, self._node)))
 
     def filter(self, pred: Callable[[Any], Any]) -> "Stream":
-        """Keep the samples for which `pred` is true."""
+        """Keep the samples for which `pred` is true.
+
+        pred: a function of one sample.
+        """
         return Stream(Filter(self._node, "filter", checks.function("pred", pred)))
 
     def flat_map(self, fn: Callable[[Any], Any]) -> "Stream":
-        """Replace each sample with those that `fn` returns or yields."""
+        """Replace each sample with those that `fn` returns or yields.
+
+        fn: a function from one sample to any number of samples.
+        """
         return Stream(Filter(self._node, "flat_map", checks.function("fn", fn)))
 
     def select(self, ids_or_slice: slice) -> "Stream":
-        """Keep the first rows, as in `select(slice(100))`."""
+        """Keep the first rows.
+
+        ids_or_slice: a slice from the start, as in `slice(100)`.
+        """
         kept = ids_or_slice
         if names := column_names(kept):
             raise TypeError(
@@ -90,6 +107,8 @@ class Stream(FollowsEpochs):
         """Rows of `length` tokens, as for indexable data. Each part is packed by itself.
 
         The stream's `epoch_size` then counts these rows, not documents.
+
+        length, field, strategy, eos, pad_value, carry, too_long: as for `Dataset.pack`.
         """
         packing = Packing.checked(length, field, strategy, eos, pad_value, carry, too_long)
         return Stream(Packed(self._node, packing))
@@ -101,9 +120,12 @@ class Stream(FollowsEpochs):
         workers: Workers = 0,
         on_error: Literal["raise"] | Skip = "raise",
     ) -> Dataset:
-        """Read one pass now, and keep it in memory or in the file `path`. It is then indexable.
+        """Read one pass now, and keep it as an indexable dataset.
 
-        The options are those of a dataset's `cache`.
+        path: the file to keep the samples in. One that is there already is checked and used.
+            Without it, they are kept in memory.
+        workers: how many workers run the maps and filters, or "auto". With 0, your thread does.
+        on_error: `Skip(limit)` leaves out the samples that raise.
         """
         return Dataset(cached(StreamOriginal(self._node, workers, skip_limit(on_error)), path))
 
@@ -120,13 +142,15 @@ def stream(
     *,
     interleave: int = 1,
 ) -> Stream:
-    """Records from `factory()`, or from `factory(part)` for each part: a fresh iterable each time.
+    """A stream of the records that an iterable gives.
 
-    parts: a list, such as of file names, or a count. With epoch_size, each rank reads its own.
+    factory: a function that returns a fresh iterable, which may be endless. With `parts`, it is
+        called with each part in turn.
+    parts: a list, such as of file names, or a count. With `epoch_size`, each rank reads its own.
     epoch_size: count this many rows, over all ranks, as an epoch. The stream goes on across
         epochs and starts again when it runs out. Without it, an epoch is one pass.
-    window: how many records `shuffle=True` mixes at a time; 1,024 by default.
-    interleave: how many parts are open at once, their records taken in turn.
+    window: how many records `shuffle=True` mixes at a time. By default 1,024.
+    interleave: how many parts are open at once. Their records are taken in turn.
     """
     if not callable(factory):
         raise TypeError(

@@ -39,6 +39,7 @@ def decode(  # type: ignore[misc]
 ) -> Dataset | Stream:
     """The dataset or stream with one field turned into a clip of frames x C x H x W, lazily.
 
+    ds: the dataset or stream.
     field: a key or tuple index. It holds the bytes or paths of films, or Hugging Face structs.
     frames: how many the clip has. A film that is too short repeats its last frame.
     stride: take every so many frames.
