@@ -1,19 +1,23 @@
-"""Lists the public API. Run as a program, it writes docs/api.md."""
+"""Lists the public API. Run as a program, it rewrites the record of signatures."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
+import io
+import re
 from functools import cached_property
 from pathlib import Path
 
 import feedline as fl
 from feedline.batch.field import Options
 from feedline.batch.structure import RaggedBatch
+from feedline.cli.main import main
 from feedline.engine.stats import Stats
 from feedline.execute.context import WorkerInfo
 from feedline.plan.task import Info, Skipped
 
-PAGE = Path(__file__).parent.parent / "docs/api.md"
+RECORD = Path(__file__).parent / "fixtures/public-api.txt"
 MODULES = [
     "feedline",
     *(f"feedline.{name}" for name in ("vision", "audio", "video")),
@@ -21,6 +25,7 @@ MODULES = [
     *(f"feedline.integrations.{name}" for name in ("lightning", "transformers", "accelerate")),
     *(f"feedline.compat.{name}" for name in ("torch", "chainer", "paddle", "mxnet")),
 ]
+COMMANDS = ["inspect", "check", "bench", "index"]
 RESULTS = {
     "info": Info,
     "loader.stats()": Stats,
@@ -32,11 +37,6 @@ RESULTS = {
 # Their constructors are private, or their signatures are another library's.
 NAME_ONLY = ("Dataset", "Stream", "Trainer", "FeedlineMixin", "LoaderState")
 SPECIAL = ("__len__", "__getitem__", "__iter__", "__next__", "__call__", "__enter__")
-HEAD = """# API reference
-
-These names, and the `feedline` command, are all that is public. Later releases keep them working.
-`help()` describes each argument, and the [other pages](../README.md#docs) show them in use.
-"""
 
 
 def signature(function):
@@ -49,38 +49,44 @@ def signature(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
-def summary(thing):
-    return " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
-
-
 def members(name, kind):
+    """Each public member's name, and the member itself if it is a method."""
     for key in dir(kind):
         owner = next(base for base in kind.__mro__ if key in vars(base))
         if owner.__module__.startswith("feedline") and (key[0] != "_" or key in SPECIAL):
             value = getattr(kind, key)
             is_method = inspect.isroutine(value) and not isinstance(value, cached_property)
-            described = is_method or isinstance(value, property | cached_property | type)
-            yield (
-                f"{name}.{key}{signature(value) if is_method else ''}",
-                described and summary(value),
-            )
+            yield f"{name}.{key}", value if is_method else None
+
+
+def entries(module):
+    """Each public name of a module, and what it names if its signature is public."""
+    for name in module.__all__:
+        value = getattr(module, name)
+        if name in NAME_ONLY:
+            yield name, None
+        elif not inspect.ismodule(value):
+            yield name, value
+            if isinstance(value, type):
+                yield from members(name, value)
 
 
 def sections():
-    """By section, each name with its signature, and its summary."""
     found = {}
     for module in map(importlib.import_module, MODULES):
-        entries = found[f"`{module.__name__}`"] = []
-        for name in module.__all__:
-            if not inspect.ismodule(value := getattr(module, name)):
-                is_bare = name in NAME_ONLY
-                entries.append((name if is_bare else name + signature(value), summary(value)))
-                if isinstance(value, type) and not is_bare:
-                    entries += members(name, value)
+        found[f"`{module.__name__}`"] = entries(module)
         if module is fl:
-            found["Indexable datasets"] = list(members("dataset", fl.Dataset))
-            found["Streams"] = list(members("stream", fl.Stream))
+            found["Indexable datasets"] = members("dataset", fl.Dataset)
+            found["Streams"] = members("stream", fl.Stream)
     return found
+
+
+def callables():
+    """The public functions, classes and methods, by their full names."""
+    found = dict([*members("feedline.Dataset", fl.Dataset), *members("feedline.Stream", fl.Stream)])
+    for module in map(importlib.import_module, MODULES):
+        found |= {f"{module.__name__}.{name}": thing for name, thing in entries(module)}
+    return {name: thing for name, thing in found.items() if thing and ".__" not in name}
 
 
 def fields():
@@ -94,29 +100,22 @@ def fields():
 
 def lines():
     return [
-        *(f"{title}: {name}" for title, entries in sections().items() for name, _ in entries),
+        *(
+            f"{title}: {name}{signature(thing) if thing else ''}"
+            for title, each in sections().items()
+            for name, thing in each
+        ),
         *(f"{name}: {', '.join(each)}" for name, each in fields().items()),
     ]
 
 
-def page():
-    text = HEAD
-    for title, entries in sections().items():
-        text += f"\n## {title}\n\n| Name | |\n| --- | --- |\n"
-        # Members that several classes share are shown once, on the last.
-        shown = {
-            (name.partition("(")[0].rpartition(".")[2], about): name for name, about in entries
-        }
-        text += "".join(
-            f"| `{name}` | {about} |\n"
-            for name, about in entries
-            if about and ".__" not in name and name in shown.values()
-        )
-    text += "\n## Options and results\n\n| Of | Fields |\n| --- | --- |\n"
-    return text + "".join(
-        f"| `{name}` | `{'`, `'.join(each)}` |\n" for name, each in fields().items()
+def flags(command):
+    with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    return f"feedline {command}: " + " ".join(
+        sorted(set(re.findall(r"--[\w-]+", shown.getvalue())))
     )
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    RECORD.write_text("\n".join([*lines(), *map(flags, COMMANDS)]) + "\n")

@@ -1,6 +1,7 @@
 """The manual's examples and the demo run as a reader would run them."""
 
 import collections
+import json
 import re
 import subprocess
 import sys
@@ -10,27 +11,66 @@ import pytest
 import skimage.data
 import tokenizers
 from files import encoded, idx, json_lines, write
-from support import ROOT, run_script
+from support import ROOT, launch, run_script
 
 import feedline as fl
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+WITH_EXAMPLES = [page for page in PAGES if examples(page) and page != TUTORIAL]
+WITH_TORCH = [page for page in WITH_EXAMPLES if "torch" in examples(page)]
+STRICT = {"PYTHONWARNINGS": "error::UserWarning"}
+
+
+@pytest.mark.parametrize("page", sorted({*WITH_EXAMPLES} - {*WITH_TORCH}), ids=name_of)
 def test_examples_run(page, tmp_path):
-    if page.name == "README.md":
-        write(tmp_path / "houses.csv", "rooms,area,price\n3,71.5,210\n2,,150\n")
-        for number in range(10):
-            write(tmp_path / f"photos/{number % 2}/{number}.jpg", encoded(skimage.data.chelsea()))
-    run_script(tmp_path, examples(page), env={"PYTHONWARNINGS": "error::UserWarning"})
+    run_script(tmp_path, examples(page), env=STRICT)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_with_torch_run(tmp_path):
+    """Its import is slow, so these pages share a process. Each has its own folder and variables."""
+    write(tmp_path / "README.md/houses.csv", "rooms,area,price\n3,71.5,210\n2,,150\n")
+    for number in range(10):
+        photo = encoded(skimage.data.chelsea())
+        write(tmp_path / f"README.md/photos/{number % 2}/{number}.jpg", photo)
+    folders = [tmp_path / name_of(page) for page in WITH_TORCH]
+    for folder, page in zip(folders, WITH_TORCH):
+        write(folder / "examples.py", examples(page))
+    program = """
+        import os, runpy, sys
+
+        for folder in sys.argv[1:]:
+            os.chdir(folder)
+            runpy.run_path(f"{folder}/examples.py", run_name="__main__")
+    """
+    run_script(tmp_path, program, *folders, env=STRICT)
+
+
+def test_the_tutorial_resumes_two_processes_exactly(tmp_path):
+    run_script(tmp_path, examples(TUTORIAL), env=STRICT)
+    text = TUTORIAL.read_text()
+    program = re.search(r'^```python title="train.py"\n(.*?)^```', text, re.M | re.S)[1]
+    write(tmp_path / "train.py", program)
+    whole, resumed = (
+        launch("torchrun", tmp_path / script, *arguments, cwd=tmp_path).stdout.splitlines()
+        for script, *arguments in map(str.split, re.findall(r"^torchrun .* (train.*)", text, re.M))
+    )
+    assert len(whole) == 5 and resumed == whole[2:]
+    weights = json.loads(whole[-1].removeprefix("step 100: weights "))
+    assert weights == pytest.approx([0.12, 0.8], abs=0.01)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
