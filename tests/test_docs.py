@@ -86,6 +86,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
 def test_the_files_that_contributors_are_sent_to_exist(page):
     named = re.findall(r"`([\w/]+\.(?:py|pyi|cpp|h))`", (ROOT / page).read_text())
+    named = [name for name in named if name != "jpegint.h"]  # libjpeg-turbo's own
     folders = [ROOT / folder for folder in ("src/feedline", "native", "tests")]
     files = [path for folder in folders for path in folder.rglob("*.*")]
     assert named and [name for name in named if not any(f.match(name) for f in files)] == []
