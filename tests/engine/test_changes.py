@@ -407,3 +407,15 @@ def test_the_limit_of_skipped_samples_holds_for_the_whole_run(bad):
         list((resumed := loader(bad, state)).steps(bad))
         state = resumed.state_dict()
         assert state["skipped"] == bad
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_file_of_the_same_size_put_in_before_the_others_is_no_append(tmp_path, stream):
+    def loader(first):
+        write(tmp_path / f"{first}.jsonl", "".join(f'{{"x": {first + n}}}\n' for n in range(10)))
+        return fl.Loader(fl.read(tmp_path, stream=stream), 4, workers=0)
+
+    before = loader(20)
+    list(before.steps(1))
+    with pytest.raises(ValueError, match="files added after its last"):
+        loader(10).load_state_dict(before.state_dict(), changed=True)

@@ -4,6 +4,7 @@ The producers keep all that follows from such a change in their own states.
 """
 
 import copy
+import posixpath
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from feedline.datasets.standing import identity
 from feedline.plan.state import fingerprint, other_change
 from feedline.plan.stream_position import RecordPosition, RowPosition
 from feedline.streams.budgeted import Budgeted
+from feedline.streams.factory import Factory
 from feedline.streams.filter import last_filter
 from feedline.streams.interleaved import Interleaved
 from feedline.streams.iterator import SamplePosition
@@ -77,7 +79,7 @@ def require_own_state(saved: Mapping[str, Any], what: str) -> None:
 def _source_in(own: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
     place = source["place"]
     return {
-        **{key: source[key] for key in ("is", "files") if key in source},
+        **{key: source[key] for key in ("is", "files", "names") if key in source},
         "number": own["numbers"][place] if "numbers" in own else place,
         "cycle": own["cycles"][place],
         "owed": source.get("skip", 0) + (own["owed"][place] if "owed" in own else 0),
@@ -100,7 +102,14 @@ def _identity(node: Node, text: str | None = None) -> dict[str, Any]:
     assert isinstance(node, StreamNode)
     files = _files_of(node)
     found = {"is": fingerprint(text or node.describe(), node.producer.window)}
-    return {**found, "files": files.factory.file_count()} if files else found
+    if not files:
+        return found
+    return {**found, "files": files.factory.file_count(), "names": _names(files.factory)}
+
+
+def _names(factory: Factory) -> str:
+    """Files of equal size would otherwise hide one that was put in among them."""
+    return fingerprint(*(posixpath.basename(str(part)) for part in factory.parts or ()))
 
 
 def _files_of(node: Node) -> Interleaved | None:
@@ -114,8 +123,9 @@ def _files_of(node: Node) -> Interleaved | None:
 def _files_before(node: Node, saved: Mapping[str, Any], name: str) -> int:
     files, count = _files_of(node), saved.get("files", 0)
     if files and 0 < count <= files.factory.file_count():
-        now, before = files.factory.describe(), files.factory.first_files(count).describe()
-        if _identity(node, node.describe().replace(now, before))["is"] == saved["is"]:
+        fewer = files.factory.first_files(count)
+        text = node.describe().replace(files.factory.describe(), fewer.describe())
+        if _identity(node, text)["is"] == saved["is"] and _names(fewer) == saved.get("names"):
             return int(count)
     raise other_change(f"{name} has changed otherwise than by files added after its last")
 

@@ -267,7 +267,9 @@ class StreamPlan:
         if (theirs := saved.get("shard", [0, 1])) != shard:
             raise ValueError(
                 f"the state is of (rank, world_size) {theirs}, and this is {shard}. A "
-                "stream with parts has a state for each rank, and needs the same number of ranks"
+                "stream with parts has a state for each rank, and needs the same number of ranks. "
+                "Ranks that share one stream count as [0, 1], as they do while a source has "
+                "fewer files than there are ranks"
             )
         cursor = cursor._replace(stream=at)
         if at.epoch_size is None:
