@@ -45,5 +45,6 @@ cp -r src/feedline "$site"
 cmake --install "$home/objects" --prefix "$site"
 
 "$root/usr/bin/emulated" -c "from feedline import _native; assert _native.has_neon()"
-[ $# -gt 0 ] || set -- tests/native tests/vision/test_{huffman,operations,targets}.py
+# Pillow's own jitter is a level off on arm64. test_same_bytes.py holds ours to that of x86-64.
+[ $# -gt 0 ] || set -- -k "not jitter_is_exact" tests/native tests/vision/test_{huffman,operations,targets}.py
 "$root/usr/bin/emulated" -m pytest --timeout 1800 "$@"
