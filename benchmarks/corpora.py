@@ -112,7 +112,7 @@ def small_images(scale: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     return np.concatenate([tiles] * scale), np.arange(len(tiles) * scale) % 10
 
 
-def images_with_masks(scale: int) -> list[dict[str, str]]:
+def images_with_masks(scale: int) -> list[dict[str, str | int]]:
     """Paths of the photographs, each with a palette PNG of its regions of like colour."""
     from PIL import Image
 
@@ -126,8 +126,11 @@ def images_with_masks(scale: int) -> list[dict[str, str]]:
             smooth.quantize(8).save(folder / f"{number}.png", bits=8)
 
     masks = made(f"masks-of-{jpeg_folder(1).name}", make)
-    pairs = [{"image": str(path), "mask": f"{masks}/{n}.png"} for n, path in enumerate(images)]
-    return pairs * scale
+    # The harness tells rows apart by their labels, as each loader draws its own crops.
+    return scale * [
+        {"image": str(path), "mask": f"{masks}/{number}.png", "label": number}
+        for number, path in enumerate(images)
+    ]
 
 
 def _write_crops(folder: Path, count: int) -> None:

@@ -130,12 +130,12 @@ def _segmenting() -> Any:
     )
 
 
-def _scenes_in_feedline(pairs: list[dict[str, str]]) -> Any:
+def _scenes_in_feedline(pairs: list[dict[str, Any]]) -> Any:
     files = fl.source(pairs).cache().read_files("image").read_files("mask")
     return fl.vision.transform(files, _segmenting(), masks="mask")
 
 
-def _scenes_in_pytorch(pairs: list[dict[str, str]], kind: str) -> Any:
+def _scenes_in_pytorch(pairs: list[dict[str, Any]], kind: str) -> Any:
     from PIL import Image
     from torchvision import tv_tensors
 
@@ -145,7 +145,7 @@ def _scenes_in_pytorch(pairs: list[dict[str, str]], kind: str) -> Any:
         image = _opened(pairs[index]["image"], kind)
         mask = tv_tensors.Mask(np.array(Image.open(pairs[index]["mask"])))
         image, mask = transform(image, mask)
-        return {"image": image, "mask": mask}
+        return {"image": image, "mask": mask, "label": pairs[index]["label"]}
 
     return _Dataset(len(pairs), sample)
 
