@@ -51,7 +51,7 @@ def _as_array(field: Any) -> Any:
 def _row_checksums(fields: list[Any], augmented: bool) -> list[int]:
     if augmented:  # Each loader draws its own crops, so only their shape can be compared.
         is_blank = fields[0].min() == fields[0].max()
-        rows = ([value.shape or value.item() for value in row] for row in zip(*fields))
+        rows = ([v.item() if v.size == 1 else v.shape for v in row] for row in zip(*fields))
         return [zlib.crc32(f"{row} {is_blank}".encode()) for row in rows]
     if all(field.ndim == 1 for field in fields):
         return list(map(zlib.crc32, np.stack(fields, axis=1)))
