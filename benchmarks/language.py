@@ -39,6 +39,7 @@ class Setup(NamedTuple):
 class Workload(NamedTuple):
     title: str
     prepare: Callable[[], object]
+    """Writes the data and downloads the tokenizer, as the set-ups run offline."""
     setups: list[Setup]
     summary: Callable[[Batches], object]
     """What was delivered. It must be the same for every loader."""
@@ -69,7 +70,7 @@ def _sums(epoch: Batches) -> object:
 WORKLOADS = {
     "stream": Workload(
         "zstd JSON Lines, tokenised, packed and mixed as streams",
-        lambda: (language_data.documents(), contenders.tokenizer()),
+        lambda: (language_data.documents(), contenders.tokenizer(), contenders.wrapped_tokenizer()),
         [
             Setup("Feedline", "the default", contenders.feedline_stream, ("auto",)),
             Setup(BARE, "its own threads", contenders.bare, (0,)),

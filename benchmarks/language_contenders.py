@@ -25,6 +25,12 @@ def tokenizer() -> Any:
     return Tokenizer.from_pretrained(TOKENIZER)
 
 
+def wrapped_tokenizer() -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=2**30)
+
+
 def _ids(texts: list[str]) -> list[list[int]]:
     return [each.ids for each in tokenizer().encode_batch_fast(texts)]
 
@@ -94,13 +100,12 @@ def _tokenise_one(sample: dict[str, str]) -> dict[str, Any]:
 
 
 def zephon_stream(runner: str, parallelism: int, has_own_op: bool) -> Batches:
-    from transformers import AutoTokenizer
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
     sources = [Dataset.from_path(name, str(language_data.documents() / name)) for name in WEIGHTS]
-    loaded = AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=2**30)
+    loaded = wrapped_tokenizer()
     tokenising = {"add_attention_mask": False, "special_tokens": "eos", "parallelism": parallelism}
 
     def epoch() -> Iterator[Any]:
