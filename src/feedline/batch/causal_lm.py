@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline import _native
 from feedline.batch.casting import cast
 from feedline.batch.collate import Collate, collate_columns
 from feedline.batch.columns import Columns
 from feedline.common import checks
-from feedline.common.tensors import Alloc, Array, empty
+from feedline.common.tensors import Alloc, Array, Ids, empty
 
 ROW_FIELDS = "tokens", "segment_ids", "position_ids"
 """Those that every packed row has."""
@@ -67,7 +68,7 @@ class CausalLM(Collate):
         }
         batch: dict[Any, Any]
         if self._flatten:
-            lengths = [int(np.count_nonzero(row)) for row in segments]  # Padding ends its row.
+            lengths = np.count_nonzero(segments, axis=1)  # Padding ends its row.
             batch = {
                 name: _flat(each, lengths, name, _INT64, alloc) for name, each in given.items()
             }
@@ -91,9 +92,9 @@ class CausalLM(Collate):
         return batch | {name: rows[name] for name in others if name not in batch}
 
 
-def _flat(rows: Array, lengths: list[int], name: Any, dtype: np.dtype[Any], alloc: Alloc) -> Array:
+def _flat(rows: Array, lengths: Ids, name: Any, dtype: np.dtype[Any], alloc: Alloc) -> Array:
     """The first values of each row, as one row."""
-    rows = rows if np.can_cast(rows.dtype, dtype) else cast(rows, dtype, name)
-    out = empty(alloc, (1, sum(lengths), *rows.shape[2:]), dtype)
-    np.concatenate([row[:length] for row, length in zip(rows, lengths)], out=out[0])
-    return out
+    widen = rows.dtype != dtype and rows.dtype.kind in "iu" and rows.itemsize <= 4
+    values = (rows if widen else cast(rows, dtype, name)).reshape(-1, *rows.shape[2:])
+    starts, cuts = np.arange(0, len(values), rows.shape[1]), [0, len(rows)]
+    return _native.gather((values,), None, starts, lengths, cuts, alloc, widen=widen)[0][None]
