@@ -7,7 +7,9 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
+import tokenizers
 from support import eventually, flat, lists, numbers, on_each_executor, through_json
 
 import feedline as fl
@@ -124,3 +126,20 @@ def test_closing_ends_a_long_read_and_the_loader_goes_on_later():
         assert len(calls) <= count + 32  # A worker may finish its block.
         gap[0] = 200
         assert list(loader.steps(7))[-1]["tokens"][:, 0].tolist() == list(range(200, 208))
+
+
+def test_a_tokenizer_starts_no_threads_in_a_worker_unless_asked(monkeypatch):
+    def threads_started(_):
+        before = psutil.Process().num_threads()
+        tokenizers.Tokenizer(tokenizers.models.BPE()).encode_batch(["some", "words"])
+        return psutil.Process().num_threads() - before
+
+    def in_a_worker():
+        data = fl.stream(lambda: [0]).map(threads_started)
+        with fl.Loader(data, 1, executor="process", workers=1) as loader:
+            return next(iter(loader)).item()
+
+    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
+    assert in_a_worker() == 0
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    assert in_a_worker() > 0

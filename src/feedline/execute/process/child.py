@@ -27,6 +27,7 @@ _DEFAULTS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
     "PYTHONHASHSEED": "0",  # so that all workers agree on hash() and on the order of sets
+    "TOKENIZERS_PARALLELISM": "false",  # or each worker would start a thread for every core
 }
 _MARKER = struct.Struct("3q")
 _STACK_BYTES = 2**16
