@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, numbers, on_each_executor, through_json
+from support import assert_same, flat, numbers, on_each_executor, through_json
 
 import feedline as fl
 
@@ -276,3 +276,19 @@ def test_filler_for_bad_rows_of_a_mix_stays_within_the_budget():
     steps = list(fl.Loader(fl.mix({"a": rows, "b": rows}), budget, workers=0, **options))
     assert max(batch.size for batch, _ in steps) <= 14
     assert sum(valid.sum() for _, valid in steps) == 48
+
+
+@pytest.mark.parametrize("kind", ["mix", "weighted"])
+def test_the_repeats_of_a_row_go_to_different_batches(kind):
+    lengths = np.random.default_rng(0).integers(10, 500, 5500)
+    if kind == "mix":
+        data = fl.mix({"large": np.arange(5000), "small": np.arange(5000, 5500)}, epoch_size=9000)
+        given, order = {"large": lengths[:5000], "small": lengths[5000:]}, {"shuffle": True}
+    else:
+        data, given = numbers(5500), lengths
+        order = {"order": fl.Weighted(1 + 9 * (np.arange(5500) >= 5000), 9000)}
+    batches = list(fl.Loader(data, fl.Budget(2048, given), workers=0, **order))
+    assert sorted(flat(batches)) == sorted(flat(fl.Loader(data, 100, workers=0, **order)))
+    assert not [batch for batch in batches[:1000] if len(set(batch)) < len(batch)]
+    padded = sum(len(batch) * lengths[batch].max() for batch in batches)
+    assert padded < 1.05 * lengths[flat(batches)].sum()

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.batch.columns import Columns, Slices
 from feedline.batch.field import Rule
 from feedline.common import checks
-from feedline.common.tensors import Array
+from feedline.common.tensors import Array, Ids
 from feedline.datasets.appended import Grown
 from feedline.datasets.documents import column_of, lengths_of
 from feedline.datasets.mixed import Mix
@@ -22,6 +22,8 @@ from feedline.plan.task import Rows
 
 _Step = Transform | tuple[Mix, int]
 """A map, or being that source of a mix."""
+_Lookup = Callable[[Rows], tuple[Array, Ids]]
+"""Gives the lengths of rows, and numbers that are equal where a source's row is repeated."""
 
 
 class Measure:
@@ -95,8 +97,8 @@ class Lengths:
         """Of a dataset that is no mix. If it has grown, also the earlier ones, and until when."""
         return self._tables(source, self._given, (), ())
 
-    def of_rows(self, source: Source) -> tuple[Callable[[Rows], Array], str]:
-        """A function that gives the lengths of any rows, and a checksum of all that it may give."""
+    def of_rows(self, source: Source) -> tuple[_Lookup, str]:
+        """A lookup for any rows, and a checksum of all the lengths that it may give."""
         tables: list[Array] = []
         lookup = self._lookup(source, self._given, (), (), tables)
         return lookup, f"{derive(0, ' '.join(map(digest, tables))):016x}"
@@ -108,12 +110,12 @@ class Lengths:
         later: Sequence[_Step],
         path: tuple[str, ...],
         tables: list[Array],
-    ) -> Callable[[Rows], Array]:
+    ) -> _Lookup:
         """`later` is what becomes of the source's rows before the field is measured."""
         if not source.traits.moves_rows:
             table, earlier = self._tables(source, given, later, path)
             tables.append(table)
-            return functools.partial(_looked_up, table, earlier)
+            return lambda rows: (_looked_up(table, earlier, rows), rows.ids)
         if isinstance(source, Mapped):
             return self._lookup(source.inputs[0], given, (source.transform, *later), path, tables)
         if not isinstance(source, Mix):
@@ -126,12 +128,15 @@ class Lengths:
             own = None if given is None else _entry(given, name, mix.names)
             each.append(self._lookup(part, own, ((mix, number), *later), (*path, name), tables))
 
-        def lookup(rows: Rows) -> Array:
-            found = [(places, each[number](asked)) for number, places, asked in mix.shares(rows)]
-            lengths = np.empty(len(rows.ids), np.result_type(*{own.dtype for _, own in found}))
-            for places, own in found:
-                lengths[places] = own
-            return lengths
+        def lookup(rows: Rows) -> tuple[Array, Ids]:
+            found = [(n, places, *each[n](asked)) for n, places, asked in mix.shares(rows)]
+            lengths = np.empty(
+                len(rows.ids), np.result_type(*{own.dtype for _, _, own, _ in found})
+            )
+            records = np.empty_like(rows.ids)
+            for number, places, own, ids in found:
+                lengths[places], records[places] = own, ids * len(each) + number
+            return lengths, records
 
         return lookup
 

@@ -12,10 +12,12 @@ from feedline import _native
 from feedline.batch.columns import offsets_of
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
+from feedline.plan.randomness import derive
 
 # Rows within 1/24 of each other's length count as equal, so that batches differ between epochs.
 _BUCKET_PARTS = 24
 _MOST_ROWS = 2**16  # Of fractional lengths, which may be as near to 0 as they like.
+_LEAST_BATCHES = 16  # Of rows that are sorted together. With fewer, padding would grow.
 
 
 class Budget:
@@ -153,3 +155,30 @@ class Batches(NamedTuple):
         cuts = offsets_of(sizes)
         places: Ids = np.arange(cuts[-1]) + (starts - cuts[:-1]).repeat(sizes)
         return places if self.rows is None else self.rows[places]
+
+
+def without_repeats(
+    rows: Ids, lengths: Array, records: Ids, bounds: Bounds, key: int | None
+) -> Batches:
+    """As `Batches.of`, but rows with the same number in `records` go to different batches.
+
+    Sorting would put them side by side. So the rows are dealt into groups that are sorted apart.
+    """
+    whole, order = Batches.of(rows, lengths, bounds, key), records.argsort(kind="stable")
+    _, firsts, repeats = np.unique(records[order], return_index=True, return_counts=True)
+    count = min(repeats.max(initial=0), len(whole.sizes) // _LEAST_BATCHES)
+    if count < 2:
+        return whole
+    # A record's rows are spaced evenly over the groups, from where its first one stands.
+    size, groups = len(rows), np.empty_like(order)
+    places = np.arange(size) * size + (order[firsts] * repeats % size - firsts * size).repeat(
+        repeats
+    )
+    groups[order] = places * count // (repeats * size).repeat(repeats)
+    parts = [
+        Batches.of(rows[own], lengths[own], bounds, key and derive(key, "group", number))
+        for number, own in enumerate(groups == np.arange(count)[:, None])
+    ]
+    sizes = np.concatenate([part.sizes for part in parts])
+    joined = np.concatenate([part.rows_of(slice(None)) for part in parts])
+    return Batches(joined, offsets_of(sizes)[:-1], sizes)

@@ -101,7 +101,7 @@ class _BatchOrder(Order):
             for number, (_, done) in enumerate(earlier, 1):
                 left = found.rows_of(slice(done, None))
                 key = windows.key("budget again", epoch, window, number)
-                found = Batches.of(left, windows.lengths(epoch, left), bounds[number], key)
+                found = windows.cut(epoch, left, bounds[number], key)
             kept = list(self._recent.items())[-_KEPT_WINDOWS if windows.size else -1 :]
             self._recent = {**dict(kept), (epoch, window): found}
         return found

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline import _native
 from feedline.common.tensors import Array, Ids
-from feedline.plan.budget import Batches, Bounds, buckets_of
+from feedline.plan.budget import Batches, Bounds, buckets_of, without_repeats
 from feedline.plan.order import Order
 from feedline.plan.randomness import derive, digest
 from feedline.plan.state import Identity, abridge
@@ -38,15 +38,16 @@ class Windows(abc.ABC):
     @abc.abstractmethod
     def batches(self, epoch: int, window: int, bounds: Bounds) -> Batches: ...
 
+    @abc.abstractmethod
+    def cut(self, epoch: int, positions: Ids, bounds: Bounds, key: int | None) -> Batches:
+        """Any of a window's rows, in batches."""
+
     def batch_count(self, epoch: int, bounds: Bounds) -> int | None:
         """Of the whole epoch, if that takes no work."""
         return None
 
     @abc.abstractmethod
     def rows(self, epoch: int, positions: Ids) -> Rows: ...
-
-    @abc.abstractmethod
-    def lengths(self, epoch: int, positions: Ids) -> Array: ...
 
     @abc.abstractmethod
     def identity(self, structure: str, bounds: Bounds) -> Identity: ...
@@ -110,8 +111,9 @@ class WholeEpoch(Windows):
         ids = self._ids(epoch).take(positions)
         return Rows(ids, np.full_like(ids, epoch), positions, self.seed)
 
-    def lengths(self, epoch: int, positions: Ids) -> Array:
-        return self._sorted(epoch).lengths[self._ids(epoch)[positions]]
+    def cut(self, epoch: int, positions: Ids, bounds: Bounds, key: int | None) -> Batches:
+        lengths = self._sorted(epoch).lengths[self._ids(epoch)[positions]]
+        return Batches.of(positions, lengths, bounds, key)
 
     def _ids(self, epoch: int) -> Ids:
         rows = self._sorted(epoch)
@@ -140,8 +142,9 @@ class OrderWindows(Windows):
     """For a mix or an `order=`. Each window is a run of the order that plain batches would have."""
 
     def __init__(
-        self, order: Order, size: int, measure: Callable[[Rows], Array], checksum: str
+        self, order: Order, size: int, measure: Callable[[Rows], tuple[Array, Ids]], checksum: str
     ) -> None:
+        """`measure` gives the lengths of rows, and numbers that are equal for a row's repeats."""
         self.seed, self.shuffle, self.size = order.seed, order.name != "sequential", size
         self._order, self._size, self._measure, self._checksum = order, size, measure, checksum
 
@@ -151,14 +154,13 @@ class OrderWindows(Windows):
     def batches(self, epoch: int, window: int, bounds: Bounds) -> Batches:
         stop = min((window + 1) * self._size, self._order.size(epoch))
         positions = np.arange(window * self._size, stop, dtype=np.int64)
-        key = self.key("budget window", epoch, window)
-        return Batches.of(positions, self.lengths(epoch, positions), bounds, key)
+        return self.cut(epoch, positions, bounds, self.key("budget window", epoch, window))
 
     def rows(self, epoch: int, positions: Ids) -> Rows:
         return self._order.at(epoch, positions)
 
-    def lengths(self, epoch: int, positions: Ids) -> Array:
-        return self._measure(self.rows(epoch, positions))
+    def cut(self, epoch: int, positions: Ids, bounds: Bounds, key: int | None) -> Batches:
+        return without_repeats(positions, *self._measure(self.rows(epoch, positions)), bounds, key)
 
     def identity(self, structure: str, bounds: Bounds) -> Identity:
         structure += f" in batches of {self._size} rows at a time"
