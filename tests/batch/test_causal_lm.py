@@ -22,7 +22,8 @@ def as_lists(batch):
 
 
 def test_labels_are_the_tokens_unless_they_are_carried():
-    batch = fl.Loader(rows(), 2, collate=fl.CausalLM()).peek()
+    with pytest.warns(UserWarning, match="'labels' behind"):
+        batch = fl.Loader(rows(), 2, collate=fl.CausalLM()).peek()
     assert as_lists(batch) == {
         "input_ids": [[5, 6, 7, 0, 0], [8, 1, 2, 3, 4]],
         "labels": [[-100, 6, 7, -100, -100], [-100, -100, 2, 3, 4]],
@@ -109,3 +110,11 @@ def test_only_the_named_axis_is_truncated_on_the_left():
     assert batch.tolist() == [[[1, 2], [4, 5]], [[1, 0], [0, 0]]]
     with pytest.raises(ValueError, match="truncate must be one of.*'start'"):
         fl.Field(truncate="start")
+
+
+@pytest.mark.parametrize(
+    "wrap", [fl.source, lambda r: fl.source(r).cache(), lambda r: fl.stream(r.copy)]
+)
+def test_leaving_labels_behind_brings_a_warning(wrap):
+    with pytest.warns(UserWarning, match="carry={'labels': -100}"):
+        fl.Loader(wrap(DOCUMENTS).pack(5), 1, workers=0).peek()

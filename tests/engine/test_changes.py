@@ -211,8 +211,10 @@ def head(row):
     return int(row["t"][0])
 
 
-def packs(data, strategy="concat"):
-    return data.pack(4, "t", strategy).map(lambda row: int(row["tokens"] @ 100 ** np.arange(4)))
+def packs(data, strategy="concat", **options):
+    return data.pack(4, "t", strategy, **options).map(
+        lambda row: int(row["tokens"] @ 100 ** np.arange(4))
+    )
 
 
 PIPELINES = {
@@ -226,6 +228,9 @@ PIPELINES = {
     "windows": lambda read: fl.windows(read(), 2).map(head),
     "stream": lambda read: read(stream=True, window=4).map(head).filter(lambda n: n % 3),
     "packed stream": lambda read: packs(read(stream=True, window=3)),
+    "carried stream": lambda read: packs(
+        read(stream=True, window=3).map(lambda row: row | {"u": row["t"]}), carry={"u": 0}
+    ),
 }
 
 

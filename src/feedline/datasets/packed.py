@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.columns import Columns, Record, Slices, offsets_of
+from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
+from feedline.batch.structure import layout_of
 from feedline.common import checks
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Array, Ids
@@ -41,6 +42,11 @@ def _measure(
 ) -> tuple[Ids, list[_Measured]]:
     """The documents' sizes, and where their fields lie."""
     name_row = functools.partial(parent.name_row, rows)
+    if isinstance(columns, Record):
+        packing.warn_if_labels_are_lost(columns.layout)
+    elif not isinstance(columns, Slices):
+        columns = list(samples_of(columns))
+        packing.warn_if_labels_are_lost(layout_of(columns[0]))
     fields, all_lengths = zip(
         *(
             _measure_field(column, name_row, kinds_of(number))

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.batch.casting import cast
 from feedline.batch.causal_lm import ROW_FIELDS
 from feedline.batch.columns import Columns, Record, Slices, samples_of
-from feedline.batch.structure import layout_of
+from feedline.batch.structure import Layout, layout_of
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.documents import as_tokens, column_of, field_of
@@ -130,6 +130,15 @@ class Packing(NamedTuple):
             if len(fields[-1]) != len(fields[0]):
                 raise unequal_lengths(name_row(), name, len(fields[0]), len(fields[-1]))
         return fields
+
+    def warn_if_labels_are_lost(self, layout: Layout | None) -> None:
+        """Training would then go on without complaint, and on the prompts too."""
+        keys = layout.keys if layout else ()
+        if len(keys) > 1 and "labels" in keys and "labels" not in (self.field, *self.carry):
+            checks.warn(
+                "pack leaves the field 'labels' behind, so a model would be trained on every "
+                "token. Pass carry={'labels': -100}, or drop the field first if that is meant"
+            )
 
     def _require_fields(self, sample: Any) -> None:
         if type(sample) is not dict and layout_of(sample) is None:

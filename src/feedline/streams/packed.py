@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.batch.casting import cast
 from feedline.batch.columns import samples_of
+from feedline.batch.structure import layout_of
 from feedline.common.tensors import Array
 from feedline.datasets.arrangement import Arrangement, PackedField, packed_rows
 from feedline.datasets.documents import joined_tokens
@@ -96,7 +97,7 @@ class _Packer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._documents.load_state_dict(state["documents"])
-        dtypes = [state["dtype"], *state.get("carried dtypes", ())]
+        dtypes = [state["dtype"], *state.get("carried dtypes", [None] * len(self._packing.carry))]
         self._begin(state["tokens"], state["rows"], dtypes, state.get("too long", 0))
 
     def _read(self) -> Exception | None:
@@ -112,8 +113,10 @@ class _Packer:
 
         try:
             while wanted > 0:
-                before = documents.position
-                fields = packing.fields_of(next(documents), name)
+                before, document = documents.position, next(documents)
+                if not self._held:
+                    packing.warn_if_labels_are_lost(layout_of(document))
+                fields = packing.fields_of(document, name)
                 if (size := len(fields[0]) + extra) > packing.length:
                     packing.sizes(np.array([size - extra]), name)
                     size = packing.length if packing.too_long == "truncate" else size
