@@ -2,6 +2,7 @@
 #include "colour.h"
 
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "simd.h"
@@ -31,10 +32,10 @@ class Adjuster {
       case Colour::kBrightness: return towards(0, amount);
       case Colour::kContrast: return towards(mean_grey(), amount);
       case Colour::kSaturation: return is_colour ? saturate(amount) : void();
-      case Colour::kGrey: return is_colour ? saturate(0) : void();
+      case Colour::kGrey: return is_colour ? desaturate() : void();
       case Colour::kHue: return is_colour ? turn_hue(amount) : void();
       case Colour::kPosterize: return posterize(std::clamp(static_cast<int>(amount), 0, 8));
-      case Colour::kInvert: return each_value([=](float value) { return white - value; });
+      case Colour::kInvert: return solarize(std::numeric_limits<float>::lowest());
       case Colour::kSolarize: return solarize(static_cast<float>(step.amount * white / 255));
       case Colour::kSolarizeAt: return solarize(amount);
       case Colour::kSolarizeAdd:
@@ -92,8 +93,17 @@ class Adjuster {
     each_value([=](float value) { return base + factor * (value - base); });
   }
 
+  // Like desaturate, it clips no float, which may have been normalised.
   void solarize(float least) {
-    each_value([=, white = white_](float value) { return value < least ? value : white - value; });
+    vectorised(planes_.simd, [=, white = static_cast<T>(white_), values = planes_.plane<T>(0),
+                              count = planes_.area() * planes_.image.channels] {
+      for (size_t i = 0; i < count; ++i)
+        values[i] = values[i] < least ? values[i] : static_cast<T>(white - values[i]);
+    });
+  }
+
+  void desaturate() {
+    each_pixel([](T& r, T& g, T& b) { r = g = b = grey_of(r, g, b); });
   }
 
   float mean_grey() {

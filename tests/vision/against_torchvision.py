@@ -198,6 +198,24 @@ def test_unknown_transforms_get_the_type_that_they_would_have():
         assert gap(result(SMALL, lanczos), pixels(lanczos(SMALL))).max() < 1e-6
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, v1.Lambda, v2.Lambda])
+def test_a_function_that_makes_the_tensor_gets_a_pillow_image(wrap):
+    ops = v1.Compose([v1.CenterCrop(30), wrap(v1.functional.to_tensor), v1.Normalize(0.5, 0.5)])
+    with pytest.warns(UserWarning, match="in Python"):
+        assert gap(result(SMALL, ops), pixels(ops(SMALL))).max() < 1e-6
+
+
+def test_timms_random_filter_is_native():
+    ops = timm.data.create_transform(24, is_training=True, interpolation="random")
+    assert result(SMALL, ops).shape == (24, 24, 3)  # A warning of Python would be an error.
+
+
+def test_a_v2_transform_in_python_gets_an_empty_list_of_boxes():
+    with pytest.warns(UserWarning, match="RandomIoUCrop"):
+        data = V.transform([{"image": SMALL, "boxes": []}], [v2.RandomIoUCrop()], boxes="boxes")
+    assert data[0]["boxes"].shape == (0, 4)
+
+
 def test_masks_and_boxes_agree_with_torchvision():
     fill = {tv_tensors.Mask: 255, "others": 0}
     ops = v2.Compose(

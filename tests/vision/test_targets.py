@@ -170,3 +170,12 @@ def test_bad_masks_and_boxes_are_named():
         samples(sound, {"a": []}, masks="mask")
     with pytest.raises(KeyError, match="field='masks', but the fields are"):
         samples(sound, [], masks="masks")
+
+
+def test_dropping_a_box_warns_unless_its_labels_are_named():
+    sample = {"image": ramp(40, 60), "boxes": [[0, 0, 10, 10], [25, 12, 35, 18]], "kind": [7, 8]}
+    with pytest.warns(UserWarning, match="labels="):
+        samples(sample, [V.CenterCrop(20)], boxes="boxes")
+    (cropped,) = samples(sample, [V.CenterCrop(20)], boxes="boxes", labels=[])
+    (whole,) = samples(sample, [V.Resize(20)], boxes="boxes")
+    assert (len(cropped["boxes"]), len(whole["boxes"])) == (1, 2)

@@ -221,3 +221,40 @@ def test_mixing_other_kinds_of_batch():
     ]:
         with pytest.raises(error, match=message):
             fl.Loader(numbered(4), 4, batch_map=V.MixUp(**options)).peek()
+
+
+@pytest.mark.parametrize(("layout", "other"), [("CHW", "HWC"), ("HWC", "CHW")])
+def test_cutmix_refuses_the_other_layout(files, layout, other):
+    data = V.decode(files, size=16, layout=other)
+    with pytest.raises(ValueError, match=f"layout='{other}'"):
+        fl.Loader(data, 2, batch_map=V.CutMix(num_classes=2, layout=layout)).peek()
+
+
+@pytest.mark.filterwarnings("ignore:fl.vision has no native form")
+class TestWhatAFunctionReturns:
+    @pytest.mark.parametrize("mode", ["HSV", "YCbCr", "CMYK"])
+    def test_pillows_mode_outlasts_a_native_operation(self, mode):
+        ops = [lambda x: x.convert(mode), V.RandomHorizontalFlip(1), lambda x: x.convert("RGB")]
+        expected = ImageOps.mirror(photo()).convert(mode).convert("RGB")
+        assert not gap(result(photo(), *ops), expected).any()
+
+    @pytest.mark.parametrize("after", [[], [V.RandomVerticalFlip(0)]])
+    def test_an_array_may_have_its_channels_first(self, after):
+        planes = result(ramp(6, 9), lambda x: np.array(x).transpose(2, 0, 1), *after, layout="CHW")
+        assert np.array_equal(planes, ramp(6, 9).transpose(2, 0, 1))
+
+    def test_a_tensor_may_have_a_type_that_numpy_lacks(self):
+        def halves(image):
+            return torch.tensor(np.array(image), dtype=torch.bfloat16).permute(2, 0, 1)
+
+        assert result(ramp(6, 9), halves).equal(torch.tensor(ramp(6, 9)).bfloat16())
+        assert np.array_equal(
+            result(ramp(6, 9), halves, V.CenterCrop((4, 5))), ramp(6, 9)[1:5, 2:7]
+        )
+
+
+def test_grey_and_solarising_do_not_clip_normalised_values():
+    image, normalize = np.full((4, 5, 3), [0, 51, 255], np.uint8), V.Normalize(0.5, 0.25)
+    grey = -2 * 0.299 - 1.2 * 0.587 + 2 * 0.114
+    assert np.allclose(result(image, normalize, V.RandomGrayscale(1)), grey)
+    assert np.allclose(result(image, normalize, V.RandomSolarize(0.5, 1)), [-2, -1.2, -1])

@@ -124,6 +124,9 @@ class CutMix(_Mixer):
 
     def _mix(self, images: Array, share: float, rng: "Generator") -> float:
         planes = np.moveaxis(images, -1, -3) if self._channels_last else images
+        layout, axis = ("CHW", -3) if self._channels_last else ("HWC", -1)
+        if planes.shape[-3] > 4 and images.shape[axis] in (1, 3):
+            raise ValueError(f"the images have shape {images.shape}. Give CutMix {layout=}")
         spans = []
         for side in planes.shape[-2:]:
             centre, reach = int(rng.integers(side)), int(0.5 * math.sqrt(1 - share) * side)

@@ -58,15 +58,20 @@ def as_picture(value: Any, reading: Reading) -> Array:
         raise TypeError(f"an image must be bytes or an array, not {checks.brief(value)}{advice}")
     if is_file(array):
         return array
-    if array.ndim == 3 and array.shape[2] > 4 and reading.mode and len(array) in (1, 3):
-        array = array.transpose(1, 2, 0)  # Only its first axis can be the channels.
-    elif array.ndim == 3 and array.shape[2] > 4:
+    array = channels_last(array, reading)
+    if array.ndim == 3 and array.shape[2] > 4:
         has_planes_first = array.shape[0] < min(*array.shape[1:], _MOST_PLANES_FIRST + 1)
         if reading.mode or has_planes_first:
             raise _wrong_shape(
                 array, ", or use mode=None for more than 4 channels" * bool(reading.mode)
             )
     return _in_mode(array, reading, "further channels")
+
+
+def channels_last(array: Array, reading: Reading) -> Array:
+    """Transposed, if only its first axis can be the channels."""
+    is_first = array.ndim == 3 and array.shape[2] > 4 and reading.mode and len(array) in (1, 3)
+    return array.transpose(1, 2, 0) if is_first else array
 
 
 def decoded(value: Any, reading: Reading) -> Array:

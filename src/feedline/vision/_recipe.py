@@ -35,8 +35,7 @@ class Recipe:
         self.in_python = [each["function"] for each in specs if each["kind"] == "python"]
         self.mask_dtype = _last(whole, "mask_dtype")
         self.mask_fills = {each["mask_fill"][0] for each in specs if "mask_fill" in each}
-        # The first operation that depends on the image's type shows what the recipe was made for.
-        given = form = next((each["given"] for each in specs if "given" in each), "pillow")
+        given = form = _made_for(specs)
         for each in specs:
             form = each.get("form", form)
             if form == "pillow" and each.get("is_foreign") and "antialias" in each:
@@ -48,6 +47,18 @@ class Recipe:
         self.rest = _staged(compose(whole["ops"][len(leading) :]))
 
 
+def _made_for(specs: list[Spec]) -> str:
+    """The type of image that a recipe was made for. The first operation that needs one shows it."""
+    may_be_converted = False
+    for spec in specs:
+        if "given" in spec:
+            # A function of the user's may be what makes the tensor for Normalize.
+            return "pillow" if may_be_converted and "form" not in spec else str(spec["given"])
+        if (function := spec.get("function")) is not None:
+            may_be_converted |= type(function).__name__ == "Lambda" or not is_torchs(function)
+    return "pillow"
+
+
 def warn_of_python(recipes: Iterable[Recipe], has_targets: bool = False) -> None:
     functions = [function for recipe in recipes for function in recipe.in_python]
     if names := ", ".join(dict.fromkeys(map(checks.name_of, functions))):
@@ -57,6 +68,10 @@ def warn_of_python(recipes: Iterable[Recipe], has_targets: bool = False) -> None
             + ". Only torchvision's v2 transforms get the masks and boxes; any other must leave "
             "the geometry as it is" * only_images
         )
+
+
+def is_torchs(function: Any) -> bool:
+    return any(base.__module__.startswith("torch") for base in type(function).__mro__)
 
 
 def takes_targets(function: Any) -> bool:

@@ -10,11 +10,12 @@ from feedline.common.tensors import Array, from_tensor, is_tensor, to_tensor
 from feedline.datasets.decoding import EncodedRows, Keys
 from feedline.vision import _pixels as pixels
 from feedline.vision import _targets as targets
-from feedline.vision._recipe import Recipe, takes_targets
+from feedline.vision._recipe import Recipe, is_torchs, takes_targets
 from feedline.vision._render import Renderer, View
 from feedline.vision._spec import Spec
 
 _AS_IT_IS = pixels.Reading(None, exif=False)
+_OTHER_COLOURS = {("HSV", 3), ("YCbCr", 3), ("LAB", 3), ("CMYK", 4)}
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,8 +33,12 @@ class Scene:
     boxes: Array = dataclasses.field(default_factory=lambda: np.empty((0, 4)))
     kept: Array = dataclasses.field(default_factory=lambda: np.empty(0, bool))
     """Which of the boxes are still in the picture."""
+    has_boxes: bool = False
+    """Whether the data has a field of them. It may be empty in this sample."""
     form: str = ""
     """The type that a Python operation gets: "pillow", "tensor", "tv_tensor" or "array"."""
+    pillow_mode: str = ""
+    """That of the latest Pillow image from an operation, as an array does not tell it."""
     is_from_python: bool = False
     """Whether the image is what an operation returned, rather than our own array."""
 
@@ -52,6 +57,8 @@ class Scene:
         image = self.image
         if not (hasattr(image, "getbands") or getattr(image, "ndim", 0) == 3):
             return from_tensor(image) if is_tensor(image) else image  # It is no image any more.
+        if is_tensor(image) and from_tensor(image) is None:  # NumPy has no bfloat16.
+            return image if self.renderer.channels_first else image.permute(1, 2, 0)
         image = self._picture()
         return np.ascontiguousarray(
             image.transpose(2, 0, 1) if self.renderer.channels_first else image
@@ -69,10 +76,13 @@ class Scene:
                 self._run(each, keys.branch(f"stage {index}"))
 
     def _picture(self) -> Any:
-        if not self.is_from_python or isinstance(self.image, np.ndarray):
+        if not self.is_from_python:
             return self.image
+        if isinstance(self.image, np.ndarray):
+            return pixels.channels_last(self.image, self.renderer.reading)
         if is_tensor(self.image) and self.image.ndim == 3:
-            return from_tensor(self.image.permute(1, 2, 0))
+            array = from_tensor(tensor := self.image.permute(1, 2, 0))
+            return from_tensor(tensor.float()) if array is None else array
         return pixels.as_picture(self.image, _AS_IT_IS)
 
     def _render(self, spec: Spec, keys: Keys) -> None:
@@ -87,7 +97,7 @@ class Scene:
 
     def _call(self, function: Any) -> None:
         image = self.image if self.is_from_python else self._in_form(function)
-        has_targets = bool(self.masks) or len(self.boxes) > 0
+        has_targets = bool(self.masks) or self.has_boxes
         name = checks.name_of(function)
         try:
             if has_targets and takes_targets(function):
@@ -101,12 +111,13 @@ class Scene:
             raise TypeError(f"the operation {name} returned None; it must return the image")
         self.is_from_python = True
         if hasattr(self.image, "getbands"):
-            self.form, size = "pillow", self.image.size[::-1]
+            self.form, self.pillow_mode, size = "pillow", self.image.mode, self.image.size[::-1]
         elif is_tensor(self.image):
             self.form = "tv_tensor" if type(self.image).__name__ == "Image" else "tensor"
             size = tuple(self.image.shape[-2:])
         else:
-            self.form, size = "array", getattr(self.image, "shape", ())[:2]
+            is_array = isinstance(self.image, np.ndarray)
+            self.form, size = "array", self._picture().shape[:2] if is_array else ()
         if has_targets and size != self.size and not takes_targets(function):
             raise TypeError(
                 f"{name} changed the image from {self.size} to {size}, and the masks and boxes "
@@ -119,9 +130,10 @@ class Scene:
         if form == "pillow":
             if image.dtype == np.uint8 and image.shape[2] <= 4:
                 pillow = checks.needs("PIL.Image", "an operation in Python", "pillow")
+                if (self.pillow_mode, image.shape[2]) in _OTHER_COLOURS:
+                    return pillow.frombytes(self.pillow_mode, image.shape[1::-1], image.tobytes())
                 return pillow.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-            is_torch = any(base.__module__.startswith("torch") for base in type(function).__mro__)
-            form = "tensor" if is_torch else "array"
+            form = "tensor" if is_torchs(function) else "array"
         if form == "array":
             return image
         tensor = to_tensor(np.ascontiguousarray(image.transpose(2, 0, 1)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from feedline.vision._arguments import LARGEST
+from feedline.vision._arguments import LARGEST, resampling
 from feedline.vision._colour import RandomErasing
 from feedline.vision._geometry import RandomResizedCrop, warping
 from feedline.vision._spec import Spec, adjustment, choose, compose
@@ -51,7 +51,7 @@ def _filter(resample: Any) -> tuple[Any, Spec]:
     """timm gives a pair of filters where it picks one for each image."""
     if not isinstance(resample, tuple | list):
         return resample, {}
-    if sorted(map(int, resample)) != [2, 3]:
+    if sorted(resampling(each)["interpolation"] for each in resample) != ["bicubic", "bilinear"]:
         raise ValueError("only bilinear and bicubic can be picked from")
     return "bilinear", {"interpolation": "random"}
 

@@ -49,7 +49,8 @@ def transform(
     masks: the field of a mask, or a list of them. Masks keep their ids and follow the geometry.
     boxes: the field of boxes as (left, top, right, bottom) in pixels. They are clipped, and one
         that leaves the picture is dropped.
-    labels: the fields with an entry for each box, which is dropped with it.
+    labels: the fields with an entry for each box, which is dropped with it. Without this, a
+        dropped box brings a warning. If there are no such fields, give an empty list.
     mode: "RGB", "L" for grey, or None to keep every channel and the bit depth.
     layout: "CHW" puts channels first, as PyTorch wants. "HWC" puts them last.
     exif: turn each image upright as its EXIF orientation says.
@@ -58,7 +59,7 @@ def transform(
         checks.one_of("mode", mode, ("RGB", "L", None)), checks.flag("exif", exif)
     )
     renderer = Renderer(reading, checks.one_of("layout", layout, ("CHW", "HWC")) == "CHW")
-    masks, labels = _names(masks), _names(labels)
+    masks, labels = _names(masks), labels if labels is None else _names(labels)
     if labels and boxes is None:
         raise ValueError(
             f"labels={labels} names fields with an entry for each box. Give boxes= too"
@@ -134,8 +135,9 @@ class _Scenes(_Recipes):
         renderer: Renderer,
         masks: list[Any],
         boxes: Any,
-        labels: list[Any],
+        labels: list[Any] | None,
     ) -> None:
+        self._warns_of_drops, labels = labels is None, labels or []
         moved = [field, *masks, *([] if boxes is None else [boxes])]
         if len(set(moved)) < len(moved) or {field, boxes} & set(labels):
             raise ValueError(
@@ -163,6 +165,11 @@ class _Scenes(_Recipes):
             ]
         if self._boxes is not None:
             columns[self._boxes] = [each.boxes[each.kept].astype(np.float32) for each in scenes]
+        if self._warns_of_drops and not all(each.kept.all() for each in scenes):
+            checks.warn(
+                "a box was dropped, so any field with an entry for each box is now out of step. "
+                "Name those fields in labels=, or give labels=[] if there are none"
+            )
         if dtype := self._recipe.mask_dtype:
             columns |= {name: _cast(columns[name], np.dtype(dtype)) for name in self._masks}
         return columns
@@ -179,7 +186,7 @@ class _Scenes(_Recipes):
         ]
         if self._boxes is not None:
             scene.boxes = targets.as_boxes(row.values[self._boxes][0])
-            scene.kept = np.ones(len(scene.boxes), bool)
+            scene.kept, scene.has_boxes = np.ones(len(scene.boxes), bool), True
         scene.move_targets(view)
         return scene
 
