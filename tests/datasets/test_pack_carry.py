@@ -158,6 +158,7 @@ def test_bare_documents_have_nothing_to_carry(wrap):
         list(wrap([[1], [2, 3]]).pack(4, carry={"labels": -100}))
 
 
+@pytest.mark.filterwarnings("ignore:pack leaves the field")
 def test_a_state_of_other_options_is_refused():
     data = fl.source(chats([3, 9])).cache()
     state = fl.Loader(data.pack(9, None, "fit"), 1).state_dict()
