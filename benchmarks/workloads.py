@@ -87,7 +87,7 @@ def _token_rows(scale: int) -> list[Any]:
     return corpora.token_rows(200_000) * scale
 
 
-def _arrays(size: int) -> Workload:
+def _arrays(size: int, target: float = 1.2) -> Workload:
     def mlx(data: Rows, mode: str) -> Epoch:
         return contenders.mlx([{"x": x, "y": int(y)} for x, y in zip(data.x, data.y)], size, mode)
 
@@ -99,7 +99,7 @@ def _arrays(size: int) -> Workload:
         (MEMCPY, "in order, one buffer"): lambda data: contenders.memcpy(data.x, data.y, size),
     }
     label, title = f"Arrays, batch {size}", f"Fashion-MNIST arrays, batch {size}"
-    return Workload(label, title, _fashion, setups, {"plain loop": 1.2}, {MEMCPY: 0.8})
+    return Workload(label, title, _fashion, setups, {"plain loop": target}, {MEMCPY: 0.8})
 
 
 def _arrays_that_are_read(size: int) -> Workload:
@@ -154,7 +154,7 @@ def _tiny(size: int) -> Workload:
         return Rows(*(column[: 100 * scale] for column in corpora.fashion_mnist()))
 
     workload = _user("100 rows", "`__getitem__` of 100 rows, epoch after epoch", load, size, 1)
-    return workload._replace(targets={}, aims={"PyTorch": 1})
+    return workload._replace(targets={"mlx-data": 1, "PyTorch": 1}, aims={})
 
 
 def _tensor_dataset(size: int) -> Workload:
@@ -301,7 +301,7 @@ def _100_microseconds(scale: int) -> PurePython:
 
 
 WORKLOADS = {
-    "arrays32": _arrays(32),
+    "arrays32": _arrays(32, 1.5),
     "arrays256": _arrays(256),
     "arrays-read": _arrays_that_are_read(256),
     "ragged": _ragged(64),
