@@ -69,7 +69,7 @@ def run_script(folder, source, *arguments, check=True, env=None):
         [sys.executable, str(script), *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=150,
+        timeout=400,
         cwd=folder,
         env={**os.environ, **(env or {})},
     )

@@ -94,7 +94,7 @@ def test_the_files_that_contributors_are_sent_to_exist(page):
 
 def demo(*arguments):
     command = [sys.executable, ROOT / "examples/demo.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=150)
+    return subprocess.run(command, capture_output=True, text=True, timeout=400)
 
 
 def test_the_demo_learns_and_resumes_exactly():

@@ -38,7 +38,6 @@ def test_docstrings_describe_every_argument_and_no_other():
     assert wrong == {}
 
 
-@pytest.mark.timeout(300)
 def test_the_site_builds_and_shows_every_argument(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)

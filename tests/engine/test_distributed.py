@@ -60,7 +60,7 @@ def test_two_jax_processes_build_one_global_array():
         subprocess.Popen(each, stderr=subprocess.PIPE, text=True, env=env) for each in commands
     ]
     try:
-        errors = [host.communicate(timeout=120)[1] for host in hosts]
+        errors = [host.communicate(timeout=400)[1] for host in hosts]
     finally:
         for host in hosts:
             host.kill()

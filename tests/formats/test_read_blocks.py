@@ -81,10 +81,11 @@ def test_the_shuffle_mixes_a_window_and_changes_every_epoch(path):
 def test_each_block_is_decoded_about_once(path, decoded, how, change):
     data = change(fl.read(path, window=8 * BLOCK))
     decoded.clear()
+    # It reads into one more epoch as far as time allows, which counts for little over four.
     with fl.Loader(data, 16, shuffle=True, prefetch=8, **how) as loader:
-        seen = numbers_in(loader, "id")
-    assert len(decoded) <= 1.3 * BLOCKS
-    assert sorted(seen) == sorted(row["id"] for row in data)
+        epochs = [sorted(numbers_in(loader, "id")) for _ in range(4)]
+    assert len(decoded) <= 1.2 * 4 * BLOCKS
+    assert epochs == [sorted(row["id"] for row in data)] * 4
 
 
 def test_worker_processes_share_what_they_decode(path, tmp_path):

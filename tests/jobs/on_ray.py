@@ -22,6 +22,8 @@ from support import assert_same
 
 import feedline as fl
 
+TIMEOUT = 5  # On a busy machine, an actor's first batch spends over a second in imports.
+
 
 @dataclasses.dataclass
 class Sample:
@@ -71,7 +73,7 @@ def check_faults():
 
 def check_a_hang():
     sleepy = fl.source(range(9)).map(lambda i: time.sleep(99 * (i == 5)) or i)
-    with fl.Loader(sleepy, 2, executor="ray", workers=1, timeout=1) as loader:
+    with fl.Loader(sleepy, 2, executor="ray", workers=1, timeout=TIMEOUT) as loader:
         with pytest.raises(TimeoutError, match="(?s)sample 5.*lambda"):
             list(loader)
         assert loader.state_dict()["position"] == 4
@@ -79,7 +81,7 @@ def check_a_hang():
 
 def check_a_hang_that_holds_the_gil():
     data = fl.source(range(9)).map(lambda i: re.match("(a*)*b", "a" * 99 * (i == 5)) or i)
-    with fl.Loader(data, 2, executor="ray", workers=1, prefetch=0, timeout=1) as loader:
+    with fl.Loader(data, 2, executor="ray", workers=1, prefetch=0, timeout=TIMEOUT) as loader:
         with pytest.raises(TimeoutError, match="Ray actor 0 made no batch"):
             list(loader)
         assert loader.state_dict()["position"] == 4
