@@ -82,8 +82,9 @@ WORKLOADS = {
         ],
         _text_is_the_corpus,
         {BARE: 0.85, DATASETS: 1, ZEPHON: 1},
-        lead_in=3,
-        seconds=4,
+        # Tokens that were made while the workers started still come out some seconds later.
+        lead_in=7,
+        seconds=8,
     ),
     "chats": Workload(
         "Cached chats, packed with labels, as flat batches",
