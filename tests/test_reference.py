@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import public_api
-import pytest
 from support import ROOT
 
 import feedline as fl
