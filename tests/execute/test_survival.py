@@ -98,8 +98,8 @@ def test_a_hang_times_out_at_its_own_step_with_the_sample_and_the_stack(how, tmp
         return index
 
     seen = []
-    with fl.Loader(Function(400, waits_for_the_disk), 2, timeout=2, **how) as loader:
-        with pytest.raises(TimeoutError, match=r"(?s)timeout=2.*sample 301.*waits_for_the_disk"):
+    with fl.Loader(Function(400, waits_for_the_disk), 2, timeout=0.7, **how) as loader:
+        with pytest.raises(TimeoutError, match=r"(?s)timeout=0.7.*sample 301.*waits_for_the_disk"):
             for batch in loader:
                 seen += batch.tolist()
         (tmp_path / "mended").touch()
@@ -111,7 +111,7 @@ def test_a_hang_that_holds_the_gil_has_a_stack_too():
         return re.match("(a*)*b", "a" * 99)
 
     with pytest.raises(TimeoutError, match=r"(?s)sample 0.*backtracks"):
-        fl.Loader(Function(4, backtracks), 2, workers=1, timeout=2).peek()
+        fl.Loader(Function(4, backtracks), 2, workers=1, timeout=0.5).peek()
 
 
 @on_each_executor
