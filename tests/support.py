@@ -17,6 +17,7 @@ import pytest
 import feedline as fl
 
 ROOT = Path(__file__).parent.parent
+HANG_SECONDS = 400  # Below pytest's own timeout, so that the error names the command.
 EXECUTORS = [
     pytest.param({"workers": 0}, id="inline"),
     pytest.param({"executor": "thread", "workers": 3}, id="thread"),
@@ -69,7 +70,7 @@ def run_script(folder, source, *arguments, check=True, env=None):
         [sys.executable, str(script), *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=HANG_SECONDS,
         cwd=folder,
         env={**os.environ, **(env or {})},
     )
@@ -102,7 +103,7 @@ def launch(launcher, script, *arguments, ranks=2, cwd=None, env=None):
         [sys.executable, *start.split(), ROOT / "tests/jobs" / script, *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=HANG_SECONDS,
         cwd=cwd,
         env={**os.environ, **loopback, **(env or {})},
     )

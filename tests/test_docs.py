@@ -11,7 +11,7 @@ import pytest
 import skimage.data
 import tokenizers
 from files import encoded, idx, json_lines, write
-from support import ROOT, launch, run_script
+from support import HANG_SECONDS, ROOT, launch, run_script
 
 import feedline as fl
 
@@ -94,7 +94,7 @@ def test_the_files_that_contributors_are_sent_to_exist(page):
 
 def demo(*arguments):
     command = [sys.executable, ROOT / "examples/demo.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=400)
+    return subprocess.run(command, capture_output=True, text=True, timeout=HANG_SECONDS)
 
 
 def test_the_demo_learns_and_resumes_exactly():

@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 import torch
-from support import ROOT, free_port, launch
+from support import HANG_SECONDS, ROOT, free_port, launch
 
 import feedline as fl
 
@@ -60,7 +60,7 @@ def test_two_jax_processes_build_one_global_array():
         subprocess.Popen(each, stderr=subprocess.PIPE, text=True, env=env) for each in commands
     ]
     try:
-        errors = [host.communicate(timeout=400)[1] for host in hosts]
+        errors = [host.communicate(timeout=HANG_SECONDS)[1] for host in hosts]
     finally:
         for host in hosts:
             host.kill()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 
-from support import ROOT, free_port
+from support import HANG_SECONDS, ROOT, free_port
 
 
 def test_ray_actors_give_the_batches_of_an_inline_run(tmp_path):
@@ -22,6 +22,6 @@ def test_ray_actors_give_the_batches_of_an_inline_run(tmp_path):
         env |= {**quiet, "RAY_TMPDIR": short, "PYTHONPATH": str(ROOT / "tests")}
         command = [sys.executable, ROOT / "tests/jobs/on_ray.py", free_port()]
         done = subprocess.run(
-            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=400
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=HANG_SECONDS
         )
     assert done.returncode == 0, done.stderr
