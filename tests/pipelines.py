@@ -1,9 +1,10 @@
 """Builds random pipelines from every kind of node. Each sample is a list of numbers.
 
-`rng` is a `random.Random`. The fixture of released pipelines depends on what is drawn from it, so
-a new node goes behind `released=False`.
+`rng` is a `random.Random`. The fixtures of releases 0.1 and 0.2 depend on what is drawn from it, so
+a new node goes behind `self.release > 2`.
 """
 
+import math
 import random
 import zlib
 
@@ -49,8 +50,8 @@ def joined(pair):
 
 
 class Builder:
-    def __init__(self, rng, released=False):
-        self.rng, self.released = rng, released
+    def __init__(self, rng, release=math.inf):
+        self.rng, self.release = rng, release
         self.draws_globals = False
         """Whether any of the code draws from the global generators, which threads do not manage."""
 
@@ -85,7 +86,7 @@ class Builder:
             return fl.source(Function(len(rows), rows.__getitem__))
         kind = rng.choice(["lazy", "eager", "index", "concat", "zip", "cache", *["mix"] * varying])
         if kind == "eager":
-            options = {} if self.released else {"workers": rng.choice([0, 0, 0, "auto"])}
+            options = {"workers": rng.choice([0, 0, 0, "auto"])} if self.release > 1 else {}
             return self.eager(self.dataset(depth - 1, False), **options)
         if kind == "cache":
             return self.dataset(depth - 1, False).cache()
@@ -127,12 +128,12 @@ class Builder:
         rng = self.rng
         rows, wrap = documents(rng), rng.choice([iter, iter, Counter])
         options = {"epoch_size": epoch_size, "window": rng.choice([1, 5, 40, None])}
-        if not self.released and epoch_size is None and rng.random() < 0.25:
+        if self.release > 1 and epoch_size is None and rng.random() < 0.25:
             return self.dataset(rng.randrange(2)).stream()
         if rng.random() < 0.5:
             return fl.stream(lambda: wrap(rows), **options)
         parts = rng.randint(1, 4)
-        if not self.released:
+        if self.release > 1:
             options["interleave"] = rng.randint(1, 3)
         return fl.stream(lambda part: wrap(rows[part::parts]), parts, **options)
 

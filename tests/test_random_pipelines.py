@@ -17,8 +17,8 @@ seeds = st.integers(0, 2**32)
 STEPS = 40
 
 
-def built(seed, released=False):
-    builder = Builder(random.Random(seed), released)
+def built(seed, **options):
+    builder = Builder(random.Random(seed), **options)
     return *builder.pipeline(), builder.draws_globals
 
 
@@ -80,7 +80,7 @@ def test_ranks_stay_level_and_share_out_an_epoch(seed, world_size):
 def test_pipelines_recorded_at_format_1_give_the_same_batches_and_resume():
     recorded = json.loads((Path(__file__).parent / "fixtures/pipelines-format-1.json").read_text())
     for seed, case in recorded.items():
-        data, options, _ = built(int(seed), released=True)
+        data, options, _ = built(int(seed), release=1)
         assert run(data, options, len(case["steps"]))[0] == case["steps"], seed
         later = case["steps"][17:]
         assert run(data, options, len(later), case["state after 17"])[0] == later, seed
