@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -105,7 +106,7 @@ def reading(key: str) -> Iterator[None]:
     """Around code that takes apart one of the state's nested values."""
     try:
         yield
-    except (KeyError, IndexError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise ValueError(f"the state is damaged: its {key!r} cannot be read ({error!r})") from error
 
 

@@ -1,0 +1,104 @@
+"""The stored form of a loader's state. Older formats are migrated here, and nowhere else.
+
+`torch.distributed.checkpoint` loads only the keys that a fresh loader's state has, and stores one
+value for a key that several ranks have. So a loader has the same keys at every step, and what
+differs by rank has a key of its own. The keys that all ranks share are those of format 1, so that
+older checkpoints have them too.
+"""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.common import checks
+from feedline.plan.state import entry, reading
+
+FORMAT = 3
+_PLAIN_KEYS = ("epoch", "position", "step", "length", "seed", "order")
+_LANE, _SKIPS = "lane ", "skipped on rank "
+_JSON_SCALARS = (type(None), bool, int, float, str)
+
+
+def encode(nested: Any) -> str | tuple[Any]:
+    """A nested value as one that no checkpointer takes apart: a string of JSON.
+
+    What JSON would change or refuse, such as a tensor or a tuple in the state of a user's iterable,
+    is left to the checkpointer's own serialiser: it is copied into a tuple of one.
+    """
+    if _is_json(nested):
+        return json.dumps(nested, separators=(",", ":"))
+    return (copy.deepcopy(nested),)
+
+
+def decode(encoded: Any) -> Any:
+    """A new copy of what `encode` was given."""
+    if isinstance(encoded, str):
+        return json.loads(encoded)
+    (nested,) = encoded
+    return copy.deepcopy(nested)
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(each) for key, each in value.items())
+    return all(map(_is_json, value)) if type(value) is list else type(value) in _JSON_SCALARS
+
+
+def pack(entries: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """The state that holds these entries. docs/architecture.md lists them."""
+    shared = dict(entries)
+    state = {"feedline": FORMAT, **{key: shared.pop(key) for key in _PLAIN_KEYS}}
+    if "stream" in shared:
+        lane = 0
+        if "shard" in shared:
+            lane, shared["lanes"] = shared.pop("shard")
+        own = {key: shared.pop(key) for key in ("stream", "data") if key in shared}
+        state[f"{_LANE}{lane}"] = encode(own)
+    if "skipped" in shared:
+        state["skipped"] = shared.pop("skipped")
+        state[f"{_SKIPS}{rank}"] = encode([state["skipped"], shared.pop("skipped names")])
+    return state | {"structure": encode(shared)}
+
+
+def unpack(state: Any) -> dict[str, Any]:
+    """The entries of a state of any format. Under "feedline" is the format that it had."""
+    if not isinstance(state, Mapping) or "feedline" not in state:
+        raise ValueError(
+            f"this is not a Feedline state: {checks.brief(state)}. "
+            "Pass the dict that loader.state_dict() returned"
+        )
+    if type(number := state["feedline"]) is not int or not 1 <= number <= FORMAT:
+        raise ValueError(
+            f"the state has format {number!r}, and this Feedline reads formats up to "
+            f"{FORMAT}. If a newer release saved it, upgrade"
+        )
+    if number < 3:
+        return _migrated(state)
+    entries = {"feedline": number, **{key: entry(state, key) for key in _PLAIN_KEYS}}
+    with reading("structure"):
+        entries.update(decode(state["structure"]))
+    for key, value in state.items():
+        with reading(key):
+            if key.startswith(_LANE):
+                entries.update(decode(value))
+                if "lanes" in entries:
+                    entries["shard"] = [int(key.removeprefix(_LANE)), entries.pop("lanes")]
+            elif key.startswith(_SKIPS):
+                entries["skipped"], entries["skipped names"] = decode(value)
+    return entries
+
+
+def _migrated(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 hold their entries as they are. Format 2 has "changed" or skipped samples."""
+    entries = copy.deepcopy(dict(state))
+    if "skipped names" not in entries:
+        entries.pop("skipped", None)  # A partial load leaves the fresh loader's count there.
+    lacks_stream = "stream" not in entries and f"{_LANE}0" in entries
+    if lacks_stream or (entries["feedline"] == 2 and not entries.keys() & {"changed", "skipped"}):
+        raise ValueError(
+            "an earlier release saved this state, and some of its keys were not loaded. If it is "
+            "in a checkpoint of torch.distributed.checkpoint, convert that with dcp_to_torch_save "
+            "of torch.distributed.checkpoint.format_utils, and load the state from the result"
+        )
+    return entries
