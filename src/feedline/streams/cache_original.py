@@ -11,7 +11,7 @@ from feedline.batch.compare import checksum
 from feedline.batch.structure import leaves
 from feedline.common import generators
 from feedline.datasets import scan
-from feedline.datasets.cache_original import SPOT_CHECKS, Chunk, Identity, Original, Part, agrees
+from feedline.datasets.cache.original import SPOT_CHECKS, Chunk, Identity, Original, Part, agrees
 from feedline.execute.context import UserCode
 from feedline.execute.machine import usable_cpus
 from feedline.execute.options import ExecutorOptions

@@ -17,8 +17,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from feedline.common import storage
-from feedline.datasets.cache_columns import Arrays, outline, restored
-from feedline.datasets.cache_original import Chunk, Original, plain
+from feedline.datasets.cache.columns import Arrays, outline, restored
+from feedline.datasets.cache.original import Chunk, Original, plain
 from feedline.datasets.flatten import Flattener
 from feedline.datasets.source import Source
 from feedline.plan.task import Skipped

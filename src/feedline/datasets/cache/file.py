@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from feedline.common import checks, storage
 from feedline.common.mapped_files import Version, map_file
-from feedline.datasets.cache_columns import Arrays, outline, restored
-from feedline.datasets.cache_journal import Journal, Segment, journals_of, remove, segments_in
-from feedline.datasets.cache_original import Identity, Original, Part, listed
+from feedline.datasets.cache.columns import Arrays, outline, restored
+from feedline.datasets.cache.journal import Journal, Segment, journals_of, remove, segments_in
+from feedline.datasets.cache.original import Identity, Original, Part, listed
 from feedline.datasets.indexing import Concat
 from feedline.datasets.source import Source
 from feedline.plan.task import Skipped
