@@ -59,7 +59,7 @@ def main() -> None:
     replies = tokenizer.decode([token for token in chats[0]["labels"] if token != -100])
     print("The first chat is trained on:", json.dumps(replies))
     train, test = (
-        part.pack(arguments.length, strategy="fit", carry={"labels": -100}, too_long="truncate")
+        part.pack(arguments.length, strategy="fit", too_long="truncate")
         for part in chats.random_split([0.9, 0.1])
     )
 

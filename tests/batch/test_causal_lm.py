@@ -21,17 +21,37 @@ def as_lists(batch):
     return {name: np.asarray(value).tolist() for name, value in batch.items()}
 
 
-def test_labels_are_the_tokens_unless_they_are_carried():
-    with pytest.warns(UserWarning, match="'labels' behind"):
-        batch = fl.Loader(rows(), 2, collate=fl.CausalLM()).peek()
+def test_labels_are_the_tokens_unless_the_documents_have_their_own():
+    batch = fl.Loader(rows(carry={"labels": None}), 2, collate=fl.CausalLM(bare=True)).peek()
     assert as_lists(batch) == {
         "input_ids": [[5, 6, 7, 0, 0], [8, 1, 2, 3, 4]],
         "labels": [[-100, 6, 7, -100, -100], [-100, -100, 2, 3, 4]],
         "position_ids": [[0, 1, 2, 0, 0], [0, 0, 1, 2, 3]],
     }
-    carried = fl.Loader(rows(carry={"labels": 0}), 2, collate=fl.CausalLM()).peek()
-    assert carried["labels"].tolist() == [[-100, -100, 7, -100, -100], [-100, -100, -100, 3, 4]]
-    assert {each.dtype for each in (*batch.values(), *carried.values())} == {np.dtype(np.int64)}
+    for options in {}, {"carry": {"labels": 0}}:
+        own = fl.Loader(rows(**options), 2, collate=fl.CausalLM(bare=True)).peek()
+        assert own["labels"].tolist() == [[-100, -100, 7, -100, -100], [-100, -100, -100, 3, 4]]
+        assert {each.dtype for each in (*batch.values(), *own.values())} == {np.dtype(np.int64)}
+
+
+@pytest.mark.parametrize("device", [None, "cpu", "meta"])
+def test_a_padded_batch_is_delivered_with_what_keeps_its_documents_apart(device):
+    batch = fl.Loader(rows(), 2, collate=fl.CausalLM(), framework="torch", device=device).peek()
+    assert batch["use_cache"] is False and batch["max_length_q"] == batch["max_length_k"] == 5
+    for bounds in batch["cu_seq_lens_q"], batch["cu_seq_lens_k"]:
+        assert (str(bounds.dtype), bounds.device.type) == ("torch.int32", device or "cpu")
+        assert device == "meta" or bounds.tolist() == [0, 5, 6, 10]
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, fl.Dataset.stream])
+def test_in_a_mix_only_the_rows_without_labels_are_trained_on_every_token(wrap):
+    text = fl.arrays([np.arange(11, 16, dtype=np.uint16)] * 2).pack(5)
+    data = fl.mix({"chats": wrap(rows()), "text": wrap(text)})
+    assert sorted(fl.Loader(data, 4, collate=fl.CausalLM()).peek()["labels"].tolist()) == [
+        [-100, -100, -100, 3, 4],
+        [-100, -100, 7, -100, -100],
+        *[[-100, 12, 13, 14, 15]] * 2,
+    ]
 
 
 def test_a_flat_batch_has_no_padding_and_keeps_other_fields():
@@ -44,6 +64,7 @@ def test_a_flat_batch_has_no_padding_and_keeps_other_fields():
         "cu_seq_lens_q": [0, 3, 4, 8],
         "cu_seq_lens_k": [0, 3, 4, 8],
         **dict.fromkeys(["max_length_q", "max_length_k"], 4),
+        "use_cache": False,
         "weight": [[1, 2, 3, 4, 5, 5, 5, 5]],
         "source": ["a", "a"],
     }
@@ -110,11 +131,3 @@ def test_only_the_named_axis_is_truncated_on_the_left():
     assert batch.tolist() == [[[1, 2], [4, 5]], [[1, 0], [0, 0]]]
     with pytest.raises(ValueError, match="truncate must be one of.*'start'"):
         fl.Field(truncate="start")
-
-
-@pytest.mark.parametrize(
-    "wrap", [fl.source, lambda r: fl.source(r).cache(), lambda r: fl.stream(r.copy)]
-)
-def test_leaving_labels_behind_brings_a_warning(wrap):
-    with pytest.warns(UserWarning, match="carry={'labels': -100}"):
-        fl.Loader(wrap(DOCUMENTS).pack(5), 1, workers=0).peek()

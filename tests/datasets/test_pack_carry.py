@@ -136,6 +136,7 @@ def test_unsigned_labels_are_widened_to_hold_their_padding(kind):
     ("doc", "options", "error", "message"),
     [
         ({"tokens": [1, 2], "x": [1]}, {"carry": {"x": 0}}, ValueError, "2 tokens, but 1 values"),
+        ({"tokens": [1, 2], "labels": [1]}, {}, ValueError, "carry={'labels': None}"),
         ({"tokens": [1]}, {"carry": {"x": 0}}, ValueError, "None is 'x'"),
         ({"tokens": [1], "x": 1}, {"carry": {"x": 0}}, TypeError, "flat sequence"),
         ({"tokens": [1], "x": [1]}, {"carry": {"x": 0.5}}, ValueError, r"carry\['x'\]: the value"),
@@ -158,7 +159,74 @@ def test_bare_documents_have_nothing_to_carry(wrap):
         list(wrap([[1], [2, 3]]).pack(4, carry={"labels": -100}))
 
 
-@pytest.mark.filterwarnings("ignore:pack leaves the field")
+@on_each_kind
+@pytest.mark.parametrize("others", [{}, {"weight": 0.5}])
+@pytest.mark.parametrize(
+    "options", [{}, {"strategy": "fit", "too_long": "split"}, {"strategy": "fit", "length": 9}]
+)
+def test_labels_are_carried_unasked(kind, others, options):
+    docs, options = KINDS[kind](chats([3, 0, 8, 1, 5])), {"length": 4, "eos": 99, **options}
+    named = list(docs.pack(**options, carry={**others, "labels": -100}))
+    assert_same(list(docs.pack(**options, carry=others or None)), named)
+    for row in named:
+        del row["labels"]
+    assert_same(list(docs.pack(**options, carry={**others, "labels": None})), named)
+
+
+def test_labels_are_found_in_columns_and_by_workers(tmp_path):
+    docs = [{"input_ids": [7, 1], "labels": [-100, 1]}, {"input_ids": [7, 2], "labels": [-100, 2]}]
+    path = write(tmp_path / "a.jsonl", json_lines(docs))
+    square = fl.arrays(**{name: np.array([each[name] for each in docs]) for name in docs[0]})
+    for rows in (
+        square.pack(5),
+        square.map(dict).pack(5, workers=1),
+        fl.read(path).pack(5),
+        fl.read(path, stream=True).pack(5),
+    ):
+        assert [row["labels"].tolist() for row in rows] == [[-100, 1, -100, 2, -100]]
+
+
+@on_each_kind
+@pytest.mark.parametrize(
+    ("doc", "field"),
+    [
+        ({"tokens": [4, 5], "labels": 1}, None),
+        ({"tokens": [4, 5], "labels": "ab"}, None),
+        ({"labels": [4, 5]}, None),
+        ({"tokens": [1], "labels": [4, 5]}, "labels"),
+    ],
+)
+def test_a_class_and_the_packed_field_itself_are_not_carried_as_labels(kind, doc, field):
+    (row,) = KINDS[kind]([doc, doc]).pack(4, field)
+    assert row["tokens"].tolist() == [4, 5, 4, 5] and "labels" not in row
+
+
+@pytest.mark.parametrize("kind", ["mapped", "stream"])
+@pytest.mark.parametrize("count", [2, 256])  # A scan takes 256 documents at a time.
+@pytest.mark.parametrize("order", [1, -1])
+def test_documents_of_which_only_some_have_labels_are_refused(kind, count, order):
+    first, later = [{"tokens": [1]}, {"tokens": [1], "labels": [-100]}][::order]
+    docs = KINDS[kind]([first] * count + [later])
+    with pytest.raises(ValueError, match="labels, unlike the documents before.*'labels': None"):
+        list(docs.pack(4))
+    assert len(list(docs.pack(1, carry={"labels": None}))) == count + 1
+
+
+@on_each_kind
+@pytest.mark.parametrize("others", [{}, {"weight": 0.5}])
+def test_a_state_of_rows_without_labels_goes_on_with_them(kind, others):
+    """The first releases left labels behind, and saved the states that `None` does now."""
+
+    def make(**labels):
+        rows = KINDS[kind](chats(np.arange(60) % 7)).pack(4, eos=0, carry=others | labels)
+        return fl.Loader(rows, 2, shuffle=True, workers=0)
+
+    old, whole, resumed = make(labels=None), make(), make()
+    list(zip(old.steps(5), whole.steps(5), strict=True))
+    resumed.load_state_dict(through_json(old.state_dict()))
+    assert_same(list(resumed.steps(30)), list(whole.steps(30)))
+
+
 def test_a_state_of_other_options_is_refused():
     data = fl.source(chats([3, 9])).cache()
     state = fl.Loader(data.pack(9, None, "fit"), 1).state_dict()

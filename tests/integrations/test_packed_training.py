@@ -19,6 +19,7 @@ from feedline.integrations.transformers import Trainer
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
 EOS = 39
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def chats():
 
 
 def pack(data):
-    return data.pack(24, strategy="fit", eos=EOS, carry={"labels": -100})
+    return data.pack(24, strategy="fit", eos=EOS)
 
 
 def loss_one_by_one(model):
@@ -59,19 +60,49 @@ def gradient(model, loss):
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, model.parameters())])
 
 
+def attend(q, k, v, **_):
+    """Flash attention's result, for tensors of (batch, token, head, size)."""
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return attended.transpose(1, 2)
+
+
+def attend_within(q, k, v, cu_seqlens_q, **_):
+    parts = (each[None].split(cu_seqlens_q.diff().tolist(), 1) for each in (q, k, v))
+    return torch.cat([attend(*each)[0] for each in zip(*parts)])
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_flash_attention_is_told_where_the_documents_are(flatten, monkeypatch):
+    """Only the two kernels are replaced, as they need a GPU."""
+    model, rows = llama(), pack(fl.source(chats()))
+    alone = pytest.approx(loss_one_by_one(model).item(), rel=1e-5)
+    kernels = (attend, attend_within, None, None, None), (dict, dict)
+    flash = "transformers.modeling_flash_attention_utils.lazy_import_flash_attention"
+    monkeypatch.setattr(flash, lambda *_: kernels)
+    monkeypatch.setattr(
+        "transformers.integrations.flash_attention.get_target_dtype", mock.Mock(return_value=None)
+    )
+    model.config._attn_implementation = "flash_attention_2"
+    batch = fl.Loader(rows, 99, collate=fl.CausalLM(flatten), framework="torch").peek()
+    assert model(**batch).loss.item() == alone
+    bare = fl.Loader(rows, 99, collate=fl.CausalLM(bare=True), framework="torch").peek()
+    assert model(**bare, use_cache=False).loss.item() != alone
+
+
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("flatten", [False, True])
 def test_the_loss_on_a_packed_batch_is_that_of_its_documents(attention, flatten):
     model, rows = llama(attention), pack(fl.source(chats()).cache())
     batch = fl.Loader(rows, 99, collate=fl.CausalLM(flatten), framework="torch").peek()
-    packed, alone = model(**batch, use_cache=False).loss, loss_one_by_one(model)
+    packed, alone = model(**batch).loss, loss_one_by_one(model)
     assert 1 < len(rows) < 14 and packed.item() == pytest.approx(alone.item(), rel=1e-5)
     torch.testing.assert_close(
         gradient(model, packed), gradient(model, alone), atol=1e-4, rtol=1e-3
     )
-    # The settings that the docs ask for are needed.
-    for wrong in {}, {"use_cache": False, "attention_mask": torch.ones_like(batch["labels"])}:
-        assert model(**batch, **wrong).loss.item() != pytest.approx(alone.item(), rel=1e-3)
+    # Either of these would let the documents see each other.
+    for wrong in {"use_cache": True}, {"attention_mask": torch.ones_like(batch["labels"])}:
+        assert model(**batch | wrong).loss.item() != pytest.approx(alone.item(), rel=1e-3)
 
 
 def trainer_of(folder, model, data, kind=Trainer, collator=None, **options):

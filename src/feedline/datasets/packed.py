@@ -10,13 +10,20 @@ import numpy as np
 
 from feedline.batch.casting import cast
 from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
-from feedline.batch.structure import layout_of
 from feedline.common import checks
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.arrangement import Arrangement, PackedField, packed_rows
-from feedline.datasets.documents import are_stored_tokens, flat_tokens
-from feedline.datasets.packing import CutsDocuments, Output, Packing, kinds_of, unequal_lengths
+from feedline.datasets.documents import are_stored_tokens, column_of, flat_tokens
+from feedline.datasets.packing import (
+    CutsDocuments,
+    Output,
+    Packing,
+    is_sequence,
+    kinds_of,
+    partly_labelled,
+    unequal_lengths,
+)
 from feedline.datasets.scan import rows_from, scan
 from feedline.datasets.source import Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks
@@ -37,16 +44,30 @@ class _Measured(NamedTuple):
     """None if they are all empty."""
 
 
+def _labelled(packing: Packing, columns: Columns) -> list[bool]:
+    """Whether each document has labels to be found. Columns of one type get one answer."""
+    if isinstance(columns, Slices) or not packing.finds_labels:
+        return [False]
+    if not isinstance(columns, Record):
+        return list(map(packing.has_labels, samples_of(columns)))
+    if "labels" not in columns.layout.keys or len(columns.fields) == 1:
+        return [False]
+    labels = column_of(columns, "labels")
+    values = labels.pick(slice(1)).values() if isinstance(labels, Slices) else labels
+    return list(map(is_sequence, values))
+
+
 def _measure(
     parent: Source, packing: Packing, rows: Rows, columns: Columns
 ) -> tuple[Ids, list[_Measured]]:
     """The documents' sizes, and where their fields lie."""
     name_row = functools.partial(parent.name_row, rows)
-    if isinstance(columns, Record):
-        packing.warn_if_labels_are_lost(columns.layout)
-    elif not isinstance(columns, Slices):
+    if not isinstance(columns, Record | Slices):
         columns = list(samples_of(columns))
-        packing.warn_if_labels_are_lost(layout_of(columns[0]))
+    has_labels, *others = _labelled(packing, columns)
+    if (not has_labels) in others:
+        raise partly_labelled(name_row(1 + others.index(not has_labels)), not has_labels)
+    packing = packing.with_labels(has_labels)
     fields, all_lengths = zip(
         *(
             _measure_field(column, name_row, kinds_of(number))
@@ -77,6 +98,12 @@ class Packed(Source, CutsDocuments):
         all_sizes, fields = [np.empty(0, np.int64)], [list[_Measured]() for _ in packing.names]
         measure, began = functools.partial(_measure, parent, packing), time.monotonic()
         for sizes, measured in scan(parent, "pack", measure, workers, is_located=True):
+            has_labels = len(measured) > len(packing.names)
+            if len(measured) != len(fields):
+                if first := sum(map(len, all_sizes)):
+                    document = parent.name_row(rows_from(first, first + 1), 0)
+                    raise partly_labelled(document, has_labels)
+                fields.append([])
             all_sizes.append(sizes)
             for chunks, chunk in zip(fields, measured):
                 # Arrays that are not the one array would otherwise pile up, as blocks are decoded.
@@ -84,6 +111,7 @@ class Packed(Source, CutsDocuments):
                 chunks.append(chunk if is_same else chunk._replace(stored=None))
             _advise_cache(parent, time.monotonic() - began)
         self.packing, sizes = packing, np.concatenate(all_sizes)
+        self._with_labels = packing = packing.with_labels(len(fields) > len(packing.names))
         self._too_long = packing.count_too_long(sizes)
         self._outputs = [packing.output(n, _dtype(chunks)) for n, chunks in enumerate(fields)]
         self._arranged = Arrangement.of(sizes, packing)
@@ -98,7 +126,7 @@ class Packed(Source, CutsDocuments):
         super().__init__(len(self._arranged.spans), parent, blocks=blocks)
 
     def take(self, rows: Rows) -> Record:
-        parent, packing, arranged = self.inputs[0], self.packing, self._arranged
+        parent, packing, arranged = self.inputs[0], self._with_labels, self._arranged
         if self._stored:
             require_unchanged(field.values for field in self._stored)
             spans = arranged.spans.take(rows.ids, axis=0)

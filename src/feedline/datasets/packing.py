@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.causal_lm import ROW_FIELDS
+from feedline.batch.causal_lm import IGNORED, ROW_FIELDS
 from feedline.batch.columns import Columns, Record, Slices, samples_of
-from feedline.batch.structure import Layout, layout_of
+from feedline.batch.structure import layout_of
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.documents import as_tokens, column_of, field_of
@@ -18,6 +18,7 @@ from feedline.datasets.node import Node
 
 TooLong: TypeAlias = Literal["error", "truncate", "split"]
 _LONGEST_ROW = 2**24
+_LEAVE_LABELS = "pass carry={'labels': None}"
 
 
 class Ending(enum.IntEnum):
@@ -51,6 +52,8 @@ class Packing(NamedTuple):
     pad_value: Any
     carry: dict[Any, Any]
     too_long: str
+    finds_labels: bool
+    """Whether `labels` are carried if the documents have them, as no option names them."""
 
     @classmethod
     def checked(
@@ -67,13 +70,28 @@ class Packing(NamedTuple):
                 f"{too_long=} needs strategy='fit'. Under 'concat', long documents run on "
                 "into the next row"
             )
-        return cls(length, field, strategy, eos, pad, _checked_carry(carry), too_long)
+        carried = _checked_carry(carry)
+        finds_labels = "labels" not in (field, *(carry or ()))
+        return cls(length, field, strategy, eos, pad, carried, too_long, finds_labels)
 
     def describe(self) -> str:
+        """Labels that were found are not shown: a stream is described before it is read."""
         field = "" if self.field is None else f", {self.field!r}"
-        more = ", eos" * (self.eos is not None) + f", {self.too_long}" * (self.too_long != "error")
-        more += f", carry {', '.join(sorted(map(repr, self.carry)))}" * bool(self.carry)
-        return f"pack({self.length}{field}, {self.strategy}{more})"
+        eos = "" if self.eos is None else ", eos"
+        too_long = "" if self.too_long == "error" else f", {self.too_long}"
+        carry = f", carry {', '.join(sorted(map(repr, self.carry)))}" if self.carry else ""
+        return f"pack({self.length}{field}, {self.strategy}{eos}{too_long}{carry})"
+
+    def has_labels(self, sample: Any) -> bool:
+        """Whether the document has `labels` to be found. A class's number or name is not those."""
+        if not self.finds_labels:
+            return False
+        keys = sample if type(sample) is dict else getattr(layout_of(sample), "keys", ())
+        return "labels" in keys and len(keys) > 1 and is_sequence(field_of(sample, "labels"))
+
+    def with_labels(self, has_labels: bool) -> "Packing":
+        """The options for documents that have been found to have labels, or to have none."""
+        return self._replace(carry={**self.carry, "labels": IGNORED}) if has_labels else self
 
     @property
     def names(self) -> tuple[Any, ...]:
@@ -131,21 +149,16 @@ class Packing(NamedTuple):
                 raise unequal_lengths(name_row(), name, len(fields[0]), len(fields[-1]))
         return fields
 
-    def warn_if_labels_are_lost(self, layout: Layout | None) -> None:
-        """Training would then go on without complaint, and on the prompts too."""
-        keys = layout.keys if layout else ()
-        if len(keys) > 1 and "labels" in keys and "labels" not in (self.field, *self.carry):
-            checks.warn(
-                "pack leaves the field 'labels' behind, so a model would be trained on every "
-                "token. Pass carry={'labels': -100}, or drop the field first if that is meant"
-            )
-
     def _require_fields(self, sample: Any) -> None:
         if type(sample) is not dict and layout_of(sample) is None:
             raise ValueError(
                 f"carry names {list(self.carry)}, but the samples have no fields: one is "
                 f"{checks.brief(sample)}. Return a dict from the map"
             )
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def kinds_of(number: int) -> str:
@@ -157,6 +170,14 @@ def unequal_lengths(document: str, name: Any, tokens: int, values: int) -> Value
     return ValueError(
         f"{document} has {tokens} tokens, but {values} values in {name!r}. "
         "A carried field needs one value for each token"
+        + (f". To leave them behind, {_LEAVE_LABELS}" if name == "labels" else "")
+    )
+
+
+def partly_labelled(document: str, has_labels: bool) -> ValueError:
+    return ValueError(
+        f"{document} has {'labels' if has_labels else 'no labels'}, unlike the documents before "
+        f"it. Give labels to all of them, or to train on every token {_LEAVE_LABELS}"
     )
 
 
@@ -171,11 +192,14 @@ def _checked_carry(carry: Any) -> dict[Any, Any]:
             "carry takes each field's value on padding, as in {'labels': -100}, "
             f"not {checks.brief(carry)}"
         )
-    for name, pad in (carry or {}).items():
+    carried = dict(carry or {})
+    if carried.get("labels") is None:
+        carried.pop("labels", None)
+    for name, pad in carried.items():
         if name in ROW_FIELDS:
             raise ValueError(f"cannot carry {name!r}, as packed rows have their own. Rename it")
         _require_number(f"carry[{name!r}]", pad, "biuf")
-    return dict(carry or {})
+    return carried
 
 
 class CutsDocuments:

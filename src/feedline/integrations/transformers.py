@@ -1,6 +1,5 @@
 """The Hugging Face `Trainer` on Feedline's datasets and streams."""
 
-import copy
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -107,7 +106,7 @@ class FeedlineMixin:
     def _collator_for(self, data: Any, purpose: str) -> Callable[[list[Any]], Any]:
         trainer: Any = self
         if collator := _packed_models.collator_for(trainer, data._node):
-            self._expect_packed_rows(collator := copy.copy(collator))
+            self._expect_packed_rows(collator := collator._as_bare())
             if self.args.remove_unused_columns:
                 trainer._set_signature_columns_if_needed()
                 collator._wanted = trainer._signature_columns

@@ -9,11 +9,10 @@ import numpy as np
 
 from feedline.batch.casting import cast
 from feedline.batch.columns import samples_of
-from feedline.batch.structure import layout_of
 from feedline.common.tensors import Array
 from feedline.datasets.arrangement import Arrangement, PackedField, packed_rows
 from feedline.datasets.documents import joined_tokens
-from feedline.datasets.packing import CutsDocuments, Packing
+from feedline.datasets.packing import CutsDocuments, Packing, partly_labelled
 from feedline.plan.randomness import derive
 from feedline.streams.iterator import SampleIterator, SamplePosition
 from feedline.streams.node import PassOptions, Producer, StreamNode
@@ -59,6 +58,8 @@ class _Packer:
         self, documents: SampleIterator, packing: Packing, note_too_long: Callable[[int], None]
     ) -> None:
         self._documents, self._packing, self._note_too_long = documents, packing, note_too_long
+        self._has_labels: bool | None = None
+        """The first document that is read decides it."""
         self._begin(0, 0, [None] * len(packing.names), 0)
 
     def _begin(self, skip: int, given: int, dtypes: list[str | None], too_long: int) -> None:
@@ -114,8 +115,12 @@ class _Packer:
         try:
             while wanted > 0:
                 before, document = documents.position, next(documents)
-                if not self._held:
-                    packing.warn_if_labels_are_lost(layout_of(document))
+                if (has_labels := packing.has_labels(document)) is not self._has_labels:
+                    if self._has_labels is not None:
+                        raise partly_labelled(name(), has_labels)
+                    self._has_labels = has_labels
+                    self._packing = packing = packing.with_labels(has_labels)
+                    self._dtypes = [*self._dtypes, None][: len(packing.names)]
                 fields = packing.fields_of(document, name)
                 if (size := len(fields[0]) + extra) > packing.length:
                     packing.sizes(np.array([size - extra]), name)
