@@ -15,10 +15,10 @@ from feedline.datasets import hdf5, indexing, scan
 from feedline.datasets.cache import skipped_by_caches
 from feedline.datasets.cache_original import DatasetOriginal, cached
 from feedline.datasets.column import whole_column
+from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
 from feedline.datasets.maps import RandomMap, map_of
-from feedline.datasets.outside import FollowsEpochs
 from feedline.datasets.packed import Packed
 from feedline.datasets.packing import Packing, TooLong
 from feedline.datasets.ragged import row_index
@@ -26,6 +26,7 @@ from feedline.datasets.source import Source
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
 from feedline.datasets.user import UserSource
 from feedline.datasets.windows import RowWindows
+from feedline.execute.context import current
 from feedline.plan.state import abridge
 from feedline.plan.task import Rows, Skipped
 
@@ -54,13 +55,21 @@ class Dataset(FollowsEpochs):
             indexing.refuse_column_names(index, "a dataset's index")
         if isinstance(index, slice | list):
             raise TypeError(f"a dataset takes one index; for several, use .select({index!r})")
-        index = row_index(index, len(self))
-        rows = Rows.by_hand(np.array([index], np.int64), self._epoch_of_row(index))
+        index = row_index(index, length := len(self))
+        rows = Rows.by_hand(np.array([index], np.int64), *self._next_read(length))
         return next(iter(samples_of(self._node.take(rows))))
+
+    @property
+    def __getitems__(self) -> None:
+        """PyTorch's loader asks for this before it reads a batch, which gives it away.
+
+        A method here would bypass the `__getitem__` of any wrapper that passes attributes on.
+        """
+        self._epoch.is_probed = current.state.turn is None
 
     def __iter__(self) -> Iterator[Any]:
         # Python's fallback would take an IndexError in user code for the end of the data.
-        return scan.iterate(self._node, self._epoch_of_pass())
+        return scan.iterate(self._node, *self._next_read(), self._count_pass)
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self)} rows: {abridge(self._node.describe())}>"

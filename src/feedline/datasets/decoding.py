@@ -137,7 +137,7 @@ class Decode(Transform):
                 found = f"the fields are {list(fields)}" if record else "the samples have no fields"
                 raise KeyError(f"{self.name} has field={name!r}, but {found}{decoder.hint()}")
         values = {name: _values(fields[name]) for name in decoder.fields}
-        key = derive(rows.seed, self.name, self._stage)
+        key = derive(rows.draw_seed, self.name, self._stage)
         fields.update(decoder.decode(EncodedRows(values, key, parent, rows)))
         if record is None:
             return fields[first]

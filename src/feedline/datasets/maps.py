@@ -14,7 +14,8 @@ from feedline.common import checks
 from feedline.common.tensors import from_tensor, heap, is_tensor, to_tensor
 from feedline.datasets.node import Node, Transform
 from feedline.datasets.stored import array_column
-from feedline.execute.context import call_in_epoch, current
+from feedline.datasets.turns import RowTurns
+from feedline.execute.context import current
 from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import derive, generators
 from feedline.plan.task import Rows
@@ -29,15 +30,18 @@ def apply(
     shown: object = None,
 ) -> Iterator[Any]:
     """Calls the function for each row, lazily, so that a large sample is freed before the next."""
-    marker, usual = current.state.marker, current.state.epoch
-    ids, epochs = rows.ids.tolist(), rows.epochs.tolist()
+    state, turns, ids = current.state, RowTurns(rows, parent), rows.ids.tolist()
+    marker = state.marker
     for index, row in enumerate(zip(samples_of(parent.take(rows)), *more)):
+        outer, state.turn, turns.row = state.turn, turns, index
         try:
-            marker[SAMPLE], epoch = ids[index], epochs[index]
-            result = function(*row) if epoch == usual else call_in_epoch(epoch, function, *row)
+            marker[SAMPLE] = ids[index]
+            result = function(*row)
         except Exception as error:
             name = checks.name_of(shown or function)
             raise checks.blame(error, f"by {label}({name}) on {parent.name_row(rows, index)}")
+        finally:
+            state.turn = outer
         yield result
     marker[SAMPLE] = IDLE
 
@@ -64,7 +68,8 @@ class RandomMap(Map):
         self.stage = sum(isinstance(each, RandomMap) for each in parent.transforms())
 
     def apply(self, parent: Node, rows: Rows) -> Columns:
-        rngs = generators(derive(rows.seed, "random_map", self.stage), rows.epochs, rows.positions)
+        key = derive(rows.draw_seed, "random_map", self.stage)
+        rngs = generators(key, rows.epochs, rows.positions)
         return apply("random_map", self.function, parent, rows, rngs)
 
 
@@ -75,7 +80,8 @@ class BatchedMap(Map):
         columns = _for_user(parent.take(rows), True)
         label = f"map({checks.name_of(self.function)}, batched=True)"
         try:
-            result = call_in_epoch(rows.epochs.item(0), self.function, columns)
+            with RowTurns(rows, parent):
+                result = self.function(columns)
         except Exception as error:
             raise checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")
         return _from_user(result, len(rows.ids), f"the result of {label}")

@@ -137,7 +137,7 @@ class Mix(Source):
             start = self.starts[number]
             offsets = start.position + start.offsets(counts[places])
             cycles[places], positions[places] = self.inputs[number].places(start.cycle, offsets)
-        return which, Rows(positions, cycles, positions, rows.seed, None, rows.shuffled)
+        return which, Rows(positions, cycles, positions, rows.seed, None, rows.shuffled, rows.salt)
 
     def _asked(self, number: int, rows: Rows) -> Rows:
         if (order := self._orders.get((number, rows.seed))) is None:
@@ -149,7 +149,7 @@ class Mix(Source):
             for cycle, run in runs_of(rows.epochs):
                 ids[run] = order.ids(cycle, rows.positions[run])
         shuffled = rows.shuffled and order.is_within
-        return Rows(ids, rows.epochs, rows.positions, order.seed, None, shuffled)
+        return Rows(ids, rows.epochs, rows.positions, order.seed, None, shuffled, rows.salt)
 
     def routes(self, rows: Rows) -> Iterator[tuple[Source, Rows]]:
         return ((self.inputs[number], asked) for number, _, asked in self.shares(rows))

@@ -168,16 +168,17 @@ def _visit_each(
     return np.array(results, np.int64)
 
 
-def iterate(source: Source, epoch: int) -> Iterator[Any]:
+def iterate(source: Source, epoch: int, salt: int, at_end: Callable[[], None]) -> Iterator[Any]:
     """Every sample in order, for a plain `for` loop. User code runs only for those asked for."""
     size, length = 1 if source.traits.user_code else 64, len(source)
     chunks = (np.arange(n, min(n + size, length), dtype=np.int64) for n in range(0, length, size))
-    executor = Tuner((source, epoch), INLINE, False, Cost.COPYING)
+    executor = Tuner((source, epoch, salt), INLINE, False, Cost.COPYING)
     executor.start()
     for samples in ordered_map(executor, _take_in_epoch, chunks):
         yield from samples
+    at_end()
 
 
 def _take_in_epoch(context: WorkerContext, ids: Any) -> Iterable[Any]:
-    source, epoch = context.job
-    return samples_of(source.take(Rows.by_hand(ids, epoch)))
+    source, epoch, salt = context.job
+    return samples_of(source.take(Rows.by_hand(ids, epoch, salt)))

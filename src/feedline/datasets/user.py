@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ from feedline.batch.tables import is_table
 from feedline.common import checks
 from feedline.common.generators import BorrowedGenerators
 from feedline.common.objects import is_a
+from feedline.datasets.epochs import has_own_set_epoch
 from feedline.datasets.indexing import Zip
 from feedline.datasets.mixed import Mix
 from feedline.datasets.node import Leaf, Traits
-from feedline.datasets.outside import has_own_set_epoch
 from feedline.datasets.source import Source
-from feedline.execute.context import call_in_epoch, current, worker_info
+from feedline.datasets.turns import RowTurns
+from feedline.execute.context import current, worker_info
 from feedline.execute.options import Cost
 from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import derive, digest
@@ -191,13 +192,17 @@ def _checked(data: Any) -> Any:
     return data
 
 
-def _reads_batches(data: object) -> bool:
+def _is_plain_subset(data: object) -> bool:
+    return type(data) is getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+
+
+def _reads_batches(data: Any) -> bool:
     """An inherited `__getitems__` must not bypass a subclass's own `__getitem__`."""
-    if not hasattr(data, "__getitems__"):
-        return False
+    if _is_plain_subset(data):
+        return _reads_batches(data.dataset)
     for owner in type(data).__mro__:
         if "__getitems__" in vars(owner):
-            return vars(owner)["__getitems__"] is not None
+            return not isinstance(vars(owner)["__getitems__"], property | None)
         if "__getitem__" in vars(owner):
             break
     return False
@@ -208,21 +213,30 @@ def _read(data: Any, rows: Rows) -> Iterator[Any]:
 
 
 def read_each(data: Any, rows: Rows) -> Iterator[Any]:
-    marker, usual = current.state.marker, current.state.epoch
-    try:
-        # Python ints: NumPy's halve the speed of a dataset that computes with its index.
-        for index, epoch in zip(rows.ids.tolist(), rows.epochs.tolist()):
-            marker[SAMPLE] = index
-            yield data[index] if epoch == usual else call_in_epoch(epoch, getitem, data, index)
-        marker[SAMPLE] = IDLE
-    except Exception as error:
-        raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
+    state, turns = current.state, RowTurns(rows)
+    # Python ints: NumPy's halve the speed of a dataset that computes with its index.
+    marker, inner, ids = state.marker, data, rows.ids.tolist()
+    keys = ids
+    while _is_plain_subset(inner):  # As its own `__getitems__` does, but in each row's turn.
+        inner, keys = inner.dataset, [inner.indices[key] for key in keys]
+    for row, key in enumerate(keys):
+        outer, state.turn, turns.row = state.turn, turns, row
+        marker[SAMPLE] = ids[row]
+        try:
+            sample = inner[key]
+        except Exception as error:
+            raise checks.blame(error, f"by {type(data).__name__} while reading sample {ids[row]}")
+        finally:
+            state.turn = outer
+        yield sample
+    marker[SAMPLE] = IDLE
 
 
 def _get_items(data: Any, rows: Rows) -> Any:
     name, ids = type(data).__name__, rows.ids.tolist()
     try:
-        return call_in_epoch(rows.epochs.item(0), data.__getitems__, ids)
+        with RowTurns(rows):
+            return data.__getitems__(ids)
     except Exception as error:
         bad = next((index for index in ids if _fails(data, index)), None)
         which = f"samples {checks.brief(ids)}" if bad is None else f"sample {bad}"

@@ -19,7 +19,7 @@ from feedline.datasets.node import Node
 from feedline.datasets.user import UserSource
 from feedline.engine.skipping import collated_without_bad_rows
 from feedline.execute.buffers import owned
-from feedline.execute.context import Seed, UserCode, current
+from feedline.execute.context import Seed, Turn, UserCode, current
 from feedline.execute.options import Cost
 from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.execute.tasks import run_items
@@ -136,10 +136,10 @@ class Step:
         rows, key = task.batch_rows(index), 0
         if self.user_code:
             self.code.initialise(context)
-            current.state.epoch = rows.epochs.item(0) if rows.epochs.size else 0
-        if seed or batch_map:
             epoch, position, _, _ = task.cursor(index)
             key = derive(rows.seed, "batch", epoch, position, self.code.shard[0])
+            epoch = rows.epochs.item(0) if rows.epochs.size else 0
+            current.state.turn = Turn(key, epoch, 0, self.code.draws_by_index)
 
         def collated(rows: Rows) -> Any:
             if seed:

@@ -1,9 +1,10 @@
 """The surroundings in which the user's code runs: what it is told, and what is set up for it."""
 
 import dataclasses
+import hashlib
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from feedline.common.generators import BorrowedGenerators
 from feedline.execute.machine import one_math_thread
@@ -29,14 +30,65 @@ class WorkerInfo(NamedTuple):
     """This worker's copy of what the loader was given."""
 
 
+class Turn:
+    """Where a loader stands while it runs the user's code, which does so in `with turn:`.
+
+    A Feedline dataset that this code reads follows the epoch. Each read gets draws of its own,
+    from the seed, the position and the number of reads before it. So one turn serves a batch, or
+    is entered again and again for a whole pass over an iterable.
+    """
+
+    __slots__ = ("_outer", "_reads", "_spot", "by_index", "epoch", "position", "record", "seed")
+
+    def __init__(self, seed: int, epoch: int, position: int = 0, by_index: bool = False) -> None:
+        """`by_index` is `UserCode.draws_by_index`."""
+        self.seed, self.epoch, self.position, self.by_index = seed, epoch, position, by_index
+        self.record: Callable[[], int] | None = None
+        """For an iterable that resumes by its own state, and so forgets the reads before that:
+        gives the number of the record or batch that is being made. Reads count from there."""
+        self._spot: object = None
+
+    def __enter__(self) -> Self:
+        state = current.state
+        self._outer, state.turn = state.turn, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        current.state.turn = self._outer
+
+    def next_read(self, is_pass: bool) -> tuple[int, int]:
+        """The epoch and the salt for one read of a row, or for one pass over all rows."""
+        record = self.record() if self.record else 0
+        # A pass that is opened again on resuming must get the salt that it had.
+        return self.epoch, self._salt(record, self.position, 0 if is_pass else record)
+
+    def _salt(self, spot: object, *numbers: object) -> int:
+        """Differs for each call. Calls are counted from the latest change of `spot`."""
+        self._reads: int = self._reads + 1 if spot == self._spot else 0
+        self._spot = spot
+        if self.by_index:
+            return 0
+        text = " ".join(map(str, (self.seed, self._reads, *numbers)))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
 @dataclasses.dataclass(slots=True)
 class _State:
     """What one thread is running. Its fields are written for each sample, so they are slots."""
 
     running: "tuple[UserCode, WorkerContext] | None" = None
     marker: memoryview = dataclasses.field(default_factory=blank_marker)
-    epoch: int | None = None
-    """The epoch of the row being read. A Feedline dataset inside the user's code follows it."""
+    turn: Turn | None = None
+    varied: str | None = None
+    """Names what changes with the epoch in the wrapped data that was read last. Scans look here."""
+
+    @property
+    def epoch(self) -> int | None:
+        return self.turn and self.turn.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int | None) -> None:
+        self.turn = None if epoch is None else Turn(0, epoch, by_index=True)
 
 
 class _Current(threading.local):
@@ -57,15 +109,6 @@ def worker_info() -> WorkerInfo | None:
     return WorkerInfo(context.id, context.workers, context.executor, *code.shard, code.data)
 
 
-def call_in_epoch(epoch: int, function: Callable[..., T], *arguments: Any) -> T:
-    state = current.state
-    outer, state.epoch = state.epoch, epoch
-    try:
-        return function(*arguments)
-    finally:
-        state.epoch = outer
-
-
 @dataclasses.dataclass
 class UserCode:
     """How a loader's tasks run the user's code."""
@@ -75,11 +118,14 @@ class UserCode:
     worker_init: Callable[[int], object] | None = None
     is_seeded: bool = True
     """Whether the code gets seeded global generators and one math thread, where that can be."""
+    draws_by_index: bool = False
+    """For a run that an older release began: wrapped data draws by seed 0 and by its index."""
 
     def run(self, context: WorkerContext, work: Callable[[Seed], T]) -> T:
         state = current.state
-        outer = state.running, state.marker, state.epoch
+        outer = state.running, state.marker, state.turn
         state.running, state.marker = (self, context), context.marker
+        state.turn = Turn(0, 0, 0, self.draws_by_index)
         try:
             # Threads share the generators and the math libraries.
             if context.executor == "thread" or not self.is_seeded:
@@ -88,7 +134,7 @@ class UserCode:
                 result = work(borrowed.seed)
             return self.run(context, work) if borrowed.missed_torch() else result
         finally:
-            state.running, state.marker, state.epoch = outer
+            state.running, state.marker, state.turn = outer
 
     def initialise(self, context: WorkerContext) -> None:
         """Called within an item, so that an error in `worker_init` has a step."""

@@ -41,21 +41,27 @@ class Rows(NamedTuple):
     """A stream's records travel with the task, since they cannot be read by id."""
     shuffled: bool = False
     """Tells data that shuffles itself to do so."""
+    salt: int = 0
+    """Changes the draws, but never which record an id stands for. Set for a wrapped dataset."""
+
+    @property
+    def draw_seed(self) -> int:
+        return self.seed ^ self.salt
 
     @classmethod
-    def by_hand(cls, ids: Ids, epoch: int = 0) -> "Rows":
+    def by_hand(cls, ids: Ids, epoch: int = 0, salt: int = 0) -> "Rows":
         """The rows as an unshuffled epoch with seed 0 would ask for them."""
-        return cls(ids, np.full(len(ids), epoch, np.int64), ids, 0)
+        return cls(ids, np.full(len(ids), epoch, np.int64), ids, 0, None, False, salt)
 
     def pick(self, which: slice | Ids) -> "Rows":
-        ids, epochs, positions, seed, records, shuffled = self
+        ids, epochs, positions, seed, records, shuffled, salt = self
         if records is not None:
             assert isinstance(which, slice)
             records = records[which]
-        return Rows(ids[which], epochs[which], positions[which], seed, records, shuffled)
+        return Rows(ids[which], epochs[which], positions[which], seed, records, shuffled, salt)
 
     def at(self, ids: Ids) -> "Rows":
-        return Rows(ids, self.epochs, self.positions, self.seed, None, self.shuffled)
+        return Rows(ids, self.epochs, self.positions, self.seed, None, self.shuffled, self.salt)
 
     def singly(self) -> Iterator["Rows"]:
         return (self.pick(slice(index, index + 1)) for index in range(len(self.ids)))
@@ -66,7 +72,7 @@ def joined(parts: Sequence[Rows]) -> Rows:
     records = (
         None if parts[0].records is None else [r for part in parts for r in part.records or ()]
     )
-    return Rows(ids, epochs, positions, parts[0].seed, records, parts[0].shuffled)
+    return parts[0]._replace(ids=ids, epochs=epochs, positions=positions, records=records)
 
 
 def runs_of(values: Ids) -> list[tuple[int, slice]]:

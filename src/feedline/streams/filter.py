@@ -59,8 +59,8 @@ class Filter(StreamNode):
             # Rows made of one record need random draws of their own.
             nth = np.arange(len(kept)) - np.searchsorted(kept, kept)
             positions = _native.random_words(0, nth, positions, 1).ravel().view(np.int64)
-        rows = Rows(rows.ids[kept], rows.epochs[kept], positions, rows.seed, records)
-        return Filtered(rows, error)
+        ids, epochs = rows.ids[kept], rows.epochs[kept]
+        return Filtered(Rows(ids, epochs, positions, rows.seed, records, salt=rows.salt), error)
 
     def run_skipping(self, raw: Rows) -> Filtered:
         """Leaves bad records out. They need no filler: no batch is cut yet, and ranks agree."""

@@ -31,7 +31,8 @@ class _Joined(Producer):
     def _passes(self, options: PassOptions) -> Iterator[SampleIterator]:
         for each, sides in zip(self.inputs, self.sides):
             seed = functools.reduce(lambda key, n: derive(key, "side", n), sides, options.seed)
-            yield SampleIterator(each, PassOptions(seed, options.cycle, workers=options.workers))
+            own = PassOptions(seed, options.cycle, workers=options.workers, salt=options.salt)
+            yield SampleIterator(each, own)
 
     def describe(self) -> str:
         return self._structure

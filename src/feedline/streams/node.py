@@ -34,6 +34,8 @@ class PassOptions(NamedTuple):
     """The number of the only part to read."""
     workers: "MapWorkers | None" = None
     """Runs the maps that lie ahead of a join."""
+    salt: int = 0
+    """The `Rows.salt` of the pass."""
 
 
 class StreamNode(Node):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from feedline.batch.structure import rough_size
 from feedline.common import checks
 from feedline.common.generators import OwnGenerators
-from feedline.execute.context import current
+from feedline.execute.context import Turn, UserCode, current
 from feedline.execute.inline import Inline
 from feedline.execute.options import ExecutorOptions
 from feedline.execute.protocol import WorkerContext
@@ -46,7 +46,10 @@ class BlockSizes(NamedTuple):
 class _Reader:
     """The job of the reading thread. A generator stays on one thread, as database handles need."""
 
-    def __init__(self, reading: Reading, start: RecordPosition, sizes: BlockSizes) -> None:
+    def __init__(
+        self, reading: Reading, start: RecordPosition, sizes: BlockSizes, by_index: bool
+    ) -> None:
+        self.turn = Turn(reading.seed, start.cycle, by_index=by_index)
         self.reading, self.sizes, self.generators = reading, sizes, OwnGenerators()
         self.units = 1
         """How many units the next block should hold."""
@@ -103,7 +106,8 @@ def _run(context: WorkerContext, item: tuple[_Call, int]) -> list[Block]:
     state, (method, units) = current.state, item
     outer, state.marker = state.marker, context.marker
     try:
-        return method(context.job, units)
+        with context.job.turn:
+            return method(context.job, units)
     finally:
         state.marker = outer
 
@@ -118,10 +122,11 @@ class ReadAhead:
         options: ExecutorOptions,
         new_workers: Callable[[], MapWorkers | None],
         stages: dict[str, float],
+        code: UserCode | None = None,
     ) -> None:
         """The time spent waiting for records is added to `stages["stream"]`."""
         self._reading, self._sizes, self._options, self._stages = reading, sizes, options, stages
-        self._new_workers = new_workers
+        self._new_workers, self._code = new_workers, code
         self._workers: MapWorkers | None = None
         self._kept: collections.deque[Block] = collections.deque()
         self._given = 0
@@ -223,7 +228,8 @@ class ReadAhead:
             workers.start()
         self._reading.options = self._reading.options._replace(workers=self._workers)
         self._reading.seed_globals = None
-        reader = self._reader = _Reader(self._reading, self._end, self._sizes)
+        by_index = self._code is not None and self._code.draws_by_index
+        reader = self._reader = _Reader(self._reading, self._end, self._sizes, by_index)
         self._queue = OrderedQueue(
             Threads(reader, 1, timeout, who="the stream")
             if reads_ahead or timeout

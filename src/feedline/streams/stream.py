@@ -8,9 +8,9 @@ from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
 from feedline.datasets.cache_original import cached
 from feedline.datasets.dataset import Dataset, Workers
+from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.indexing import column_names
 from feedline.datasets.maps import RandomMap, map_of
-from feedline.datasets.outside import FollowsEpochs
 from feedline.datasets.packing import Packing, TooLong
 from feedline.datasets.source import Source
 from feedline.plan.state import abridge
@@ -35,7 +35,11 @@ class Stream(FollowsEpochs):
 
     def __iter__(self) -> Iterator[Any]:
         """One pass, as an unshuffled epoch with seed 0 would have it."""
-        return SampleIterator(self._node, PassOptions(0, self._epoch_of_pass()))
+        epoch, salt = self._next_read()
+        options = PassOptions(0, epoch, salt=salt)
+        if self._node.traits.varies and self._epoch.number is None and not salt:
+            return _CountedPass(self, options)
+        return SampleIterator(self._node, options)
 
     def __repr__(self) -> str:
         size = self._node.producer.epoch_size
@@ -128,6 +132,21 @@ class Stream(FollowsEpochs):
         on_error: `Skip(limit)` leaves out the samples that raise.
         """
         return Dataset(cached(StreamOriginal(self._node, workers, skip_limit(on_error)), path))
+
+
+class _CountedPass(SampleIterator):
+    """Tells the stream that it has been read through, so that it can refuse to repeat itself."""
+
+    def __init__(self, stream: Stream, options: PassOptions) -> None:
+        super().__init__(stream._node, options)
+        self._stream = stream
+
+    def __next__(self) -> Any:
+        try:
+            return SampleIterator.__next__(self)
+        except StopIteration:
+            self._stream._count_pass()
+            raise
 
 
 def stream_of_rows(source: Source, epoch_size: int | None = None) -> Stream:
