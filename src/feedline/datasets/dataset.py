@@ -12,8 +12,8 @@ from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
 from feedline.common.tensors import Array
 from feedline.datasets import hdf5, indexing, scan
-from feedline.datasets.cache import skipped_by_caches
-from feedline.datasets.cache_original import DatasetOriginal, cached
+from feedline.datasets.cache.node import skipped_by_caches
+from feedline.datasets.cache.original import DatasetOriginal, cached
 from feedline.datasets.column import whole_column
 from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.flat_map import FlatMap
@@ -220,6 +220,7 @@ class Dataset(FollowsEpochs):
     def cache(
         self,
         path: str | os.PathLike[str] | None = None,
+        key: str | int | None = None,
         *,
         workers: Workers = 0,
         on_error: Literal["raise"] | Skip = "raise",
@@ -229,12 +230,16 @@ class Dataset(FollowsEpochs):
         An interrupted build of a file goes on where it stopped. If files were appended to the
         data, only their rows are computed.
 
-        path: the file to keep the samples in. One that is there already is checked and used.
-            Without it, they are kept in memory.
+        path: the file to keep the samples in. Without it, they are kept in memory. A file that is
+            there already is used if its code and data are shown to be the same, and else refused.
+        key: your own version of the contents, such as "gpt2-v1". A file with this key is used
+            without a check of the code or the data, so change the key when you change either. A
+            file that a function or object of yours has made is reused only with a key.
         workers: how many workers compute the samples, or "auto". With 0, your own thread does.
         on_error: `Skip(limit)` leaves out the samples that raise. `skipped` then lists them.
         """
-        return Dataset(cached(DatasetOriginal(self._node, workers, skip_limit(on_error)), path))
+        original = DatasetOriginal(self._node, workers, skip_limit(on_error))
+        return Dataset(cached(original, path, key))
 
     def stream(self) -> "Stream":
         """The rows as a `Stream`, whose `filter`, `flat_map` and `pack` need no scan first."""

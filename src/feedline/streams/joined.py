@@ -31,7 +31,7 @@ class _Joined(Producer):
     def _passes(self, options: PassOptions) -> Iterator[SampleIterator]:
         for each, sides in zip(self.inputs, self.sides):
             seed = functools.reduce(lambda key, n: derive(key, "side", n), sides, options.seed)
-            own = PassOptions(seed, options.cycle, workers=options.workers, salt=options.salt)
+            own = options._replace(seed=seed, shuffle=False, shard=(0, 1), part=None)
             yield SampleIterator(each, own)
 
     def describe(self) -> str:

@@ -34,6 +34,10 @@ class PassOptions(NamedTuple):
     """The number of the only part to read."""
     workers: "MapWorkers | None" = None
     """Runs the maps that lie ahead of a join."""
+    firsts: list[str] | None = None
+    """Receives the checksum of the first record read, by which a join recognises its pass."""
+    checks_first: bool = True
+    """Whether to refuse a saved position if the pass now begins with another record."""
     salt: int = 0
     """The `Rows.salt` of the pass."""
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
-from feedline.datasets.cache_original import cached
+from feedline.datasets.cache.original import cached
 from feedline.datasets.dataset import Dataset, Workers
 from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.indexing import column_names
@@ -120,18 +120,23 @@ class Stream(FollowsEpochs):
     def cache(
         self,
         path: str | os.PathLike[str] | None = None,
+        key: str | int | None = None,
         *,
         workers: Workers = 0,
         on_error: Literal["raise"] | Skip = "raise",
     ) -> Dataset:
         """Read one pass now, and keep it as an indexable dataset.
 
-        path: the file to keep the samples in. One that is there already is checked and used.
-            Without it, they are kept in memory.
+        path: the file to keep the samples in. Without it, they are kept in memory. A file that is
+            there already is used if its code and data are shown to be the same, and else refused.
+        key: your own version of the contents, such as "gpt2-v1". A file with this key is used
+            without a check of the code or the data, so change the key when you change either. A
+            file that a function or object of yours has made is reused only with a key.
         workers: how many workers run the maps and filters, or "auto". With 0, your thread does.
         on_error: `Skip(limit)` leaves out the samples that raise.
         """
-        return Dataset(cached(StreamOriginal(self._node, workers, skip_limit(on_error)), path))
+        original = StreamOriginal(self._node, workers, skip_limit(on_error))
+        return Dataset(cached(original, path, key))
 
 
 class _CountedPass(SampleIterator):
