@@ -17,12 +17,17 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from feedline.common.permissions import PRIVATE
 from feedline.common.tensors import Array
 
 _MAGIC = b"FEEDLINE"
 _FOOTER = struct.Struct("<QI8s")
 _ALIGNMENT = 64
 _WRITE_BYTES = 16 * 2**20
+_POLL_SECONDS = 0.01
+_TAG_BYTES = 6
+ANY_TAG = "?" * 2 * _TAG_BYTES
+"""Matches the tag of `hidden_beside`. With `*`, "train" would match the files of "train.small"."""
 
 
 class Damaged(ValueError):
@@ -36,12 +41,6 @@ class Stored(NamedTuple):
     arrays: dict[str, Array]
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("FEEDLINE_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "feedline")
-
-
 def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -53,40 +52,46 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     The lock is released if its holder dies. It only avoids duplicate work: where locks are
     unavailable, each process writes a complete file of its own.
     """
-    lock = path.with_name(f".{path.name}.lock")
-    while True:
-        with contextlib.ExitStack() as stack:
-            try:
-                import fcntl
+    import filelock
 
-                path.parent.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(open(lock, "ab"))
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except (ImportError, OSError) as error:
-                is_busy = isinstance(error, BlockingIOError)
-            else:
-                if not (status := os.fstat(file.fileno())).st_nlink:
-                    continue  # The last holder deleted this lock file, so open the current one.
-                stack.callback(lock.unlink, missing_ok=True)
-                # A holder marks the lock file, so a marked one was left by a writer that was
-                # killed. Only then is the folder, which may be large, searched for what it wrote.
-                if status.st_size:
-                    for left in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
-                        left.unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    file.truncate(1)
-                is_busy = False
-            yield not is_busy
-            return
+    name = path.with_name(f".{path.name}.lock")
+    was_held, is_busy = os.path.exists(name), False
+    # A soft lock would outlive a holder that was killed on another machine.
+    lock = filelock.FileLock(name, mode=PRIVATE, fallback_to_soft=False)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock.acquire(blocking=wait, poll_interval=_POLL_SECONDS))
+        except OSError as error:
+            is_busy = isinstance(error, filelock.Timeout)
+        else:
+            stack.callback(remove, [name])
+            if was_held:  # Perhaps by a writer that was killed. The folder may be slow to list.
+                remove(path.parent.glob(f".{glob.escape(path.name)}.{ANY_TAG}.part"))
+        yield not is_busy
+
+
+def remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # Windows keeps a file that is open or mapped.
+            path.unlink()
+
+
+def hidden_beside(path: Path, suffix: str) -> Path:
+    """A name that no other writer has."""
+    return path.with_name(f".{path.name}.{os.urandom(_TAG_BYTES).hex()}.{suffix}")
+
+
+def create(path: Path, mode: int = PRIVATE) -> BinaryIO:
+    """A new file, which has its mode before anyone can open it."""
+    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
 
 
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path, mode: int = PRIVATE, durable: bool = True) -> Iterator[BinaryIO]:
     """Yields a temporary file, which is renamed to `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
+    partial = hidden_beside(path, "part")
     try:
-        with open(partial, "xb") as file:
+        with create(partial, mode) as file:
             yield file
             file.flush()
             if durable:

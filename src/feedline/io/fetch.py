@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from feedline.common.errors import unskippable
 from feedline.io import hub
 from feedline.io import remote as remotes
-from feedline.io.page_cache import PAGE
 from feedline.io.remote import UNVERSIONED, Remote, request, validators
 from feedline.io.urls import is_http, shown
 
+PAGE = 2**20
 _SLOWEST_BYTES_A_SECOND = 2**14
 
 

@@ -9,9 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from feedline.io import pages
-from feedline.io.fetch import Object
+from feedline.io.fetch import PAGE, Object
 from feedline.io.fetch import changed as changed
-from feedline.io.page_cache import PAGE
 from feedline.io.remote import Remote, shown, version_of
 
 
@@ -45,6 +44,11 @@ class File:
 
     def __repr__(self) -> str:
         return f"File({str(self)!r})"
+
+    @property
+    def on_disk(self) -> str | None:
+        """The local file that holds its bytes, and whose permissions guard them."""
+        return None if self.remote else self.path
 
     def _object(self) -> Object:
         assert self.remote

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline import _native
-from feedline.common import checks, storage
+from feedline.common import cache_folder, checks, storage
 from feedline.io import stored_index, urls
 from feedline.io.concurrency import WIDTH, concurrently
 from feedline.io.file import File
@@ -33,7 +33,7 @@ _UNCHECKED = "page checksums"
 
 def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
     """Loads or builds each file's index. `settings` is the format and all that affects a scan."""
-    cache = storage.cache_folder() / f"index-{FORMAT}"
+    cache = cache_folder.part_of_cache(f"index-{FORMAT}")
     paths = [cache / _name(file, settings) for file in files]
     if stored_index.recordings:
         return _record(files, paths, scan, settings)
@@ -50,7 +50,7 @@ def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
 
     def build(number: int, scan: Callable[[], Index], wait: bool) -> bool:
         path, file = paths[number], files[number]
-        with storage.locked(path, wait) as is_ours:
+        with cache_folder.locked(path, wait) as is_ours:
             if is_ours:
                 found[number] = _load(path, file) or _keep(path, file, scan(), failures)
         return is_ours
@@ -175,6 +175,7 @@ def _adopted(index: Index, file: File) -> Index:
 def _keep(path: Path, file: File, index: Index, failures: list[OSError]) -> Index:
     index = Index(json.loads(json.dumps({**index.facts, "index": _stamp(file)})), index.arrays)
     try:
+        cache_folder.make(path.parent)
         with storage.replacing(path, durable=False) as stored:
             storage.write(stored, *index)
     except OSError as error:

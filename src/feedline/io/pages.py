@@ -12,8 +12,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from feedline.io import hub
 from feedline.io.concurrency import concurrently
-from feedline.io.fetch import Object, fetch
-from feedline.io.page_cache import PAGE
+from feedline.io.fetch import PAGE, Object, fetch
 
 _REQUEST_PAGES = 4
 _FARTHEST_SKIP = 8
@@ -46,7 +45,7 @@ def read(file: Object, start: int, stop: int) -> bytes:
         return b"".join(scan.page(n)[part] for n, part in _parts(start, stop))
     if first + stop - start <= PAGE and file.url not in file.remote.checksums:
         name, size = f"{_key(file)}-{number}", _size(file, number)
-        if data := file.remote.cache.get(name, size, first, first + stop - start):
+        if data := file.remote.cache.read(name, first, stop - start, size):
             return data
     return read_many([(file, start, stop)])[0]
 
@@ -158,7 +157,8 @@ def _shared(file: Object, run: range) -> list[bytes]:
 
     def keep(number: int, page: bytes) -> None:
         if not (file.is_read_once and number in run and number):
-            cache.put(f"{key}-{number}", page)
+            with contextlib.suppress(OSError):  # Without a cache, the page is only fetched again.
+                cache.write(f"{key}-{number}", [page])
 
     # If another thread's request fails, this one makes its own on the next round.
     while missing := [number for number in run if number not in found]:
@@ -167,7 +167,7 @@ def _shared(file: Object, run: range) -> list[bytes]:
             claims = {number: _claims.setdefault((key, number), ours) for number in missing}
             claimed = [number for number in missing if claims[number] is ours]
             for number in claimed:
-                if page := cache.get(f"{key}-{number}", _size(file, number)):
+                if page := cache.read(f"{key}-{number}", 0, PAGE, _size(file, number)):
                     ours.pages[number] = page
             for gap in _runs(number for number in claimed if number not in ours.pages):
                 pages = fetch(file, gap.start * PAGE, min(gap.stop * PAGE, file.size), keep)

@@ -3,13 +3,12 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from feedline.common import checks
 from feedline.common.errors import is_unskippable, unskippable
-from feedline.io.page_cache import PageCache
+from feedline.io.disk_cache import DiskCache
 from feedline.io.urls import is_http, without_secrets
 from feedline.io.urls import shown as shown
 
@@ -19,6 +18,7 @@ STALL_SECONDS = 120
 UNVERSIONED = "unversioned "
 """Starts the version of a file for which there is no ETag or time to compare."""
 _MOST_IN_FLIGHT = 32
+_CACHE_BYTES = 10 * 2**30
 _PAUSES = (0.1, 0.4, 1.6, 4.0)
 _VALIDATORS = (
     *("ETag", "etag", "blob_id"),
@@ -41,7 +41,7 @@ class Remote:
 
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         self.protocol, self._options = protocol, dict(options)
-        self.cache = PageCache.configured()
+        self.cache = DiskCache.of("remote", "FEEDLINE_REMOTE_CACHE_BYTES", _CACHE_BYTES)
         self.checksums: dict[str, bytes] = {}
         """By URL, what each page must be for the index that was stored beside the file to fit."""
         self.commits: dict[str, str] = {}
@@ -110,29 +110,47 @@ def version_of(info: Mapping[str, Any]) -> str:
 
 def request(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
     """`attempt()`, once the process has room for another request, with bounded retries."""
-    pauses = iter(_PAUSES)
-    while True:
-        try:
-            with _in_flight:
-                return attempt()
-        except Exception as error:
-            if is_unskippable(error) or isinstance(error, MemoryError):
-                raise
-            failure = _failure(url, verb, error, is_last=(pause := next(pauses, None)) is None)
-        if failure:  # Raised out here, since the library's own error may hold a signature.
-            raise failure
-        time.sleep(pause or 0)
+    import tenacity
+
+    def when_there_is_room() -> T:
+        with _in_flight:
+            return attempt()
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: not _lasting(url, verb, error)),
+        stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, (*_PAUSES, 0))),
+        reraise=True,
+    )
+    try:
+        return retrying(when_there_is_room)
+    except Exception as error:
+        failure = _lasting(url, verb, error) or _failed(
+            f"{verb} {shown(url)} in {len(_PAUSES) + 1} attempts", _reason(url, error)[2]
+        )
+    raise failure  # Raised out here, since the library's own error may hold a signature.
 
 
-def _failure(url: str, verb: str, error: Exception, is_last: bool) -> OSError | None:
-    """The error to give the user, or None if the request should be tried again."""
+def _failed(what: str, reason: str) -> OSError:
+    return unskippable(ConnectionError(f"could not {what}: {reason}"))
+
+
+def _reason(url: str, error: BaseException) -> tuple[BaseException, int, str]:
+    """The error behind a failed request, its HTTP status or 0, and a text without secrets."""
     # fsspec reports every failed HTTP request as a missing file.
     cause = error.__cause__ if is_http(url) and error.__cause__ else error
     status = _status(cause) or _status(cause.__cause__)
+    text = without_secrets(f"{type(cause).__name__}: {cause}")
+    return cause, status, f"HTTP status {status}" if status and is_http(url) else text
+
+
+def _lasting(url: str, verb: str, error: BaseException) -> BaseException | None:
+    """The error to give the user, or None if the request should be tried again."""
+    if not isinstance(error, Exception) or is_unskippable(error) or isinstance(error, MemoryError):
+        return error
+    cause, status, reason = _reason(url, error)
     if status in (404, 410) or isinstance(cause, FileNotFoundError):
         return FileNotFoundError(f"{shown(url)} does not exist")
-    reason = without_secrets(f"{type(cause).__name__}: {cause}")
-    reason = f"HTTP status {status}" if status and is_http(url) else reason
     if status in (401, 403) or isinstance(cause, PermissionError) or ": Forbidden" in reason:
         fix = "Give credentials in storage_options"
         return unskippable(PermissionError(f"{shown(url)} is refused ({reason}). {fix}"))
@@ -141,10 +159,7 @@ def _failure(url: str, verb: str, error: Exception, is_last: bool) -> OSError | 
         or isinstance(cause, TypeError | ValueError | NotImplementedError)
         or any(word in reason for word in ("Credentials", "OfflineMode", "TooManyRedirects"))
     )
-    if not (is_lasting or is_last):
-        return None
-    tries = "" if is_lasting else f" in {len(_PAUSES) + 1} attempts"
-    return unskippable(ConnectionError(f"could not {verb} {shown(url)}{tries}: {reason}"))
+    return _failed(f"{verb} {shown(url)}", reason) if is_lasting else None
 
 
 def _status(error: BaseException | None) -> int:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from feedline.common import checks, storage
+from feedline.common import checks, permissions, storage
 from feedline.io import pages, urls
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File, read_many
@@ -64,7 +64,7 @@ class StoredIndex:
 
     def __init__(self, remote: Remote | None, folder: str) -> None:
         self._folder = folder
-        self._records: dict[str, Record] = {}
+        self.records: dict[str, Record] = {}
         with contextlib.suppress(OSError, ValueError):
             self._file = File.at(folder + NAME, remote)
             start = self._file.read(0, _START.size)
@@ -73,12 +73,12 @@ class StoredIndex:
                 if zlib.crc32(table := self._file.read(_START.size, length)) != checksum:
                     checks.warn(f"{self._file} is damaged. Run `feedline index` again")
                     return
-                self._records = {name: Record(*each) for name, each in json.loads(table).items()}
+                self.records = {name: Record(*each) for name, each in json.loads(table).items()}
                 self._first = _START.size + length
 
     def info(self, remote: Remote, url: str) -> dict[str, Any] | None:
         """A remote file's metadata, without a request. Its pages are checked as they are read."""
-        if not (record := self._records.get(_name(url, self._folder))):
+        if not (record := self.records.get(_name(url, self._folder))):
             return None
         remote.checksums[url] = bytes.fromhex(record.checksums)
         return {"type": "file", "size": record.size, "ETag": _assumed_version(record)}
@@ -88,7 +88,7 @@ class StoredIndex:
     ) -> Iterator[tuple[int, storage.Stored, str | None]]:
         """The number and index of each file that has one, and the checksums yet to be checked."""
         key = _digest(settings)
-        records = [self._records.get(_name(file.path, self._folder)) for file in files]
+        records = [self.records.get(_name(file.path, self._folder)) for file in files]
         held = [(n, each) for n, each in enumerate(records) if each and key in each.indexes]
 
         def fits(item: tuple[int, Record]) -> bool:
@@ -114,7 +114,7 @@ class StoredIndex:
 
     def with_added(self, scans: Sequence[Scanned]) -> list[bytes]:
         """The new file, in pieces. Indexes for other files and for other settings are kept."""
-        records = dict(self._records)
+        records = dict(self.records)
         added: dict[tuple[str, str], tuple[bytes, float]] = {}
         for file, settings, index, seconds, checksums in scans:
             old = records.get(name := _name(file.path, self._folder))
@@ -183,11 +183,14 @@ def store(remote: Remote | None, folder: str, scans: Sequence[Scanned]) -> str:
             f"{urls.shown(path)} cannot be written over HTTP. Index a copy of the files, and "
             f"upload its {NAME}"
         )
-    pieces = StoredIndex(remote, folder).with_added(scans)
+    stored = StoredIndex(remote, folder)
+    pieces = stored.with_added(scans)
     if remote:
         request(path, lambda: remote.system.pipe_file(path, b"".join(pieces)), "write")
     else:
-        with storage.replacing(Path(path)) as stream:
+        # An index quotes its file, as it does a table's header and cells.
+        sources = [*(each.file.path for each in scans), *(folder + name for name in stored.records)]
+        with storage.replacing(Path(path), permissions.mode_for(Path(path), sources)) as stream:
             stream.writelines(pieces)
     return urls.shown(path)
 

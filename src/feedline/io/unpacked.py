@@ -6,15 +6,13 @@ the file, and disk space up to $FEEDLINE_UNPACKED_BYTES for all copies together.
 """
 
 import contextlib
+import functools
 import hashlib
-import os
-import shutil
-import time
 from collections.abc import Generator
-from pathlib import Path
 
-from feedline.common import checks, storage
+from feedline.common import cache_folder, checks
 from feedline.io.compression import decompress
+from feedline.io.disk_cache import DiskCache
 from feedline.io.file import File
 
 _READ_BYTES = 2**22
@@ -22,6 +20,7 @@ _MOST_SKIPPED_BYTES = 2**22
 _KEPT_BYTES = 2**21
 _MOST_CURSORS = 4
 _DEFAULT_LIMIT = 50 * 2**30
+# A copy that was read this recently stays: a shuffle would need it again soon after its deletion.
 _IN_USE_SECONDS = 3600
 
 
@@ -69,15 +68,14 @@ class Unpacked:
     def read(self, start: int, length: int) -> bytes:
         if self._file.remote is None:
             self._file.read(0, 1)  # Raises if the file has changed.
-        path = self._path
-        if (data := _read_copy(path, start, length)) is not None:
+        if (data := self._cache.read(self._name, start, length)) is not None:
             return data
         cursor = _cursors.pop(self._name, None)
         if cursor is None or start < cursor.start:
             cursor = _Cursor(decompress(self._codec, self._stored(), self._file))
         if start - cursor.stop > max(_MOST_SKIPPED_BYTES, length):
             self.keep_copy()
-            if (data := _read_copy(path, start, length)) is not None:
+            if (data := self._cache.read(self._name, start, length)) is not None:
                 return data
         data = cursor.read(start, length)
         _cursors[self._name] = cursor
@@ -92,65 +90,26 @@ class Unpacked:
             yield self._file.read(start, min(size, self._stop - start))
             start, size = start + size, min(4 * size, _READ_BYTES)
 
-    @property
-    def _path(self) -> Path:
-        return storage.cache_folder() / "unpacked" / self._name
+    @functools.cached_property
+    def _cache(self) -> DiskCache:
+        return DiskCache.of("unpacked", "FEEDLINE_UNPACKED_BYTES", _DEFAULT_LIMIT, _IN_USE_SECONDS)
 
     def keep_copy(self) -> None:
         """Makes the unpacked copy, unless it is there or has no room."""
-        if self._has_no_room or (path := self._path).exists():
+        cache, name = self._cache, self._name
+        if self._has_no_room or cache.has(name):
             return
-        with storage.locked(path):
-            if path.exists():
-                return
+        with cache_folder.locked(cache.folder / name):
             try:
-                with storage.replacing(path) as copy:
-                    room = 0
-                    for data, _ in self.pieces():
-                        if len(data) > room:
-                            copy.flush()
-                            room = _make_room(path.parent, len(data))
-                        room -= copy.write(data)
+                if not cache.has(name):
+                    cache.write(name, (data for data, _ in self.pieces()), durable=True)
             except ConnectionError:
                 raise
             except OSError as error:
                 self._has_no_room = True
                 checks.warn(
                     f"Reading {self._codec} files out of order will be very slow, as no unpacked "
-                    f"copy can be kept in {path.parent} ({error.strerror}). Raise "
+                    f"copy can be kept in {cache.folder} ({error.strerror}). Raise "
                     "FEEDLINE_UNPACKED_BYTES, set FEEDLINE_CACHE to a larger disk, or give "
                     "fl.read stream=True"
                 )
-
-
-def _read_copy(path: Path, start: int, length: int) -> bytes | None:
-    try:
-        with open(path, "rb") as copy:
-            with contextlib.suppress(OSError):
-                os.utime(path)
-            copy.seek(start)
-            return copy.read(length)
-    except OSError:
-        return None
-
-
-def _make_room(folder: Path, needed: int) -> int:
-    """How many bytes may be written before the next call. Deletes old copies if it must."""
-    setting = os.environ.get("FEEDLINE_UNPACKED_BYTES", str(_DEFAULT_LIMIT))
-    if not setting.isdigit():
-        raise ValueError(f"FEEDLINE_UNPACKED_BYTES must be a whole number, not {setting!r}")
-    copies = []
-    for path in folder.iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
-            copies.append((status.st_mtime, status.st_size, path))
-    held = sum(size for _, size, _ in copies)
-    limit = min(int(setting), (held + shutil.disk_usage(folder).free) // 2)
-    # Copies in use stay: a shuffle would need each again soon after it was deleted.
-    for used, size, path in sorted(copies):
-        if held + needed > limit and size and time.time() - used > _IN_USE_SECONDS:
-            path.unlink(missing_ok=True)
-            held -= size
-    if held + needed > limit:
-        raise OSError(0, f"the copies may take {limit:,} bytes")
-    return max(needed, min(limit - held, limit // 256))

@@ -72,6 +72,10 @@ class Member(File):
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return functools.partial(Member, **fields), ()
 
+    @property
+    def on_disk(self) -> str | None:
+        return self.archive.on_disk
+
     def require_readable(self) -> None:
         if self.is_encrypted:
             raise ValueError(f"{self} is encrypted. Unpack the archive first")

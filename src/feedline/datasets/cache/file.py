@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from feedline.common import checks, storage
 from feedline.common.mapped_files import Version, map_file
 from feedline.datasets.cache.columns import Arrays, outline, restored
-from feedline.datasets.cache.journal import Journal, Segment, journals_of, remove, segments_in
+from feedline.datasets.cache.journal import Journal, Segment, journals_of, segments_in
 from feedline.datasets.cache.original import Identity, Original, Part, listed
 from feedline.datasets.indexing import Concat
 from feedline.datasets.source import Source
@@ -124,12 +124,12 @@ def _build(path: Path, original: Original, old: Part | None) -> Part:
     if resumed := _resumable(earlier, source, original, segments, ends):
         segments += resumed
     else:
-        remove(earlier)
+        storage.remove(earlier)
     journal, computed = _computed(path, original, source, segments)
     segments += computed
     skipped = [each for segment in segments for each in segment.skipped]
     if not any(len(segment.rows) for segment in segments):
-        remove([*earlier, journal])
+        storage.remove([*earlier, journal])
         raise ValueError(f"the dataset is empty, so there is nothing to cache{listed(skipped[:1])}")
     arrays: Arrays = {}
     end = segments[-1].end
@@ -146,7 +146,7 @@ def _build(path: Path, original: Original, old: Part | None) -> Part:
         if not storage.is_full(error):
             raise
         raise _no_room(path, error, "Free some: the rows computed so far are kept") from None
-    remove([*earlier, journal])
+    storage.remove([*earlier, journal])
     original.warn_of(skipped[len(old.skipped) if old else 0 :])
     return _open(path)[0]
 
@@ -187,7 +187,7 @@ def _computed(
     except BaseException as error:
         is_full = isinstance(error, OSError) and storage.is_full(error)
         if is_full or journal.saved == first:
-            remove([journal.path])
+            storage.remove([journal.path])
         if isinstance(error, OSError) and is_full:
             raise _no_room(path, error, "Free some, or choose another path") from None
         if journal.saved and journals_of(path):

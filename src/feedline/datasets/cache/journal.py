@@ -23,7 +23,7 @@ from feedline.datasets.flatten import Flattener
 from feedline.datasets.source import Source
 from feedline.plan.task import Skipped
 
-_PREFIX, _TAG_BYTES = 64, 6
+_PREFIX = 64
 # A segment ends at the first of these. They bound the memory, and the work that a crash loses.
 _MOST_BYTES, _MOST_SECONDS, _MOST_SHARE = 2**23, 5, 1 / 64
 
@@ -43,14 +43,7 @@ class Segment(NamedTuple):
 
 
 def journals_of(cache: Path) -> list[Path]:
-    tag = "?" * 2 * _TAG_BYTES  # With `*`, "train" would take those of "train.small" for its own.
-    return sorted(cache.parent.glob(f".{glob.escape(cache.name)}.{tag}.unfinished"))
-
-
-def remove(journals: list[Path]) -> None:
-    for journal in journals:
-        with contextlib.suppress(OSError):  # Windows keeps a file that is mapped.
-            journal.unlink()
+    return sorted(cache.parent.glob(f".{glob.escape(cache.name)}.{storage.ANY_TAG}.unfinished"))
 
 
 def segments_in(journal: Path, source: str) -> list[Segment]:
@@ -84,14 +77,14 @@ class Journal:
         self, cache: Path, original: Original, source: str, first: int, skipped: list[Skipped]
     ) -> None:
         """`first` samples lie before it. It adds to `skipped`, which has the bad ones of those."""
-        self.path = cache.with_name(f".{cache.name}.{os.urandom(_TAG_BYTES).hex()}.unfinished")
+        self.path = storage.hidden_beside(cache, "unfinished")
         self._original, self._source, self._skipped = original, source, skipped
         self._count, self._end = first, None
         self.saved = first
         """How many samples a later build would not compute again."""
         # It is kept open, since another build may delete it where files cannot be locked.
         cache.parent.mkdir(parents=True, exist_ok=True)
-        self._file = open(self.path, "x+b")  # noqa: SIM115
+        self._file = storage.create(self.path)
         self._begin()
 
     def close(self) -> None:
