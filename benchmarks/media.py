@@ -98,7 +98,7 @@ def _write_films(folder: Path, count: int) -> None:
         )
         with av.open(folder / f"{number}.mp4", "w") as container:
             stream = container.add_stream("libx264", 30, width=456, height=256)
-            stream.thread_count = 1  # With more, each frame would be cut into slices.
+            stream.codec_context.thread_count = 1  # More would cut each frame into slices.
             for top, left, shot in zip(tops, lefts, itertools.cycle(shots + shots[-2:0:-1])):
                 picture = np.ascontiguousarray(shot[top : top + 256, left : left + 456])
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))

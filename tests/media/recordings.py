@@ -47,7 +47,7 @@ def samples(data):
 
 
 @functools.cache
-def film(format="mp4", codec="libx264", count=60, size=(64, 48), uneven=False, **options):
+def film(format="mp4", codec="libx264", count=60, size=(64, 48), uneven=False, title="", **options):
     """A texture that moves a pixel in each frame. Options that start with _ are the muxer's."""
     stream, rng = io.BytesIO(), np.random.default_rng(count)
     muxing = {name[1:]: value for name, value in options.items() if name[0] == "_"}
@@ -56,9 +56,13 @@ def film(format="mp4", codec="libx264", count=60, size=(64, 48), uneven=False, *
     texture = cells.repeat(4, 0).repeat(4, 1)[: size[1]]
     steps = rng.choice([1, 1, 2, 7], count) if uneven else np.ones(count, int)
     with av.open(stream, "w", format=format, options=muxing) as container:
-        video = container.add_stream(codec, 25, {"g": "12", "bf": "2", "threads": "1", **coding})
-        video.width, video.height = size
-        video.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        coding = {"g": "12", "bf": "2", "threads": "1", **coding}
+        pixel_format = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        video = container.add_stream(
+            codec, 25, coding, width=size[0], height=size[1], pix_fmt=pixel_format
+        )
+        if title:
+            container.metadata["title"] = video.metadata["title"] = title
         for number, time in enumerate((np.cumsum(steps) - steps[0]).tolist()):
             pixels = np.ascontiguousarray(texture[:, number : number + size[0]])
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
@@ -93,10 +97,10 @@ def assert_level(data):
 
 
 def bytes_read(work):
-    """How much this process reads from files during the work."""
+    """How much this thread reads from files. The process's count takes in workers as they end."""
 
     def total():
-        return int(Path("/proc/self/io").read_text().split()[1])
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
 
     before = total()
     work()

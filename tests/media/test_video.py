@@ -95,7 +95,7 @@ def test_a_large_file_is_not_read_whole(format, tmp_path):
     for files in fl.read(tmp_path / "in"), named, shard:
         clips = fl.video.decode(files, frames=4)
         assert_same(clips[0]["video"], expected)
-        assert bytes_read(lambda: clips[0]) < len(data) / 8  # noqa: B023
+        assert 2**15 < bytes_read(lambda: clips[0]) < len(data) / 8  # noqa: B023
 
 
 @pytest.mark.parametrize(
@@ -203,14 +203,23 @@ def test_a_playlist_is_not_followed(tmp_path):
             decoded(write(tmp_path / name, text), frames=1)
 
 
+@pytest.mark.parametrize("format", ["mp4", "matroska", "avi"])
+def test_tags_that_are_not_utf_8_do_no_harm(format, tmp_path):
+    good = film(format, title="????")
+    latin = good.replace(b"????", "été!".encode("latin-1"))
+    assert latin != good
+    for value in latin, write(tmp_path / "a", latin):
+        assert_same(decoded(value, frames=3), decoded(good, frames=3))
+
+
 def test_limits():
     long = bytearray(film("matroska"))
     struct.pack_into(">d", long, long.index(b"\x44\x89\x88") + 3, 25 * 3600e3)
     with pytest.raises(ValueError, match="25.0 hours, and the limit is 24"):
         decoded(long, frames=1)
     with av.open(large := io.BytesIO(), "w", format="avi") as container:
-        video = container.add_stream("png", 25, {"compression_level": "1"}, pix_fmt="monob")
-        video.width = video.height = 8200
+        picture = {"width": 8200, "height": 8200, "pix_fmt": "monob"}
+        video = container.add_stream("png", 25, {"compression_level": "1"}, **picture)
         frame = av.VideoFrame(8200, 8200, "monob")
         frame.planes[0].update(bytes(frame.planes[0].buffer_size))
         container.mux(video.encode(frame) + video.encode())
@@ -254,6 +263,12 @@ def test_memory_and_descriptors_stay_level_over_ten_thousand_files(tmp_path):
 )
 def test_real_films(name):
     path = SAMPLES / f"movie{name}"
-    whole = checksums(each_frame(path.read_bytes()))
+    try:
+        whole = checksums(each_frame(path.read_bytes()))
+    except av.InvalidDataError:  # PyAV 19 rejects the empty packets in the Ogg file's sound.
+        assert path.suffix == ".ogg"
+        with pytest.raises(ValueError, match="truncated or damaged"):
+            decoded(path, frames=4)
+        return
     assert checksums(decoded(path, frames=4, stride=3)) == whole[(len(whole) - 10) // 2 :: 3][:4]
     random_starts(path, whole, 2)

@@ -36,7 +36,7 @@ class Film:
                 return
         self._open({})
 
-    def _open(self, options: dict[str, str]) -> None:
+    def _open(self, options: dict[str, str], **decoding: Any) -> None:
         import av
 
         self.close()
@@ -45,8 +45,11 @@ class Film:
             self.container = av.open(
                 f"file:{source}" if isinstance(source, str) else source,
                 container_options=_PLAIN_FILES | options,
-                metadata_errors="ignore",
+                **decoding,
             )
+        except UnicodeDecodeError:
+            # Only PyAV before 19 fails on tags that are not UTF-8, and only it has this argument.
+            return self._open(options, metadata_errors="ignore")
         except av.FFmpegError:
             raise ValueError(
                 f"it is damaged or no film of a known format, and begins with {self._head[:16]!r}"
