@@ -49,7 +49,8 @@ class Film:
             )
         except UnicodeDecodeError:
             # Only PyAV before 19 fails on tags that are not UTF-8, and only it has this argument.
-            return self._open(options, metadata_errors="ignore")
+            self._open(options, metadata_errors="ignore")
+            return
         except av.FFmpegError:
             raise ValueError(
                 f"it is damaged or no film of a known format, and begins with {self._head[:16]!r}"
