@@ -14,7 +14,7 @@ _HOMES = {
     "Field": "batch.field",
     "Loader": "loader",
     "Ragged": "datasets.ragged",
-    "Skip": "engine.skipping",
+    "Skip": "common.skip",
     "Weighted": "plan.order",
     "read": "formats.read",
     "split": "batch.split",
@@ -33,10 +33,10 @@ if TYPE_CHECKING:
     from feedline.batch.collate import Collate
     from feedline.batch.field import Field
     from feedline.batch.split import split
+    from feedline.common.skip import Skip
     from feedline.datasets.dataset import Dataset, arrays, source, windows
     from feedline.datasets.ragged import Ragged
     from feedline.deliver.transfer import collate, to_device
-    from feedline.engine.skipping import Skip
     from feedline.execute.context import worker_info
     from feedline.formats.frames import table
     from feedline.formats.read import read

@@ -2,22 +2,24 @@
 
 import dataclasses
 import functools
+import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from feedline.common import checks
 from feedline.common.argument_hints import LOADER_HINTS, require_samples, with_hints
-from feedline.common.overridable import overridable
 from feedline.common.skip import Skip, skip_limit
 from feedline.datasets.lengths import Lengths
 from feedline.datasets.source import Source
+from feedline.datasets.user import UserSource
 from feedline.deliver.transfer import Delivery
-from feedline.engine.changes import Change, reconciled
+from feedline.engine import refusals, saving
 from feedline.engine.engine import EngineOptions, build_engine
+from feedline.engine.epochs import Epochs
 from feedline.engine.passes import Pass
 from feedline.engine.planning import PlanOptions
-from feedline.engine.position import Position
 from feedline.engine.samplers import Sampler, StepSampler
 from feedline.engine.stats import Stats
 from feedline.engine.step import StepOptions
@@ -29,7 +31,16 @@ from feedline.plan.order import Weighted
 from feedline.plan.ranks import Ranks
 from feedline.streams.budgeted import Budgeted
 from feedline.streams.combine import as_node, as_public
+from feedline.streams.factory import Reiterable
+from feedline.streams.filter import last_filter
 from feedline.streams.node import StreamNode
+
+
+class _Default(int):
+    """Tells a number that the user left out from the same one given."""
+
+
+_SEED = _Default(0)
 
 
 class Loader:
@@ -48,9 +59,10 @@ class Loader:
     collate: `Collate(...)`, or any function of a list of samples.
     batch_map: `fn(batch, rng)`, run after collation, in the workers, on NumPy arrays.
     valid: the name of a boolean field to add, which is False on filler rows. A batch without named
-        fields gets it appended.
+        fields gets it appended. False lets an unshuffled pass have filler that nothing marks.
     shard: this process's share of the data: `(rank, world_size)`, a torch process group, or
-        "auto" for the job's own, which is looked up as each loop begins.
+        "auto" for the job's own, which is looked up as each loop begins. A job of several ranks
+        must give one.
     workers: how many workers make batches. With 0, your own thread does. "auto" measures the loop,
         and adds workers while they help.
     executor: where batches are made: "inline", "thread", "process" or "ray". With "auto", workers
@@ -69,6 +81,8 @@ class Loader:
     _left_out_of_workers = True
     # Accelerate's `skip_first_batches` would take it for 2, which PyTorch refuses without workers.
     prefetch_factor = None
+    _first_epoch_only: object = None
+    """The loader's settings, if it began at the default seed's first epoch without being told."""
 
     @with_hints(LOADER_HINTS)
     def __init__(
@@ -77,12 +91,12 @@ class Loader:
         batch_size: int | Budget | None,
         *,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int = _SEED,
         order: Weighted | Callable[[int, int, Any], Any] | None = None,
         last: Literal["keep", "drop", "fill", "wrap"] = "keep",
         collate: Callable[[list[Any]], Any] | None = None,
         batch_map: Callable[[Any, Any], Any] | None = None,
-        valid: str | None = None,
+        valid: str | Literal[False] | None = None,
         shard: Any = None,
         workers: int | Literal["auto"] = "auto",
         executor: Literal["auto", "inline", "thread", "process", "ray"] = "auto",
@@ -95,13 +109,14 @@ class Loader:
         progress: bool = False,
         with_info: bool = False,
     ) -> None:
-        shuffle, seed = checks.flag("shuffle", shuffle), checks.whole("seed", seed)
+        is_seeded = seed is not _SEED
+        shuffle, seed = checks.flag("shuffle", shuffle), int(checks.whole("seed", seed))
         require_samples(data, batch_size)
         node = as_node(data)
         step = StepOptions(
             checks.function_or_none("collate", collate, "samples"),
             batch_size is None,
-            None if valid is None else checks.field_name("valid", valid),
+            None if valid is None or valid is False else checks.field_name("valid", valid),
             checks.function_or_none("batch_map", batch_map, "batch", "rng"),
             skip_limit(on_error),
         )
@@ -120,48 +135,86 @@ class Loader:
         if budget and lengths and isinstance(node, StreamNode):
             node = Budgeted(node, lengths.measure, budget._window)
         self._data, self._batch_size, self._node = data, batch_size, node
-        self._running_node = node
-        """The same data, going on from where it stood if a loaded state has it changed."""
-        self._options = PlanOptions(batching, budget, seed, shuffle, order, lengths)
+        options = PlanOptions(batching, budget, seed, shuffle, order, lengths)
         self._engine_options = EngineOptions(step, code, where, delivery)
         self._shown = checks.flag("with_info", with_info), checks.flag("progress", progress)
+        self._allows_filler = valid is not None or with_info
+        self._may_repeat = not is_seeded and (shuffle or order is not None)
+        """Whether only the defaults decide its shuffle, as they would for any loader like it."""
         self._step_sampler: weakref.ref[StepSampler] | None = None
-        self._position = self._new_position(node, self._options)
+        self._position = self._new_position(node, options)
 
-    def _new_position(self, node: Source | StreamNode, options: PlanOptions) -> Position:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._first_epoch_only and not is_finalizing() and self._position.cursor[:2] == (1, 0):
+            refusals.note_spent(self._data, self._first_epoch_only)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ARGUMENTS and (type(self) is Loader or hasattr(Loader, name)):
+            raise AttributeError(
+                f"a Loader's {name} cannot be changed. Build another with {name}="
+                f"{checks.brief(value)}, and give it this one's state_dict()"
+            )
+        super().__setattr__(name, value)
+
+    def _new_position(self, node: Source | StreamNode, options: PlanOptions) -> Epochs:
         code = dataclasses.replace(self._engine_options.code, shard=options.batching[2:])
         engine = build_engine(node, self._engine_options._replace(code=code))
-        return Position(node, engine, options, *self._shown)
+        return Epochs(node, engine, options, *self._shown)
 
-    def _current(self, will_read: bool = False) -> Position:
+    def _current(self, will_read: bool = False) -> Epochs:
         """The position, built anew if this process's share has changed."""
         rank, world_size = shard = self._ranks.resolve(will_read)
-        if shard != (batching := self._options.batching)[2:]:
+        old = self._position
+        if shard != (batching := old.options.batching)[2:]:
             batching = batching._replace(rank=rank, world_size=world_size)
-            options = self._options._replace(batching=batching)
-            position = self._new_position(self._running_node, options)
-            position.take_over(self._position)
-            self._position, self._options = position, options
+            position = self._new_position(old.node, old.options._replace(batching=batching))
+            saving.take_over(position, old)
+            self._position = position
         return self._position
 
-    def _for_reading(self) -> Position:
-        return self._current(will_read=True)
+    def _for_pass(self) -> Epochs:
+        """The position, once it is known that a pass from there gives each row as it should."""
+        position = self._current(will_read=True)
+        self._ranks.require_one_split(self._users_objects())
+        if not self._allows_filler:
+            skips = bool(self._engine_options.step.skip_limit)
+            if isinstance(node := self._node, StreamNode) and last_filter(node) is node:
+                skips = False  # Bad records are left out there, and nothing can fail after it.
+            refusals.require_no_filler(position.plan, position.cursor, position.options, skips)
+        if self._may_repeat:
+            settings = position.options.batching, self._engine_options.executor
+            refusals.require_unspent(self._data, settings)
+            self._may_repeat, self._first_epoch_only = False, settings
+        return position
+
+    def _steered(self) -> Epochs:
+        """The position, for a call which shows that the user keeps count of the epochs."""
+        self._may_repeat, self._first_epoch_only = False, None
+        return self._current()
+
+    def _users_objects(self) -> Iterator[object]:
+        for node in self._node.walk():
+            if isinstance(node, UserSource | Reiterable):
+                yield node.data if isinstance(node, UserSource) else node.iterable
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the position, and no workers. Launchers that spawn ranks send them one."""
-        copied = {**vars(self), "_step_sampler": None, "_copied": self._position.copied()}
-        del copied["_position"]
-        return copied
+        position = self._position
+        copied = position.node, position.options, saving.copied(position)
+        state = {**vars(self), "_step_sampler": None, "_first_epoch_only": None, "_copied": copied}
+        del state["_position"]
+        return state
 
     @functools.cached_property
-    def _position(self) -> Position:
+    def _position(self) -> Epochs:
         """A copy's is built at first use, as a dataset that holds its loader is not yet whole."""
-        position = self._new_position(self._running_node, self._options)
-        position.take_copied(*vars(self).pop("_copied"))
+        node, options, copied = vars(self).pop("_copied")
+        position = self._new_position(node, options)
+        saving.take_copied(position, *copied)
         return position
 
     def __repr__(self) -> str:
-        batching, budget, seed, shuffle, *_ = self._options
+        batching, budget, seed, shuffle, *_ = self._position.options
         epoch, _, step, _ = self._position.cursor
         size = f"Budget({budget._limit})" if budget else self._batch_size
         shard = f", shard={batching.rank, batching.world_size}" * (batching.world_size > 1)
@@ -170,18 +223,18 @@ class Loader:
             f"{seed=}{shard}, of {as_public(self._node)!r}>"
         )
 
-    @overridable
+    @property
     def dataset(self) -> Any:
         """The data, as it was given."""
         return self._data
 
-    @overridable
+    @property
     def batch_size(self) -> int | None:
         """The rows in each of this rank's batches. None for a `Budget`, or for ready batches."""
         return None if isinstance(self._batch_size, Budget) else self._batch_size
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._for_reading, None)
+        return Pass(self._for_pass, None)
 
     def __len__(self) -> int:
         """The number of batches in the whole of the current epoch."""
@@ -196,7 +249,7 @@ class Loader:
         n: how many. Without it, they never end.
         """
         count = float("inf") if n is None else checks.whole("n", n)
-        return Pass(self._for_reading, count)
+        return Pass(self._for_pass, count)
 
     def seek(self, step: int, epoch: int | None = None) -> None:
         """Go to a step, forward or back. Call it on every rank.
@@ -206,7 +259,7 @@ class Loader:
         step: the step's number, counted from 0 at the start of training.
         epoch: count `step` within this epoch instead, as `info.step` does.
         """
-        self._current().seek(*_checked_step(step, epoch))
+        self._steered().seek(*_checked_step(step, epoch))
 
     def peek(self, step: int | None = None, epoch: int | None = None) -> Any:
         """A copy of one batch, with its `info` under `with_info`. The loader does not move.
@@ -214,8 +267,10 @@ class Loader:
         step, epoch: as for `seek`. Without them, it is the next batch.
         """
         if step is None and epoch is None:
-            return self._for_reading().peek()
-        return self._for_reading().peek_at(*_checked_step(0 if step is None else step, epoch))
+            return self._current(will_read=True).peek()
+        return self._current(will_read=True).peek_at(
+            *_checked_step(0 if step is None else step, epoch)
+        )
 
     def origin(self, step: int, epoch: int | None = None) -> list[list[tuple[str | None, int]]]:
         """For each row of a step's batch, the `(path, row)` of every record that it was made from.
@@ -229,8 +284,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the loader stands in."""
-        self._position.warnings.epoch_was_read(cursor := self._position.cursor)
-        return cursor.epoch
+        return self._position.epoch
 
     def set_epoch(self, n: int, size: int | None = None) -> None:
         """Go to the start of an epoch, unless a state just loaded stands within it.
@@ -239,14 +293,14 @@ class Loader:
         size: a stream's `epoch_size` from then on.
         """
         size = None if size is None else checks.whole("size", size, 1)
-        self._current().set_epoch(checks.whole("the epoch", n), size)
+        self._steered().set_epoch(checks.whole("the epoch", n), size)
 
     @property
     def sampler(self) -> Sampler:
         """For training code that calls `loader.sampler.set_epoch(n)`."""
         return Sampler(self.set_epoch, self._current)
 
-    @overridable
+    @property
     def batch_sampler(self) -> StepSampler:
         """For Accelerate's `skip_first_batches`, with `collate_fn`. It holds no ids."""
         sampler = self._step_sampler() if self._step_sampler else None
@@ -255,20 +309,19 @@ class Loader:
             self._step_sampler = weakref.ref(sampler)  # A cycle would keep the workers alive.
         return sampler
 
-    @overridable
+    @property
     def collate_fn(self) -> Callable[[Any], Any]:
-        sampler: StepSampler = self.batch_sampler
-        return sampler.next_batch
+        return self.batch_sampler.next_batch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: small and JSON-safe."""
         position = self._current()
-        return position.save(position.cursor)
+        return saving.save(position, position.cursor)
 
     def _state_before_latest(self) -> dict[str, Any]:
         """For trainers that take a batch before they train on the one before it."""
         task, index = self._position.latest()
-        return self._position.save(task.cursor(index))
+        return saving.save(self._position, task.cursor(index))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], changed: bool = False) -> None:
         """Go on from a saved state. Batch size, ranks and workers may have changed.
@@ -280,19 +333,10 @@ class Loader:
             stood, or if files were appended to a `read`, which join it in its next epoch.
         """
         changed = checks.flag("changed", changed)
-        if isinstance(state_dict, Mapping) and isinstance(state_dict.get("shard"), list):
-            self._ranks.assume(state_dict["shard"])
-        old, options = self._current(), self._options
-        new_state = reconciled(state_dict, self._node, old.plan, options.budget, changed)
-        change = Change.of(new_state or state_dict)
-        if not new_state and change == options.change:
-            old.restore(state_dict)
-            return
-        node = change.applied(self._node, options.seed) if change else self._node
-        position = self._new_position(node, options := options._replace(change=change))
-        position.restore(new_state or state_dict, bool(new_state))
-        old.retire()
-        self._position, self._options, self._running_node = position, options, node
+        if shard := saving.shard_of(state_dict):
+            self._ranks.assume(shard)
+        old = self._steered()
+        self._position = saving.load(old, self._node, state_dict, changed, self._new_position)
 
     def refresh(self) -> None:
         """Take up changes made to the dataset or its functions, by making later batches anew.
@@ -303,7 +347,7 @@ class Loader:
 
     def stats(self) -> Stats:
         """Throughput, waiting, time by stage, faults and advice. It prints as a table."""
-        return self._position.stats()
+        return self._position.stats(self._position.node)
 
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays; iterating starts new ones."""
@@ -314,6 +358,9 @@ class Loader:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+_ARGUMENTS = frozenset(inspect.signature(Loader).parameters)
 
 
 def _checked_step(step: Any, epoch: Any) -> tuple[int, int | None]:

@@ -81,18 +81,17 @@ def test_a_pass_ends_with_its_last_batch_even_if_never_asked_again():
 def test_after_an_abandoned_pass_the_next_for_starts_the_next_epoch(how):
     with make(**how) as loader:
         for expected in EPOCHS[:3]:
-            assert next(iter(loader)).tolist() == expected[0]
+            assert lists(itertools.islice(loader, 2)) == expected[:2]
         assert lists(loader) == EPOCHS[3]
 
 
-def test_a_sharded_shuffled_loader_warns_of_an_abandoned_pass_unless_told_the_epoch():
-    loader = make(shard=(0, 2))
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="call set_epoch") as caught:
+def test_a_sharded_shuffled_loader_that_left_a_pass_must_be_told_the_epoch():
+    loader, told = (fl.Loader(numbers(20), 2, shuffle=True, shard=(0, 2)) for _ in range(2))
+    list(itertools.islice(loader, 2))
+    with pytest.raises(RuntimeError, match=r"left unfinished.*set_epoch\(1\)"):
         next(iter(loader))
-    assert caught[0].filename == __file__
-    loader.sampler.set_epoch(2)
-    next(iter(loader))
+    loader.sampler.set_epoch(1), told.set_epoch(1)
+    assert lists(loader) == lists(told)
 
 
 @pytest.mark.parametrize(
@@ -124,8 +123,8 @@ def test_steps_go_on_from_where_the_loader_stands(counts):
 
 def test_steps_without_a_count_is_endless_and_continues_a_broken_loop():
     loader = make()
-    next(iter(loader))
-    assert lists(itertools.islice(loader.steps(), 7)) == EPOCHS[0][1:] + EPOCHS[1]
+    list(itertools.islice(loader, 2))
+    assert lists(itertools.islice(loader.steps(), 6)) == EPOCHS[0][2:] + EPOCHS[1]
 
 
 @on_each_executor
@@ -190,9 +189,6 @@ def test_refresh_takes_up_changes(how):
         loader.refresh()
         assert lists(batches) == [[-2, -3]]
         data.length = 5
-        with pytest.raises(RuntimeError, match="from 4 to 5 rows. Call loader.refresh"):
-            next(iter(loader))
-        loader.refresh()
         assert flat(loader) == [0, -1, -2, -3, -4]
 
 
@@ -298,17 +294,15 @@ def test_two_loaders_over_one_source_each_read_their_own_epoch():
     assert pairs == [(500 + index, 0) for index in range(4)]
 
 
-def test_a_set_epoch_that_changes_the_length_is_noticed_in_that_epoch():
+def test_a_set_epoch_that_changes_the_length_takes_effect_in_that_epoch():
     class Growing(Function):
         def set_epoch(self, epoch):
             self.length = 2 + epoch
 
     loader = fl.Loader(Growing(2, int), 2)
     assert flat(loader) == [0, 1]
-    with pytest.raises(RuntimeError, match="from 2 to 3 rows"):
-        list(loader)
-    loader.refresh()
     assert flat(loader) == [0, 1, 2]
+    assert flat(loader.steps(5)) == [0, 1, 2, 3, 0, 1, 2, 3, 4]
 
 
 def test_refresh_runs_a_factory_again():
@@ -319,16 +313,6 @@ def test_refresh_runs_a_factory_again():
     assert flat(loader) == [2]
 
 
-def test_a_look_that_would_lose_a_resumed_epoch_warns():
-    loader = make()
-    list(loader.steps(1))
-    resumed = make()
-    resumed.load_state_dict(loader.state_dict())
-    next(iter(resumed))
-    with pytest.warns(UserWarning, match=r"resumed epoch 0 took one batch.*peek\(\)"):
-        assert lists(resumed) == epochs(2)[1]
-
-
 def test_a_loader_tells_what_it_loads_and_where_it_stands():
     rows = list(range(10))
     loader = fl.Loader(rows, 4, shuffle=True, shard=(1, 2))
@@ -337,11 +321,3 @@ def test_a_loader_tells_what_it_loads_and_where_it_stands():
     for shown in "epoch 0, step 1", "batch_size=4", "shuffle=True", "shard=(1, 2)", "10 rows":
         assert shown in repr(loader)
     assert fl.Loader(rows, fl.Budget(9, rows)).batch_size is None
-
-
-def test_a_look_at_one_batch_that_costs_a_counted_epoch_is_warned_of():
-    loader = fl.Loader(numbers(10), 4)
-    next(iter(loader))
-    with pytest.warns(match="used up epoch 0.*peek"):
-        for _ in range(loader.epoch, 3):
-            list(loader)

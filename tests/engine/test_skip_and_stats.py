@@ -75,12 +75,14 @@ def test_a_record_that_fails_before_a_filter_is_left_out(how):
         assert [each.id for each in loader.stats().skipped] == sorted(BAD)
 
 
-def test_a_bad_file_is_listed_with_its_path_and_unmarked_filler_warns(tmp_path):
+def test_a_bad_file_is_listed_with_its_path_and_unmarked_filler_is_refused(tmp_path):
     for name, content in ("a.png", flat_colour(9)), ("b.png", b"broken"):
         write(tmp_path / name, content)
-    loader = fl.Loader(fl.vision.decode(fl.read(tmp_path), size=2), 2, on_error=fl.Skip(1))
-    with pytest.warns(UserWarning, match="filler"):
-        assert (next(iter(loader))["image"] == 9).all()
+    images = fl.vision.decode(fl.read(tmp_path), size=2)
+    with pytest.raises(ValueError, match="fl.Skip puts filler.*valid="):
+        next(iter(fl.Loader(images, 2, on_error=fl.Skip(1))))
+    loader = fl.Loader(images, 2, on_error=fl.Skip(1), valid=False)
+    assert (next(iter(loader))["image"] == 9).all()
     assert loader.stats().skipped[0].path == str(tmp_path / "b.png")
 
 

@@ -37,16 +37,62 @@ def test_ranks_may_start_after_the_loader_is_built(start_rank, variables):
     start_rank(**dict(each.split("=") for each in variables.split()))
     assert (len(auto), lists(auto)) == (1, [[1, 4]])
     assert flat(whole) == list(range(6))
-    with pytest.warns(UserWarning, match=f"3 ranks, going by {variables.split('=')[0]}") as caught:
-        assert flat(unsharded) == flat(unsharded) == list(range(6))
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match=f"3 ranks, going by {variables.split('=')[0]}.*shard="):
+        next(iter(unsharded))
+
+
+def test_an_interactive_slurm_shell_is_one_rank(start_rank):
+    start_rank(SLURM_PROCID=0, SLURM_STEP_NUM_TASKS=4, SLURM_PTY_PORT=40000)
+    for shard in None, "auto":
+        assert flat(fl.Loader(np.arange(8), 2, shard=shard)) == list(range(8))
+    start_rank()  # A launcher that is run from that shell still counts.
+    assert flat(fl.Loader(np.arange(8), 2, shard="auto")) == [1, 3, 5, 7]
+
+
+class Half:
+    """An iterable that takes its own share."""
+
+    def __init__(self, rank, world_size):
+        self.rank, self.world_size = rank, world_size
+
+    def __iter__(self):
+        return iter(range(self.rank, 8, self.world_size))
+
+
+class Subset(Function):
+    """Shaped like PyTorch's."""
+
+    def __init__(self, dataset, indices):
+        super().__init__(len(indices), lambda index: dataset[indices[index]])
+        self.dataset, self.indices = dataset, indices
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        Half(1, 2),
+        Subset(range(8), [1, 3, 5, 7]),
+        fl.source(Subset(range(8), range(1, 8, 2))).map(int),
+    ],
+)
+def test_data_that_is_split_already_is_not_split_again(start_rank, data):
+    start_rank()
+    with pytest.raises(ValueError, match=r"(Half|Subset) seems to hold.*shard=\(0, 1\)"):
+        next(iter(fl.Loader(data, 2, shard="auto", last="drop")))
+    assert flat(fl.Loader(data, 2, shard=(0, 1))) == [1, 3, 5, 7]
+    assert flat(fl.Loader(data, 2, shard=(1, 2), last="drop")) == [3, 7]
+
+
+@pytest.mark.parametrize("data", [Half(0, 1), Subset(range(16), range(8))])
+def test_data_that_only_could_be_split_is_sharded(start_rank, data):
+    start_rank()
+    assert flat(fl.Loader(data, 2, shard="auto", last="drop")) == [1, 3, 5, 7]
 
 
 def in_parts():
     return fl.stream(lambda part: range(100 * part, 100 * part + 9), 4, epoch_size=14, window=3)
 
 
-@pytest.mark.filterwarnings("ignore:.*unfinished")
 @pytest.mark.parametrize("data", [np.arange(15), fl.stream(lambda: range(15)), in_parts()])
 @pytest.mark.parametrize("before", [lambda loader: loader.set_epoch(3), fl.Loader.peek])
 def test_a_late_rank_goes_on_like_one_that_knew_its_share(start_rank, data, before):
@@ -103,13 +149,10 @@ def test_a_dataset_that_holds_its_loader_can_be_copied():
     assert flat(copy.deepcopy(data).loader) == [0, 1, 2, 3]
 
 
-def test_a_subclass_may_assign_the_names_that_trainers_read():
-    class Mine(fl.Loader):
-        def __init__(self):
-            self.dataset = self.collate_fn = "mine"
-            super().__init__([1, 2], 2)
-            self.batch_size = self.batch_sampler = "mine"
-
-    loader = Mine()
-    assert {loader.dataset, loader.collate_fn, loader.batch_size, loader.batch_sampler} == {"mine"}
-    assert lists(loader) == [[1, 2]]
+@pytest.mark.parametrize("name", ["batch_size", "shuffle", "seed", "workers"])
+def test_a_setting_that_would_have_no_effect_cannot_be_assigned(name):
+    loader = fl.Loader([1, 2], 2)
+    with pytest.raises(AttributeError, match=f"Build another with {name}=1"):
+        setattr(loader, name, 1)
+    loader.note = "mine"
+    assert (loader.batch_size, loader.note, lists(loader)) == (2, "mine", [[1, 2]])

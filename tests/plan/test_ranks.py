@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import numbers
+from support import flat, numbers
 
 import feedline as fl
 
@@ -74,11 +74,32 @@ def test_info_marks_filler_and_valid_is_appended_to_tuples():
     assert ok.tolist() == info.valid.tolist() == [False]
 
 
-def test_unmarked_filler_warns_once():
-    loader = fl.Loader(numbers(5), 2, last="fill")
-    with pytest.warns(UserWarning, match="filler") as caught:
-        list(loader.steps(9))
-    assert len(caught) == 1
+@given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 4), st.sampled_from(["keep", "fill"]))
+def test_an_unshuffled_pass_is_refused_on_all_ranks_just_if_one_has_unmarked_filler(
+    rows, size, world_size, last
+):
+    def loaders(**options):
+        shards = ((rank, world_size) for rank in range(world_size))
+        return [fl.Loader(numbers(rows), size, last=last, shard=s, **options) for s in shards]
+
+    allowed = [flat(loader) for loader in loaders(valid=False)]
+    if sum(map(len, allowed)) == rows:
+        assert [flat(loader) for loader in loaders()] == allowed
+        return
+    for loader in loaders():
+        with pytest.raises(ValueError, match="needs filler.*valid='valid'.*valid=False"):
+            next(iter(loader))
+    assert sum(len(flat(loader)) for loader in loaders(shuffle=True)) == sum(map(len, allowed))
+
+
+def test_an_unshuffled_stream_is_refused_unless_it_is_known_to_need_no_filler():
+    def loader(epoch_size=None, **options):
+        return fl.Loader(fl.stream(lambda: range(9), epoch_size=epoch_size), 2, **options)
+
+    for refused in loader(shard=(1, 2)), loader(9, shard=(1, 2)), loader(last="fill"):
+        with pytest.raises(ValueError, match="filler"):
+            next(refused.steps())
+    assert flat(loader(8, shard=(1, 2))) == flat(loader(shard=(1, 2), last="drop")) == [1, 3, 5, 7]
 
 
 def test_global_generators_differ_between_ranks():

@@ -3,50 +3,83 @@
 import collections
 import math
 import sys
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
-
-if TYPE_CHECKING:
-    from feedline.engine.position import Position
+from typing import Any, Protocol, Self
 
 
 class Ready(collections.deque[Any]):
-    """The batches handed to a pass, and how many more it may have."""
+    """The batches that a pass was handed and has yet to deliver, and how far the pass has come.
 
-    steps_left = math.inf
+    A position holds this and not the pass, so that dropping a loader frees its workers at once.
+    """
+
+    epoch: int | None = None
+    """The epoch that the pass is in, once it has begun."""
+    handed = 0
+    is_over = False
+    """Whether its last batch has been handed over."""
+    was_exhausted = False
+    """Whether the loop has asked for a batch after the last."""
+    is_singly = False
+    """Whether it must be handed one batch at a time."""
+    has_failed = False
+    is_dropped = False
+
+    def __init__(self, steps: float | None = None, first_step: int = 0) -> None:
+        """Without `steps` the pass is one epoch, from `first_step` on."""
+        self.is_epoch, self.first_step = steps is None, first_step
+        self.steps_left = math.inf if steps is None else steps
+
+    @property
+    def delivered(self) -> int:
+        return self.handed - len(self)
+
+
+class Supplier(Protocol):
+    """What a pass needs of a position."""
+
+    lock: threading.RLock
+
+    def refill(self, ready: Ready) -> None: ...
+
+    def drop(self, ready: Ready) -> None: ...
 
 
 class Pass:
     """One `for` loop: an epoch, or a number of steps. It begins at its first `next`."""
 
-    _position: "Position | None" = None
+    _position: Supplier | None = None
 
     def __init__(
-        self, find: Callable[[], "Position"], steps: float | None, first_step: int = 0
+        self, find: Callable[[], Supplier], steps: float | None, first_step: int = 0
     ) -> None:
         """`find` is called as it begins, since the ranks may have been started only by then."""
-        self._find, self.first_step = find, first_step
-        self.ready = Ready()
-        self.is_epoch = steps is None
-        self.ready.steps_left = math.inf if steps is None else steps
-        self.epoch: int | None = None
-        self.finished = False
+        self._find, self._finding = find, threading.RLock()
+        self.ready = Ready(steps, first_step)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._position and not is_finalizing():
-            self._position.stop_clock(self)
+            self._position.drop(self.ready)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         # The position is worked out from what is left in `ready`, so a batch costs only a pop.
+        ready = self.ready
         while True:
+            if not ready:
+                position = self._position or self._found()
+                with position.lock:  # Threads that share an iterator get each batch once.
+                    if not ready:
+                        position.refill(ready)
             try:
-                return self.ready.popleft()
+                return ready.popleft()
             except IndexError:
                 pass
-            position = self._position = self._position or self._find()
-            with position.lock:  # Threads that share an iterator get each batch once.
-                if not self.ready:
-                    position.refill(self)
+
+    def _found(self) -> Supplier:
+        with self._finding:
+            self._position = self._position or self._find()
+            return self._position

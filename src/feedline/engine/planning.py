@@ -119,7 +119,7 @@ def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -
         return workers
 
     def new_reader() -> ReadAhead:
-        return ReadAhead(reading, sizes, executor, new_workers, tally.stages)
+        return ReadAhead(reading, sizes, executor, new_workers, tally.stages, code)
 
     if options.budget:
         return BudgetedPlan(reading, batching, node.describe(), new_reader, None, False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline.batch.columns import samples_of
 from feedline.common.errors import is_unskippable
-from feedline.common.skip import Skip as Skip  # Older pickles look for it here.
+from feedline.common.skip import is_samples_fault
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.plan import state
@@ -63,10 +63,8 @@ class SkipCount:
 def _error_of(source: Node, row: Rows) -> Exception | None:
     try:
         list(samples_of(source.take(row)))
-    except (ImportError, MemoryError):  # These are not the sample's fault.
-        raise
     except Exception as error:
-        if is_unskippable(error):
+        if not is_samples_fault(error):
             raise
         return error
     return None

@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+from time import perf_counter
 
 from feedline.datasets.node import Node
 from feedline.datasets.packing import cut_documents
+from feedline.engine.observers import Observer
 from feedline.execute.machine import usable_cpus
 from feedline.execute.tuning import Tuner
-from feedline.plan.task import Skipped
+from feedline.plan.task import Skipped, StepTask
 
 _NEGLIGIBLE_WAIT = 0.05
 _ADVICE = {
@@ -76,7 +78,7 @@ class Stats:
 
 
 @dataclasses.dataclass
-class Tally:
+class Tally(Observer):
     """The running sums. They are added to once for each task, so they cost next to nothing."""
 
     executors: list[Tuner]
@@ -89,13 +91,34 @@ class Tally:
         default_factory=lambda: collections.defaultdict(float)
     )
     skipped: dict[str | int, Skipped] = dataclasses.field(default_factory=dict)
+    _counted_until: float = 0.0
+    """Up to when `seconds` has counted the current pass. 0 between passes."""
+
+    def handed_over(self, task: StepTask, first: int, last: int, began: float) -> None:
+        now = perf_counter()
+        self.rows += task.cuts[last] - task.cuts[first]
+        self.batches += last - first
+        self.waited += now - began
+        self.seconds += now - (self._counted_until or began)
+        self._counted_until = now
+
+    def taken_back(self, task: StepTask, first: int, last: int) -> None:
+        self.rows -= task.cuts[last] - task.cuts[first]
+        self.batches -= last - first
+
+    def pass_ended(self) -> None:
+        self.seconds, self._counted_until = self._seconds_until_now(), 0.0
+
+    def _seconds_until_now(self) -> float:
+        return self.seconds + (self._counted_until and perf_counter() - self._counted_until)
 
     def stats(self, data: Node | None = None) -> Stats:
         cut = cut_documents(data) if data else {}
         stages = {name: self.stages[name] for name in _ADVICE if self.stages.get(name)}
-        share = min(self.waited / self.seconds, 1.0) if self.seconds else 0.0
-        rate = self.rows / self.seconds if self.seconds else 0.0
-        counts = self.rows, self.batches, self.seconds, rate, share, stages
+        seconds = self._seconds_until_now()
+        share = min(self.waited / seconds, 1.0) if seconds else 0.0
+        rate = self.rows / seconds if seconds else 0.0
+        counts = self.rows, self.batches, seconds, rate, share, stages
         # If the maps ahead of a join have workers, those do the costly work.
         shown = self.executors[-1] if self.executors[-1].workers else self.executors[0]
         return Stats(

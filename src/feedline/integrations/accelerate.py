@@ -44,6 +44,7 @@ class PreparedLoader:
     def __init__(self, accelerator: Any, loader: Loader) -> None:
         self.loader, self._accelerator = loader, accelerator
         self.end_of_dataloader = False
+        loader._allows_filler = True  # `gather_for_metrics` leaves it out.
         # Accelerate's own takes a rank's rows to be consecutive, and drops filler from the end.
         usual = functools.partial(type(accelerator).gather_for_metrics, accelerator)
         accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator, usual)
@@ -86,7 +87,6 @@ class PreparedLoader:
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
         self.end_of_dataloader = False
-        self.loader._current().warnings.filler_is_known()
         self._accelerator.gradient_state._add_dataloader(self)
         try:
             yield

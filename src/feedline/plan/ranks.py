@@ -2,9 +2,11 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from feedline.common import checks
+from feedline.plan.split_signs import sign_of_split
 
 # Each launcher's variables for the rank and the number of ranks. SLURM's come last, as they count
 # only the hosts when it runs another launcher.
@@ -33,7 +35,7 @@ class Ranks:
         """`of_device` is the pair implied by a multi-host sharding."""
         is_auto = isinstance(shard, str) and shard == "auto"
         self._follows_job = is_auto and not of_device
-        self._must_warn = shard is None and not of_device
+        self._is_unsaid = shard is None and not of_device
         self._is_assumed = False
         self.shard = of_device or (0, 1)
         if self._follows_job:
@@ -48,24 +50,30 @@ class Ranks:
 
     def resolve(self, will_read: bool) -> tuple[int, int]:
         """The share as it is now."""
-        if not (self._follows_job or self._must_warn):
-            return self.shard
-        job = of_job()
         if self._follows_job:
-            self._follow(job)
-        elif job.world_size > 1:
-            self._must_warn = False
-            checks.warn(
-                f"This process is one of {job.world_size} ranks, going by {job.origin}, but the "
-                "loader has no shard, so every rank loads all of the data. Pass shard='auto' to "
-                "split it, or shard=(0, 1) if that is meant"
-            )
+            self._follow(of_job())
         if self._is_assumed and will_read:
             raise ValueError(
                 f"the loaded state is of (rank, world_size) {self.shard}, but no ranks have been "
                 "started. A stream with parts needs the same number of ranks as before"
             )
         return self.shard
+
+    def require_one_split(self, data: Iterable[object]) -> None:
+        """Refuses to give all ranks the same rows, or to split the user's objects a second time."""
+        if self._is_unsaid and (job := of_job()).world_size > 1:
+            raise ValueError(
+                f"this process is one of {job.world_size} ranks, going by {job.origin}, but the "
+                "loader has no shard. Pass shard='auto' to split the data among them, or "
+                "shard=(0, 1) if this rank is to load all of it"
+            )
+        for each in data if self._follows_job and self.shard[1] > 1 else ():
+            if sign := sign_of_split(each, self.shard[1]):
+                raise ValueError(
+                    f"{sign} seems to hold one rank's share already, so shard='auto' would lose "
+                    "rows by splitting it again. Pass shard=(0, 1), or if every rank has the same "
+                    "data, shard=(rank, world_size)"
+                )
 
     def assume(self, shard: Any) -> None:
         """Takes a saved state's word for the share, until the job's ranks have been started."""
@@ -111,7 +119,9 @@ def of_job() -> Job:
     # Lightning's launcher sets no RANK. On later nodes its local rank stands in until `fit`, which
     # starts the process group before it reads a batch.
     lightning = _from_variables(_LIGHTNING) if "NODE_RANK" in os.environ else None
-    found = filter(None, (_from_variables(_SLURM), lightning))
+    # A shell from `srun --pty` is task 0 of its step, and no other task runs what it starts.
+    slurm = None if "SLURM_PTY_PORT" in os.environ else _from_variables(_SLURM)
+    found = filter(None, (slurm, lightning))
     return max(found, key=lambda job: job.world_size, default=Job())
 
 

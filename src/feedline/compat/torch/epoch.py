@@ -22,7 +22,6 @@ from feedline.compat.torch.sampler_plan import SampledBatches
 from feedline.compat.torch.sources import EpochSetup
 from feedline.datasets.outside import FollowsEpochs
 from feedline.deliver.stage import TransferStage
-from feedline.engine import lightning_loop
 from feedline.engine.engine import LoaderEngine
 from feedline.execute.context import current
 
@@ -97,8 +96,6 @@ class Epoch:
 
     def _begin(self) -> SampledBatches | RoundRobin:
         loader = self._loader
-        if loop := lightning_loop.running_loop():
-            lightning_loop.warn_if_not_restored(loop)
         if not loader._has_checked_ranks:
             loader._has_checked_ranks = sharding.warn_if_unsharded(loader)
         loaded, is_resumed = loader._loaded, loader._loaded is not None

@@ -1,0 +1,271 @@
+"""How a `Loader` moves: each pass goes on from the last, unless the user steers it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from feedline.batch.structure import copy_arrays
+from feedline.datasets.node import Leaf, Origin
+from feedline.datasets.source import Source
+from feedline.datasets.user import begin_epoch
+from feedline.engine import refusals
+from feedline.engine.engine import LoaderEngine, close_at_exit
+from feedline.engine.observers import ProgressBar
+from feedline.engine.passes import Ready
+from feedline.engine.planning import PlanOptions, choose_plan
+from feedline.engine.position import Position, Taken
+from feedline.engine.skipping import SkipCount
+from feedline.engine.timeline import Timeline
+from feedline.plan.protocol import EpochPlan
+from feedline.plan.task import Cursor, StepTask
+from feedline.streams.node import StreamNode
+
+# A peek keeps this many steps of a stream that it passes, so that they need no second reading.
+_KEPT_STEPS = 32
+
+
+class _Looks(NamedTuple):
+    """Where a pass began. If it follows passes that took one batch each, where the first did."""
+
+    start: Cursor
+    was_resumed: bool
+    earlier: int
+
+
+class Epochs(Position[EpochPlan]):
+    """The position of a `Loader`."""
+
+    def __init__(
+        self,
+        node: Source | StreamNode,
+        engine: LoaderEngine,
+        options: PlanOptions,
+        with_info: bool,
+        progress: bool,
+    ) -> None:
+        plan, self._bar = choose_plan(node, options, engine), ProgressBar() if progress else None
+        super().__init__(plan, engine, plan.first, *filter(None, [self._bar]))
+        self.node, self.options, self._with_info = node, options, with_info
+        self.timeline, self.skips = Timeline(plan, options.batching), SkipCount({})
+        self._rows = len(node) if isinstance(node, Source) else None
+        self._looks: _Looks | None = None
+        """None once the user has steered the loader since the current pass began."""
+        self.resumed_at: Cursor | None = None
+        self.loaded: tuple[Any, bool] | None = None
+        self.sought: tuple[int, int | None] | None = None
+        """Arguments of the last load and `seek`, replayed if the rank or world size changes."""
+        close_at_exit(self)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(self, "sought"):
+            self.close()
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it stands where a loaded state or `seek` put it."""
+        return self.cursor == self.resumed_at
+
+    @property
+    def epoch(self) -> int:
+        look = self._look() if self.ready.is_dropped else None
+        return (look.start if look and not look.earlier else self.cursor).epoch
+
+    def length(self) -> int:
+        if (length := self.plan.length(self.cursor)) is None:
+            raise TypeError("a stream's length is unknown, unless it is given an epoch_size")
+        return length
+
+    def skip_to(self, epoch: int, step: int) -> None:
+        """Goes forward without making batches. Only a stream's records are read on the way."""
+        cursor = self.timeline.forward(self.cursor, epoch, step, self.engine.walker(self.plan))
+        if cursor != self.cursor:
+            self.move_to(cursor)
+
+    def seek(self, step: int, epoch: int | None) -> None:
+        """A pass that is under way goes on from there, unless it is of another epoch."""
+        with self.lock:
+            self._drop_task(cursor := self._find(step, epoch))
+            self.resumed_at, self.sought, self._looks = cursor, (step, epoch), None
+
+    def set_epoch(self, epoch: int, size: int | None) -> None:
+        if self._looks and self._looks.start.epoch == epoch:
+            self._undo_look()
+        cursor = self.cursor
+        stays = cursor.epoch == epoch and (cursor.step == 0 or self.is_resumed)
+        cursor = cursor if stays else self.plan.start_of(epoch, cursor)
+        self.jump_to(cursor if size is None else self.plan.resized(cursor, size))
+
+    def peek(self) -> Any:
+        with self.lock:
+            if self.ready.is_dropped:
+                self._undo_look()
+            if not self.ready and self._handed == len(self._batches):
+                self._fetch()
+            task, index = self.latest()
+            return self._copy(task, index + 1, self._batches[index + 1])
+
+    def peek_at(self, step: int, epoch: int | None) -> Any:
+        with self.lock:
+            task, batch = self.engine.make_one(self.plan, self._find(step, epoch, _KEPT_STEPS))
+            return self._copy(task, 0, batch)
+
+    def origin(self, step: int, epoch: int | None) -> list[list[Origin]]:
+        if not isinstance(self.node, Source):
+            raise TypeError(
+                "origin needs indexable data, as a stream's records do not say where they are "
+                "from. Add that to each record as a field, and peek at the step"
+            )
+        with self.lock:
+            task = self.plan.next(self._find(step, epoch), 1, True)
+        assert task is not None
+        return list(map(self.node.origin, task.rows.singly()))
+
+    def refresh(self) -> None:
+        self.engine.close()
+        for executor in self.engine.tally.executors:
+            executor.is_stale = True
+        for node in self.node.walk(across_joins=False):
+            if isinstance(node, Leaf):
+                node.reopen()
+        self._plan_again()
+
+    def close(self) -> None:
+        self._drop_task(self.cursor)
+        self.engine.close()
+        self.plan.close()
+        self._end_pass()
+
+    def jump_to(self, cursor: Cursor) -> None:
+        """As `move_to`, for a cursor that the steps so far do not lead to."""
+        if cursor != self.cursor:
+            self.timeline.jumped(cursor)
+        self.move_to(cursor)
+
+    def move_to(self, cursor: Cursor) -> None:
+        """Supersedes the current pass."""
+        if cursor == self.cursor:
+            self._take_back()
+        else:
+            self._drop_task(cursor)
+            self.resumed_at = None
+        self.ready, self._looks = Ready(), None
+        self._end_pass()
+
+    def next_start(self, is_epoch: bool = True) -> Cursor:
+        """Where a pass would begin now: after a look, where that did."""
+        cursor, ready, look = self.cursor, self.ready, self._look()
+        if look and not look.earlier:
+            return look.start
+        was_left = ready.is_epoch and ready.delivered and not (ready.is_over or ready.has_failed)
+        if is_epoch and was_left and not self.is_resumed:
+            return self.plan.start_of(cursor.epoch + 1, cursor)
+        return cursor
+
+    def refill(self, ready: Ready) -> None:
+        if ready is self.ready and ready.is_epoch:
+            ready.is_over |= ready.epoch != self.cursor.epoch  # `seek` has left its epoch.
+        super().refill(ready)
+
+    def _look(self) -> _Looks | None:
+        """Set if the latest pass was asked for one batch only, as by `next(iter(loader))`."""
+        ready = self.ready
+        is_look = ready.is_epoch and ready.delivered == 1
+        return self._looks if is_look and not (ready.was_exhausted or ready.has_failed) else None
+
+    def _undo_look(self) -> None:
+        if (look := self._look()) and not look.earlier:
+            self._go_back(look)
+
+    def _go_back(self, look: _Looks) -> None:
+        self.move_to(look.start)
+        self.resumed_at = look.start if look.was_resumed else None
+
+    def _begin(self, ready: Ready) -> None:
+        look, start = self._look(), self.next_start(ready.is_epoch)
+        if not look and start != self.cursor and self.options.can_drift:
+            raise refusals.unfinished_epoch(self.cursor.epoch)
+        self._undo_look()
+        self.jump_to(start)
+        self.engine.delivery.bind()
+        self._enter_epoch()
+        if ready.first_step:
+            self.skip_to(start.epoch, ready.first_step)
+            ready.is_over = self.cursor.epoch != start.epoch
+        cursor = self.cursor
+        super()._begin(ready)
+        if look:
+            self._looks = look._replace(earlier=look.earlier + 1)
+        else:
+            self._looks = _Looks(cursor, self.is_resumed, 0)
+        # Only the request for a second batch tells a loop from one more look.
+        ready.is_singly = self._is_moved_by_looks()
+        if self._bar and ready.is_epoch:
+            total = self.plan.length(cursor)
+            self._bar.begin(desc=f"epoch {cursor.epoch}", total=total, initial=cursor.step)
+        elif self._bar:
+            self._bar.begin(total=ready.steps_left)
+
+    def _is_moved_by_looks(self) -> bool:
+        """Whether looks in a row have skipped the rest of an epoch, or may have parted ranks."""
+        looks = self._looks
+        return bool(looks and looks.earlier > 1 and (looks.start.step or self.options.can_drift))
+
+    def _enter_epoch(self) -> None:
+        if isinstance(self.node, Source):
+            begin_epoch(self.node, self.cursor.epoch, self.options.seed)
+            if len(self.node) != self._rows:
+                self._plan_again()
+
+    def _plan_again(self) -> None:
+        self.engine.discard()
+        self._drop_task(self.cursor)
+        if not isinstance(self.node, Source):
+            return
+        if self.options.lengths:
+            self.options.lengths.forget()
+        plan, rows = choose_plan(self.node, self.options, self.engine), len(self.node)
+        if rows != self._rows:
+            if self.cursor.step:
+                raise RuntimeError(
+                    f"the dataset went from {self._rows} to {rows} rows in "
+                    "the middle of an epoch. Call set_epoch first, to start one"
+                )
+            self._drop_task(Cursor(self.cursor.epoch))
+        self.plan = self.timeline.plan = plan
+        self._rows = rows
+
+    def _take(self, cursor: Cursor) -> Taken:
+        ready = self.ready
+        if not ready.is_epoch and not ready.is_over and ready.epoch != cursor.epoch:
+            self._enter_epoch()
+            ready.epoch, cursor = cursor.epoch, self.cursor
+        taken = self.engine.take(self.plan, cursor)
+        assert taken is not None, "a loader's plan has no last step"
+        self.timeline.note(taken[0])
+        return taken
+
+    def _hand_over(self, ready: Ready, began: float) -> None:
+        if ready.is_singly and self._looks and (ready.handed or not ready.is_epoch):
+            self._go_back(looks := self._looks)
+            raise refusals.after_looks(looks.earlier)
+        assert self._task is not None
+        if skipped := self._task.skipped.get(self._handed):
+            limit, named = self.engine.options.step.skip_limit or 0, self.engine.tally.skipped
+            for key, each in self.skips.note(skipped.values(), limit).items():
+                named.setdefault(key, each)
+        super()._hand_over(ready, began)
+
+    def _finished(self, task: StepTask, first: int, batches: list[Any]) -> list[Any]:
+        if not self._with_info:
+            return batches
+        return [
+            (batch, task.info(index, self.plan.fraction(task.cursor(index + 1))))
+            for index, batch in enumerate(batches, first)
+        ]
+
+    def _copy(self, task: StepTask, index: int, batch: Any) -> Any:
+        return self._finished(task, index, self.engine.delivery([copy_arrays(batch)]))[0]
+
+    def _find(self, step: int, epoch: int | None, kept_steps: int = 0) -> Cursor:
+        walker = self.engine.walker(self.plan, kept_steps)
+        return self.timeline.find(step, epoch, self.cursor, walker)
