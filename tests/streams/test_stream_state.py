@@ -203,7 +203,7 @@ def test_a_stream_that_no_longer_repeats_itself_is_noticed():
         list(loader)
     loader = fl.Loader(fl.stream(lambda: range(9, 0, -1)), 2)
     loader.load_state_dict(state)
-    with pytest.warns(UserWarning, match="began with another record"):
+    with pytest.raises(RuntimeError, match="begins with another record"):
         list(loader)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.batch.columns import Columns
 from feedline.common.tensors import Ids
-from feedline.datasets.cache import Cached
+from feedline.datasets.cache.node import Cached
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.indexing import (
     Concat,

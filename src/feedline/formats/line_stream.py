@@ -8,6 +8,7 @@ from typing import Any
 from feedline.formats.encoding import Text, decoded
 from feedline.formats.options import Options
 from feedline.formats.runs import BadRecord, FileRuns, Run
+from feedline.io.fetch import PAGE
 from feedline.io.file import File
 from feedline.io.listing import Listing
 
@@ -20,7 +21,8 @@ def line_runs(
     file = dataclasses.replace(file, is_read_once=True)
     content, base = decoded(file, options.encoding)[0], 0
     if content.is_plain:
-        content, base = dataclasses.replace(content, start=offset), offset
+        base = offset - offset % PAGE  # So that runs end where they did in an unbroken reading.
+        content = dataclasses.replace(content, start=base)
     for at, run in Text(content, lambda _: None, trusted=True).runs():
         if (skipped := offset - base - at) < len(run):
             run, at = run[max(skipped, 0) :], max(base + at, offset)

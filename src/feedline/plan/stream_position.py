@@ -18,7 +18,7 @@ class ReadPosition(NamedTuple):
     offset: int = 0
     """How many records of the next part lie before it."""
     first: str | None = None
-    """A hash of that part's first record, which tells whether the stream repeats itself."""
+    """A checksum of that part's first record, which tells whether the stream repeats itself."""
     own: Any = None
     """The iterator's own state there, if it has one."""
 
@@ -32,6 +32,8 @@ class RecordPosition:
     index: int = 0
     read: ReadPosition = dataclasses.field(default=ReadPosition(), compare=False)
     """The same point or, when shuffling, the start of the window that holds it."""
+    marks: tuple[ReadPosition, ...] = dataclasses.field(default=(), compare=False)
+    """At a block's start, the positions from which those inside the block can be computed."""
 
     def __reduce__(self) -> Any:
         # Workers never read the stream, and an iterator's state may be large.

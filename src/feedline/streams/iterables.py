@@ -11,7 +11,6 @@ from typing import Any
 
 from feedline.batch.compare import checksum, same
 from feedline.batch.structure import copy_record
-from feedline.common import checks
 from feedline.common.objects import instances_in, is_a
 
 
@@ -53,18 +52,15 @@ def load_before_reading(iterable: Any, state: Any) -> None:
         iterable.load_state_dict(copy.deepcopy(state))
 
 
-def after(iterator: Iterator[Any], count: int, first: str | None) -> Iterator[Any]:
-    """Reads past `count` records. `first` is the checksum that the first one had before."""
+def after(iterator: Iterator[Any], count: int, check_first: Callable[[Any], None]) -> Iterator[Any]:
+    """Reads past `count` records."""
     iterator = onward(iterator)
     skipped = enumerate(itertools.islice(iterator, count), 1)
-    ends = [*itertools.islice(skipped, 1), *collections.deque(skipped, maxlen=1)]
+    if ends := list(itertools.islice(skipped, 1)):
+        check_first(ends[0][1])  # Now, as the iterator may reuse the record's buffer.
+        ends += collections.deque(skipped, maxlen=1)
     if (found := ends[-1][0] if ends else 0) < count:
         raise RuntimeError(f"cannot go on after record {count}: the stream now ends after {found}")
-    if ends and first not in (None, checksum(ends[0][1])):
-        checks.warn(
-            "The stream began with another record this time, so going on from the saved "
-            "position may repeat or miss records. Make its order the same for the same epoch"
-        )
     return iterator
 
 

@@ -87,9 +87,11 @@ def _blocks_of_stream(
 def _blocks_of_dataset(
     source: Source, options: PassOptions, start: RecordPosition
 ) -> Iterator[Block]:
+    if options.firsts == []:
+        options.firsts.append("")  # The loader's fingerprint stands for a dataset's rows.
     order, cycle = order_of(source, options.seed, options.shuffle), options.cycle
     for first in range(start.index, order.rows, _BLOCK):
         positions = np.arange(first, stop := min(first + _BLOCK, order.rows), dtype=np.int64)
         ids, epochs = order.ids(cycle, positions), np.full_like(positions, cycle)
-        rows = Rows(ids, epochs, positions, options.seed, None, order.is_within)
+        rows = Rows(ids, epochs, positions, options.seed, None, order.is_within, options.salt)
         yield Block(RecordPosition(cycle, first), RecordPosition(cycle, stop), rows)

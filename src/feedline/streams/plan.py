@@ -247,15 +247,14 @@ class StreamPlan:
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
         at, reading = _position(cursor), self._reading
-        counts_alone = not (self._filters_on or reading.producer.parts or reading.has_own_state)
-        if at.skip and counts_alone and at.record.read.own is None:
-            # Block sizes depend on timing, but ranks at the same step should save the same state.
+        if at.skip and at.record.marks and not self._filters_on:
+            # The sizes of blocks depend on timing, and a state must not.
             at = RowPosition(reading.position_after(at.record, at.skip), 0, at.epoch_size)
         saved = {**state.save(cursor, self.identity), "stream": state.save_stream(at)}
         if not reading.trusts_own_state:
             saved["stream"]["own"] = None
-        elif cursor == self.first and at.record.read.own is None and not reading.firsts:
-            saved["stream"]["own"] = reading.carried_state()
+        elif cursor == self.first and at.record.read.own is None:
+            saved["stream"]["own"] = reading.first_state()
         if reading.producer.parts is not None or self._own_parts:
             saved["shard"] = [self._reading.rank, self._reading.world_size]
         return saved
@@ -276,6 +275,10 @@ class StreamPlan:
             return cursor
         state.require_within(cursor, at.epoch_size)
         return self.resized(cursor, at.epoch_size)
+
+    def check_first_records(self, is_wanted: bool) -> None:
+        """Whether a position is refused if the stream now begins with another record."""
+        self._reading.options = self._reading.options._replace(checks_first=is_wanted)
 
     def close(self) -> None:
         if self._process == os.getpid():

@@ -11,15 +11,13 @@ from feedline import _native
 from feedline.batch.compare import checksum
 from feedline.common import checks
 from feedline.common.tensors import Ids
-from feedline.datasets.outside import has_own_set_epoch
-from feedline.execute.context import Seed, current
+from feedline.datasets.epochs import has_own_set_epoch
+from feedline.execute.context import Seed, Turn, current
 from feedline.plan.randomness import derive
 from feedline.plan.stream_position import ReadPosition, RecordPosition
 from feedline.plan.task import Rows
 from feedline.streams import iterables
 from feedline.streams.node import PassOptions, Producer
-
-_CYCLES_IN_FLIGHT = 2**14
 
 
 class Block(NamedTuple):
@@ -30,6 +28,8 @@ class Block(NamedTuple):
     rows: Rows
     error: BaseException | None = None
     """What stopped the stream after these records."""
+    reads_past_end: bool = False
+    """Whether its cycle ended after whole units, so that a smaller block would not have told."""
 
     @property
     def ends_cycle(self) -> bool:
@@ -49,26 +49,33 @@ class Reading:
         self.draws_globals = self.has_own_state = False
         self.after_pass: Any = None
         """The state in which the latest pass left the user's iterable."""
-        self.firsts: dict[int, str] = {}
-        """The checksum of the first record of recent cycles."""
+        self._first_state: list[Any] = []
 
     @property
     def trusts_own_state(self) -> bool:
         """A join's state holds no global generator, so one that draws resumes by counting."""
         return not (self.producer.inputs and self.draws_globals)
 
+    @property
+    def is_windowed(self) -> bool:
+        return self.shuffle and self.producer.window > 1
+
     def blocks(
-        self, start: RecordPosition, next_size: Callable[[], int]
+        self, start: RecordPosition, next_size: Callable[[], int], unit: int = 1
     ) -> Generator[Block, None, None]:
-        """Blocks of `next_size()` records, cycle after cycle, until one holds an error."""
+        """Blocks of `next_size()` records, cycle after cycle, until one holds an error.
+
+        Blocks end at multiples of `unit`, so that a resumed run has those of an unbroken one.
+        """
+        self._first_state = [self.first_state()]
         while True:
             records, cycle = _Records(self, start), start.cycle
-            is_windowed = self.shuffle and self.producer.window > 1
-            order = _Window(self, records, start) if is_windowed else records
+            order = _Window(self, records, start) if self.is_windowed else records
             try:
                 while start.cycle == cycle:
-                    size, end, error = next_size(), RecordPosition(cycle + 1), None
+                    size, end = next_size() - start.index % unit, RecordPosition(cycle + 1)
                     taken: list[Any] = []
+                    error = None
                     try:
                         order.read(size, taken)
                         if len(taken) == size:
@@ -81,12 +88,21 @@ class Reading:
                         if "thread" in str(failure):
                             where += ". It is read on a thread of its own, unless workers=0"
                         end, error = start, checks.blame(failure, where)
-                    yield Block(start, end, self._rows(cycle, order.ids(len(taken)), taken), error)
+                    if size > 1 or not start.index:
+                        read = records.with_first(start.read)
+                        start = RecordPosition(cycle, start.index, read, order.marks())
+                    rows = self._rows(cycle, order.ids(len(taken)), taken)
+                    past_end = len(taken) < size and not (start.index + len(taken)) % unit
+                    yield Block(start, end, rows, error, past_end)
                     if error:
                         return
                     start = end
             finally:
                 records.close()
+
+    def first_state(self) -> Any:
+        """The carried state from before any record was read."""
+        return self._first_state[0] if self._first_state else self.carried_state()
 
     def carried_state(self) -> Any:
         """An iterable that serves every pass may carry its state from one into the next."""
@@ -97,14 +113,18 @@ class Reading:
     def _rows(self, cycle: int, ids: Ids, records: list[Any]) -> Rows:
         # Ranks with their own parts count alike, but must not draw alike.
         positions = ids + (self.rank << 44) if self.rank else ids
-        return Rows(ids, np.full_like(ids, cycle), positions, self.seed, records, self.shuffle)
+        epochs = np.full_like(ids, cycle)
+        return Rows(ids, epochs, positions, self.seed, records, self.shuffle, self.options.salt)
 
     def position_after(self, start: RecordPosition, records: int) -> RecordPosition:
-        """Only for a stream without parts or a state of its own, where a count says everything."""
+        """Where a block from `start` on would have ended if it had held only so many records."""
         index = start.index + records
-        read = index - index % self.producer.window if self.shuffle else index
-        first = (start.read.first or self.firsts.get(start.cycle)) if read else None
-        return RecordPosition(start.cycle, index, ReadPosition(read, 0, read, first))
+        if self.is_windowed:
+            read = next(mark for mark in reversed(start.marks) if mark.records <= index)
+        else:
+            read = next(mark for mark in start.marks if mark.records >= index)
+            read = read._replace(records=index, offset=read.offset + index - read.records)
+        return RecordPosition(start.cycle, index, read)
 
     def part_numbers(self, cycle: int, count: int | None = None) -> list[int]:
         """Of all parts, or of the first `count`."""
@@ -135,22 +155,46 @@ class PartReader:
         self._iterator: Iterator[Any] | None = None
         self._keeper: Any = None
         """The iterator, or else the iterable, if it has a state of its own."""
+        self._inner_firsts: list[str] = []
+        self._key = reading.rank if reading.producer.parts is None else number
+        by_index = (outer := current.state.turn) is not None and outer.by_index
+        self._turn = Turn(reading.seed ^ reading.options.salt, cycle, self._key, by_index)
 
     def read(self, size: int, into: list[Any]) -> bool:
         """Appends `size` records, or those before an error. False if the part ended sooner."""
         reading, before, state = self._reading, len(into), current.state
-        outer_epoch, state.epoch = state.epoch, self._cycle
+        outer, state.turn = state.turn, self._turn
         try:
-            into.extend(itertools.islice(self._iterator or self.open(), size))
+            iterator = self._iterator or self.open()
+            # An own state holds no count of earlier reads. Files read no dataset, and need none.
+            if self._keeper is not None and not reading.producer.opens_ahead:
+                self._turn.record = _counter(self.offset - before, into)
+            into.extend(itertools.islice(iterator, size))
         finally:
-            state.epoch = outer_epoch
+            state.turn = outer
             if len(into) > before and not self.offset:
-                self.first = reading.firsts[self._cycle] = checksum(into[before])
-                reading.firsts.pop(self._cycle - _CYCLES_IN_FLIGHT, None)
+                taken, into[before:] = into[before:], []
+                self._note_first(taken[0])
+                into += taken
             self.offset += len(into) - before
         if has_ended := len(into) - before < size:
             reading.producer.history.finished(self.number)
         return not has_ended
+
+    def _note_first(self, record: Any) -> None:
+        """A join goes by the first record of its inputs, so the maps in between may change."""
+        options, own = self._reading.options, checksum(record)
+        found = self._inner_firsts[0] if self._inner_firsts else own
+        if options.checks_first and self.first not in (None, found, own):
+            raise RuntimeError(
+                "the stream begins with another record than it did before, so going on from its "
+                "position may repeat and miss records. Make its order the same for the same epoch. "
+                "If only its values have changed, or any records will do, go on with "
+                "load_state_dict(state, changed=True)"
+            )
+        self.first = found
+        if options.firsts == []:
+            options.firsts.append(found)
 
     def open(self) -> Iterator[Any]:
         self._iterator = iterables.unshared(self._open(), self._reading.copies)
@@ -161,11 +205,11 @@ class PartReader:
 
     def _open(self) -> Iterator[Any]:
         reading, producer = self._reading, self._reading.producer
-        options, key = reading.options._replace(cycle=self._cycle), reading.rank
+        options = reading.options._replace(cycle=self._cycle, firsts=self._inner_firsts)
         if producer.parts is not None:
-            options, key = options._replace(shard=(0, 1), part=self.number), self.number
+            options = options._replace(shard=(0, 1), part=self.number)
         if reading.seed_globals:
-            reading.seed_globals(derive(reading.seed, "stream", self._cycle, key))
+            reading.seed_globals(derive(reading.seed, "stream", self._cycle, self._key))
         iterable = producer.open(options)
         producer.history.rewind(self.number, iterable)
         is_carried = self._own is not None and not self.offset and iterable is producer.iterable
@@ -187,7 +231,11 @@ class PartReader:
             iterator.load_state_dict(copy.deepcopy(self._own))
             return iterables.onward(iterator)
         producer.history.require_fresh(iterator)
-        return iterables.after(iterator, self.offset, self.first)
+        return iterables.after(iterator, self.offset, self._note_first)
+
+
+def _counter(base: int, records: list[Any]) -> Callable[[], int]:
+    return lambda: base + len(records)
 
 
 class _Records:
@@ -198,6 +246,9 @@ class _Records:
         self._numbers = reading.part_numbers(start.cycle)
         self.count, self._parts_done, *within_part = start.read
         self._part = self._next_part(*within_part)
+        self._first: str | None = None
+        self._part_ends: list[ReadPosition] = []
+        """Those that the latest read has passed."""
 
     def _next_part(self, *position: Any) -> PartReader | None:
         if self._parts_done >= len(self._numbers):
@@ -206,13 +257,29 @@ class _Records:
 
     def read(self, size: int, into: list[Any]) -> None:
         """Appends up to `size` records. Those before an error are appended too."""
-        before = len(into)
+        before, self._part_ends = len(into), []
         try:
-            while size and self._part and not self._part.read(before + size - len(into), into):
+            while size and (part := self._part) and not part.read(before + size - len(into), into):
+                if part.offset:
+                    count = self.count + len(into) - before
+                    self._part_ends += [
+                        ReadPosition(count, self._parts_done, part.offset, part.first)
+                    ]
                 self._parts_done += 1
-                self._part = self._next_part()
+                # An empty part passes on the checksum that the cycle's first record must have.
+                self._part = self._next_part(0, None if part.offset else part.first)
         finally:
+            if not self.count and (leading := next(iter(self._part_ends), self._part)):
+                self._first = leading.first
             self.count += len(into) - before
+
+    def with_first(self, position: ReadPosition) -> ReadPosition:
+        """The cycle's start gains the checksum of its first record, once that has been read."""
+        return position if position.records else position._replace(first=self._first)
+
+    def marks(self) -> tuple[ReadPosition, ...]:
+        """How far the latest read got in each part. An iterator's own state cannot be computed."""
+        return () if self._reading.has_own_state else (*self._part_ends, self.position())
 
     def ids(self, count: int) -> Ids:
         """The numbers of the records read last."""
@@ -242,10 +309,11 @@ class _Window:
         """The records of this window that have yet to go out, with their ids, last first."""
         self._next: list[Any] = []
         self._latest: list[int] = []
+        self._marks: list[ReadPosition] = []
         self._error: Exception | None = None
 
     def read(self, size: int, into: list[Any]) -> None:
-        self._latest = []
+        self._latest, self._marks = [], [self._start, self._next_start]
         while size and (self._left or self._begin_next()):
             going = self._left[: -size - 1 : -1]
             del self._left[-size:]
@@ -260,6 +328,10 @@ class _Window:
 
     def position(self) -> ReadPosition:
         return self._start if self._left else self._next_start
+
+    def marks(self) -> tuple[ReadPosition, ...]:
+        """Where the windows of the latest read begin and end."""
+        return tuple(self._marks)
 
     @property
     def _size(self) -> int:
@@ -280,7 +352,9 @@ class _Window:
         if self._error is not None:
             raise self._error
         records, self._next = self._next, []
-        self._start, self._next_start = self._next_start, self._records.position()
+        self._start = self._records.with_first(self._next_start)
+        self._next_start = self._records.position()
+        self._marks += [self._start, self._next_start] if records else []
         first = self._start.records
         key = derive(self._reading.seed, "window", self._cycle, first, self._reading.rank)
         places = np.arange(len(records) - 1, self._skip - 1, -1, dtype=np.int64)
