@@ -1,7 +1,8 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/* native/*.* native/*/*.*)
 PACKAGED := README.md LICENSE $(wildcard licenses/*) $(shell find src -name '*.py' -o -name '*.pyi')
-EXTRAS_test := [tables,delta,images,bands,audio,video,compression,hdf5,cluster,remote]
+EXTRAS_test := [tables,delta,images,bands,audio,video,compression,hdf5,remote]
+EXTRAS_all := $(EXTRAS_test:]=,cluster])
 EXTRAS_bench := [tables,images,audio,video,compression,remote]
 EXTRAS_bench-images := [images]
 EXTRAS_torchvision := [images,tables]
@@ -9,6 +10,10 @@ CORE := collate datasets epochs executors faults frozen memory mix native order 
 	state stream_columns stream_state streams
 OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/test_frozen.py \
 	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
+# The test files that neither import PyTorch or JAX nor deliver to them.
+NO_FRAMEWORK = $(shell grep -LE '(import |from |framework=.)(torch|jax)|"torch"' \
+	tests/test_*.py tests/*/test_*.py | grep -v image_examples)
+PARALLEL := -n 3 --dist worksteal
 # Each interpreter has its own build tools and object files, which are kept between builds.
 BUILD := build/$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('SOABI'))")
 # Ninja cannot share the job slots of this make, and would say so.
@@ -16,8 +21,8 @@ TOOLS := MAKEFLAGS= PATH="$(CURDIR)/$(BUILD)/tools/bin:$$PATH"
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs wheel test test-builds lint test-core test-oldest test-torchvision test-install \
-	test-arm64 sanitize soak gpu bench bench-images bench-jobs bench-page clean
+.PHONY: demo docs wheel test test-all lint test-core test-newest test-oldest test-torchvision \
+	test-install test-arm64 sanitize soak gpu bench bench-images bench-jobs bench-page clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(DATA)
@@ -30,12 +35,16 @@ wheel: $(BUILD)/wheel/built
 	mkdir -p dist
 	cp $(BUILD)/wheel/*.whl dist
 
+# With -j the compiler works while pip does. ARGS may name any test, so it needs every framework.
 test:
-	$(MAKE) -j 3 lint $(if $(ARGS),,sanitize test-install FROM=wheel)
-	.venv-test/bin/pytest $(or $(ARGS),-n 3 --dist worksteal)
+	$(MAKE) -j 3 .venv-test/$(if $(ARGS),heavy,installed)
+	$(MAKE) lint
+	.venv-test/bin/pytest $(or $(ARGS),$(PARALLEL) -m "not heavy")
 
-# All that `make test` installs and compiles. With -j the compiler works while pip does.
-test-builds: .venv-test/installed $(BUILD)/sanitized/built $(BUILD)/wheel/built
+test-all: test
+	$(MAKE) -j 3 .venv-test/heavy $(BUILD)/sanitized/built test-install FROM=wheel
+	$(MAKE) sanitize
+	.venv-test/bin/pytest $(PARALLEL) -m heavy
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
@@ -49,11 +58,19 @@ test-core:
 	rm -rf .venv-core
 	$(call new_venv,.venv-core)
 	.venv-core/bin/python -m pip install --quiet --no-compile --group core "$(or $(WHEEL),.)[tables,images]"
-	.venv-core/bin/pytest -n 3 --dist worksteal $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
+	.venv-core/bin/pytest $(PARALLEL) $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
+
+# The newest version of each dependency, on a new interpreter: make test-newest PYTHON=python3.14
+test-newest: $(BUILD)/editable/built
+	rm -rf .venv-newest
+	$(call new_venv,.venv-newest)
+	.venv-newest/bin/python -m pip install --quiet --no-compile --group newest \
+		"$$(echo $(BUILD)/editable/*.whl)$(EXTRAS_test)"
+	.venv-newest/bin/pytest $(or $(ARGS),$(PARALLEL) -m "not heavy" $(NO_FRAMEWORK))
 
 # The lowest version of each dependency that pyproject.toml allows.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest $(or $(ARGS),-n 3 --dist worksteal $(OLDEST))
+	.venv-oldest/bin/pytest $(or $(ARGS),$(PARALLEL) $(OLDEST))
 
 # torchvision needs another build of PyTorch, of several GB.
 test-torchvision: .venv-torchvision/installed
@@ -117,7 +134,7 @@ new_venv = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet "pip
 	$(call new_venv,.venv-oldest)
 	.venv-oldest/bin/python tests/oldest.py > .venv-oldest/lowest.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --group oldest \
-		--requirement .venv-oldest/lowest.txt --editable ".$(EXTRAS_test)"
+		--requirement .venv-oldest/lowest.txt --editable ".$(EXTRAS_all)"
 	touch $@
 
 # The tests' packages take minutes to install, so the extension is built apart, and added last.
@@ -129,6 +146,12 @@ new_venv = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet "pip
 
 .venv-test/installed: .venv-test/packages $(BUILD)/editable/built
 	.venv-test/bin/python -m pip install --quiet --no-deps --force-reinstall $(BUILD)/editable/*.whl
+	touch $@
+
+# The heavy frameworks join the same venv, once the rest is installed.
+.venv-test/heavy: .venv-test/installed
+	.venv-test/bin/python -m pip install --quiet --no-compile --group heavy \
+		"$$(echo $(BUILD)/editable/*.whl)$(EXTRAS_all)"
 	touch $@
 
 $(BUILD)/tools/installed: pyproject.toml

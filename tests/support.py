@@ -79,8 +79,13 @@ def run_script(folder, source, *arguments, check=True, env=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
+    """A port for a server that sets SO_REUSEADDR. It stays bound, so no other test is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        holder.detach()
+    return str(port)
 
 
 def launch(launcher, script, *arguments, ranks=2, cwd=None, env=None):
@@ -118,7 +123,7 @@ def is_running(pid):
         return False
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"

@@ -28,23 +28,30 @@ def examples(page):
 
 
 WITH_EXAMPLES = [page for page in PAGES if examples(page) and page != TUTORIAL]
-WITH_TORCH = [page for page in WITH_EXAMPLES if "torch" in examples(page)]
+HEAVY = (
+    r'(import |from |framework="|executor=")(accelerate|keras|lightning|paddle|ray|transformers)'
+)
+WITH_HEAVY = [page for page in WITH_EXAMPLES if re.search(HEAVY, examples(page))]
+WITH_TORCH = [p for p in WITH_EXAMPLES if "torch" in examples(p) and p not in WITH_HEAVY]
 STRICT = {"PYTHONWARNINGS": "error::UserWarning"}
 
 
-@pytest.mark.parametrize("page", sorted({*WITH_EXAMPLES} - {*WITH_TORCH}), ids=name_of)
+@pytest.mark.parametrize("page", sorted({*WITH_EXAMPLES} - {*WITH_TORCH, *WITH_HEAVY}), ids=name_of)
 def test_examples_run(page, tmp_path):
     run_script(tmp_path, examples(page), env=STRICT)
 
 
-def test_examples_with_torch_run(tmp_path):
-    """Its import is slow, so these pages share a process. Each has its own folder and variables."""
+@pytest.mark.parametrize(
+    "pages", [WITH_TORCH, pytest.param(WITH_HEAVY, marks=pytest.mark.heavy)], ids=["torch", "heavy"]
+)
+def test_examples_with_frameworks_run(pages, tmp_path):
+    """Imports are slow, so these pages share a process. Each has its own folder and variables."""
     write(tmp_path / "README.md/houses.csv", "rooms,area,price\n3,71.5,210\n2,,150\n")
     for number in range(10):
         photo = encoded(skimage.data.chelsea())
         write(tmp_path / f"README.md/photos/{number % 2}/{number}.jpg", photo)
-    folders = [tmp_path / name_of(page) for page in WITH_TORCH]
-    for folder, page in zip(folders, WITH_TORCH):
+    folders = [tmp_path / name_of(page) for page in pages]
+    for folder, page in zip(folders, pages):
         write(folder / "examples.py", examples(page))
     program = """
         import os, runpy, sys
@@ -56,6 +63,11 @@ def test_examples_with_torch_run(tmp_path):
     run_script(tmp_path, program, *folders, env=STRICT)
 
 
+def test_the_tutorials_examples_run(tmp_path):
+    run_script(tmp_path, examples(TUTORIAL), env=STRICT)
+
+
+@pytest.mark.heavy
 def test_the_tutorial_resumes_two_processes_exactly(tmp_path):
     run_script(tmp_path, examples(TUTORIAL), env=STRICT)
     text = TUTORIAL.read_text()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import public_api
+import pytest
 from support import ROOT
 
 import feedline as fl
@@ -37,6 +38,7 @@ def test_docstrings_describe_every_argument_and_no_other():
     assert wrong == {}
 
 
+@pytest.mark.heavy
 def test_the_site_builds_and_shows_every_argument(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)

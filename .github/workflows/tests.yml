@@ -20,7 +20,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          # Both are put on the path, and the last becomes python3.
+          python-version: |
+            3.14
+            3.11
       - run: .ci/run
 
   install:

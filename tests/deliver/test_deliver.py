@@ -1,10 +1,10 @@
 """Frameworks and devices, on the CPU. PyTorch's meta device stands in for one that is elsewhere."""
 
+import pkgutil
 import sys
 
 import jax
 import numpy as np
-import paddle
 import pytest
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -14,12 +14,17 @@ import feedline as fl
 from feedline import Field
 
 X, Y = np.arange(64, dtype=np.float32).reshape(16, 4), np.arange(16)
-TYPES = {"numpy": np.ndarray, "torch": torch.Tensor, "jax": jax.Array, "paddle": paddle.Tensor}
+TYPES = {"numpy": "ndarray", "torch": "Tensor", "jax": "Array", "paddle": "Tensor"}
+FRAMEWORKS = ["torch", "jax", pytest.param("paddle", marks=pytest.mark.heavy)]
 MESH = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
 
 
+def array_type(framework):
+    return pkgutil.resolve_name(f"{framework}:{TYPES[framework]}")
+
+
 @on_each_executor
-@pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_kept_batches_arrive_in_order_as_the_frameworks_arrays(framework, how):
     wide = np.arange(200, dtype=np.float32)[:, None] + np.zeros(4096, np.float32)
     data = fl.arrays(x=wide, name=list(map(str, range(200))))
@@ -29,17 +34,19 @@ def test_kept_batches_arrive_in_order_as_the_frameworks_arrays(framework, how):
             assert loader.state_dict()["position"] == 4 * step % 200
             kept += [(batch, info)] * (step % 7 == 0)
     for batch, info in kept:
-        assert isinstance(batch["x"], TYPES[framework])
+        assert isinstance(batch["x"], array_type(framework))
         assert np.array_equal(np.asarray(batch["x"]), wide[info.ids])
         assert batch["name"] == list(map(str, info.ids))
 
 
-@pytest.mark.parametrize("source", TYPES)
-@pytest.mark.parametrize("target", TYPES)
+@pytest.mark.parametrize("source", ["numpy", *FRAMEWORKS])
+@pytest.mark.parametrize("target", ["numpy", *FRAMEWORKS])
 def test_to_device_converts_between_frameworks_and_keeps_the_rest(source, target):
     batch = {"x": (X, [X[0], X[1, ::-2]]), "text": ["a"], "n": 3, "day": np.zeros(1, "M8[D]")}
     moved = fl.to_device(fl.to_device(batch, "cpu", source), "cpu", target)
-    assert isinstance(moved["x"][0], TYPES[target]) and isinstance(moved["x"][1][1], TYPES[target])
+    assert isinstance(moved["x"][0], array_type(target)) and isinstance(
+        moved["x"][1][1], array_type(target)
+    )
     assert_same(fl.to_device(moved, None, "numpy"), batch)
 
 
@@ -49,7 +56,6 @@ def test_the_framework_is_told_from_the_device_or_the_data():
     assert fl.Loader(X, 2, device=torch.device("meta")).peek().is_meta
     assert isinstance(fl.Loader(X, 2, device=jax.devices()[1]).peek(), jax.Array)
     assert fl.to_device(X, jax.devices()[2]).devices() == {jax.devices()[2]}
-    assert isinstance(fl.collate([1, 2], device=paddle.CPUPlace()), paddle.Tensor)
     assert isinstance(fl.collate([1, 2], framework="torch"), torch.Tensor)
 
 
@@ -95,6 +101,14 @@ def test_a_value_that_32_bits_cannot_hold_is_an_error_at_its_own_step(value):
             assert next(iter(loader))["id"].tolist() == [1, value]
 
 
+@pytest.mark.heavy
+def test_paddle_is_told_from_its_place():
+    import paddle
+
+    assert isinstance(fl.collate([1, 2], device=paddle.CPUPlace()), paddle.Tensor)
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
 def test_unsigned_values_that_paddle_lacks_are_widened(dtype):
     assert fl.to_device(np.array([1, 65535], dtype), None, "paddle").tolist() == [1, 65535]
@@ -125,7 +139,7 @@ def test_a_pytorch_iterable_dataset_yields_each_record_once():
         ("torch", "cuda:99", r"sees \d+ CUDA devices"),
         ("jax", "cpu:9", "JAX has no device 'cpu:9'"),
         ("jax", 0, "neither a JAX device nor a sharding"),
-        ("paddle", "nowhere", "not a Paddle device"),
+        pytest.param("paddle", "nowhere", "not a Paddle device", marks=pytest.mark.heavy),
     ],
 )
 def test_a_wrong_device_is_refused_at_once(framework, device, message):
@@ -139,12 +153,12 @@ def test_a_missing_framework_names_its_package(monkeypatch):
         fl.Loader(numbers(2), 1, framework="cupy")
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_bfloat16_is_delivered(framework):
     small = X.astype(jax.numpy.bfloat16)
     for data in (small, list(small), *[torch.from_numpy(X).bfloat16()] * (framework != "paddle")):
         batch = fl.Loader(data, 16, framework=framework).peek()
-        assert isinstance(batch, TYPES[framework]) and str(batch.dtype).endswith("bfloat16")
+        assert isinstance(batch, array_type(framework)) and str(batch.dtype).endswith("bfloat16")
         assert (
             batch.float() if framework == "torch" else batch.astype("float32")
         ).tolist() == X.tolist()

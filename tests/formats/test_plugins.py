@@ -29,7 +29,7 @@ def run(tmp_path):
     (tmp_path / "data/0.words").write_text("WORDS a bb ccc")
     (tmp_path / "data/1.words.gz").write_bytes(gzip.compress("WORDS é eeeee".encode()))
     (tmp_path / "unnamed").write_text("WORDS z")
-    return lambda program: run_script(tmp_path, program, env={"PYTHONPATH": str(tmp_path)})
+    return lambda program: run_script(tmp_path, program)  # A script's folder is on its path.
 
 
 def test_its_files_are_found_shuffled_and_read_in_workers(run):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from files import FORMATS, flat_colour, numbers_in, rows, shards, write
-from support import descriptors, run_script, through_json
+from support import descriptors, eventually, run_script, through_json
 
 import feedline as fl
 
@@ -77,7 +77,8 @@ def test_a_change_that_keeps_size_and_time_is_noticed(tmp_path):
     path = write(tmp_path / "a.txt", "ab\nc\n")
     before = path.stat()
     assert rows(fl.read(path)) == [{"text": "ab"}, {"text": "c"}]
-    write(path, "a\nbc\n")
+    # Two writes within one tick of the file system's clock would leave no trace at all.
+    eventually(lambda: write(path, "a\nbc\n").stat().st_ctime_ns != before.st_ctime_ns)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert rows(fl.read(path)) == [{"text": "a"}, {"text": "bc"}]
 

@@ -2,9 +2,7 @@
 
 import collections
 import os
-import sys
 import threading
-import time
 import traceback
 
 import numpy as np
@@ -17,6 +15,7 @@ from hypothesis import strategies as st
 from support import eventually, run_script
 
 import feedline as fl
+from feedline.formats.window import Window
 
 BLOCK, BLOCKS = 50, 64
 ROWS = BLOCK * BLOCKS
@@ -209,18 +208,21 @@ def test_blocks_are_decoded_before_their_steps_across_an_epochs_end_too(
             steps_waited.add(step)
         return original(self, *arguments, **options)
 
+    def announcing(window, numbers):
+        read_ahead(window, numbers)
+        windows.add(window)
+
+    windows, read_ahead = set(), Window.read_ahead
+    monkeypatch.setattr(Window, "read_ahead", announcing)
     monkeypatch.setattr(pq.ParquetFile, "read_row_groups", noting)
     data, step, threads = change(fl.read(path, window=16 * BLOCK)), 0, set(threading.enumerate())
     with fl.Loader(data, 64, shuffle=shuffle, executor="thread", workers=1, prefetch=1) as loader:
         for step, _ in enumerate(loader.steps(70), 1):  # noqa: B007
-            eventually(lambda: not any(map(is_decoding, sys._current_frames().values())))
-            time.sleep(0.01)
+            for window in windows:  # The step lasts until its announced blocks are decoded.
+                while window._ahead:
+                    window._ahead.take()
     assert len(steps_waited - {0, 1, 2}) <= 2
     eventually(lambda: set(threading.enumerate()) <= threads)
-
-
-def is_decoding(frame):
-    return "_decode_ahead" in [each.name for each in traceback.extract_stack(frame)]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

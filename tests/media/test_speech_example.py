@@ -10,6 +10,7 @@ from files import write
 from recordings import SPEECH, needs_speech
 from support import ROOT
 
+pytestmark = pytest.mark.heavy
 SAID = {
     "agent-loginok": "agent",
     "auth-thankyou": "thank you",

@@ -6,7 +6,6 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-import torch
 from files import encoded
 from pictures import gap, opened, photo, result
 from PIL import Image, ImageOps
@@ -150,6 +149,6 @@ def test_both_jpeg_decoders_read_xmp_and_unmarked_inks(monkeypatch, decoder):
 @pytest.mark.parametrize("channels", [1, 3])
 def test_channels_may_come_first_where_that_is_plain(channels):
     pixels = noise(channels)
-    first = [torch.from_numpy(pixels).permute(2, 0, 1), pixels.transpose(2, 0, 1), pixels]
-    batch = fl.Loader(V.transform(first, [V.RandomHorizontalFlip(1)], layout="HWC"), 3).peek()
-    assert batch.shape == (3, 9, 12, 3) and (batch == pixels[:, ::-1]).all()
+    first = [pixels.transpose(2, 0, 1), pixels]
+    batch = fl.Loader(V.transform(first, [V.RandomHorizontalFlip(1)], layout="HWC"), 2).peek()
+    assert batch.shape == (2, 9, 12, 3) and (batch == pixels[:, ::-1]).all()

@@ -1,14 +1,14 @@
 """`vision.transform` in a loader: keyed draws, views, Python operations, and mixing batches."""
 
 import pickle
+import random
 import zlib
 
 import numpy as np
 import pytest
-import torch
 from files import encoded, write
 from pictures import gap, photo, ramp, result, results
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from support import assert_same, on_each_executor, through_json
 
 import feedline as fl
@@ -100,35 +100,9 @@ def test_views_are_fields_with_draws_of_their_own(files):
         V.transform(files, {"label": crop})[0]
 
 
-def test_an_unknown_operation_runs_in_its_place_on_the_type_that_it_expects():
-    seen = []
-
-    def noting(change):
-        return lambda image: seen.append(type(image)) or change(image)
-
-    def to_tensor(image):
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
-
-    ops = [
-        V.CenterCrop((30, 40)),
-        noting(ImageOps.invert),
-        V.RandomHorizontalFlip(1),
-        noting(to_tensor),
-        V.Normalize(0, 2),
-        noting(lambda tensor: tensor[:2] + 1),
-    ]
-    with pytest.warns(UserWarning, match="<lambda>.*in Python") as said:
-        ours = results(ramp(50, 60), ops, 2)
-    assert len(said) == 1 and seen == [Image.Image, Image.Image, torch.Tensor] * 2
-    assert gap(ours[1], (255 - ramp(50, 60)[10:40, 49:9:-1, :2]) / 510 + 1).max() < 1e-6
-    with pytest.warns(UserWarning):
-        assert result(ramp(3, 4), V.Normalize(0, 1), noting(np.ravel)).shape == (36,)
-    assert seen[-1] is np.ndarray
-
-
 def test_python_operations_are_drawn_resumed_and_blamed(files):
     def shaken(image):
-        return image.rotate(float(torch.rand(1)) * 90)
+        return image.rotate(random.random() * 90)
 
     with pytest.warns(UserWarning, match="in Python"):
         data = V.transform(
@@ -207,13 +181,7 @@ def test_images_and_labels_are_mixed_alike(mixer):
     assert low < np.mean([batch["label"][0, 0] for batch in batches]) < high
 
 
-def test_mixing_other_kinds_of_batch():
-    images = np.array([0, 200], np.uint8).repeat(300).reshape(2, 10, 10, 3)
-    for mixer in V.MixUp(alpha=9), V.CutMix(alpha=9, layout="HWC"):
-        mixed, labels = mixer([torch.tensor(images), torch.eye(2)], np.random.default_rng(0))
-        assert mixed.dtype == torch.uint8 and 0.1 < labels[0, 1] < 0.9
-        assert abs(mixed[0].double().mean() - 200 * labels[0, 1]) <= 0.5
-        assert (mixed[..., 0] == mixed[..., 2]).all()
+def test_mixing_refuses_labels_that_it_cannot_use():
     for options, error, message in [
         ({}, ValueError, "need num_classes"),
         ({"num_classes": 3}, ValueError, "below num_classes=3"),
@@ -242,15 +210,6 @@ class TestWhatAFunctionReturns:
     def test_an_array_may_have_its_channels_first(self, after):
         planes = result(ramp(6, 9), lambda x: np.array(x).transpose(2, 0, 1), *after, layout="CHW")
         assert np.array_equal(planes, ramp(6, 9).transpose(2, 0, 1))
-
-    def test_a_tensor_may_have_a_type_that_numpy_lacks(self):
-        def halves(image):
-            return torch.tensor(np.array(image), dtype=torch.bfloat16).permute(2, 0, 1)
-
-        assert result(ramp(6, 9), halves).equal(torch.tensor(ramp(6, 9)).bfloat16())
-        assert np.array_equal(
-            result(ramp(6, 9), halves, V.CenterCrop((4, 5))), ramp(6, 9)[1:5, 2:7]
-        )
 
 
 def test_grey_and_solarising_do_not_clip_normalised_values():

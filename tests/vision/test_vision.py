@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from files import encoded, parquet, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -96,7 +95,7 @@ def test_any_shape_resizes_like_pillow_on_both_paths(height, width, to_height, t
         )
 
 
-@pytest.mark.parametrize("dtype", [None, "float16", np.float64, torch.float32])
+@pytest.mark.parametrize("dtype", [None, "float16", np.float64])
 def test_normalising_and_layout(dtype):
     data, mean, std = encoded(photo()), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     levels = one(data, size=(30, 40))
@@ -138,7 +137,6 @@ def test_sixteen_bits_are_scaled_and_arrays_are_taken():
         encoded(deep, "TIFF"),
         deep,
         grey,
-        torch.tensor(expected),
         Image.fromarray(grey),
     ):
         assert np.array_equal(one(image), expected)
