@@ -56,7 +56,7 @@ class _Reader:
         self.is_paused = False
         """Set at the end of a cycle. Until the next is asked for, reading gives no block."""
         self.size = size = [sizes.unit]  # Not through `self`, which would make a cycle.
-        self.blocks = reading.blocks(start, lambda: size[0])
+        self.blocks = reading.blocks(start, lambda: size[0], sizes.unit)
 
     def one(self, units: int) -> list[Block]:
         if self.is_paused:
@@ -141,8 +141,10 @@ class ReadAhead:
 
     def seek(self, position: RecordPosition) -> None:
         known = [*(block.start for block in self._kept), self._end]
-        if position in known and self._reader:
-            self._given = known.index(position)
+        at = known.index(position) if self._reader and position in known else None
+        # A loaded position may be of other records than those kept. Reading again will tell.
+        if at is not None and position.read.first in (None, known[at].read.first):
+            self._given = at
         else:
             self.stop()
             self._end = position
