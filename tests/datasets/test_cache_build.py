@@ -33,9 +33,9 @@ def add_file(folder, name, numbers):
     return write(folder / "data" / f"{name}.jsonl", json_lines({"n": n} for n in numbers))
 
 
-def cached(folder, stream, tokeniser=None, name="a.cache", **options):
+def cached(folder, stream, tokeniser=None, name="a.cache", key="v1", **options):
     data = fl.read(folder / "data", stream=stream).map(tokeniser or Tokeniser())
-    return data.cache(name and folder / name, **options)
+    return data.cache(name and folder / name, key, **options)
 
 
 def expected(numbers):
@@ -109,7 +109,7 @@ def test_an_interrupted_build_goes_on_and_gives_the_same_file(tmp_path, stream):
     assert "first 1,024 samples are kept" in interrupt(tmp_path, stream, 1100, **options)
     cached(tmp_path, stream, name="a", **options)
     cached(tmp_path, stream, tokeniser := Tokeniser(), **options)
-    assert len(tokeniser.seen) <= 1500 - 1024 + 64
+    assert tokeniser.seen == list(range(1024 - 32 * stream, 1500))  # A stream repeats one block.
     assert (tmp_path / "a.cache").read_bytes() == (tmp_path / "a").read_bytes()
     assert sorted(os.listdir(tmp_path)) == ["a", "a.cache", "data"]
 
@@ -122,13 +122,13 @@ def test_progress_that_no_longer_holds_is_not_used(tmp_path, stream, change):
     interrupt(tmp_path, stream, 1600)
     (journal,) = tmp_path.glob(".a.cache.*")
     if change == "data":
-        numbers[401] = 77
+        numbers.insert(401, 77)
         add_file(tmp_path, "a", numbers)
     elif change == "cut short":
         journal.write_bytes(journal.read_bytes()[:-200])
     elif change == "damaged":
         journal.write_bytes(journal.read_bytes().replace(b"14011402", b"00000000"))
-    data = cached(tmp_path, stream, Tokeniser(offset=offset))
+    data = cached(tmp_path, stream, Tokeniser(offset=offset), key=f"v{1 + offset}")
     assert_same(list(data), [Tokeniser(offset=offset)({"n": n}) for n in numbers])
     assert sorted(os.listdir(tmp_path)) == ["a.cache", "data"]
 
@@ -167,11 +167,11 @@ def test_a_killed_build_goes_on(tmp_path):
             return [n]
 
         seen = []
-        print(list(fl.source(range(1000)).map(make).cache("a")) == [[n] for n in range(1000)])
+        print(list(fl.source(range(1000)).map(make).cache("a", 1)) == [[n] for n in range(1000)])
         print(len(seen))
     """
     assert not run_script(tmp_path, program).stdout
-    assert run_script(tmp_path, program).stdout.split() == ["True", str(1000 - 768 + 16)]
+    assert run_script(tmp_path, program).stdout.split() == ["True", str(1000 - 768)]
 
 
 @on_both_trees
@@ -185,7 +185,7 @@ def test_only_the_rows_of_appended_files_are_computed(tmp_path, stream):
         if name == "c":
             interrupt(tmp_path, stream, 70_400, **options)
         data = cached(tmp_path, stream, tokeniser := Tokeniser(), **options)
-        assert len(tokeniser.seen) <= len(numbers) + 100
+        assert len(tokeniser.seen) <= len(numbers) + 32 * stream
     numbers = [*range(300), *range(301, 1000), *numbers]
     assert_same(list(data), expected(numbers))
     assert_same(list(before), expected(numbers[:699]))
@@ -200,7 +200,7 @@ def test_files_are_appended_through_filters_and_batched_maps(tmp_path, stream):
         rows = fl.read(tmp_path / "data", stream=stream).filter(lambda row: row["n"] % 3)
         doubled = rows.flat_map(lambda row: [row["n"]] * 2)
         return doubled.map(lambda n: (n, n * 0 + len(n) * (not stream)), True).cache(
-            tmp_path / name
+            tmp_path / name, "v1"
         )
 
     add_file(tmp_path, "a", range(500))
@@ -214,10 +214,10 @@ def test_parts_are_appended_to_a_stream_of_your_own(tmp_path):
     def make(parts):
         opened = []
         data = fl.stream(lambda part: opened.append(part) or range(part, part + 100), parts)
-        return list(data.cache(tmp_path / "a")), opened
+        return list(data.cache(tmp_path / "a", "v1")), opened
 
     make([0, 100, 200])
-    assert make([0, 100, 200, 300]) == (list(range(400)), [0, 200, 300])
+    assert make([0, 100, 200, 300]) == (list(range(400)), [200, 300])
 
 
 @on_both_trees
@@ -228,8 +228,8 @@ def test_any_other_change_beside_a_new_file_is_refused(tmp_path, stream, change)
     add_file(tmp_path, "a" if change == "in front" else "c", range(50, 99))
     if change == "changed too":
         add_file(tmp_path, "b", [*range(48), 1234, 49])
-    with pytest.raises(ValueError, match="comes out" if change == "code" else "after the last"):
-        cached(tmp_path, stream, Tokeniser(offset=change == "code"))
+    with pytest.raises(ValueError, match="has the key" if change == "code" else "after the last"):
+        cached(tmp_path, stream, key="v2" if change == "code" else "v1")
     assert (tmp_path / "a.cache").read_bytes() == whole
 
 
@@ -300,7 +300,7 @@ def test_fields_that_change_their_kind_during_a_build_come_back(tmp_path, value)
     )
 
 
-def second_format(path):
+def second_format(path, key=None):
     def sample(row):
         n = int(row["text"])
         return {
@@ -309,7 +309,7 @@ def second_format(path):
             "odd": [None] * (1 // (n - 7) < 0),
         }
 
-    return fl.read(FIXTURES / "numbers.txt.gz").map(sample).cache(path, on_error=fl.Skip(1))
+    return fl.read(FIXTURES / "numbers.txt.gz").map(sample).cache(path, key, on_error=fl.Skip(1))
 
 
 @pytest.mark.filterwarnings("ignore:cache left out")

@@ -35,12 +35,12 @@ def test_samples_come_back_as_they_were_and_are_made_once(tmp_path, as_stream):
 
     def make():
         data = fl.stream(lambda: range(600)) if as_stream else fl.source(range(600))
-        return data.map(lambda i: calls.append(i) or varied(i)).cache(tmp_path / "new/a.cache")
+        return data.map(lambda i: calls.append(i) or varied(i)).cache(tmp_path / "new/a.cache", 1)
 
-    for most_calls in (600, 32):
+    for expected_calls in (600, 0):
         calls.clear()
         assert_same(list(make()), list(map(varied, range(600))))
-        assert len(calls) <= most_calls
+        assert len(calls) == expected_calls
     assert os.listdir(tmp_path / "new") == ["a.cache"]
 
 
@@ -68,7 +68,7 @@ def test_a_cache_that_no_longer_matches_is_refused(tmp_path):
     whole = make() and path.read_bytes()
     write(tmp_path / "a.jsonl", json_lines(records))
     assert len(make()) == 500
-    with pytest.raises(ValueError, match="row 0 now comes out otherwise. Delete it"):
+    with pytest.raises(ValueError, match="row 0 now comes out otherwise.*key=.*delete it"):
         make(lambda text: text.upper().encode())
     records[7]["text"] = "LINE 7"
     write(tmp_path / "a.jsonl", json_lines(records))
@@ -124,7 +124,7 @@ BUILD = """
             time.sleep(float(sys.argv[1]))
         return [i] * 100
 
-    print(fl.source(range(1000)).map(slow).cache("out/a.cache")[999][0])
+    print(fl.source(range(1000)).map(slow).cache("out/a.cache", "v1")[999][0])
 """
 
 
@@ -135,7 +135,7 @@ def test_a_killed_build_leaves_nothing_in_use_and_concurrent_ones_build_once(tmp
 
     with start(100) as first:
         eventually((tmp_path / "started").exists)
-        others = [start(0.3) for _ in range(3)]
+        others = [start(0) for _ in range(3)]
         first.kill()
     assert [other.communicate()[0] for other in others] == ["999\n"] * 3
     assert (tmp_path / "started").read_text() == "xx" and os.listdir(tmp_path / "out") == [

@@ -5,15 +5,17 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline import vision
-from feedline.common import checks
+from feedline.common import checks, permissions, storage
+from feedline.common.skip import Skip
 from feedline.common.tensors import Array
+from feedline.datasets.cache.identity import Identity
 from feedline.datasets.dataset import Dataset
-from feedline.engine.skipping import Skip
 from feedline.loader import Loader
 from feedline.vision._recipe import spec_of
 from feedline.vision._spec import walk
@@ -59,7 +61,13 @@ def draw(data: Dataset, column: str, recipe: Any, size: int, path: str) -> None:
         tile = pillow.fromarray(pixels)
         tile.thumbnail((size, size))
         grid.paste(tile, (place % columns * size, place // columns * size))
-    grid.save(path)
+    target = Path(path)
+    mode = permissions.mode_for(target, Identity(data._node).sources())
+    kind = pillow.registered_extensions().get(target.suffix.lower())
+    if kind is None:
+        raise ValueError(f"--grid needs the name of an image file, such as grid.png, not {path}")
+    with storage.replacing(target, mode, durable=False) as file:
+        grid.save(file, kind)
     what = "random crops" if recipe is None else "results of the recipe"
     print(f"\nsaved {_ROWS * columns} {what} in {path}")
 

@@ -11,7 +11,7 @@ from feedline.common import storage
 from feedline.common.permissions import PRIVATE
 
 _PRIVATE_FOLDER = 0o700
-_PARTS = ("index-1", "keys", "remote", "unpacked")
+_PARTS = ("index-1", "labels", "remote", "unpacked")
 # The names that Feedline gives, with those of their lock files and temporary files.
 _OUR_PART = re.compile(rf"\.?({'|'.join(_PARTS)})(\.tally.*)?")
 _OUR_FILE = re.compile(r"\.?[0-9a-f]{32}(-\d+)?(\.lock|\.\w+\.part)?")

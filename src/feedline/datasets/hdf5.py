@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.columns import Columns, Slices
-from feedline.batch.compare import array_checksum
 from feedline.common.mapped_files import Version, changed
 from feedline.common.tensors import Array, Ids, is_plain
-from feedline.datasets.node import Leaf
+from feedline.datasets.cache.identity import array_digest
 from feedline.datasets.ragged import describe_rows
 from feedline.datasets.source import Source
 from feedline.execute.options import Cost
@@ -60,7 +59,7 @@ def take_rows(dataset: Any, ids: Ids) -> Array:
     return found if np.array_equal(wanted, ids) else found[slots]
 
 
-class Hdf5Rows(Source, Leaf):
+class Hdf5Rows(Source):
     """Reads through the user's handle while that is open, and otherwise opens the file itself."""
 
     def __init__(self, dataset: Any) -> None:
@@ -99,6 +98,6 @@ class Hdf5Rows(Source, Leaf):
         shape, dtype = self._kind
         return describe_rows(dtype.base, (*shape[1:], *dtype.shape))
 
-    def checksum(self) -> str:
+    def arguments(self) -> str:
         with self._opened() as dataset:
-            return array_checksum(dataset)
+            return array_digest(dataset)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from feedline.batch.columns import Columns
 from feedline.execute.options import Cost
@@ -11,6 +11,23 @@ from feedline.plan.task import Rows, Skipped
 
 Origin = tuple[str | None, int]
 """A record's file, or None in memory, and its row there."""
+
+# A node's attributes that follow from the others, serve only messages, or change as it is read.
+_DERIVED = frozenset({"traits", "name", "producer", "history", "claimed_length", "most_ranks"})
+
+
+class InputFile(Protocol):
+    """A file that a node reads. `io.file.File` is one."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def version(self) -> str: ...
+    @property
+    def on_disk(self) -> str | None: ...
+    def chunks(self) -> Iterable[bytes]: ...
 
 
 class Traits(NamedTuple):
@@ -73,6 +90,16 @@ class Node(abc.ABC):
         """The inputs that `take` reads from. A stream's join reads its inputs earlier."""
         return self.inputs
 
+    def arguments(self) -> Any:
+        """All that decides its rows, besides the bytes of its input files. Caches hash it."""
+        state: Any = self.__getstate__()
+        return {name: value for name, value in state.items() if name not in _DERIVED}
+
+    def input_files(self) -> Iterable[InputFile] | None:
+        """The files that this node itself reads, if it reads any."""
+        transform: Transform | None = getattr(self, "transform", None)
+        return transform.input_files(self.inputs[0]) if transform else None
+
     def routes(self, rows: Rows) -> Iterable[tuple["Node", Rows]]:
         """The inputs that these rows are made from, each with the rows that it is asked for."""
         return ((each, rows) for each in self.row_inputs)
@@ -130,6 +157,14 @@ class Transform(abc.ABC):
     @abc.abstractmethod
     def apply(self, parent: Node, rows: Rows) -> Columns: ...
 
+    def arguments(self) -> Any:
+        """As `Node.arguments`."""
+        return vars(self)
+
+    def input_files(self, parent: Node) -> Iterable[InputFile] | None:
+        """As `Node.input_files`."""
+        return None
+
     def traits_after(self, parent: Node) -> Traits:
         before = parent.traits
         return before._replace(
@@ -143,17 +178,13 @@ class Transform(abc.ABC):
 class Leaf:
     """The base of nodes that hold or read data themselves."""
 
-    def checksum(self) -> str | None:
-        """Identifies the data, where that can be done. Cache files record it."""
-        return None
-
-    def stamp(self) -> str | None:
-        """Quicker than the checksum. While it is the same, so is the data."""
-        return self.checksum()
-
     def file_count(self) -> int:
         """How many files or parts it reads, if more could be appended."""
         return 0
+
+    def file_names(self) -> str:
+        """A checksum of those, without their folders. Cache files record it."""
+        return ""
 
     def first_files(self, count: int) -> "Leaf":
         """The node as it was when it had only that many of them."""

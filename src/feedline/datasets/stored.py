@@ -7,19 +7,17 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.columns import Columns, Form, Record, Slices, dtype_when_read, offsets_of
-from feedline.batch.compare import array_checksum, checksum
 from feedline.batch.structure import Layout
 from feedline.batch.tables import require_exact
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids, from_tensor, is_plain, is_tensor
-from feedline.datasets.node import Leaf
 from feedline.datasets.ragged import Ragged, describe_rows
 from feedline.datasets.source import Source
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
 
 
-class Dense(Source, Leaf):
+class Dense(Source):
     """The rows of one array."""
 
     def __init__(self, array: Array, form: Form = "array") -> None:
@@ -33,11 +31,8 @@ class Dense(Source, Leaf):
     def describe(self) -> str:
         return describe_rows(dtype_when_read(self.array.dtype, self.form), self.array.shape[1:])
 
-    def checksum(self) -> str:
-        return array_checksum(self.array, dtype_when_read(self.array.dtype, self.form))
 
-
-class RaggedRows(Source, Leaf):
+class RaggedRows(Source):
     """The rows of a `Ragged`."""
 
     def __init__(self, ragged: Ragged) -> None:
@@ -50,14 +45,8 @@ class RaggedRows(Source, Leaf):
     def describe(self) -> str:
         return self.ragged._describe()
 
-    def checksum(self) -> str:
-        values, form = self.ragged.values, self.ragged._form
-        return array_checksum(values, dtype_when_read(values.dtype, form)) + array_checksum(
-            self.ragged.offsets
-        )
 
-
-class Objects(Source, Leaf):
+class Objects(Source):
     """Values that no flat array can hold. They are copied out, as arrays' rows are."""
 
     def __init__(self, values: Sequence[Any] | Array) -> None:
@@ -70,9 +59,6 @@ class Objects(Source, Leaf):
 
     def describe(self) -> str:
         return "object"
-
-    def checksum(self) -> str:
-        return checksum(list(self.values))
 
 
 class Fields(Source):
@@ -109,7 +95,7 @@ def stored_arrays(source: Source) -> list[Array]:
     return dense + [node.ragged.offsets for node in nodes if isinstance(node, RaggedRows)]
 
 
-class Windows(Source, Leaf):
+class Windows(Source):
     """Sliding windows over an array, or within each row of a `Ragged`."""
 
     def __init__(self, column: Source, length: int, stride: int) -> None:
@@ -146,9 +132,6 @@ class Windows(Source, Leaf):
 
     def describe(self) -> str:
         return f"windows({self.shown}, {self.size}, {self.stride}, {digest(self.firsts)})"
-
-    def checksum(self) -> str:
-        return array_checksum(self.values)
 
 
 def first_windows(lengths: Ids, length: int, stride: int) -> Ids:

@@ -11,7 +11,6 @@ from feedline.batch.columns import Columns, offsets_of
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.node import Leaf
 from feedline.datasets.source import Source
 from feedline.formats.arrow_columns import in_words, normal, to_table
 from feedline.formats.lazy_arrow import pa
@@ -97,10 +96,10 @@ def _from_hugging_face(dataset: Any, options: Options) -> Source:
     order = dataset._indices and dataset._indices.column(0).to_numpy().astype(np.int64)
     if not len(dataset):
         raise ValueError("the table has no rows")
-    return _TableRows(dataset.data, names, options, order, dataset._fingerprint)
+    return _TableRows(dataset.data, names, options, order)
 
 
-class _TableRows(Source, Leaf):
+class _TableRows(Source):
     """The rows of an Arrow table. Each process converts a record batch when it first needs it.
 
     `arrow` may be Hugging Face's wrapper, which is pickled as the paths of its mapped files.
@@ -112,7 +111,6 @@ class _TableRows(Source, Leaf):
         names: list[str],
         options: Options,
         order: Ids | None = None,
-        fingerprint: str | None = None,
     ) -> None:
         super().__init__(len(arrow if order is None else order))
         if not self._length:
@@ -120,8 +118,7 @@ class _TableRows(Source, Leaf):
         limits.require_few_columns(len(names), "the table")
         schema = arrow.schema
         self._types = {name: normal(schema.field(name).type) for name in names}
-        self._arrow, self._options = arrow, options
-        self._order, self._fingerprint = order, fingerprint
+        self._arrow, self._options, self._order = arrow, options, order
         self._split: tuple[list[Any], Ids] | None = None
         self._converted: dict[int, Table] = {}
 
@@ -157,16 +154,11 @@ class _TableRows(Source, Leaf):
         columns = sorted(f"{name}: {in_words(kind)}" for name, kind in self._types.items())
         return f"table({{{', '.join(columns)}}})"
 
-    def checksum(self) -> str:
-        total = zlib.crc32(repr(self._options.fill).encode())
-        total = zlib.crc32(b"" if self._order is None else self._order.tobytes(), total)
+    def arguments(self) -> Any:
+        total = 0
         for batch in self._batches()[0]:
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, batch.schema) as writer:
                 writer.write_batch(batch)
             total = zlib.crc32(sink.getvalue(), total)
-        return f"{total:08x}"
-
-    def stamp(self) -> str:
-        known = self._fingerprint
-        return f"{known} {self._options.fill!r}" if known else self.checksum()
+        return total, self._options, self._order

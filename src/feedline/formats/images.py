@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,10 @@ from feedline.formats.reader import Reader
 from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, end_to_end
 from feedline.io import limits
-from feedline.io.file import File, read_many
+from feedline.io.file import File, file_or_absent, read_many
 from feedline.io.listing import Listing, normal
 from feedline.io.remote import shown
 from feedline.io.zip_members import Location, Member
-from feedline.plan.randomness import digest
 
 _EMPTY, _TOO_LARGE = "the file is empty", "the file is over the limit of 4 GiB"
 
@@ -111,14 +111,19 @@ class _ClassFolders(Reader):
     def locate(self, index: int) -> str:
         return shown(os.fsdecode(self._paths[index]))
 
-    def checksum(self) -> str:
-        """A digest of the files' sizes only, so that none has to be read."""
-        if self._sizes is not None:
-            return digest(self._sizes)
+    def all_files(self) -> Iterable[File]:
+        if self._zipped:
+            return self._zipped.archives
         every = np.arange(len(self), dtype=np.int64)
-        return digest(_native.file_sizes(self._paths._take(every).values()))
+        paths = map(os.fsdecode, self._paths._take(every).values())
+        if self._sizes is None:
+            return map(file_or_absent, paths)
+        listed = zip(paths, self._sizes.tolist(), self._versions._take(every).values())
+        return (File(path, size, version, self._remote) for path, size, version in listed)
 
-    stamp = checksum
+    def arguments(self) -> Any:
+        gives_paths = "path" in self.schema or self.schema.get(self._column) == "file"
+        return self._paths if gives_paths else None, self._zipped and self._zipped.rows
 
     def identity(self) -> Ids:
         return np.array([self._checksum], np.int64)
@@ -132,11 +137,11 @@ class _Zipped:
         for member in members:
             member.require_readable()
             numbers.setdefault(member.archive, len(numbers))
-        self._archives = list(numbers)
-        self._rows = np.array([(numbers[m.archive], *m.location) for m in members], np.int64)
+        self.archives = list(numbers)
+        self.rows = np.array([(numbers[m.archive], *m.location) for m in members], np.int64)
 
     def read(self, ids: Ids, wanted: Array, faults: Faults) -> list[bytes]:
-        rows = [(self._archives[n], Location(*rest)) for n, *rest in self._rows[ids].tolist()]
+        rows = [(self.archives[n], Location(*rest)) for n, *rest in self.rows[ids].tolist()]
         stored = read_many(
             (archive, at.start, (at.stop - at.start) * is_wanted)
             for (archive, at), is_wanted in zip(rows, wanted.tolist())

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -14,11 +14,13 @@ from feedline.batch.structure import Layout
 from feedline.batch.transpose import transpose
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
+from feedline.datasets.flatten import chunks_of
 from feedline.datasets.node import Node, Traits, Transform
+from feedline.datasets.source import Source
 from feedline.execute.options import Cost
 from feedline.io import limits
 from feedline.io.concurrency import concurrently
-from feedline.io.file import File
+from feedline.io.file import File, file_or_absent
 from feedline.io.remote import Remotes
 from feedline.plan.task import Rows
 
@@ -54,6 +56,19 @@ class ReadFiles(Transform):
         traits = super().traits_after(parent)
         is_remote = "://" in self._root or self._options is not None
         return traits._replace(cost=Cost.WAITING) if is_remote else traits
+
+    def arguments(self) -> Any:
+        return self._field, self.writes
+
+    def input_files(self, parent: Node) -> Iterator[File]:
+        assert isinstance(parent, Source)
+        rows = parent if self._field is None else parent.narrowed(self._field)
+        for chunk in chunks_of(rows):
+            for name in chunk if self._field is None else (row[self._field] for row in chunk):
+                if isinstance(name, str | bytes | os.PathLike) and os.fspath(name):
+                    if "://" in (path := self._resolved(os.fsdecode(name))):
+                        raise ValueError("to check a URL takes as long as to fetch it")
+                    yield file_or_absent(path)
 
     def apply(self, parent: Node, rows: Rows) -> Columns:
         columns = parent.take(rows)

@@ -56,7 +56,7 @@ def installed() -> Iterator[Format]:
         suffixes = " ".join(each.lower().lstrip(".") for each in plugin.suffixes)
         magic = plugin.magic and re.escape(plugin.magic)
         opener = functools.partial(_WholeFiles, point.name, plugin)
-        yield Format(point.name, opener, suffixes, magic, stream=by_blocks(opener))
+        yield Format(point.name, opener, suffixes, magic, stream=by_blocks(opener), is_plugin=True)
 
 
 class _WholeFiles(Reader):
@@ -74,6 +74,9 @@ class _WholeFiles(Reader):
             for column in (c for c in chosen if facts["schema"].get(c) != self.schema[c]):
                 raise differing(files[0], file, f"they disagree on the column {column!r}")
         self.cuts, self.nbytes = self.firsts, sum(facts["bytes"] for facts in found)
+
+    def arguments(self) -> Any:
+        return self._plugin.read
 
     def _columns(self, file: File) -> dict[str, Any]:
         data = io.BytesIO(b"".join(piece for piece, _ in Content.of(file).pieces()))

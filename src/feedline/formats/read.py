@@ -165,5 +165,5 @@ def read(
         raise ValueError(f"{listing.shown} has no rows")
     if encoding is None:
         warn_of_code_page(reader.code_page_files)
-    files = Files(format, reader, window)
+    files = Files(format, reader, options, window)
     return stream_of_rows(files, epoch_size) if stream else Dataset(files)

@@ -2,8 +2,8 @@
 
 import abc
 import copy
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from feedline.common.tensors import Ids
 from feedline.formats.partitions import Partitions
 from feedline.formats.table import Table
 from feedline.io.file import File
-
-_READ_BYTES = 2**24
 
 
 class Reader(abc.ABC):
@@ -79,17 +77,13 @@ class Reader(abc.ABC):
         which, rows = self.split(np.array([index]))
         return self.place(int(which[0]), int(rows[0]))
 
-    def stamp(self) -> str:
-        return (
-            f"{zlib.crc32(repr([(file.size, file.version) for file in self.files]).encode()):08x}"
-        )
+    def all_files(self) -> Iterable[File]:
+        """Every file whose bytes the rows are made from."""
+        return self.files
 
-    def checksum(self) -> str:
-        total = 0
-        for file in self.files:
-            for start in range(0, file.size, _READ_BYTES):
-                total = zlib.crc32(file.read(start, _READ_BYTES), total)
-        return f"{total:08x}"
+    def arguments(self) -> Any:
+        """What else decides the rows, besides those bytes, the schema and the options of `read`."""
+        return None
 
     def identity(self) -> Ids:
         """Values that must match for a saved state to load. Paths are left out, as data moves."""

@@ -38,6 +38,7 @@ class Format(NamedTuple):
     """Reads one file from front to back. None if the format opens without a scan anyway."""
     is_last_resort: bool = False
     """Whether its files count as unknown, unless it is asked for or no other format is found."""
+    is_plugin: bool = False
 
     def fits_name(self, name: str) -> bool:
         _, dot, suffix = name.rpartition(".")

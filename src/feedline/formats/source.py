@@ -3,7 +3,7 @@
 import itertools
 import posixpath
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from feedline.common.tensors import Ids
 from feedline.datasets.node import Leaf, Origin
 from feedline.datasets.source import Source
 from feedline.execute.options import Cost
+from feedline.formats.options import Options
 from feedline.formats.reader import Reader
 from feedline.formats.table import Table, first_fault, numbered, pick
 from feedline.formats.window import Window, plan_blocks
+from feedline.io.file import File
 from feedline.plan.blocks import Blocks
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
@@ -27,7 +29,8 @@ _SWEEP_ROWS = 256
 class Files(Source, Leaf):
     """The rows of the files that `fl.read` found."""
 
-    def __init__(self, format: str, reader: Reader, window: int | None) -> None:
+    def __init__(self, format: str, reader: Reader, options: Options, window: int | None) -> None:
+        self._options = options
         self.format, self.reader, self._window_rows = format, reader, window
         self._window: Window | None = None
         blocks = ahead = None
@@ -94,7 +97,7 @@ class Files(Source, Leaf):
     def narrowed(self, field: object) -> Source:
         if field not in self.reader.schema or len(self.reader.schema) == 1:
             return self
-        return Files(self.format, self.reader.narrowed(str(field)), None)
+        return Files(self.format, self.reader.narrowed(str(field)), self._options, None)
 
     def sweep(self, most: int | None = None) -> Iterator[tuple[Ids, Table]]:
         """Reads all rows, bad ones too, or `most` runs evenly spread. Mapped arrays give none."""
@@ -122,7 +125,8 @@ class Files(Source, Leaf):
         """`nbytes` is what the reader had then. Only the order of a shuffle depends on it."""
         if nbytes is None:
             nbytes = self.reader.nbytes * int(self.reader.firsts[count]) // len(self)
-        return Files(self.format, self.reader.first_files(count, nbytes), self._window_rows)
+        reader = self.reader.first_files(count, nbytes)
+        return Files(self.format, reader, self._options, self._window_rows)
 
     def extent(self) -> list[Any] | None:
         if not (files := self.reader.files):
@@ -138,11 +142,15 @@ class Files(Source, Leaf):
         shorter = self.first_files(count, nbytes) if 0 < count < self.file_count() else None
         return shorter if shorter and shorter.extent() == extent else None
 
-    def stamp(self) -> str:
-        return self.reader.stamp()
+    def file_names(self) -> str:
+        return f"{extent[2]:08x}" if (extent := self.extent()) else ""
 
-    def checksum(self) -> str:
-        return self.reader.checksum()
+    def input_files(self) -> Iterable[File]:
+        return self.reader.all_files()
+
+    def arguments(self) -> Any:
+        reader = self.reader
+        return self.describe(), list(reader.schema), self._options, reader.arguments()
 
     def reopen(self) -> None:
         if self._window:

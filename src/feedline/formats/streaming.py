@@ -17,8 +17,10 @@ from feedline.execute.threads import Threads
 from feedline.formats.encoding import warn_of_code_page
 from feedline.formats.options import Options
 from feedline.formats.reader import Reader
+from feedline.formats.registry import all_formats
 from feedline.formats.runs import BadRecord, FileRuns, ReadRuns, Run
 from feedline.formats.table import Table, pick
+from feedline.io.file import File
 from feedline.io.listing import Listing
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
@@ -41,11 +43,11 @@ def stream_files(
     window: int | None,
     epoch_size: int | None,
 ) -> Stream:
-    files = _Files(name, read_runs, listing, options, window or DEFAULT_WINDOW, epoch_size)
+    files = StreamedFiles(name, read_runs, listing, options, window or DEFAULT_WINDOW, epoch_size)
     return Stream(_Checked(Interleaved(files, _OPEN_FILES, only_if_shuffled=True)))
 
 
-class _Files(Factory):
+class StreamedFiles(Factory):
     """Each file is a part."""
 
     opens_ahead, first_window = True, _FIRST_WINDOW
@@ -59,29 +61,28 @@ class _Files(Factory):
         window: int,
         epoch_size: int | None,
     ) -> None:
-        files = self._files = listing.files()
+        files = self.files = listing.files()
         super().__init__(read_runs, list(map(str, files)), epoch_size, window)
-        self.name, self._sizes = f"read({listing.shown})", [file.size for file in files]
+        self.name = f"read({listing.shown})"
         self._format, self._listing, self._options = name, listing, options
         self._read_runs = read_runs
 
     def open(self, options: PassOptions) -> "_Records":
-        one = self._listing.only(number := options.part or 0, self._files[number])
+        one = self._listing.only(number := options.part or 0, self.files[number])
         return _Records(functools.partial(self._read_runs, one, self._options))
 
-    def checksum(self) -> str:
-        return digest(np.array(self._sizes, np.int64))
+    def input_files(self) -> list[File]:
+        return self.files[: self.file_count()]
 
-    def file_sizes(self) -> list[int]:
-        return self._sizes
-
-    def first_files(self, count: int) -> Self:
-        fewer = super().first_files(count)
-        fewer._sizes = self._sizes[:count]
-        return fewer
+    def arguments(self) -> Any:
+        entries = self._listing.entries[: self.file_count()]
+        # Another package's reader is code that cannot be identified.
+        code = self._read_runs if all_formats()[self._format].is_plugin else self._format
+        return code, self._options, [each.folders for each in entries]
 
     def describe(self) -> str:
-        return f"read({self._format} stream {self.checksum()})"
+        sizes = np.array([file.size for file in self.input_files()], np.int64)
+        return f"read({self._format} stream {digest(sizes)})"
 
 
 class _Records:

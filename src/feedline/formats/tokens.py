@@ -77,6 +77,9 @@ class _Tokens(Reader):
             taken += high - low
         return self._table(b"".join(pieces), np.concatenate(starts), np.concatenate(lengths))
 
+    def arguments(self) -> Any:
+        return [(each.starts, each.lengths) for each in self._shards[: len(self.files)]]
+
     def identity(self) -> Ids:
         return np.concatenate([self.firsts, self._counts[: len(self.files)]])
 

@@ -48,7 +48,7 @@ class DiskCache:
         """Part of a file. None if it is absent, or if a crash has left it with another `size`."""
         path = os.path.join(self.folder, name)
         try:
-            with open(path, "rb") as file:
+            with open(path, "rb", buffering=4096) as file:
                 if size not in (None, os.fstat(file.fileno()).st_size):
                     return None
                 file.seek(start)

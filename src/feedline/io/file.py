@@ -60,7 +60,8 @@ class File:
             return b""
         if self.remote:
             return pages.read(self._object(), start, stop)
-        with open(self.path, "rb") as file:
+        # Python 3.14's own buffer would read 128 KiB for each small range.
+        with open(self.path, "rb", buffering=4096) as file:
             self.require_unchanged(os.fstat(file.fileno()))
             file.seek(start)
             return file.read(stop - start)
@@ -86,6 +87,14 @@ class File:
     def require_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version.split()[0]):
             raise changed(self.path)
+
+
+def file_or_absent(path: str) -> File:
+    """For a file that may be skipped: one that is missing stands as an empty one."""
+    try:
+        return File.at(path, None)
+    except FileNotFoundError:
+        return File(path, 0, "absent")
 
 
 def read_many(ranges: Iterable[tuple[File, int, int]]) -> list[bytes]:

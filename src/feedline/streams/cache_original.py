@@ -1,21 +1,18 @@
 """A stream as what a cache is made from."""
 
 import contextlib
+import copy
 import itertools
 import json
-import os
 from collections.abc import Generator
-from typing import Any
+from typing import Any, cast
 
-from feedline.batch.compare import checksum
-from feedline.batch.structure import leaves
 from feedline.common import generators
 from feedline.datasets import scan
-from feedline.datasets.cache.original import SPOT_CHECKS, Chunk, Identity, Original, Part, agrees
+from feedline.datasets.cache.original import Chunk, Original
 from feedline.execute.context import UserCode
 from feedline.execute.machine import usable_cpus
 from feedline.execute.options import ExecutorOptions
-from feedline.plan.task import Skipped
 from feedline.streams.factory import Factory
 from feedline.streams.interleaved import Interleaved
 from feedline.streams.iterator import SampleIterator
@@ -52,23 +49,6 @@ class StreamOriginal(Original):
                 yield Chunk(chunk, None if has_drawn else _if_json(samples.state_dict()))
                 bar.update(len(chunk))
 
-    def first_difference(self, stored: Part, is_whole: bool) -> str | None:
-        count = min(len(stored.rows), SPOT_CHECKS)
-        with scan.seeded(0):
-            samples = SampleIterator(self._stream, PassOptions(0, 0))
-            most = SPOT_CHECKS + len(stored.skipped)
-            first = [each for each in itertools.islice(samples, most) if type(each) is not Skipped]
-        if len(first[: SPOT_CHECKS if is_whole else count]) != count:
-            return f"it has {len(stored.rows)} rows, and the stream now has another number"
-        odd = (index for index in range(count) if not agrees(first[index], stored.rows, index))
-        return next((f"row {index} now comes out otherwise" for index in odd), None)
-
-    def identity(self, across_joins: bool = True) -> Identity:
-        factories = (each for each in self.node.walk() if isinstance(each, Factory))
-        sizes = [size for each in factories for size in each.file_sizes()]
-        names = _names(factory) if (factory := self._factory()) else None
-        return super().identity(across_joins)._replace(file_sizes=sizes, file_names=names)
-
     def _factory(self) -> Factory | None:
         """The producer, if its parts are read one after another and each record by itself."""
         producer = self._stream.producer
@@ -79,20 +59,23 @@ class StreamOriginal(Original):
     def file_count(self) -> int:
         return factory.file_count() if (factory := self._factory()) else 0
 
-    def identity_with(self, files: int) -> Identity:
-        factory = self._factory()
-        assert factory is not None
-        fewer = factory.first_files(files)
-        structure = self.node.describe().replace(factory.describe(), fewer.describe(), 1)
-        return Identity(structure, [fewer], fewer.file_sizes(), _names(fewer))
+    def file_names(self) -> str:
+        return factory.file_names() if (factory := self._factory()) else ""
+
+    def with_files(self, count: int) -> Original:
+        return StreamOriginal(_with_files(self.node, count), 0, None)
 
 
-def _names(factory: Factory) -> str:
-    """Without their folders, as data moves."""
-    paths = (
-        each for each in leaves(list(factory.parts or ())) if isinstance(each, str | os.PathLike)
-    )
-    return checksum(list(map(os.path.basename, paths)))
+def _with_files(node: Any, count: int) -> StreamNode:
+    """A copy of a chain, on the first parts of its factory."""
+    if isinstance(node, Factory):
+        return node.first_files(count)
+    if isinstance(node, Interleaved):
+        return Interleaved(node.factory.first_files(count), node.width, only_if_shuffled=True)
+    twin: Any = copy.copy(node)
+    twin.inputs = (parent := _with_files(node.inputs[0], count),)
+    twin.producer = parent.producer
+    return cast(StreamNode, twin)
 
 
 def _if_json(state: Any) -> Any:

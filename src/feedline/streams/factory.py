@@ -34,10 +34,11 @@ class Factory(Producer, Leaf):
     def describe(self) -> str:
         return "stream()" if self.parts is None else f"stream({len(self.parts)} parts)"
 
-    def checksum(self) -> str:
-        """Covers the parts, and the sizes of those that are files."""
-        names = [os.fspath(p) if isinstance(p, os.PathLike) else p for p in self.parts or ()]
-        return checksum([(name, _is_file(name) and os.path.getsize(name)) for name in names])
+    def file_names(self) -> str:
+        parts = leaves(list(self.parts or ()))
+        return checksum(
+            [os.path.basename(p) if isinstance(p, str | os.PathLike) else p for p in parts]
+        )
 
     def file_count(self) -> int:
         return len(self.parts or ())
@@ -46,14 +47,6 @@ class Factory(Producer, Leaf):
         shorter = copy.copy(self)
         shorter.parts, shorter.most_ranks = (self.parts or ())[:count], count
         return shorter
-
-    def file_sizes(self) -> list[int]:
-        """The size of each file that a part names, also within a tuple or a dict."""
-        return [os.path.getsize(each) for each in leaves(list(self.parts or ())) if _is_file(each)]
-
-
-def _is_file(name: object) -> bool:
-    return isinstance(name, str | os.PathLike) and os.path.isfile(name)
 
 
 class Reiterable(Producer):

@@ -1,4 +1,6 @@
 """`cache()`: samples that are computed once, and kept in memory or in a file."""
 
-from feedline.datasets.cache.node import Cached as Cached
-from feedline.datasets.cache.node import skipped_by_caches as skipped_by_caches
+import time
+
+IMPORTED_AT = time.time()
+"""When this process imported Feedline. A file that is older was built by another."""

@@ -36,6 +36,8 @@ class Segment(NamedTuple):
     rows: Source
     skipped: list[Skipped]
     end: Any
+    source: dict[str, Any]
+    """The structure that it was made from, and the key or the record of the identity."""
 
     @property
     def stop(self) -> int:
@@ -46,14 +48,14 @@ def journals_of(cache: Path) -> list[Path]:
     return sorted(cache.parent.glob(f".{glob.escape(cache.name)}.{storage.ANY_TAG}.unfinished"))
 
 
-def segments_in(journal: Path, source: str) -> list[Segment]:
-    """Those that are whole, and were made from that `source`."""
-    with contextlib.suppress(FileNotFoundError), open(journal, "rb") as file:
-        return list(_segments(file, source, verify=True))
+def segments_in(journal: Path) -> list[Segment]:
+    """Those that are whole. Another user's journal has none, since it is private."""
+    with contextlib.suppress(FileNotFoundError, PermissionError), open(journal, "rb") as file:
+        return list(_segments(file, verify=True))
     return []
 
 
-def _segments(file: BinaryIO, source: str, verify: bool) -> Iterator[Segment]:
+def _segments(file: BinaryIO, verify: bool) -> Iterator[Segment]:
     if not file.seek(0, os.SEEK_END):
         return
     memory, at = np.asarray(np.memmap(file, np.uint8, "r")), 0
@@ -64,9 +66,9 @@ def _segments(file: BinaryIO, source: str, verify: bool) -> Iterator[Segment]:
             facts, arrays = storage.parse(memory[start:at], verify)
         except storage.Damaged:
             return
-        if facts.get("source") == source:
-            rows, skipped = restored(facts["columns"], arrays), facts["skipped"]
-            yield Segment(facts["first"], rows, [Skipped(*each) for each in skipped], facts["end"])
+        rows, source = restored(facts["columns"], arrays), facts.get("made from", {})
+        skipped = [Skipped(*each) for each in facts["skipped"]]
+        yield Segment(facts["first"], rows, skipped, facts["end"], source)
         at += -at % _PREFIX
 
 
@@ -74,7 +76,7 @@ class Journal:
     """Takes one build's chunks, and writes them in segments."""
 
     def __init__(
-        self, cache: Path, original: Original, source: str, first: int, skipped: list[Skipped]
+        self, cache: Path, original: Original, source: Any, first: int, skipped: list[Skipped]
     ) -> None:
         """`first` samples lie before it. It adds to `skipped`, which has the bad ones of those."""
         self.path = storage.hidden_beside(cache, "unfinished")
@@ -109,12 +111,12 @@ class Journal:
     def finish(self) -> list[Segment]:
         if self._count > self._first:
             self._write()
-        return list(_segments(self._file, self._source, verify=False))
+        return list(_segments(self._file, verify=False))
 
     def _write(self) -> None:
         arrays: Arrays = {}
         facts: Mapping[str, Any] = {
-            "source": self._source,
+            "made from": self._source,
             "first": self._first,
             "end": self._end,
             "skipped": self._skipped[self._skipped_before :],

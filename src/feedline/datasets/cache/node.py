@@ -52,6 +52,9 @@ class Cached(Source, CutsDocuments):
             return [(self._path, int(row.ids[0]))]
         return self.original.origin(Rows.by_hand(ids_before_skipping(row.ids, self._skipped_ids)))
 
+    def arguments(self) -> Any:
+        return self.inputs
+
     def cut_documents(self) -> Mapping[str, int]:
         return self._cut
 

@@ -1,27 +1,29 @@
 """What a cache is made from: it computes the samples, and says whether stored ones still match."""
 
 import abc
-import bisect
 import contextlib
+import functools
+import itertools
+import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batch.columns import samples_of
 from feedline.batch.compare import same
 from feedline.common import checks
 from feedline.datasets import scan
 from feedline.datasets.appended import earlier
-from feedline.datasets.cache.node import Cached, ids_before_skipping
+from feedline.datasets.cache.identity import Identity
+from feedline.datasets.cache.node import Cached
 from feedline.datasets.flat_map import FlatMap
-from feedline.datasets.flatten import Flattener
+from feedline.datasets.flatten import Flattener, chunks_of
 from feedline.datasets.indexing import Selected
 from feedline.datasets.node import Leaf, Node
 from feedline.datasets.source import Mapped, Source
 from feedline.plan.task import Rows, Skipped
 
-SPOT_CHECKS = 16
+_LONG_SECONDS = 10
 _SHOWN_SKIPPED = 5
 
 
@@ -33,28 +35,12 @@ class Chunk(NamedTuple):
     """Where to go on after them. It is JSON-safe, or None if a build cannot go on from here."""
 
 
-class Part(NamedTuple):
-    """Stored samples: the first of a cache, or all of it."""
-
-    rows: Source
-    skipped: list[Skipped]
-    ends: list[Any]
-    """The `end` of the last chunk of each build that made it."""
-
-
-class Identity(NamedTuple):
-    """What a cache file records of its original, before any sample is compared."""
-
-    structure: str
-    leaves: Sequence[Leaf]
-    file_sizes: list[int] | None = None
-    """For a stream, the sizes of the files that its parts name."""
-    file_names: str | None = None
-    """A checksum of their names, since sizes alone may not tell where a file was added."""
-
-
 class Original(abc.ABC):
     """A dataset or a stream, with the options of `cache`."""
+
+    key: str | int | None = None
+    length: int | None = None
+    """How many samples it has, if that is known without reading them."""
 
     def __init__(self, node: Node, limit: int | None) -> None:
         scan.require_steady(node, "cache")
@@ -65,20 +51,50 @@ class Original(abc.ABC):
         """From an earlier chunk's `end` on, or else from the beginning."""
 
     @abc.abstractmethod
-    def first_difference(self, stored: Part, is_whole: bool) -> str | None:
-        """Computes a few of the stored rows again."""
-
-    def identity(self, across_joins: bool = True) -> Identity:
-        leaves = [each for each in self.node.walk(across_joins) if isinstance(each, Leaf)]
-        return Identity(self.node.describe(), leaves)
-
-    @abc.abstractmethod
     def file_count(self) -> int:
         """How many files it reads, if rows of further files would simply follow theirs. Else 0."""
 
     @abc.abstractmethod
-    def identity_with(self, files: int) -> Identity:
+    def file_names(self) -> str:
+        """A checksum of those files' names, which tells where a file was added."""
+
+    @abc.abstractmethod
+    def with_files(self, count: int) -> "Original":
         """As it was when it had only that many files."""
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        return Identity(self.node)
+
+    def chunks_with_advice(self, start: Any) -> Generator[Chunk, None, None]:
+        """For work that a key would spare, now or in the next run."""
+        deadline: float | None = time.monotonic() + _LONG_SECONDS
+        with contextlib.closing(self.chunks(start)) as chunks:
+            for chunk in chunks:
+                yield chunk
+                if deadline is not None and time.monotonic() >= deadline:
+                    deadline = None
+                    checks.warn(
+                        "cache has no key, so Feedline can check this file only by computing every "
+                        "sample again. Pass key='v1', or any other version of your own, and other "
+                        "ranks and later runs will open it at once. No stored row is lost by that"
+                    )
+
+    def first_difference(
+        self, rows: Source, skipped: Sequence[Skipped], is_whole: bool
+    ) -> str | None:
+        """Computes all of the stored rows again. Unless they are whole, more may follow them."""
+        length, left_out = len(rows) + len(skipped), {each.id for each in skipped}
+        kept, count = itertools.chain.from_iterable(chunks_of(rows)), 0
+        with contextlib.closing(self.chunks_with_advice(None)) as chunks:
+            samples = itertools.chain.from_iterable(chunk.samples for chunk in chunks)
+            for row, sample in enumerate(itertools.islice(samples, length + is_whole)):
+                if row == length:
+                    return f"the source now has more than {length} rows"
+                is_bad, count = type(sample) is Skipped, row + 1
+                if is_bad != (row in left_out) or not (is_bad or same(plain(sample), next(kept))):
+                    return f"row {row} now comes out otherwise"
+        return f"the source now has only {count} rows" if count < length else None
 
     def good_samples(self, chunk: Chunk, skipped: list[Skipped]) -> list[Any]:
         """Adds the others to `skipped`."""
@@ -113,7 +129,7 @@ class DatasetOriginal(Original):
 
     def __init__(self, source: Source, workers: Any, limit: int | None) -> None:
         super().__init__(source, limit)
-        self.source, self._workers = source, workers
+        self.source, self._workers, self.length = source, workers, len(source)
 
     def chunks(self, start: int | None) -> Generator[Chunk, None, None]:
         skips = self.limit is not None
@@ -121,34 +137,19 @@ class DatasetOriginal(Original):
             self.source, "cache", _chunk, self._workers, first=start or 0, skips=skips
         )
 
-    def first_difference(self, stored: Part, is_whole: bool) -> str | None:
-        count, skipped = len(stored.rows), [each.id for each in stored.skipped]
-        length, ends = count + len(skipped), [0, *stored.ends]
-        if length > len(self.source) or (is_whole and length < len(self.source)):
-            return f"it has {length} rows, and the source has {len(self.source)}"
-        indices = np.unique(np.arange(SPOT_CHECKS) * (count - 1) // (SPOT_CHECKS - 1))[:count]
-        for index, row in zip(indices.tolist(), ids_before_skipping(indices, skipped).tolist()):
-            # A batched map may depend on a row's neighbours, so a mismatch is tried with them.
-            start, build = row - row % scan.CHUNK, bisect.bisect_right(ends, row)
-            stop = min([start + scan.CHUNK, length, *ends[build:]])
-            spans = [range(row, row + 1), range(max(start, ends[build - 1]), stop)]
-            usable = (span for span in spans if not any(each in span for each in skipped))
-            if not any(agrees(self._sample(span, row), stored.rows, index) for span in usable):
-                return f"row {row} now comes out otherwise"
-        return None
-
-    def _sample(self, span: range, row: int) -> Any:
-        return scan.read(self.source, scan.rows_from(span.start, span.stop))[row - span.start]
-
     def file_count(self) -> int:
         *steps, leaf = self.source.walk()
         keeps_order = all(isinstance(each, Mapped | FlatMap) or _is_filter(each) for each in steps)
         return leaf.file_count() if keeps_order and isinstance(leaf, Leaf) else 0
 
-    def identity_with(self, files: int) -> Identity:
-        before = earlier(self.source, lambda leaf: leaf.first_files(files))
+    def file_names(self) -> str:
+        *_, leaf = self.source.walk()
+        return leaf.file_names() if isinstance(leaf, Leaf) else ""
+
+    def with_files(self, count: int) -> Original:
+        before = earlier(self.source, lambda leaf: leaf.first_files(count))
         assert before is not None
-        return DatasetOriginal(before.node, 0, None).identity()
+        return DatasetOriginal(before.node, 0, None)
 
 
 def _chunk(rows: Rows, samples: Any) -> Chunk:
@@ -160,6 +161,9 @@ def _is_filter(node: Node) -> bool:
 
 
 def cached(original: Original, path: Any, key: Any = None) -> Cached:
+    if isinstance(key, bool) or not isinstance(key, str | int | None):
+        raise TypeError(f"key must be text or an integer, such as 'v1', not {checks.brief(key)}")
+    original.key = key
     if path is None:
         flattener, skipped = Flattener(narrows=True), list[Skipped]()
         with contextlib.closing(original.chunks(None)) as chunks:
@@ -168,9 +172,9 @@ def cached(original: Original, path: Any, key: Any = None) -> Cached:
         kept = flattener.finish()
         original.warn_of(skipped)
     else:
-        from feedline.datasets.cache.file import cached_in_file
+        from feedline.datasets.cache.build import cached_in_file
 
-        kept, skipped = cached_in_file(path, original)
+        _, kept, skipped, *_ = cached_in_file(path, original)
     source = original.node if isinstance(original.node, Source) else None
     for node in source.walk() if source else ():
         if isinstance(node, Leaf) and node.traits.reads_ahead:
@@ -185,8 +189,3 @@ def plain(sample: Any) -> Any:
     if type(sample) is tuple:
         return tuple(map(plain, sample))
     return np.asarray(sample) if type(sample) is np.memmap else sample
-
-
-def agrees(sample: Any, stored: Source, index: int) -> bool:
-    (kept,) = samples_of(stored.take(scan.rows_from(index, index + 1)))
-    return same(plain(sample), kept)
