@@ -22,8 +22,6 @@ from support import (
 
 import feedline as fl
 
-SETTING = 0
-
 
 def slow(value):
     time.sleep(0.002)
@@ -185,17 +183,17 @@ def test_auto_keeps_workers_that_are_slow_only_at_first():
 
 
 def test_auto_stays_inline_if_a_fresh_process_would_give_other_data(monkeypatch):
-    monkeypatch.setitem(globals(), "SETTING", 5)
+    monkeypatch.setattr(np, "setting", 5, raising=False)
     with (
         fl.Loader(Function(500, read_setting), 2) as loader,
-        pytest.raises(UserWarning, match="set it in worker_init"),
+        pytest.raises(UserWarning, match="set that up in worker_init"),
     ):
         for batch in loader.steps(20_000):
             assert batch.tolist() == [5, 5]
 
 
 def read_setting(index):
-    return slow(SETTING)
+    return slow(getattr(np, "setting", 0))
 
 
 def test_auto_still_uses_workers_for_code_with_randomness_of_its_own():

@@ -33,7 +33,7 @@ def ordered_map(
                     queue.submit(Each(function, [item]))
             if not queue:
                 return
-            began, marker = time.perf_counter(), current.state.marker
+            began, marker = executor.clock(), current.state.marker
             marker[SAMPLE] = WAITS_FOR_WORKERS
             try:
                 _, outcome = queue.take()
@@ -42,7 +42,7 @@ def ordered_map(
             if outcome.error is not None:
                 raise outcome.error
             if reads_ahead and executor.is_measuring:
-                executor.observe(outcome, time.perf_counter() - began)
+                executor.observe(outcome, executor.clock() - began)
             yield from outcome.results
     finally:
         queue.cancel()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 from feedline.common.tensors import Alloc
@@ -31,6 +31,8 @@ class WorkerContext:
     """In a worker process, gives a fresh copy of the job as it was sent."""
     is_initialised: bool = False
     """Whether the user's `worker_init` has run here."""
+    keeps_state: bool = False
+    """Set by work that goes on where its last task left off, and so can never be run twice."""
     run_queue_seconds: float = 0.0
     """The last reading of how long this worker has waited for a free core."""
 
@@ -52,6 +54,10 @@ class Outcome:
     """Anything else that the task reports."""
     busy: float = 1.0
     """The share of the task's time that it needed a core, as opposed to waiting for I/O."""
+    draws: Sequence[Any] = ()
+    """From a worker process: a `Draw` for each generator of the job's that the task drew from."""
+    imported: Sequence[str] = ()
+    """From a worker process: the modules of the user's that it first imported within a task."""
 
 
 class Task(Protocol):
@@ -117,6 +123,9 @@ class WorkerPool(Executor, Protocol):
 
     def resize(self, workers: int) -> None:
         """Starts or retires workers. It may start fewer than asked, if memory is short."""
+
+    def load(self, job: Any) -> None:
+        """Gives the workers a changed job. The futures of earlier tasks must then be dropped."""
 
 
 class Unsendable(TypeError):

@@ -12,7 +12,9 @@ from feedline.common.tensors import Array
 from feedline.execute.buffers import Pool
 from feedline.execute.process import wire
 from feedline.execute.process.errors import pack_error, unpack_error
-from feedline.execute.process.pickling import pickle_job
+from feedline.execute.process.pickling import JobPickler, unpickle_job
+from feedline.execute.process.resident import Resident
+from feedline.execute.process.settings import Settings
 from feedline.execute.protocol import (
     MOST_ATTEMPTS,
     Finished,
@@ -21,7 +23,6 @@ from feedline.execute.protocol import (
     Task,
     Unsendable,
     WorkerContext,
-    run_timed,
 )
 from feedline.execute.shared_block_cache import SharedBlockCache
 from feedline.execute.watch import TASK, Marker, Watch, blank_marker, stack_of
@@ -49,22 +50,22 @@ def _is_ready(reference: Any, seconds: float) -> bool:
 class _Actor:
     """One worker in the cluster."""
 
-    def __init__(
-        self, index: int, workers: int, settings: wire.Settings, job: tuple[bytes, list[Array]]
-    ) -> None:
-        self._failure, self._marker, self._thread = None, blank_marker(), 0
+    def __init__(self, index: int, workers: int) -> None:
+        self._index, self._workers = index, workers
+        self._marker, self._thread = blank_marker(), 0
+
+    def load(self, job: tuple[bytes, Settings, list[Array]]) -> Any:
+        """Gives the error that stopped the loading, if one did."""
+        suppliers = {"array": job[2].__getitem__, "shared_blocks": lambda n, _: SharedBlockCache(n)}
+        self._failure = None
         try:
-            settings.apply()
-            reader = wire.Reader(
-                job[0], array=job[1].__getitem__, shared_blocks=lambda n, _: SharedBlockCache(n)
+            self._resident = Resident(lambda: unpickle_job(*job[:2], **suppliers), self._index)
+            self._context = WorkerContext(
+                self._resident.job, "ray", self._index, self._workers, Pool().alloc, self._marker
             )
-            loaded, self._classes = reader.load(), reader.load()
-            self._context = WorkerContext(loaded, "ray", index, workers, Pool().alloc, self._marker)
         except Exception as error:
             error.add_note("Raised while a Ray actor was loading the dataset")
             self._failure = pack_error(error, cloudpickle.dumps)
-
-    def failure(self) -> Any:
         return self._failure
 
     # A ray:// client refuses the group as an option of a call. Its server imports this class
@@ -76,9 +77,10 @@ class _Actor:
     def run(self, serial: int, message: tuple[bytes, bytes]) -> Any:
         self._marker[TASK], self._thread = serial, threading.get_ident()
         try:
-            outcome = run_timed(_loads(message, self._classes), self._context)
+            classes = self._resident.classes
+            outcome = self._resident.run(_loads(message, classes), self._context)
             error, outcome.error = outcome.error, None
-            return _dumps(outcome, self._classes), error and pack_error(error, cloudpickle.dumps)
+            return _dumps(outcome, classes), error and pack_error(error, cloudpickle.dumps)
         except BaseException as error:
             return None, self._failure or pack_error(error, cloudpickle.dumps)
 
@@ -143,18 +145,23 @@ class Actors:
 
     name = "ray"
 
-    def __init__(self, job: Any, workers: int | None, timeout: float | None) -> None:
+    def __init__(self, job: JobPickler, workers: int | None, timeout: float | None) -> None:
         self.timeout, self.restarts = timeout, 0
         if not ray.is_initialized():
             _join()
         self.workers = workers or max(
             1, min(int(ray.cluster_resources().get("CPU", 1)), _MOST_ACTORS)
         )
-        pickler = pickle_job(job, None)
-        self.classes = pickler.classes
-        self._job = ray.put((pickler.file.getvalue(), pickler.arrays))
         self._sent = 0
+        self.actors: list[tuple[Any, Any]] = []
+        self.load(job)
         self.actors = list(map(self._start, range(self.workers)))
+
+    def load(self, job: JobPickler) -> None:
+        self.classes = job.classes
+        self._job = ray.put((job.file.getvalue(), job.settings, job.arrays))
+        self.actors = [(actor, actor.load.remote(self._job)) for actor, _ in self.actors]
+        self.ready(wait=True)
 
     def _start(self, index: int) -> tuple[Any, Any]:
         """An actor, and the reference to how its start went."""
@@ -162,8 +169,8 @@ class Actors:
         kind = ray.remote(
             num_cpus=0, scheduling_strategy="SPREAD", concurrency_groups={"report": 1}
         )(_Actor)
-        actor = kind.remote(index, self.workers, wire.Settings.here(), self._job)
-        return actor, actor.failure.remote()
+        actor = kind.remote(index, self.workers)
+        return actor, actor.load.remote(self._job)
 
     def replace(self, index: int) -> None:
         ray.kill(self.actors[index][0])

@@ -121,6 +121,9 @@ class Threads:
     def ready(self, wait: bool) -> bool:
         return True
 
+    def load(self, job: Any) -> None:
+        """Threads use the user's own objects, and so see any change."""
+
     def submit(self, task: Task) -> Future:
         pending = _Pending(task, next(self._serials), self)
         self._tasks.put(pending)

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 import os
+import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.batch.compare import same
 from feedline.common import checks
 from feedline.execute.inline import Inline
+from feedline.execute.inventory import Inventory
+from feedline.execute.kept_generators import Ledger, Repeats
 from feedline.execute.machine import spare_memory, usable_cpus
 from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.process.lazy_handles import LazyHandles
@@ -22,6 +25,7 @@ from feedline.execute.protocol import (
     Unsendable,
     WorkerPool,
 )
+from feedline.execute.reach import Part, reach
 from feedline.execute.threads import Threads
 
 # Loading time, in seconds, that must pass inline before workers are worth their start.
@@ -36,6 +40,11 @@ _FIRST_WORKERS = {Cost.COPYING: 2, Cost.CPU: 8, Cost.WAITING: 8}
 _MOST_WORKERS_PER_CORE = 16
 
 
+def has_processes() -> bool:
+    """Whether this system has worker processes. Without them, the user's code runs inline."""
+    return os.name == "posix"
+
+
 @dataclasses.dataclass
 class _Window:
     """The sums of some tasks, as their consumer experienced them."""
@@ -47,7 +56,8 @@ class _Window:
     """A further wait, for a stream's records. Workers cannot shorten it, but may lengthen it."""
     busy: float = 0.0
     items_ahead: float = math.inf
-    began: float = dataclasses.field(default_factory=time.perf_counter)
+    elapsed: float = 0.0
+    """All the time that passed, the consumer's own included."""
 
     def add(self, other: "_Window") -> None:
         self.tasks += other.tasks
@@ -55,15 +65,12 @@ class _Window:
         self.waited += other.waited
         self.reading += other.reading
         self.busy += other.busy
+        self.elapsed += other.elapsed
         self.items_ahead = other.items_ahead
 
     @property
     def cost(self) -> float:
         return (self.waited + self.reading) / self.items
-
-    @property
-    def elapsed(self) -> float:
-        return time.perf_counter() - self.began
 
     @property
     def is_negligible(self) -> bool:
@@ -88,20 +95,20 @@ _Measuring: TypeAlias = Generator[None, _Window, Any]
 
 
 class _OnWorkers(NamedTuple):
-    """A task on the workers. It runs inline instead if they are stopped before it is taken."""
+    """A task on the workers. It is submitted again if they stop, or get a changed job, first."""
 
     tuner: "Tuner"
-    pool: Executor
+    generation: int
     task: Task
     future: Future
 
     def done(self) -> bool:
-        return self.pool is self.tuner.current and self.future.done()
+        return self.generation == self.tuner.generation and self.future.done()
 
     def result(self) -> Outcome:
-        if self.pool is self.tuner.current:
-            outcome = self.future.result()
-            if not (isinstance(outcome.error, Unsendable) and self.tuner.fall_back(outcome.error)):
+        if self.generation == self.tuner.generation:
+            outcome = self.tuner.vetted(self.task, self.future.result())
+            if self.generation == self.tuner.generation:
                 return outcome
         return self.tuner.submit(self.task).result()
 
@@ -112,13 +119,26 @@ class _OnWorkers(NamedTuple):
 class Tuner:
     """An executor that hands tasks to the best one. After `close`, `start` begins afresh."""
 
-    def __init__(self, job: Any, options: ExecutorOptions, user_code: bool, cost: Cost) -> None:
+    def __init__(
+        self,
+        job: Any,
+        options: ExecutorOptions,
+        user_code: bool,
+        cost: Cost,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         self._job, self._options, self._user_code, self._cost = job, options, user_code, cost
+        self.clock = clock
         # User code may not be thread-safe, so only the user may put it on threads.
         natural = "process" if user_code else "thread"
         self._kind = natural if options.executor == "auto" else options.executor
+        self._is_default = options[:2] == ("auto", None)
         self.reason, self._earlier_restarts = "no batch has been made yet", 0
         self.name, self.workers = "inline", 0
+        self.generation = 0
+        """Counts the times that the workers' unfinished tasks became void."""
+        self._imported: set[str] = set()
+        """The user's modules that its code imports only once it runs."""
         self._reset()
 
     def _reset(self) -> None:
@@ -126,63 +146,139 @@ class Tuner:
         self._inline: Inline | None = None
         self._pool: WorkerPool | None = None
         self._lazy_handles: LazyHandles | None = None
+        self._inventory: Inventory | None = None
+        self._ledger = Ledger(self._is_default)
         self._probes: dict[type, Task] = {}
         self._set_measuring(None)
         self._process = os.getpid()
+        self.generation += 1
+        self._is_outdated = False
         self.is_stale = False
         """Any thread may set it, to have the next `start` send the job to new workers."""
 
     def start(self) -> None:
+        """Cheap once it has started. It takes up a change that `take_up_changes` has found."""
         if self.is_stale:
             self.close()
-        if self._inline:
-            return
-        executor, workers, _, timeout = self._options
+        if not self._inline:
+            self._begin()
+        if self._is_outdated:
+            self._reload()
+
+    def take_up_changes(self, keeps_results: bool = True) -> bool:
+        """Whether the job has changed, so that results made ahead must be thrown away.
+
+        The next `start` then gives the workers the job as it is. Any thread may call this.
+
+        keeps_results: whether the caller holds results that it has yet to use, or is about to.
+            If not, and there are no workers, nothing can be out of date and nothing is checked.
+        """
+        if not (keeps_results or self._pool):
+            self._inventory = None
+            return False
+        if (inventory := self._inventory) is None or inventory.has_changed():
+            self._is_outdated = True
+        return self._is_outdated
+
+    def overlook_changes(self) -> None:
+        """Takes the job as it is now for unchanged. For `set_epoch`, which workers call too."""
+        if self._inventory and not self._is_outdated and self._inventory.has_changed():
+            self._inventory = Inventory(self._parts(), self._user_code)
+
+    def _begin(self) -> None:
+        _, workers, _, timeout = self._options
         self._inline = Inline(self._job, timeout, self._user_code)
         self._use(self._inline)
-        if self._kind == "inline" or (self._kind == "process" and os.name != "posix"):
+        if self._kind == "inline":
             self.reason = f"as asked, with workers={workers or 0}"
-        elif (executor, workers) == ("auto", None):
+            return
+        if self._kind == "process" and not has_processes():
+            self.reason = "this system has no worker processes. Try executor='thread'"
+            return
+        self._lazy_handles = LazyHandles(self._job) if self._user_code else None
+        if self._is_default:
             self.reason = "too little has been loaded yet for workers to pay"
-            self._lazy_handles = LazyHandles(self._job) if self._user_code else None
             self._set_measuring(self._measure())
-        else:
-            self.reason = f"as asked, with workers={workers or 'auto'}"
-            try:
-                pool = self._start_pool(workers or min(usable_cpus(), _FIRST_WORKERS[self._cost]))
-                pool.ready(wait=True)
-                self._use(pool)
-            except BaseException as error:
-                if not (isinstance(error, Exception) and self.fall_back(error)):
-                    self.close()
-                    raise
-            if self._pool and not workers and self._kind != "ray":
-                self._set_measuring(self._grow(self._pool, None))
+            return
+        self.reason = f"as asked, with workers={workers or 'auto'}"
+        try:
+            pool = self._start_pool(workers or min(usable_cpus(), _FIRST_WORKERS[self._cost]))
+            pool.ready(wait=True)
+            self._use(pool)
+        except BaseException as error:
+            if not (isinstance(error, Exception) and self.fall_back(error)):
+                self.close()
+                raise
+        if self._pool and not workers and self._kind != "ray":
+            self._set_measuring(self._grow(self._pool, None))
+
+    def _reload(self) -> None:
+        self.generation += 1
+        try:
+            job = self._job_for_workers(is_copied=self._pool is not None)
+            if self._pool:
+                self._pool.load(job)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, Exception):
+                raise
+            self._begin()  # New workers may do better. If not, this reports it as any start does.
+
+    def _parts(self) -> list[Part]:
+        return list(reach(self._job, *map(sys.modules.get, self._imported), as_pickled=True))
+
+    def _job_for_workers(self, is_copied: bool = True) -> Any:
+        """The job, or its pickle if they are processes. Changes are counted from now."""
+        self._is_outdated, job, parts = False, self._job, self._parts()
+        if is_copied and self._kind != "thread":
+            from feedline.execute.process.pickling import pickle_job
+
+            job = pickle_job(self._job, self._lazy_handles, parts)
+            self._ledger.note_sent(self._job)
+        self._inventory = Inventory(parts, self._user_code)
+        return job
 
     def submit(self, task: Task) -> Future:
         if self.is_measuring:
             self._probes[type(task)] = task
         future = self.current.submit(task)
-        return _OnWorkers(self, self.current, task, future) if self.workers else future
+        return _OnWorkers(self, self.generation, task, future) if self.workers else future
+
+    def vetted(self, task: Task, outcome: Outcome) -> Outcome:
+        """A worker's outcome, or the error that it must not be used. Either may now be void."""
+        if outcome.imported and not self._imported.issuperset(outcome.imported):
+            new = set(outcome.imported) - self._imported
+            self._imported |= new
+            if new & sys.modules.keys():  # The worker lacked what the program has set in them.
+                self._reload()
+                return outcome
+        if outcome.draws and self._pool:
+            try:
+                self._ledger.check(outcome.draws, task, self._pool)
+            except Repeats as error:
+                outcome = Outcome([], error)
+        if isinstance(outcome.error, Unsendable | Repeats):
+            self.fall_back(outcome.error)
+        return outcome
 
     def observe(
         self, outcome: Outcome, waited: float, reading: float = 0.0, items_ahead: float = math.inf
     ) -> None:
         """Tells the tuner how long its consumer waited for an outcome. It may then switch."""
         assert self._measuring is not None
+        timing = len(outcome.results), waited, reading, outcome.busy, items_ahead
         try:
-            self._measuring.send(
-                _Window(1, len(outcome.results), waited, reading, outcome.busy, items_ahead)
-            )
+            self._measuring.send(_Window(1, *timing, self.clock() - self._observed))
         except StopIteration:
             self._set_measuring(None)
         except Exception as error:
             if not self.fall_back(error):
                 raise
+        self._observed = self.clock()
 
     def fall_back(self, reason: Exception) -> bool:
-        """Goes inline for good, unless the user named the executor."""
-        if self._options.executor != "auto":
+        """Goes inline for good, unless that is not what the user asked for."""
+        if not (self._is_default if isinstance(reason, Repeats) else self._options[0] == "auto"):
             return False
         self._set_measuring(None)
         self._stop_pool()
@@ -212,33 +308,32 @@ class Tuner:
     def _set_measuring(self, measuring: _Measuring | None) -> None:
         self._measuring, self.is_measuring = measuring, measuring is not None
         self._probes.clear()
+        self._observed = self.clock()
         if self._inline:
             self._inline.is_timed = self.is_measuring
         if measuring:
             next(measuring)
 
     def _start_pool(self, count: int) -> WorkerPool:
-        _, asked, _, timeout = self._options
+        (_, asked, _, timeout), job = self._options, self._job_for_workers()
         # Imported late, as most loaders need neither Ray nor processes.
         if self._kind == "thread":
-            self._pool = Threads(self._job, count, timeout)
+            self._pool = Threads(job, count, timeout)
         elif self._kind == "ray":
             from feedline.execute.ray import Actors
 
-            self._pool = Actors(self._job, asked, timeout)
+            self._pool = Actors(job, asked, timeout)
         else:
             from feedline.execute.process.executor import Processes
 
             memory = math.inf if asked else spare_memory() / 2
             may_refuse = self._options.executor == "auto"
-            self._pool = Processes(
-                self._job, count, timeout, memory, may_refuse, self._lazy_handles
-            )
+            self._pool = Processes(job, count, timeout, memory, may_refuse)
         return self._pool
 
     def _stop_pool(self) -> None:
         self._earlier_restarts = self.restarts
-        pool, self._pool = self._pool, None
+        pool, self._pool, self.generation = self._pool, None, self.generation + 1
         self._use(self._inline or self.current)
         if pool:
             pool.close()
@@ -325,23 +420,22 @@ class Tuner:
         return window
 
     def _verify(self, pool: Executor, task: Task) -> _Measuring:
-        """A fresh process lacks what the program set up at run time, which may change the data."""
-        pending = [pool.submit(task), pool.submit(task)]
-        inline = self.current.submit(task).result()
-        while not all(each.done() for each in pending):
+        """Compares one item, for what no search finds: the state of a library or of native code."""
+        generation, pending = self.generation, [pool.submit(task), pool.submit(task)]
+        while generation == self.generation and not all(each.done() for each in pending):
             yield
+        if generation != self.generation:
+            pending = [pool.submit(task), pool.submit(task)]
         first, second = (each.result() for each in pending)
+        self._ledger.check([*first.draws, *second.draws], task, pool)
+        if set(first.imported) & sys.modules.keys() - self._imported:
+            return  # `vetted` sends those modules' variables before any result is used.
+        inline = self.current.submit(task).result()
         if first.error and not inline.error:
             raise RuntimeError(f"a batch failed in a worker process only: {first.error!r}")
         # Workers that differ from each other draw fresh randomness, of which nothing is promised.
-        if same(inline.results, first.results) or not same(first.results, second.results):
-            return
-        if same(inline.results, self.current.submit(task).result().results):
+        if not same(inline.results, first.results) and same(first.results, second.results):
             raise RuntimeError(
-                "a worker process made another batch from the same rows. The dataset depends on "
-                "something set at run time, such as a module's variable; set it in worker_init"
+                "a worker process made another batch from the same rows. The dataset keeps state, "
+                "or depends on a setting of an installed library; set that up in worker_init"
             )
-        raise RuntimeError(
-            "the dataset keeps state, such as a random generator, that every worker would repeat. "
-            "Draw from random_map's rng or the global generators, or reseed it in worker_init"
-        )

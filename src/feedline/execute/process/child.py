@@ -19,8 +19,8 @@ from feedline.execute.process.replies import Receiver
 from feedline.execute.watch import STACK_FRAMES, Marker, blank_marker
 
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[7:]; "
-    "from feedline.execute.process.worker import main; main(*map(int, sys.argv[1:7]))"
+    "import sys; sys.path[:] = sys.argv[6:]; "
+    "from feedline.execute.process.worker import main; main(*map(int, sys.argv[1:6]))"
 )
 _DEFAULTS = {
     # glibc would otherwise hand each large sample's pages back, and fault them in for the next.
@@ -36,7 +36,7 @@ _STACK_BYTES = 2**16
 class Child:
     """A running process, with its socket and the file in which it reports where it is."""
 
-    def __init__(self, index: int, shared_files: list[int], classes: list[type]) -> None:
+    def __init__(self, index: int, block_file: int, classes: list[type]) -> None:
         self.name = f"worker process {index}"
         self.receiver = Receiver(classes)
         # The process writes its marker here, and after that any stack that it dumps.
@@ -44,7 +44,7 @@ class Child:
         self._report.write(blank_marker())
         ours, theirs = socket.socketpair()
         own_files = self.receiver.file.fileno(), self._report.fileno()
-        descriptors = theirs.fileno(), *shared_files, *own_files
+        descriptors = theirs.fileno(), block_file, *own_files
         arguments = [*map(str, (os.getpid(), *descriptors)), *map(str, sys.path)]
         with theirs:
             process = self.process = subprocess.Popen(

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import resource
 import threading
-from typing import Any
 
 import cloudpickle
 
@@ -15,25 +14,41 @@ from feedline.execute.machine import spare_memory
 from feedline.execute.process import wire
 from feedline.execute.process.child import Child
 from feedline.execute.process.errors import unpack_error
-from feedline.execute.process.lazy_handles import LazyHandles
+from feedline.execute.process.pickling import JobPickler
 from feedline.execute.process.replies import Reply
 from feedline.execute.process.snapshot import Snapshot
-from feedline.execute.process.worker import Request, Start
+from feedline.execute.process.worker import Load, Request
 from feedline.execute.protocol import MOST_ATTEMPTS, Finished, Future, Outcome, Task, Unsendable
 from feedline.execute.watch import SAMPLE, STALL_SECONDS, Marker, Watch
 
 _MOST_FAILED_STARTS = 5
+_MOST_SLOTS = 2**28
 _BARE_WORKER_BYTES = 64 * 2**20
 _DESCRIPTORS_PER_WORKER = 8  # A worker takes 3, and the rest are left to the program.
+
+
+class _SharedJob:
+    """The files and the classes that a pool's workers share. They change with the job."""
+
+    def __init__(self) -> None:
+        self.file, self.blocks = wire.anonymous_file(), wire.anonymous_file()
+        """The snapshot, and the cache of decoded blocks."""
+        self.classes: list[type] = []
+        self.index_offset = self.classes_sent = self.first_slot = self._slots = 0
+
+    def replace(self, pickler: JobPickler, snapshot: Snapshot) -> None:
+        """The snapshot has yet to be written. Workers may still map the old one, and its blocks."""
+        self.file.close()
+        self.file, self.index_offset = wire.anonymous_file(), snapshot.index_offset
+        self.classes[:], self.classes_sent = pickler.classes, len(pickler.classes)
+        self.first_slot, self._slots = (self.first_slot + self._slots) % _MOST_SLOTS, pickler.slots
 
 
 class _Worker:
     """One worker of the pool. It replaces its process when that is lost, and resends its tasks."""
 
     def __init__(self, pool: "Processes", index: int) -> None:
-        self._start = Start(index, pool.index_offset, wire.Settings.here())
-        self._shared_files, self._stop = pool.shared_files, pool.stop
-        self._classes, self._classes_in_job = pool.classes, pool.classes_in_job
+        self._index, self._job, self._stop = index, pool.job, pool.stop
         self.assigned: dict[int, tuple[int, bytes]] = {}
         """By serial: the size of the pool when the task was submitted, and the task's pickle."""
         self.halted: dict[int, Outcome] = {}
@@ -44,15 +59,19 @@ class _Worker:
         self._spawn()
 
     def _spawn(self) -> None:
-        self.child = Child(self._start.id, self._shared_files, self._classes)
-        self.is_ready, self._classes_known = False, self._classes_in_job
+        self.child = Child(self._index, self._job.blocks.fileno(), self._job.classes)
+        self.is_ready = False
         self.replies: dict[int, Reply] = {}
         self._cancelled: list[int] = []
 
     def begin(self) -> None:
         """Tells the process to load the snapshot, which must be written by now."""
-        self._post(self._start)
         self._drop_cancelled()
+        job, cancelled, self._cancelled = self._job, self._cancelled, []
+        self.is_ready, self._classes_known = False, job.classes_sent
+        self._post(
+            Load(self._index, job.index_offset, job.first_slot, cancelled), job.file.fileno()
+        )
         for serial in self.assigned:
             self._request(serial)
 
@@ -74,15 +93,16 @@ class _Worker:
         return not self.assigned
 
     def _request(self, serial: int) -> None:
-        unknown, self._classes_known = self._classes[self._classes_known :], len(self._classes)
+        known = self._job.classes
+        unknown, self._classes_known = known[self._classes_known :], len(known)
         classes = cloudpickle.dumps(unknown) if unknown else None
         cancelled, self._cancelled = self._cancelled, []
         returned = self.child.receiver.returns()
         self._post(Request(serial, *self.assigned[serial], classes, returned, cancelled))
 
-    def _post(self, message: object) -> None:
+    def _post(self, message: object, *files: int) -> None:
         with contextlib.suppress(EOFError):  # A death is dealt with when a reply is awaited.
-            self.child.channel.post(message)
+            self.child.channel.post(message, files)
 
     def _drop_cancelled(self) -> None:
         while self.to_cancel:
@@ -100,7 +120,7 @@ class _Worker:
         except EOFError:
             self._handle_death()
             return
-        if not self.is_ready:
+        if not isinstance(message, Reply):
             if message:
                 raise unpack_error(message)
             self.is_ready, self._failed_starts = True, 0
@@ -182,15 +202,14 @@ class Processes:
 
     def __init__(
         self,
-        job: Any,
+        job: JobPickler,
         workers: int,
         timeout: float | None,
         memory_limit: float,
         may_refuse: bool,
-        lazy_handles: LazyHandles | None,
     ) -> None:
         """It starts fewer workers if memory is short: one at least, unless it `may_refuse`."""
-        snapshot = Snapshot(job, lazy_handles)
+        snapshot = Snapshot(job)
         if may_refuse and snapshot.size > memory_limit:
             raise MemoryError(
                 f"sharing the data with worker processes would take {snapshot.size / 1e9:.1f} GB "
@@ -201,15 +220,12 @@ class Processes:
         self.workers = self._wanted = max(
             1, int(min(workers, (memory_limit - snapshot.size) / each))
         )
-        self.timeout, self.index_offset = timeout, snapshot.index_offset
-        self.classes, self.classes_in_job = snapshot.classes, len(snapshot.classes)
+        self.timeout, self.job = timeout, _SharedJob()
+        self.job.replace(job, snapshot)
         self.stop = threading.Event()
         self._serials = itertools.count()
         self._workers: list[_Worker] = []
         self._retired_restarts = 0
-        self._files = wire.anonymous_file(), wire.anonymous_file()
-        self.shared_files = [file.fileno() for file in self._files]
-        """The snapshot, and the cache of decoded blocks."""
         self._failure: Exception | None = None
         self._writer = threading.Thread(target=self._share, args=(snapshot,), daemon=True)
         try:
@@ -226,7 +242,7 @@ class Processes:
     def _share(self, snapshot: Snapshot) -> None:
         """Copies the data while the workers boot, then tells them to load it."""
         try:
-            snapshot.write(self.shared_files[0], self.stop)
+            snapshot.write(self.job.file.fileno(), self.stop)
             for worker in self._workers:
                 worker.begin()
         except Exception as error:
@@ -246,6 +262,16 @@ class Processes:
         if is_ready := all(worker.is_ready for worker in self._workers):
             self.workers = self._wanted
         return is_ready
+
+    def load(self, job: JobPickler) -> None:
+        self.ready(wait=True)
+        if (snapshot := Snapshot(job)).size > spare_memory() / 2:
+            raise MemoryError("the old job must go before the new one is shared")
+        for worker in self._workers:
+            worker.to_cancel += [*worker.assigned, *worker.halted]
+        self.job.replace(job, snapshot)
+        self._share(snapshot)
+        self.ready(wait=True)
 
     def resize(self, workers: int) -> None:
         """New workers get tasks once `ready` has said so. Retired ones first finish theirs."""
@@ -275,7 +301,7 @@ class Processes:
         return over_cap(slabs, size)
 
     def submit(self, task: Task) -> Future:
-        pickler = wire.TaskPickler(self.classes)
+        pickler = wire.TaskPickler(self.job.classes)
         try:
             pickler.dump(task)
         except Exception as error:
@@ -298,5 +324,5 @@ class Processes:
             self._writer.join()
         while self._workers:
             self._workers.pop().child.close()
-        for file in self._files:
-            file.close()
+        self.job.file.close()
+        self.job.blocks.close()

@@ -4,6 +4,7 @@ import functools
 import io
 import pickle
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
@@ -11,9 +12,12 @@ import numpy as np
 
 from feedline.common.mapped_files import mapping_of, require_unchanged
 from feedline.common.tensors import Array, is_plain, is_tensor
+from feedline.execute.kept_generators import global_generators
 from feedline.execute.process import wire
 from feedline.execute.process.lazy_handles import LazyHandles
 from feedline.execute.process.pickle_diagnostics import find_unpicklable
+from feedline.execute.process.settings import Settings, variables_of
+from feedline.execute.reach import Part
 from feedline.execute.shared_block_cache import SharedBlockCache
 
 _SHARED_FROM = 4096
@@ -23,13 +27,32 @@ _CACHED_FUNCTION = type(functools.cache(id))
 class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler that collects large arrays separately, and lists the classes it sends by value."""
 
+    settings: Settings
+
     def __init__(self, lazy_handles: LazyHandles | None) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[Array] = []
         self.classes: list[type] = []
         self._lazy_handles = lazy_handles
-        self._slots = 0
+        self.slots = 0
+        """How many slots its caches of decoded blocks take."""
+        self._globals = {id(each): number for number, each in enumerate(global_generators())}
+        self._is_optional = False
+
+    def optional(self, value: object) -> bytes | None:
+        """A pickle of its own for a value that workers can do without. None if there is none."""
+        arrays, classes, self._is_optional = len(self.arrays), len(self.classes), True
+        try:
+            self.dump(value)
+            return self.file.getvalue()
+        except Exception:
+            del self.arrays[arrays:], self.classes[classes:]
+            return None
+        finally:
+            self._is_optional = False
+            self.file.truncate(self.file.seek(0))
+            self.clear_memo()
 
     def fails(self, part: object) -> bool:
         if isinstance(part, str | bytes | int | float | None):
@@ -50,10 +73,14 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return wire.outside, ("array", len(self.arrays) - 1)
             return NotImplemented
         if is_tensor(obj):
+            if self._is_optional and not obj.is_cpu:
+                raise TypeError("each worker would take memory on the device")
             return wire.reduce_tensor(obj)
+        if id(obj) in self._globals:  # as in `self.draw = random.random`
+            return _global_generator, (self._globals[id(obj)],)
         if kind is SharedBlockCache and sys.platform == "linux":
-            self._slots += obj.slots
-            return wire.outside, ("shared_blocks", obj.slots, self._slots - obj.slots)
+            self.slots += obj.slots
+            return wire.outside, ("shared_blocks", obj.slots, self.slots - obj.slots)
         if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             # cloudpickle would send its text, in which the file's byte offsets are wrong.
             raise TypeError("cannot pickle an open text file")
@@ -85,9 +112,16 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, own if state is None else state, *items, _set_attributes
 
 
-def pickle_job(job: object, lazy_handles: LazyHandles | None) -> JobPickler:
-    """Writes two pickles to one file: the job, then the classes that it sends by value."""
+def pickle_job(
+    job: object, lazy_handles: LazyHandles | None, parts: Iterable[Part] = ()
+) -> JobPickler:
+    """Writes two pickles to one file: the job, then the classes that it sends by value.
+
+    Its `settings` hold the variables of modules and classes that the `parts` reach.
+    """
     pickler = JobPickler(lazy_handles)
+    variables = ((name, pickler.optional(value)) for name, value in variables_of(parts).items())
+    pickler.settings = Settings.here({name: data for name, data in variables if data})
     try:
         pickler.dump(job)
     except Exception as error:
@@ -97,9 +131,47 @@ def pickle_job(job: object, lazy_handles: LazyHandles | None) -> JobPickler:
         ) from error
     require_unchanged(pickler.arrays)
     # Workers refer to these classes by index, so that batches have the user's own types.
-    pickler.dump(classes := list(pickler.classes))
+    pickler.dump(classes := list(dict.fromkeys(pickler.classes)))
     pickler.classes = classes
     return pickler
+
+
+def unpickle_job(
+    data: bytes, settings: Settings, **suppliers: Callable[..., Any]
+) -> tuple[Any, list[type]]:
+    """In a worker, gives the job and the classes that were sent by value."""
+    settings = settings._replace(variables=dict(settings.variables))
+
+    def set_variables() -> None:
+        settings.set_variables(lambda value: wire.Reader(value, **suppliers).load(), _if_small)
+
+    class Reader(wire.Reader):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            if len(sys.modules) != self.modules:  # A `__setstate__` may read the variables.
+                set_variables()
+                self.modules = len(sys.modules)
+            return found
+
+        modules = 0
+
+    settings.apply()
+    reader = Reader(data, **suppliers)
+    job, classes = reader.load(), reader.load()
+    set_variables()
+    return job, classes
+
+
+def _if_small(value: object) -> bytes | None:
+    """The value's pickle, unless it has arrays that workers had better share."""
+    data = (pickler := JobPickler(None)).optional(value)
+    return None if pickler.arrays else data
+
+
+def _global_generator(number: int) -> Any:
+    if number >= len(global_generators()):
+        import torch  # noqa: F401
+    return global_generators()[number]
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

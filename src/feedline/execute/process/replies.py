@@ -72,19 +72,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class Sender:
     """The worker's end. Its pool lies in one growing file, which the loader has open too."""
 
-    def __init__(self, descriptor: int, classes: list[type]) -> None:
+    def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._size = 0
         self.classes: list[type] = []
         self.class_numbers: dict[int, int] = {}
-        self.add_classes(classes)
         self.pool = Pool(self._grow)
         self.lent: dict[int, Array] = {}
 
-    def add_classes(self, classes: list[type]) -> None:
-        for kind in classes:
-            self.class_numbers[id(kind)] = len(self.classes)
-            self.classes.append(kind)
+    def set_classes(self, classes: list[type]) -> None:
+        self.classes = classes
+        self.class_numbers = {id(kind): number for number, kind in enumerate(classes)}
 
     def reclaim(self, offsets: list[int]) -> None:
         for offset in offsets:

@@ -13,9 +13,7 @@ from feedline import _native
 from feedline.common.mapped_files import Version, map_file, mapping_of
 from feedline.common.tensors import Array
 from feedline.execute.buffers import ALIGNMENT
-from feedline.execute.process import wire
-from feedline.execute.process.lazy_handles import LazyHandles
-from feedline.execute.process.pickling import pickle_job
+from feedline.execute.process.pickling import JobPickler, unpickle_job
 from feedline.execute.shared_block_cache import SharedBlockCache
 
 _WRITE_BYTES = 32 * 2**20
@@ -36,13 +34,13 @@ class _View(NamedTuple):
 class Snapshot:
     """A pickled job and its arrays. Creating it is quick; `write` copies, on any thread."""
 
-    def __init__(self, job: object, lazy_handles: LazyHandles | None) -> None:
-        pickler = pickle_job(job, lazy_handles)
-        self.classes = pickler.classes
+    def __init__(self, pickler: JobPickler) -> None:
         self._pieces: list[tuple[int, Array]] = []
         self.size = 0
         views = self._lay_out(pickler.arrays)
-        index = pickle.dumps((views, pickler.file.getvalue()), pickle.HIGHEST_PROTOCOL)
+        index = pickle.dumps(
+            (views, pickler.file.getvalue(), pickler.settings), pickle.HIGHEST_PROTOCOL
+        )
         self.index_offset = self._append(np.frombuffer(index, np.uint8))
 
     def write(self, descriptor: int, stop: threading.Event) -> None:
@@ -142,12 +140,14 @@ def _map_whole(descriptor: int) -> Array:
     return _native.map_file(descriptor, 0, os.fstat(descriptor).st_size, False)
 
 
-def restore(descriptor: int, index_offset: int, block_file: int) -> tuple[Any, list[type]]:
+def restore(
+    descriptor: int, index_offset: int, block_file: int, first_slot: int
+) -> tuple[Any, list[type]]:
     """Loads a snapshot in a worker. Returns the job, and the classes that were sent by value."""
     memory: dict[str | Version | None, Array] = {None: _map_whole(descriptor)}
     # Faulting the pages in now is quicker, and keeps that cost out of the tuner's trial.
     memory[None][:: mmap.PAGESIZE].max()
-    views, pickled = pickle.loads(memory[None][index_offset:].data)
+    views, pickled, settings = pickle.loads(memory[None][index_offset:].data)
 
     def mapped(index: int) -> Array:
         view: _View = views[index]
@@ -162,9 +162,9 @@ def restore(descriptor: int, index_offset: int, block_file: int) -> tuple[Any, l
         array.flags.writeable = view.writable
         return array
 
-    reader = wire.Reader(
+    return unpickle_job(
         pickled,
+        settings,
         array=mapped,
-        shared_blocks=lambda slots, first: SharedBlockCache(slots, block_file, first),
+        shared_blocks=lambda slots, first: SharedBlockCache(slots, block_file, first_slot + first),
     )
-    return reader.load(), reader.load()

@@ -8,10 +8,9 @@ import pickle
 import select
 import socket
 import struct
-import sys
 import tempfile
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -22,6 +21,7 @@ _HEADER = struct.Struct("<Q")
 _POLL_SECONDS = 0.5
 _LIBC = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
 _CLOSE_ON_EXEC = 1
+_ROOM_FOR_FILES = 64
 
 
 def anonymous_file() -> io.FileIO:
@@ -34,28 +34,6 @@ def anonymous_file() -> io.FileIO:
     return io.FileIO(descriptor, "r+")
 
 
-class Settings(NamedTuple):
-    """What a worker takes over from the training process."""
-
-    path: list[str]
-    argv: list[str]
-    torch_dtype: str | None
-
-    @classmethod
-    def here(cls) -> "Settings":
-        torch = sys.modules.get("torch")
-        dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
-        return cls(sys.path, sys.argv, dtype)
-
-    def apply(self) -> None:
-        sys.path += [folder for folder in self.path if folder not in sys.path]
-        sys.argv = self.argv
-        if self.torch_dtype not in (None, "float32"):
-            import torch
-
-            torch.set_default_dtype(getattr(torch, self.torch_dtype))
-
-
 class Channel:
     """Whole messages over a socket. Every wait ends in EOFError once the peer is dead.
 
@@ -64,7 +42,9 @@ class Channel:
 
     def __init__(self, connection: socket.socket, is_peer_alive: Callable[[], bool]) -> None:
         self._socket, self._is_peer_alive = connection, is_peer_alive
-        self._unsent: collections.deque[memoryview] = collections.deque()
+        self._unsent: collections.deque[tuple[memoryview, Sequence[int]]] = collections.deque()
+        self.files: collections.deque[int] = collections.deque()
+        """The descriptors that came with messages, in order."""
         self._header, self._body = bytearray(_HEADER.size), bytearray()
         self._unread = memoryview(self._header)
         """The part of the next message's header, or of its body, that has yet to arrive."""
@@ -75,10 +55,10 @@ class Channel:
         while self._unsent:
             self._flush()
 
-    def post(self, message: object) -> None:
+    def post(self, message: object, files: Sequence[int] = ()) -> None:
         """Sends for as long as the peer reads. If it stops, `is_readable` sends the rest later."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._unsent.append(memoryview(_HEADER.pack(len(data)) + data))
+        self._unsent.append((memoryview(_HEADER.pack(len(data)) + data), files))
         if len(self._unsent) == 1:
             self._flush()
 
@@ -106,22 +86,31 @@ class Channel:
         self._socket.close()
 
     def _flush(self) -> None:
-        while self._unsent and (moved := self._move(self._socket.send, self._unsent[0])):
-            if rest := self._unsent.popleft()[moved:]:
-                self._unsent.appendleft(rest)
+        while self._unsent and (moved := self._move(self._send, *self._unsent[0])):
+            if rest := self._unsent.popleft()[0][moved:]:
+                self._unsent.appendleft((rest, ()))
+
+    def _send(self, data: memoryview, files: Sequence[int]) -> int:
+        return socket.send_fds(self._socket, [data], files) if files else self._socket.send(data)
+
+    def _receive(self, data: memoryview) -> int:
+        size, extras, _, _ = self._socket.recvmsg_into([data], _ROOM_FOR_FILES)
+        for _, _, files in extras:
+            self.files += memoryview(files).cast("i")
+        return size
 
     def _read(self) -> None:
         """Reads until a message is whole, or the peer pauses."""
-        while self._unread and (moved := self._move(self._socket.recv_into, self._unread)):
+        while self._unread and (moved := self._move(self._receive, self._unread)):
             self._unread = self._unread[moved:]
             if not (self._unread or self._body):
                 self._body = bytearray(*_HEADER.unpack(self._header))
                 self._unread = memoryview(self._body)
 
-    def _move(self, move: Callable[[memoryview], int], data: memoryview) -> int:
+    def _move(self, move: Callable[..., int], *arguments: Any) -> int:
         """The bytes sent or received: 0 if the peer is alive but took no part for a while."""
         try:
-            if moved := move(data):
+            if moved := move(*arguments):
                 return moved
         except TimeoutError:
             if self._is_peer_alive():

@@ -1,6 +1,7 @@
 """The main program of a worker process."""
 
 import faulthandler
+import functools
 import os
 import queue
 import signal
@@ -11,19 +12,26 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from feedline import _native
+from feedline.execute.kept_generators import Copies
 from feedline.execute.process import snapshot, wire
 from feedline.execute.process.errors import pack_error
-from feedline.execute.process.replies import Sender
-from feedline.execute.protocol import Outcome, WorkerContext, run_timed
+from feedline.execute.process.replies import Reply, Sender
+from feedline.execute.process.resident import Resident
+from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.execute.watch import IDLE, TASK, blank_marker
 
 
-class Start(NamedTuple):
-    """The loader's first message. The answer is None, or the error that stopped the start."""
+class Load(NamedTuple):
+    """The first message, and one for each change of the job. The snapshot's file comes with it.
+
+    The answer is None, or the error that stopped the loading.
+    """
 
     id: int
     index_offset: int
-    settings: wire.Settings
+    first_slot: int
+    """Where this job's slots begin in the file of decoded blocks."""
+    cancelled: list[int]
 
 
 class Request(NamedTuple):
@@ -62,8 +70,7 @@ def _listen(channel: wire.Channel, inbox: "queue.SimpleQueue[Any]", cancelled: s
     try:
         while True:
             message = channel.receive()
-            if isinstance(message, Request):
-                cancelled.update(message.cancelled)
+            cancelled.update(message.cancelled)
             inbox.put(message)
     except BaseException as error:
         os._exit(0 if isinstance(error, EOFError) else 1)
@@ -73,42 +80,49 @@ def _serve(
     channel: wire.Channel,
     inbox: "queue.SimpleQueue[Any]",
     cancelled: set[int],
-    snapshot_file: int,
     block_file: int,
     batch_file: int,
     report_file: int,
 ) -> None:
-    start: Start = inbox.get()
-    try:
-        start.settings.apply()
-        job, classes = snapshot.restore(snapshot_file, start.index_offset, block_file)
-    except BaseException as error:
-        error.add_note("Raised while a worker process was loading the dataset")
-        channel.send(pack_error(error, cloudpickle.dumps))
-        return
-
-    def reload() -> Any:
-        return snapshot.restore(snapshot_file, start.index_offset, block_file)[0]
-
-    sender = Sender(batch_file, classes)
+    sender, load = Sender(batch_file), inbox.get()
     marker = _native.map_file(report_file, 0, blank_marker().nbytes, True).data.cast("q")
-    context = WorkerContext(job, "process", start.id, 0, sender.pool.alloc, marker, reload)
-    channel.send(None)
     while True:
-        request: Request = inbox.get()
-        sender.reclaim(request.returned)
-        marker[TASK], context.workers = request.serial, request.workers
+        os.set_inheritable(file := channel.files.popleft(), False)
+        place = file, load.index_offset, block_file, load.first_slot
         try:
-            if request.classes:
-                sender.add_classes(cloudpickle.loads(request.classes))
-            outcome = Outcome([])
-            if request.serial not in cancelled:
-                reader = wire.Reader(request.task, type=sender.classes.__getitem__)
-                outcome = run_timed(reader.load(), context)
-                del reader
-        except BaseException as error:  # such as SystemExit, or a record that cannot be loaded
-            outcome = Outcome([], error)
-        channel.send(sender.pack(request.serial, outcome))
-        marker[TASK] = IDLE
-        cancelled.difference_update(request.cancelled)
-        del outcome
+            resident = Resident(functools.partial(snapshot.restore, *place), load.id)
+        except BaseException as error:
+            error.add_note("Raised while a worker process was loading the dataset")
+            channel.send(pack_error(error, cloudpickle.dumps))
+            return
+        sender.set_classes(resident.classes)
+        context = WorkerContext(
+            resident.job, "process", load.id, 0, sender.pool.alloc, marker, resident.fresh_job
+        )
+        channel.send(None)
+        while isinstance(message := inbox.get(), Request):
+            marker[TASK] = message.serial
+            channel.send(_answer(message, message.serial in cancelled, resident, context, sender))
+            marker[TASK] = IDLE
+            cancelled.difference_update(message.cancelled)
+        cancelled.difference_update(message.cancelled)
+        # The old job goes before the new one comes, so that memory need not hold both.
+        del resident, context
+        load, Copies.current = message, None
+        os.close(file)
+
+
+def _answer(
+    request: Request, is_cancelled: bool, resident: Resident, context: WorkerContext, sender: Sender
+) -> Reply:
+    sender.reclaim(request.returned)
+    context.workers, outcome = request.workers, Outcome([])
+    try:
+        if request.classes:
+            sender.set_classes(sender.classes + cloudpickle.loads(request.classes))
+        if not is_cancelled:
+            task = wire.Reader(request.task, type=sender.classes.__getitem__).load()
+            outcome = resident.run(task, context)
+    except BaseException as error:  # such as SystemExit, or a record that cannot be loaded
+        outcome = Outcome([], error)
+    return sender.pack(request.serial, outcome)

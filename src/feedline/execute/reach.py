@@ -1,0 +1,195 @@
+"""What a job can reach: attributes, items, closures, and the variables of the user's code."""
+
+import collections
+import contextlib
+import functools
+import io
+import itertools
+import random
+import sys
+import sysconfig
+import types
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.common import checks
+from feedline.common.objects import is_a
+from feedline.common.tensors import is_tensor
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+LONG = 256
+"""Of a container with more items, only this many are searched, evenly spaced."""
+_MANY_OBJECTS = 20_000
+_FEW_ITEMS = 8
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_LINKS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    type(functools.cache(id)): ("__wrapped__",),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_GLOBALS_USED: "weakref.WeakKeyDictionary[types.CodeType, list[str]]" = weakref.WeakKeyDictionary()
+
+
+class Part(NamedTuple):
+    """One object that a job reaches."""
+
+    value: Any
+    path: str
+    """How it is reached, such as `MyData.files['a']`. Empty within Feedline's own objects."""
+    attributes: Iterable[str] = ()
+    """Those of its attributes that the user may set, and that lie in no `__dict__`."""
+    variables: Mapping[str, Any] | None = None
+    """Its `__dict__`, if the user may set what is in it."""
+    used_globals: Iterable[str] = ()
+    """For a function of the user's, the variables of its module that it names."""
+
+
+def reach(*roots: object, as_pickled: bool = False) -> Iterator[Part]:
+    """Each object once, nearest first. Numbers and text are left out.
+
+    as_pickled: leave out what Feedline's own objects have opened or kept for themselves.
+    """
+    waiting: collections.deque[tuple[str, Any]] = collections.deque(("", root) for root in roots)
+    seen: dict[int, object] = {}  # It holds the objects, so that no id is used twice.
+    while waiting:
+        path, value = waiting.popleft()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            most = LONG if len(seen) < _MANY_OBJECTS else _FEW_ITEMS
+            part, below = _examine(value, path, most, as_pickled)
+            waiting += (each for each in below if type(each[1]) not in ATOMS)
+            yield part
+
+
+def _examine(
+    value: Any, path: str, most: int, as_pickled: bool
+) -> tuple[Part, list[tuple[str, Any]]]:
+    """The object as a part, and the path and value of each object that it leads to."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return _function(value, path)
+    if kind in _LINKS:
+        links = [(path or checks.name_of(value), getattr(value, name)) for name in _LINKS[kind]]
+        return Part(value, path), links
+    if issubclass(kind, type | types.ModuleType):
+        return _namespace(value, path)
+    below = _items(value, path, most) if issubclass(kind, CONTAINERS) else []
+    if kind in CONTAINERS or _is_closed(value):
+        return Part(value, path), below
+    is_ours = kind.__module__.startswith("feedline.")
+    if is_ours and not callable(value):
+        state = _pickled_state(value) if as_pickled else object.__getstate__(value)
+        return Part(value, ""), below + [("", each) for each in _values(state)]
+    path = path or checks.name_of(value)
+    below.append((path, kind))
+    variables, slots = getattr(value, "__dict__", None) if kind.__dictoffset__ else None, {}
+    with contextlib.suppress(TypeError):  # A native type may refuse.
+        if isinstance(state := object.__getstate__(value), tuple):
+            slots = state[1]
+    variables = variables if isinstance(variables, dict) else None
+    below += [(f"{path}.{name}", each) for name, each in {**(variables or {}), **slots}.items()]
+    return Part(value, path, list(slots), variables), below
+
+
+def is_users(name: object) -> bool:
+    """Whether the module of this name is the user's own, and not installed."""
+    if not isinstance(name, str) or name.partition(".")[0] == "feedline":
+        return False
+    if name == "__main__" or (module := sys.modules.get(name)) is None:
+        return True
+    variables = getattr(module, "__dict__", {})
+    place = variables.get("__file__") or next(iter(variables.get("__path__", ())), None)
+    return bool(place) and "-packages" not in place and not place.startswith(_STANDARD_LIBRARY)
+
+
+def is_generator(value: object) -> bool:
+    kinds = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
+    torch = sys.modules.get("torch")
+    return issubclass(type(value), (*kinds, torch.Generator) if torch else kinds)
+
+
+def _is_closed(value: Any) -> bool:
+    """Whether an object's attributes are its own affair, as those of a logger or a path are."""
+    kind = type(value)
+    if getattr(kind, "_left_out_of_workers", False) is True or is_generator(value):
+        return True
+    if issubclass(kind, np.ndarray) or is_tensor(value) or is_a(value, "DataFrame"):
+        return True
+    is_plain = kind.__reduce__ is object.__reduce__ or kind is types.SimpleNamespace
+    return not (is_plain or kind.__module__.startswith("feedline.") or is_users(kind.__module__))
+
+
+def _pickled_state(value: Any) -> Any:
+    if type(value).__reduce__ is object.__reduce__:
+        return value.__getstate__()
+    return value.__reduce__()[1:]
+
+
+def _values(state: Any) -> list[Any]:
+    """The values in an object's state, which is a dict, or a tuple of dicts and arguments."""
+    if isinstance(state, tuple):
+        return [value for each in state for value in _values(each)]
+    return list(state.values()) if isinstance(state, dict) else [state]
+
+
+def _items(container: Any, path: str, most: int) -> list[tuple[str, Any]]:
+    # The base's methods are used, as a subclass may be a dataset whose items are costly.
+    base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
+    step = -(-base.__len__(container) // most) or 1
+    if base is dict:
+        pairs = list(itertools.islice(dict.items(container), 0, None, step))
+    else:
+        items = list(itertools.islice(base.__iter__(container), 0, None, step))
+        pairs = list(zip(itertools.count(0, step), items))
+    return [(path and f"{path}[{key!r}]", item) for key, item in pairs if type(item) not in ATOMS]
+
+
+def _namespace(owner: Any, path: str) -> tuple[Part, list[tuple[str, Any]]]:
+    """A class or a module. Only the user's own are searched."""
+    is_class = isinstance(owner, type)
+    if not is_users(owner.__module__ if is_class else owner.__name__):
+        return Part(owner, path), []
+    below = [
+        (f"{owner.__name__}.{name}", value)
+        for name, value in list(vars(owner).items())
+        if not name.startswith("__") or type(value) is types.FunctionType
+    ]
+    below += [("", base) for base in (owner.__bases__ if is_class else ())]
+    return Part(owner, owner.__name__, (), vars(owner)), below
+
+
+def _function(function: types.FunctionType, path: str) -> tuple[Part, list[tuple[str, Any]]]:
+    module, path = function.__globals__.get("__name__"), path or checks.name_of(function)
+    if not (is_users(module) or "<locals>" in function.__code__.co_qualname):
+        return Part(function, path), []
+    below = [(path, function.__defaults__), (path, function.__kwdefaults__)]
+    below += [(f"{path}.{name}", value) for name, value in vars(function).items()]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            below.append((f"{path} -> {name}", cell.cell_contents))
+    names = _globals_used(function) if is_users(module) else []
+    below += [(f"{module}.{name}", function.__globals__.get(name)) for name in names]
+    return Part(function, path, ("__defaults__", "__kwdefaults__"), vars(function), names), below
+
+
+def _globals_used(function: types.FunctionType) -> list[str]:
+    """Those that cloudpickle sends with a function, if it sends the function by value."""
+    if (names := _GLOBALS_USED.get(code := function.__code__)) is None:
+        import cloudpickle
+
+        # With no module of its own, the copy cannot be sent by name.
+        variables = {**function.__globals__, "__name__": "__main__"}
+        copy = types.FunctionType(code, variables, closure=function.__closure__)
+        _, state = cloudpickle.Pickler(io.BytesIO()).reducer_override(copy)[2]
+        names = _GLOBALS_USED[code] = [n for n in state["__globals__"] if not n.startswith("__")]
+    return names
