@@ -150,5 +150,5 @@ def _sample(values: Array) -> bytes:
     if not (values.size and values.ndim):
         return values.tobytes()
     rows = slice(None, None, (len(values) - 1) // _SAMPLED_ROWS + 1)
-    column = values[(rows, *(length // 2 for length in values.shape[1:]))]
+    column: Array = values[(rows, *(length // 2 for length in values.shape[1:]))]
     return column.tobytes() + values.flat[(_SCATTERED * values.size).astype(np.int64)].tobytes()

@@ -58,8 +58,10 @@ def _state(generator: Any) -> bytes:
         state: Any = generator.getstate()
     elif isinstance(generator, np.random.RandomState):
         state = generator.get_state(legacy=False)
-    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        state = getattr(generator, "bit_generator", generator).state
+    elif isinstance(generator, np.random.Generator):
+        state = generator.bit_generator.state
+    elif isinstance(generator, np.random.BitGenerator):
+        state = generator.state
     else:
         state = generator.get_state().numpy()
     return hashlib.blake2b(pickle.dumps(state), digest_size=16).digest()

@@ -1,5 +1,6 @@
 """Runs tasks on actors in the user's Ray cluster."""
 
+import functools
 import os
 import sys
 import threading
@@ -56,10 +57,17 @@ class _Actor:
 
     def load(self, job: tuple[bytes, Settings, list[Array]]) -> Any:
         """Gives the error that stopped the loading, if one did."""
-        suppliers = {"array": job[2].__getitem__, "shared_blocks": lambda n, _: SharedBlockCache(n)}
+        data, settings, arrays = job
+        restore = functools.partial(
+            unpickle_job,
+            data,
+            settings,
+            array=arrays.__getitem__,
+            shared_blocks=lambda slots, _: SharedBlockCache(slots),
+        )
         self._failure = None
         try:
-            self._resident = Resident(lambda: unpickle_job(*job[:2], **suppliers), self._index)
+            self._resident = Resident(restore, self._index)
             self._context = WorkerContext(
                 self._resident.job, "ray", self._index, self._workers, Pool().alloc, self._marker
             )

@@ -107,8 +107,8 @@ def is_users(name: object) -> bool:
         return False
     if name == "__main__" or (module := sys.modules.get(name)) is None:
         return True
-    variables = getattr(module, "__dict__", {})
-    place = variables.get("__file__") or next(iter(variables.get("__path__", ())), None)
+    variables: Any = getattr(module, "__dict__", {})
+    place = variables.get("__file__") or next(iter(variables.get("__path__", ())), "")
     return bool(place) and "-packages" not in place and not place.startswith(_STANDARD_LIBRARY)
 
 
@@ -120,7 +120,7 @@ def is_generator(value: object) -> bool:
 
 def _is_closed(value: Any) -> bool:
     """Whether an object's attributes are its own affair, as those of a logger or a path are."""
-    kind = type(value)
+    kind: Any = type(value)
     if getattr(kind, "_left_out_of_workers", False) is True or is_generator(value):
         return True
     if issubclass(kind, np.ndarray) or is_tensor(value) or is_a(value, "DataFrame"):
@@ -130,7 +130,8 @@ def _is_closed(value: Any) -> bool:
 
 
 def _pickled_state(value: Any) -> Any:
-    if type(value).__reduce__ is object.__reduce__:
+    kind: Any = type(value)
+    if kind.__reduce__ is object.__reduce__:
         return value.__getstate__()
     return value.__reduce__()[1:]
 

@@ -128,7 +128,7 @@ class Tuner:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._job, self._options, self._user_code, self._cost = job, options, user_code, cost
-        self.clock = clock
+        self.clock, self._observed = clock, 0.0
         # User code may not be thread-safe, so only the user may put it on threads.
         natural = "process" if user_code else "thread"
         self._kind = natural if options.executor == "auto" else options.executor

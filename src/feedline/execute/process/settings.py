@@ -81,11 +81,11 @@ def _variables(part: Part) -> Iterator[tuple[Variable, Any]]:
             yield from ((Variable(module, "", name), owner.__globals__[name]) for name in names)
     elif issubclass(type(owner), type | types.ModuleType):
         is_class = isinstance(owner, type)
-        place = (owner.__module__, owner.__qualname__) if is_class else (owner.__name__, "")
+        module, inner = (owner.__module__, owner.__qualname__) if is_class else (owner.__name__, "")
         with contextlib.suppress(AttributeError, KeyError):  # It goes by value, with its variables.
-            if _owner(*place) is owner:
+            if _owner(module, inner) is owner:
                 variables = list(part.variables.items())
-                yield from ((Variable(*place, name), value) for name, value in variables)
+                yield from ((Variable(module, inner, name), value) for name, value in variables)
 
 
 def _owner(module: str, qualified_name: str) -> Any:
