@@ -128,7 +128,7 @@ def _saved_chats() -> Any:
 
 
 def feedline_chats() -> Batches:
-    chats = fl.source(_saved_chats()).cache(language_data.chats() / "chats.cache")
+    chats = fl.source(_saved_chats()).cache(language_data.chats() / "chats.cache", key="v1")
     rows = chats.pack(LENGTH, strategy="fit", carry={"labels": -100})
     collate = fl.CausalLM(flatten=True)
     return fl.Loader(rows, ROWS, shuffle=True, collate=collate, framework="torch").__iter__

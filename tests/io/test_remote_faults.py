@@ -52,7 +52,7 @@ def test_an_outage_is_no_bad_sample(store, how):
     data = fl.read(f"{store.url}/")
     assert data[0]["label"] == 0  # This one is now cached, and could serve as filler.
     store.status = 400
-    loader = fl.Loader(data, 4, on_error=fl.Skip(9), **how)
+    loader = fl.Loader(data, 4, on_error=fl.Skip(9), valid=False, **how)
     with loader, pytest.raises(ConnectionError, match="HTTP status 400"):
         list(loader)
 

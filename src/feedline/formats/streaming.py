@@ -78,7 +78,9 @@ class StreamedFiles(Factory):
         entries = self._listing.entries[: self.file_count()]
         # Another package's reader is code that cannot be identified.
         code = self._read_runs if all_formats()[self._format].is_plugin else self._format
-        return code, self._options, [each.folders for each in entries]
+        # How the files were named decides which `key=value` folders are columns.
+        named = self._listing.shown.count("="), [(each.folders, each.is_named) for each in entries]
+        return code, self._options, named
 
     def describe(self) -> str:
         sizes = np.array([file.size for file in self.input_files()], np.int64)

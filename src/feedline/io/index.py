@@ -1,5 +1,6 @@
 """Indexes: the results of scanning a file, kept in the user's cache folder. A stored format."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -25,6 +26,8 @@ Progress: TypeAlias = Callable[[int], None]
 Scan: TypeAlias = Callable[[File, Progress], Index]
 
 _MAPPED_FROM = 2**20
+_LOCKED_FROM = 2**16
+"""A smaller local file is scanned in about the time that its lock would take."""
 _QUIET_SECONDS = 0.5
 _CLOCK_TICK_SECONDS = 0.02
 _UNCHECKED = "page checksums"
@@ -50,7 +53,10 @@ def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
 
     def build(number: int, scan: Callable[[], Index], wait: bool) -> bool:
         path, file = paths[number], files[number]
-        with cache_folder.locked(path, wait) as is_ours:
+        is_quick = file.size < _LOCKED_FROM and not file.remote
+        with (
+            contextlib.nullcontext(True) if is_quick else cache_folder.locked(path, wait) as is_ours
+        ):
             if is_ours:
                 found[number] = _load(path, file) or _keep(path, file, scan(), failures)
         return is_ours

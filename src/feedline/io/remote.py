@@ -117,7 +117,7 @@ def request(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
             return attempt()
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: not _lasting(url, verb, error)),
+        retry=tenacity.retry_if_exception(lambda error: not _failure(url, verb, error, False)),
         stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
         wait=tenacity.wait_chain(*map(tenacity.wait_fixed, (*_PAUSES, 0))),
         reraise=True,
@@ -125,32 +125,21 @@ def request(url: str, attempt: Callable[[], T], verb: str = "read") -> T:
     try:
         return retrying(when_there_is_room)
     except Exception as error:
-        failure = _lasting(url, verb, error) or _failed(
-            f"{verb} {shown(url)} in {len(_PAUSES) + 1} attempts", _reason(url, error)[2]
-        )
+        failure = _failure(url, verb, error, True) or error
     raise failure  # Raised out here, since the library's own error may hold a signature.
 
 
-def _failed(what: str, reason: str) -> OSError:
-    return unskippable(ConnectionError(f"could not {what}: {reason}"))
-
-
-def _reason(url: str, error: BaseException) -> tuple[BaseException, int, str]:
-    """The error behind a failed request, its HTTP status or 0, and a text without secrets."""
-    # fsspec reports every failed HTTP request as a missing file.
-    cause = error.__cause__ if is_http(url) and error.__cause__ else error
-    status = _status(cause) or _status(cause.__cause__)
-    text = without_secrets(f"{type(cause).__name__}: {cause}")
-    return cause, status, f"HTTP status {status}" if status and is_http(url) else text
-
-
-def _lasting(url: str, verb: str, error: BaseException) -> BaseException | None:
+def _failure(url: str, verb: str, error: BaseException, is_last: bool) -> BaseException | None:
     """The error to give the user, or None if the request should be tried again."""
     if not isinstance(error, Exception) or is_unskippable(error) or isinstance(error, MemoryError):
         return error
-    cause, status, reason = _reason(url, error)
+    # fsspec reports every failed HTTP request as a missing file.
+    cause = error.__cause__ if is_http(url) and error.__cause__ else error
+    status = _status(cause) or _status(cause.__cause__)
     if status in (404, 410) or isinstance(cause, FileNotFoundError):
         return FileNotFoundError(f"{shown(url)} does not exist")
+    reason = without_secrets(f"{type(cause).__name__}: {cause}")
+    reason = f"HTTP status {status}" if status and is_http(url) else reason
     if status in (401, 403) or isinstance(cause, PermissionError) or ": Forbidden" in reason:
         fix = "Give credentials in storage_options"
         return unskippable(PermissionError(f"{shown(url)} is refused ({reason}). {fix}"))
@@ -159,7 +148,10 @@ def _lasting(url: str, verb: str, error: BaseException) -> BaseException | None:
         or isinstance(cause, TypeError | ValueError | NotImplementedError)
         or any(word in reason for word in ("Credentials", "OfflineMode", "TooManyRedirects"))
     )
-    return _failed(f"{verb} {shown(url)}", reason) if is_lasting else None
+    if not (is_lasting or is_last):
+        return None
+    tries = "" if is_lasting else f" in {len(_PAUSES) + 1} attempts"
+    return unskippable(ConnectionError(f"could not {verb} {shown(url)}{tries}: {reason}"))
 
 
 def _status(error: BaseException | None) -> int:

@@ -3,4 +3,4 @@
 import time
 
 IMPORTED_AT = time.time()
-"""When this process imported Feedline. A file that is older was built by another."""
+"""When this process began to use datasets. An older file was built by another process."""
