@@ -1,6 +1,8 @@
 """A rank's share of the cores and the memory, under made-up control groups."""
 
 import os
+import sys
+import types
 
 import pytest
 
@@ -23,7 +25,7 @@ def groups(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_CGROUPS", str(tmp_path))
     monkeypatch.setattr(machine, "_OWN_CGROUPS", str(tmp_path / "own"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64))
-    for name in machine._LOCAL_RANKS:
+    for name in (*machine._LOCAL_RANKS, "LOCAL_RANK", "SLURM_PTY_PORT", "SLURM_CPUS_ON_NODE"):
         monkeypatch.delenv(name, raising=False)
 
     def write(own, files):
@@ -126,3 +128,55 @@ def test_a_rank_that_is_pinned_to_its_share_keeps_all_of_it(groups, monkeypatch)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64 if process else 8))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert machine.usable_cpus() == 8
+
+
+@pytest.mark.parametrize(
+    ("variables", "pinned_ancestors", "cores"),
+    [
+        ({"SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_CPUS_ON_NODE": "64"}, 1, 8),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 2, 8),
+        # Two ranks that are not pinned share an allocation of 8 cores.
+        ({"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_CPUS_ON_NODE": "8"}, 1, 4),
+        # torchrun was confined with taskset, and its ranks share its cores.
+        ({"LOCAL_WORLD_SIZE": "2"}, 1, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4", "SLURM_PTY_PORT": "40000"}, 3, 8),
+    ],
+)
+def test_a_rank_with_8_cores_whose_ancestors_have_the_same(
+    groups, monkeypatch, variables, pinned_ancestors, cores
+):
+    ancestors = [os.getppid(), -2, -3]
+    pinned = 0, *ancestors[:pinned_ancestors]
+    monkeypatch.setattr(machine, "_ancestors", lambda: ancestors)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8 if pid in pinned else 64))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert machine.usable_cpus() == cores
+
+
+def test_the_ancestors_lead_from_the_parent_to_the_first_process():
+    ancestors = list(machine._ancestors())
+    assert ancestors[0] == os.getppid() and len(set(ancestors)) == len(ancestors)
+    with open(f"/proc/{ancestors[-1]}/status") as status:
+        assert "PPid:\t0\n" in status.read()
+
+
+@pytest.mark.parametrize(
+    ("world_size", "group_size", "gpus", "ranks"),
+    [("4", None, 0, 4), ("16", 16, 4, 4), ("2", 2, 8, 2), ("", 3, 0, 3), ("", None, 8, 2)],
+    ids=["on the CPU", "four machines", "spare GPUs", "spawned", "only its own number"],
+)
+def test_lightnings_ranks_divide_the_cores_and_the_memory(
+    groups, monkeypatch, world_size, group_size, gpus, ranks
+):
+    groups("0::/", {"cpu.max": "1200000 100000", "memory.max": 96 * MB})
+    group = types.SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: bool(group_size),
+        get_world_size=lambda: group_size,
+    )
+    cuda = types.SimpleNamespace(device_count=lambda: gpus)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(distributed=group, cuda=cuda))
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", world_size)
+    assert (machine.usable_cpus(), machine.spare_memory()) == (12 // ranks, 96 * MB / ranks)

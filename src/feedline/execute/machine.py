@@ -17,12 +17,8 @@ THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "OPENCV_FOR_THREADS_NUM",
 )
-_LOCAL_RANKS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
+_PINNING_LAUNCHERS = "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"
+_LOCAL_RANKS = "LOCAL_WORLD_SIZE", *_PINNING_LAUNCHERS
 _CGROUPS, _OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
 
 
@@ -40,13 +36,26 @@ def _words(path: str) -> list[str]:
 
 def usable_cpus() -> int:
     """This rank's share of the cores that affinity and the container's quota allow."""
+    variable, ranks = _local_ranks()
     own = shared = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
-        own = len(os.sched_getaffinity(0))
+        own = shared = len(os.sched_getaffinity(0))
         # Ranks that are each pinned to their own cores have a launcher that may use them all.
-        with contextlib.suppress(OSError):
-            shared = max(own, len(os.sched_getaffinity(os.getppid())))
-    return max(1, min(own, int(min(shared, _quota()) / _local_ranks())))
+        # srun and mpirun also pin any wrapper, such as a shell script, between them and a rank.
+        for process in _ancestors() if variable in _PINNING_LAUNCHERS else [os.getppid()]:
+            with contextlib.suppress(OSError):
+                if (shared := max(own, len(os.sched_getaffinity(process)))) > own:
+                    break
+    if variable in _PINNING_LAUNCHERS:  # Those ancestors may lie outside the job's allocation.
+        shared = min(shared, _count("SLURM_CPUS_ON_NODE") or shared)
+    return max(1, min(own, int(min(shared, _quota()) / ranks)))
+
+
+def _ancestors() -> Iterator[int]:
+    process = os.getppid()
+    while process:
+        yield process
+        process = int(_field(_words(f"/proc/{process}/status"), "PPid:", 0))
 
 
 def spare_memory() -> float:
@@ -59,7 +68,7 @@ def spare_memory() -> float:
             usage = _words(f"{folder}/memory.stat")
             names = ("anon", "shmem") if "anon" in usage else ("total_rss", "total_shmem")
             spare = min(spare, int(limit[0]) - sum(_field(usage, name, 0) for name in names))
-    return max(spare, 0) / _local_ranks()
+    return max(spare, 0) / _local_ranks()[1]
 
 
 def private_memory(process: int) -> float:
@@ -76,9 +85,27 @@ def _field(words: list[str], name: str, default: float) -> float:
     return int(words[words.index(name) + 1]) if name in words else default
 
 
-def _local_ranks() -> int:
-    counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
-    return max(1, next((int(count[0]) for count in counts if count), 1))
+def _count(variable: str) -> int:
+    digits = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(digits[0]) if digits else 0
+
+
+def _local_ranks() -> tuple[str | None, int]:
+    """The launcher's variable that counts the ranks on this machine, and their number."""
+    for variable in _LOCAL_RANKS:
+        # An interactive shell is one task of its step, and no other runs what is typed in it.
+        is_shell = variable.startswith("SLURM") and "SLURM_PTY_PORT" in os.environ
+        if _count(variable) and not is_shell:
+            return variable, _count(variable)
+    if "LOCAL_RANK" not in os.environ:
+        return None, 1
+    # Lightning's launchers count only the ranks of all machines. Each rank has a GPU, if any has.
+    ranks = _count("WORLD_SIZE")
+    if torch := sys.modules.get("torch"):
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            ranks = torch.distributed.get_world_size()
+        ranks = min(ranks, torch.cuda.device_count() or ranks)
+    return None, max(ranks, _count("LOCAL_RANK") + 1)
 
 
 def _control_groups(controller: str) -> Iterator[str]:
