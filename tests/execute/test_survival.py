@@ -50,6 +50,20 @@ def test_a_worker_lost_halfway_through_a_batch_changes_nothing(tmp_path, end, me
     assert_same(batches, list(fl.Loader(Function(100, sample), 4, workers=0)))
 
 
+def test_a_file_cut_short_under_a_worker_is_reported_as_changed_and_not_as_a_crash(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.ones((8, 4096)))
+
+    def sabotage(worker):
+        from feedline.common.mapped_files import Version
+
+        # The file is cut after its rows are checked, and before they are copied.
+        Version.is_still_there = lambda version: os.truncate(version.path, 0)
+
+    with pytest.raises(RuntimeError, match=r"a\.npy has changed") as caught:
+        fl.Loader(fl.read(path), 8, workers=1, worker_init=sabotage).peek()
+    assert "was loading the dataset" in caught.value.__notes__[0]
+
+
 def test_a_worker_killed_halfway_through_a_message(tmp_path):
     def sabotage(worker):
         from feedline.execute.process.wire import Channel

@@ -55,6 +55,9 @@ class _Worker:
         self.to_cancel: collections.deque[int] = collections.deque()
         """The serials of cancelled tasks. The garbage collector may add some from any thread."""
         self._deaths: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self._losses: list[str] = []
+        """Warnings that wait for the replacement. If it cannot load the job, its error has the
+        true cause: a mapped file that is cut short kills a worker with a bus error."""
         self.restarts = self._failed_starts = 0
         self._spawn()
 
@@ -124,6 +127,8 @@ class _Worker:
             if message:
                 raise unpack_error(message)
             self.is_ready, self._failed_starts = True, 0
+            while self._losses:
+                checks.warn(self._losses.pop(0))
         elif message.serial in self.assigned:
             self.replies[message.serial] = message
         else:
@@ -149,7 +154,7 @@ class _Worker:
         self._deaths[marker[:SAMPLE]] += marker.task in self.assigned
         if self._deaths[marker[:SAMPLE]] < MOST_ATTEMPTS:
             self._replace(marker, None)
-            checks.warn(f"W{reason[1:]}{marker.at_sample}. Another now makes its batches")
+            self._losses.append(f"W{reason[1:]}{marker.at_sample}. Another now makes its batches")
             return
         error = RuntimeError(f"{reason}. That has happened {MOST_ATTEMPTS} times{marker.at_sample}")
         if self.child.process.poll() is not None and (stack := self.child.stack()):
