@@ -31,6 +31,8 @@ class Inventory:
     Arrays are compared by value, the smallest whole and the others by a sample.
     """
 
+    _left_out_of_workers = True
+
     def __init__(self, parts: Iterable[Part], user_code: bool = True) -> None:
         self._views: list[Any] = []
         """Containers, and live views of dicts."""
@@ -48,7 +50,8 @@ class Inventory:
             if room >= 0 or getattr(each, "mode", "c") == "c":  # A sample would read the disk.
                 look = functools.partial(_bytes if room >= 0 else _sample, np.asarray(each))
                 self._probes.append((look, bytearray(look())))
-        self._sizes, self._values = list(map(len, self._views)), list(self._now())
+        self._sizes, self._filled = list(map(len, self._views)), list(filter(None, self._views))
+        self._values = list(self._now())
 
     def has_changed(self) -> bool:
         try:
@@ -63,7 +66,7 @@ class Inventory:
 
     def _now(self) -> Iterable[Any]:
         return itertools.chain(
-            _flat(self._views), map(getattr, *self._attributes), map(dict.get, *self._globals)
+            _flat(self._filled), map(getattr, *self._attributes), map(dict.get, *self._globals)
         )
 
     def _add_variables(self, part: Part) -> None:
@@ -87,10 +90,10 @@ class Inventory:
         kind = type(value)
         if issubclass(kind, CONTAINERS):
             base: Any = next(each for each in CONTAINERS if issubclass(kind, each))
-            if kind is not base or base.__len__(value) > LONG:
+            if base is dict and dict.__len__(value) <= LONG:
+                self._views += dict.values(value), *filter(None, [dict.keys(value)])
+            elif kind is not base or len(value) > LONG:
                 self._add_long(value, base)
-            elif base is dict:
-                self._views += value, value.values()
             elif base not in (tuple, frozenset):
                 self._views.append(value)
         elif issubclass(kind, np.ndarray):

@@ -54,25 +54,28 @@ class Part(NamedTuple):
     """For a function of the user's, the variables of its module that it names."""
 
 
-def reach(*roots: object, as_pickled: bool = False) -> Iterator[Part]:
+def reach(
+    *roots: object, as_pickled: bool = False, without: Iterable[object] = ()
+) -> Iterator[Part]:
     """Each object once, nearest first. Numbers and text are left out.
 
     as_pickled: leave out what Feedline's own objects have opened or kept for themselves.
+    without: objects to leave out, with all that only they lead to.
     """
     waiting: collections.deque[tuple[str, Any]] = collections.deque(("", root) for root in roots)
-    seen: dict[int, object] = {}  # It holds the objects, so that no id is used twice.
+    seen = {id(each): each for each in without}  # It holds them, so that no id is used twice.
     while waiting:
         path, value = waiting.popleft()
         if id(value) not in seen:
             seen[id(value)] = value
             most = LONG if len(seen) < _MANY_OBJECTS else _FEW_ITEMS
-            part, below = _examine(value, path, most, as_pickled)
+            part, below = examine(value, path, most, as_pickled)
             waiting += (each for each in below if type(each[1]) not in ATOMS)
             yield part
 
 
-def _examine(
-    value: Any, path: str, most: int, as_pickled: bool
+def examine(
+    value: Any, path: str, most: int = LONG, as_pickled: bool = False
 ) -> tuple[Part, list[tuple[str, Any]]]:
     """The object as a part, and the path and value of each object that it leads to."""
     kind = type(value)
@@ -131,6 +134,9 @@ def _is_closed(value: Any) -> bool:
 
 def _pickled_state(value: Any) -> Any:
     kind: Any = type(value)
+    # The pickle of such an object holds only what it has read from these.
+    if hasattr(kind, "made_from") and value.made_from is not None:
+        return value.made_from
     if kind.__reduce__ is object.__reduce__:
         return value.__getstate__()
     return value.__reduce__()[1:]

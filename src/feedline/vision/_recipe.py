@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.common import checks
+from feedline.common.errors import unskippable
+from feedline.execute.inventory import Inventory
+from feedline.execute.reach import reach
 from feedline.vision import _timm as timm
 from feedline.vision import _torchvision as torchvision
 from feedline.vision._spec import Op, Spec, choose, compose, is_random, walk
@@ -23,7 +26,11 @@ class RandomApply(Op):
     """
 
     def __init__(self, transforms: Iterable[Any], p: float = 0.5) -> None:
-        self._spec = compose(spec_of([transforms])["ops"], p)
+        self._transforms, self._p = transforms, p
+        self._read()
+
+    def _read(self) -> Spec:
+        return compose(spec_of([self._transforms])["ops"], self._p)
 
 
 class Recipe:
@@ -45,6 +52,40 @@ class Recipe:
         """The operations before the first that runs in Python."""
         self.form: str = _last(self.native, "form") or given
         self.rest = _staged(compose(whole["ops"][len(leading) :]))
+
+
+class LiveRecipe:
+    """The recipe of the user's operations, which is read again whenever they have changed."""
+
+    made_from: Any = None
+    _inventory: Inventory | None = None
+
+    def __init__(self, ops: Any) -> None:
+        self.made_from, self._recipe = ops, Recipe(ops)
+        self._may_draw, self._may_run_python = self._recipe.is_random, bool(self._recipe.in_python)
+        self._watch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the operations, so that a worker need not import their library."""
+        return {"_recipe": self.current()}
+
+    def current(self) -> Recipe:
+        if self._inventory and self._inventory.has_changed():
+            recipe = Recipe(self.made_from)
+            # The dataset's traits were found when it was built, and its loaders rely on them.
+            if recipe.is_random > self._may_draw or bool(recipe.in_python) > self._may_run_python:
+                what = "random" if recipe.is_random > self._may_draw else "Python"
+                message = (
+                    f"the image operations have gained their first {what} one since the dataset "
+                    "was built. Build it again, or give the other dataset a list of its own"
+                )
+                raise unskippable(ValueError(message))
+            self._recipe = recipe
+            self._watch()
+        return self._recipe
+
+    def _watch(self) -> None:
+        self._inventory = Inventory(reach(self.made_from, without=self._recipe.in_python))
 
 
 def _made_for(specs: list[Spec]) -> str:
@@ -82,7 +123,7 @@ def takes_targets(function: Any) -> bool:
 
 def spec_of(op: Any) -> Spec:
     if isinstance(op, Op):
-        return op._spec
+        return op._read() if isinstance(op, RandomApply) else op._spec
     # A subclass may do anything, so only the library's own classes count.
     library, name = type(op).__module__.partition(".")[0], type(op).__name__
     if isinstance(op, list | tuple) or (library, name) in [

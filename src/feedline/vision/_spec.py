@@ -3,6 +3,7 @@
 A spec is a dict with a `kind` and that kind's arguments, which `native/vision/op.h` reads.
 """
 
+import inspect
 import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -19,7 +20,10 @@ _CHANGE_THE_SIZE = {"resize", "scale_jitter", "random_shortest_size", "random_cr
 
 
 class Op:
-    """The base of the public operations. It shows itself as it was written."""
+    """The base of the public operations. It shows itself as it was written.
+
+    Assigning to an attribute with an argument's name changes that argument.
+    """
 
     _spec: Spec
     _given: tuple[tuple[Any, ...], dict[str, Any]]
@@ -28,6 +32,19 @@ class Op:
         op = super().__new__(cls)
         op._given = given, named
         return op
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        kind = type(self)
+        if name.startswith("_") or not kind.__module__.startswith("feedline."):
+            return super().__setattr__(name, value)
+        given, named = self._given
+        signature = inspect.signature(kind.__init__)
+        if name not in signature.parameters:
+            raise AttributeError(f"{kind.__name__} has no argument {name!r} to set")
+        changed = dict(zip(list(signature.parameters)[1:], given)) | named | {name: value}
+        vars(self).update(vars(kind(**changed)), _given=((), named))
+        named.update(changed)  # In place, which is how a loader sees the change.
+        return None
 
     def __repr__(self) -> str:
         given, named = self._given

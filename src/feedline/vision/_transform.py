@@ -1,6 +1,6 @@
 """`vision.transform`: whole recipes, with views, masks and boxes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -15,7 +15,7 @@ from feedline.streams.combine import as_node, as_public
 from feedline.streams.stream import Stream
 from feedline.vision import _pixels as pixels
 from feedline.vision import _targets as targets
-from feedline.vision._recipe import Recipe, warn_of_python
+from feedline.vision._recipe import LiveRecipe, Recipe, warn_of_python
 from feedline.vision._render import Renderer, View
 from feedline.vision._scene import Scene
 
@@ -45,6 +45,7 @@ def transform(
     ds: the dataset or stream.
     ops: a list of this module's operations, a torchvision `Compose`, or timm's transform. Any other
         function among them runs in Python. A dict of such lists gives a field for each key.
+        A change that you make to them between epochs takes effect.
     field: a key or tuple index, holding files' bytes, Pillow images or arrays in HWC.
     masks: the field of a mask, or a list of them. Masks keep their ids and follow the geometry.
     boxes: the field of boxes as (left, top, right, bottom) in pixels. They are clipped, and one
@@ -70,7 +71,7 @@ def transform(
     elif isinstance(ops, Mapping):
         raise ValueError("masks and boxes can follow one view only. Give ops as a list")
     else:
-        decoder = _Scenes(field, Recipe(ops), renderer, masks, boxes, labels)
+        decoder = _Scenes(field, LiveRecipe(ops), renderer, masks, boxes, labels)
     node = as_node(ds)
     return as_public(node.transformed(Decode(node, decoder)))
 
@@ -98,12 +99,13 @@ class _Images(_Recipes):
         if self.splits and not ops:
             raise ValueError("ops is an empty dict. Give a list of operations for each view")
         views = ops if self.splits else {None: ops}
-        self._recipes = {name: Recipe(each) for name, each in views.items()}
+        self._recipes = {name: LiveRecipe(each) for name, each in views.items()}
         self._renderer = renderer
-        super().__init__([field], list(self._recipes.values()))
+        super().__init__([field], [each.current() for each in self._recipes.values()])
 
     def decode(self, encoded: EncodedRows) -> Mapping[Any, Columns]:
-        (field,), recipes = self.fields, self._recipes
+        (field,) = self.fields
+        recipes = {name: each.current() for name, each in self._recipes.items()}
         pictures = self._renderer.pictures(encoded, field)
         keys = [encoded.keys.branch(f"view {n}") if self.splits else encoded.keys for n in recipes]
         views = [(recipe.native, each.key) for recipe, each in zip(recipes.values(), keys)]
@@ -111,17 +113,20 @@ class _Images(_Recipes):
         if not self.user_code:
             columns = self._renderer.columns(encoded, pictures, views)
         else:
-            rows = (self._staged(*pair, views) for pair in zip(encoded.singly(), pictures))
+            pairs = zip(encoded.singly(), pictures)
+            rows = (self._staged(*pair, views, recipes.values()) for pair in pairs)
             columns = list(map(list, zip(*rows))) if self.splits else [(row[0] for row in rows)]
         if not self.splits:
             return {field: columns[0]}
         return {field: Record(Layout(dict, tuple(recipes)), list(columns), len(encoded))}
 
-    def _staged(self, row: EncodedRows, picture: Any, views: list[View]) -> list[Any]:
+    def _staged(
+        self, row: EncodedRows, picture: Any, views: list[View], recipes: Iterable[Recipe]
+    ) -> list[Any]:
         images = row.attempt(0, self._renderer.for_python.one, picture, views, row.keys)
         return [
             Scene(row.keys._replace(key=key), self._renderer, row).finish(image, recipe)
-            for image, recipe, (_, key) in zip(images, self._recipes.values(), views)
+            for image, recipe, (_, key) in zip(images, recipes, views)
         ]
 
 
@@ -131,7 +136,7 @@ class _Scenes(_Recipes):
     def __init__(
         self,
         field: Any,
-        recipe: Recipe,
+        recipe: LiveRecipe,
         renderer: Renderer,
         masks: list[Any],
         boxes: Any,
@@ -143,17 +148,18 @@ class _Scenes(_Recipes):
             raise ValueError(
                 f"the image, masks, boxes and labels must be different fields, not {moved + labels}"
             )
-        super().__init__(list(dict.fromkeys(moved + labels)), [recipe])
+        super().__init__(list(dict.fromkeys(moved + labels)), [recipe.current()])
         self._recipe, self._renderer = recipe, renderer
         self._masks, self._boxes, self._labels = masks, boxes, labels
 
     def decode(self, encoded: EncodedRows) -> Mapping[Any, Columns]:
-        field, renderer, view = self.fields[0], self._renderer, (self._recipe.native, encoded.key)
+        field, renderer, recipe = self.fields[0], self._renderer, self._recipe.current()
+        view = recipe.native, encoded.key
         pictures = zip(encoded.singly(), renderer.pictures(encoded, field))
-        scenes = [row.attempt(0, self._scene, row, picture, view) for row, picture in pictures]
+        scenes = [row.attempt(0, self._scene, row, picture, recipe) for row, picture in pictures]
         columns: dict[Any, Any] = {}
         if self.user_code:
-            columns[field] = [self._staged(*pair, view) for pair in zip(encoded.singly(), scenes)]
+            columns[field] = [self._staged(*pair, recipe) for pair in zip(encoded.singly(), scenes)]
         else:
             (columns[field],) = renderer.columns(encoded, [scene.image for scene in scenes], [view])
         for index, name in enumerate(self._masks):
@@ -170,11 +176,11 @@ class _Scenes(_Recipes):
                 "a box was dropped, so any field with an entry for each box is now out of step. "
                 "Name those fields in labels=, or give labels=[] if there are none"
             )
-        if dtype := self._recipe.mask_dtype:
+        if dtype := recipe.mask_dtype:
             columns |= {name: _cast(columns[name], np.dtype(dtype)) for name in self._masks}
         return columns
 
-    def _scene(self, row: EncodedRows, picture: Any, view: View) -> Scene:
+    def _scene(self, row: EncodedRows, picture: Any, recipe: Recipe) -> Scene:
         """With the masks and boxes moved by the recipe's native start, but not yet the image."""
         picture, size = self._renderer.measured(picture)
         scene, exif = (
@@ -182,17 +188,18 @@ class _Scenes(_Recipes):
             self._renderer.reading.exif,
         )
         scene.masks = [
-            targets.as_mask(row.values[name][0], size, self._recipe, exif) for name in self._masks
+            targets.as_mask(row.values[name][0], size, recipe, exif) for name in self._masks
         ]
         if self._boxes is not None:
             scene.boxes = targets.as_boxes(row.values[self._boxes][0])
             scene.kept, scene.has_boxes = np.ones(len(scene.boxes), bool), True
-        scene.move_targets(view)
+        scene.move_targets((recipe.native, row.key))
         return scene
 
-    def _staged(self, row: EncodedRows, scene: Scene, view: View) -> Any:
+    def _staged(self, row: EncodedRows, scene: Scene, recipe: Recipe) -> Any:
+        view = recipe.native, row.key
         (image,) = row.attempt(0, self._renderer.for_python.one, scene.image, [view], row.keys)
-        return scene.finish(image, self._recipe)
+        return scene.finish(image, recipe)
 
 
 def _cast(masks: list[Array], dtype: np.dtype[Any]) -> Columns:

@@ -15,9 +15,8 @@ from feedline.common.tensors import Array, is_plain, is_tensor
 from feedline.execute.kept_generators import global_generators
 from feedline.execute.process import wire
 from feedline.execute.process.lazy_handles import LazyHandles
-from feedline.execute.process.pickle_diagnostics import find_unpicklable
 from feedline.execute.process.settings import Settings, variables_of
-from feedline.execute.reach import Part
+from feedline.execute.reach import Part, examine
 from feedline.execute.shared_block_cache import SharedBlockCache
 
 _SHARED_FROM = 4096
@@ -126,7 +125,7 @@ def pickle_job(
         pickler.dump(job)
     except Exception as error:
         raise TypeError(
-            f"{find_unpicklable(job, pickler.fails)} cannot be sent to worker processes ({error}). "
+            f"{_unpicklable(job, pickler.fails)} cannot be sent to worker processes ({error}). "
             "Open handles inside fl.source(factory=...), or use workers=0 or executor='thread'"
         ) from error
     require_unchanged(pickler.arrays)
@@ -134,6 +133,18 @@ def pickle_job(
     pickler.dump(classes := list(dict.fromkeys(pickler.classes)))
     pickler.classes = classes
     return pickler
+
+
+def _unpicklable(job: object, fails: Callable[[Any], bool]) -> str:
+    """Names the part at fault, as in `MyData.files['a'] (a lock)`."""
+    path, value, seen = "", job, {id(job): job}
+    while True:
+        below = examine(value, path, sys.maxsize, as_pickled=True)[1]
+        found = next((each for each in below if id(each[1]) not in seen and fails(each[1])), None)
+        if found is None:
+            return f"{path} (a {type(value).__name__})" if path else f"a {type(value).__name__}"
+        path, value = found
+        seen[id(value)] = value
 
 
 def unpickle_job(
