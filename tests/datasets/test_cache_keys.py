@@ -326,3 +326,16 @@ def test_a_file_of_format_3_opens_by_its_key():
     assert list(first_format(fails).cache(path, "v1")) == [[n] * n for n in range(5)]
     with pytest.raises(ValueError, match="has the key 'v1'"):
         first_format(fails).cache(path, "v2")
+
+
+def test_an_old_file_of_a_stream_takes_a_key_and_further_files():
+    shutil.copy(FIXTURES / "format-2-stream.cache", "a.cache")
+    paths = [FIXTURES / "numbers.txt.gz", write(Path("more.txt"), "7\n")]
+    rows = fl.read(paths, stream=True).map(lambda row: -int(row["text"])).cache("a.cache", "v1")
+    assert list(rows) == [*range(200), -7]
+
+
+def test_an_old_unfinished_build_goes_on_with_a_key():
+    shutil.copy(FIXTURES / "format-2.unfinished", f".a.cache.{'0' * 12}.unfinished")
+    rest = numbers().map(lambda n: int(n) if n >= 512 else fails(n))
+    assert list(rest.cache("a.cache", "v1")) == list(range(600))
