@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from support import assert_same, flat, lists, numbers, on_each_executor, through_json
 
 import feedline as fl
+from feedline.plan.state_format import pack, unpack
 
 SIZES = {"a": 7, "b": 23, "c": 1, "d": 40}
 ROWS = {name: 100 * number + np.arange(SIZES[name]) for number, name in enumerate(SIZES)}
@@ -91,7 +92,7 @@ def test_each_source_of_a_mix_goes_on_where_it_stood(legs, kind, shuffle, wraps)
             assert abs(len(own) - expected) <= (20 if kind == "runs" else 8)
         rows += given
     assert_whole_cycles(rows, shuffle)
-    assert state.get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
+    assert unpack(state).get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
 
 
 @settings(max_examples=40)
@@ -110,7 +111,7 @@ def test_each_source_of_a_mix_of_streams_goes_on_where_it_stood(legs, shuffle, l
             assert abs(len(own) - expected) <= 8
         rows += given
     assert_whole_cycles(rows, shuffle)
-    assert state.get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
+    assert unpack(state).get("steps", state["step"]) == sum(steps for _, steps, _, _ in legs)
 
 
 @settings(max_examples=25)
@@ -197,7 +198,7 @@ def test_the_state_does_not_grow_with_the_number_of_changes():
         data = mixed({"a": number, "b": 2, "d": number % 2}, "flat")
         _, state = run_leg(functools.partial(fl.Loader, data, 4), state, 3, 1)
         sizes.append(len(json.dumps(state)))
-    assert state["feedline"] == 2 and max(sizes) < 1000
+    assert max(sizes) < 1000
 
 
 def add_files(folder, count, suffix="jsonl"):
@@ -385,12 +386,13 @@ def test_any_other_change_is_refused_and_the_loader_stays(before, after, options
 
 
 @pytest.mark.parametrize("key", ["data", "changed", "since"])
-def test_damage_to_what_format_2_adds_is_named(key):
+def test_damage_to_a_nested_entry_is_named(key):
     old, new, last = (fl.Loader(mixed({"a": n, "b": 1}, "flat"), 2) for n in (1, 2, 3))
     old.seek(3)
     new.load_state_dict(old.state_dict(), changed=True)
+    damaged = pack(unpack(new.state_dict()) | {key: 7}, 0)
     with pytest.raises(ValueError, match=f"damaged: its '{key}'"):
-        (last if key == "data" else new).load_state_dict(new.state_dict() | {key: 7}, changed=True)
+        (last if key == "data" else new).load_state_dict(damaged, changed=True)
 
 
 @pytest.mark.parametrize("bad", [3, 70])
@@ -405,7 +407,7 @@ def test_the_limit_of_skipped_samples_holds_for_the_whole_run(bad):
     first = loader(bad)
     list(first.steps(bad - 1))
     state = first.state_dict()
-    assert (state["feedline"], state["skipped"]) == (2, bad - 1) and len(json.dumps(state)) < 1000
+    assert state["skipped"] == bad - 1 and len(json.dumps(state)) < 1000
     with pytest.raises(RuntimeError, match="more samples are bad"):
         list(loader(bad - 1, state))
     for _ in range(3):  # A sample that fails in every epoch still counts once.

@@ -111,9 +111,9 @@ def test_a_near_peek_works_on_a_stream_that_can_be_read_only_once():
 
 def test_going_back_in_a_counted_stream_finds_what_an_abandoned_epoch_led_to():
     loader = fl.Loader(fl.stream(itertools.count, epoch_size=10), 2)
-    next(iter(loader))
+    list(itertools.islice(loader, 2))
     second = lists(loader)
-    assert second[0] == [2, 3] and loader.peek(3, epoch=1).tolist() == second[3]
+    assert second[0] == [4, 5] and loader.peek(3, epoch=1).tolist() == second[3]
 
 
 @pytest.mark.parametrize("wrap", [lambda d: d, lambda d: d.stream()])

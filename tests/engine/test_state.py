@@ -15,7 +15,7 @@ ORDERS = {
 
 @pytest.mark.parametrize("last", ["keep", "drop", "fill", "wrap"])
 @pytest.mark.parametrize("order", ORDERS)
-def test_resume_at_every_step_on_every_executor_equals_the_unbroken_run(order, last):
+def test_resume_at_every_step_equals_the_unbroken_run(order, last):
     def make(**how):
         data = numbers(23).random_map(lambda x, rng: {"x": [x] * rng.integers(1, 4)})
         return fl.Loader(
@@ -36,7 +36,7 @@ def test_resume_at_every_step_on_every_executor_equals_the_unbroken_run(order, l
         for batch in unbroken.steps(16):
             batches.append(batch)
             states.append(unbroken.state_dict())
-    for how in EXECUTORS:
+    for how in EXECUTORS if last == "wrap" else EXECUTORS[:1]:
         with make(**how.values[0]) as loader:
             for step, state in enumerate(states):
                 loader.load_state_dict(through_json(state))

@@ -1,11 +1,10 @@
 """Lets a state go on under a lower `Budget`, another mix or appended files."""
 
 import copy
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from feedline.datasets import standing
+from feedline.datasets import source_offsets
 from feedline.datasets.source import Source
 from feedline.plan import state
 from feedline.plan.budget import Bounds, Budget
@@ -17,14 +16,16 @@ from feedline.streams import changes as stream_changes
 from feedline.streams.node import StreamNode
 from feedline.streams.plan import StreamPlan
 
+_BY_BLOCKS = " by blocks"
+
 
 class Change(NamedTuple):
-    """All that a loader must keep of the changes so far. It does not grow with their number."""
+    """What a loader keeps of earlier changes. Its size does not depend on their number."""
 
     first: Cursor
-    """Where the latest was made."""
+    """The cursor at the latest change."""
     data: Mapping[str, Any] | None = None
-    """Where the sources stood when indexable data last changed."""
+    """The sources' offsets at the latest change of indexable data."""
     recut: Recut | None = None
 
     def saved(self) -> dict[str, Any]:
@@ -44,22 +45,24 @@ class Change(NamedTuple):
         if self.data is None or not isinstance(node, Source):
             return node
         with state.reading("changed"):
-            return standing.continued(node, self.data, seed, "the data").node
+            return source_offsets.continued(node, self.data, seed, "the data").node
 
 
-def data_standing(
+def data_offsets(
     node: Source | StreamNode, plan: EpochPlan, cursor: Cursor, order: Any
 ) -> dict[str, Any] | None:
-    """What a loader of changed data would need to know. None if this data cannot change."""
+    """Each source's offset, for a later `changed=True`. None if this data cannot change."""
     if isinstance(plan, StreamPlan):
         assert isinstance(node, StreamNode) and cursor.stream
-        return stream_changes.standing(node, plan.pass_options(cursor), cursor.stream)
+        return stream_changes.offsets(node, plan.pass_options(cursor), cursor.stream)
     assert isinstance(node, Source) and isinstance(plan, IndexedPlan)
-    if order is None and standing.mix_under_maps(node):
+    if order is None and source_offsets.mix_under_maps(node):
         position, later = plan.delivered(cursor)
-        return standing.standing(node, plan.order.seed, cursor.epoch, position, later - position)
-    if (order is None or callable(order)) and standing.can_grow(node):
-        return standing.standing(node, plan.order.seed, cursor.epoch, cursor.position)
+        return source_offsets.offsets(
+            node, plan.order.seed, cursor.epoch, position, later - position
+        )
+    if (order is None or callable(order)) and source_offsets.can_grow(node):
+        return source_offsets.offsets(node, plan.order.seed, cursor.epoch, cursor.position)
     return None
 
 
@@ -110,8 +113,8 @@ def _other_bounds(saved: Mapping[str, Any], budget: Budget | None, changed: bool
 def _require_only_data_differs(
     saved: Mapping[str, Any], identity: state.Identity, budget: Budget | None
 ) -> None:
-    order = re.sub(" by blocks.*", "", str(saved["order"]))
-    if order == re.sub(" by blocks.*", "", identity.order):
+    # Other files have other blocks, which the name of a shuffle ends with.
+    if str(saved["order"]).partition(_BY_BLOCKS)[0] == identity.order.partition(_BY_BLOCKS)[0]:
         identity = identity._replace(order=saved["order"])
     same = identity._replace(length=saved["length"], structure=saved["structure"])
     for difference in state.differences(saved, same):
@@ -146,7 +149,7 @@ def _on_other_data(
             if saved["position"] >= size:
                 new = _at_next_epoch(new)
         return new, before
-    epoch = standing.continued(node, data, saved["seed"], "the data").epoch
+    epoch = source_offsets.continued(node, data, saved["seed"], "the data").epoch
     recut, budget = before.recut, new.get("budget", {})
     if epoch != saved["epoch"]:
         new, recut = _at_next_epoch(new), None

@@ -1,64 +1,99 @@
 """Saves a `Loader`'s position as a state, and puts a loader where a state says."""
 
 import copy
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from feedline.datasets.source import Source
-from feedline.engine.changes import Change, data_standing, reconciled
+from feedline.engine.changes import Change, data_offsets, reconciled
 from feedline.engine.epochs import Epochs
+from feedline.engine.fingerprint import fingerprint, require_same_rows
 from feedline.engine.planning import PlanOptions
 from feedline.engine.skipping import SkipCount
 from feedline.engine.timeline import Timeline
-from feedline.plan import state
+from feedline.plan import state, state_format
 from feedline.plan.task import Cursor
 from feedline.streams.node import StreamNode
 
 Build = Callable[[Source | StreamNode, PlanOptions], Epochs]
 """Makes a position at the start of the data, with an engine of its own."""
+_FINGERPRINTS: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
+"""By plan, which `refresh` replaces: when the fingerprint was taken, and what it was."""
 
 
 def save(position: Epochs, cursor: Cursor) -> dict[str, Any]:
-    options, plan = position.options, position.plan
-    saved = plan.save(cursor) | position.timeline.saved(cursor) | position.skips.saved()
+    entries, batching = _entries(position, cursor), position.options.batching
+    entries |= {"rows": _fingerprint(position, cursor), "global batch": batching.stride}
+    return state_format.pack(entries, batching.rank)
+
+
+def _entries(position: Epochs, cursor: Cursor) -> dict[str, Any]:
+    """All that `_restore` needs."""
+    options, plan, engine = position.options, position.plan, position.engine.options
+    entries = plan.save(cursor) | position.timeline.saved(cursor)
+    if engine.step.skip_limit is not None:
+        entries |= {"skipped": 0, "skipped names": ""} | position.skips.saved()
     if options.budget:
-        saved["budget"] = {**saved.get("budget", {}), **options.budget._saved()}
-    if data := data_standing(position.node, plan, cursor, options.order):
-        saved["data"] = data
+        entries["budget"] = {**entries.get("budget", {}), **options.budget._saved()}
+    if data := data_offsets(position.node, plan, cursor, options.order):
+        entries["data"] = data
     if options.change:
-        saved["changed"] = options.change.saved()
-    return state.numbered(saved)
+        entries["changed"] = options.change.saved()
+    if engine.code.draws_by_index:
+        entries["draws by index"] = True
+    return entries
+
+
+def _fingerprint(position: Epochs, cursor: Cursor) -> Any:
+    """It is taken again once an epoch has begun, as the user may change the data between them."""
+    plan, moment = position.plan, cursor.epoch + bool(cursor.step)
+    if plan not in _FINGERPRINTS or _FINGERPRINTS[plan][0] != moment:
+        _FINGERPRINTS[plan] = moment, fingerprint(position.node)
+    return _FINGERPRINTS[plan][1]
 
 
 def shard_of(saved: Any) -> list[int] | None:
     """The rank and world size that a state is of, if it is one rank's."""
-    shard = saved.get("shard") if isinstance(saved, Mapping) else None
+    shard = state_format.unpack(saved).get("shard")
     return shard if isinstance(shard, list) else None
 
 
 def load(old: Epochs, node: Source | StreamNode, saved: Any, changed: bool, build: Build) -> Epochs:
-    """The position at the state: `old` itself, unless the data or the budget has changed.
+    """The position at the state: `old` itself, unless the state needs another engine.
 
     `node` is the data as the user gave it.
     """
-    options = old.options
-    new_state = reconciled(saved, node, old.plan, options.budget, changed)
-    change = Change.of(new_state or saved)
-    if not new_state and change == options.change:
-        _restore(old, saved, False)
+    options, entries = old.options, state_format.unpack(saved)
+    rewritten = reconciled(entries, node, old.plan, options.budget, changed)
+    entries = rewritten or entries
+    if changed:
+        entries["unchecked"] = True
+    elif entries.get("rows"):
+        with state.reading("rows"):
+            require_same_rows(entries["rows"], fingerprint(node))
+    change = Change.of(entries)
+    draws_alike = _draws_by_index(entries) == old.engine.options.code.draws_by_index
+    if not rewritten and change == options.change and draws_alike:
+        _restore(old, entries, False)
         return old
     node = change.applied(node, options.seed) if change else node
     position = build(node, options._replace(change=change))
-    _restore(position, new_state or saved, bool(new_state))
+    _restore(position, entries, bool(rewritten))
     _retire(old)
     return position
+
+
+def _draws_by_index(entries: Mapping[str, Any]) -> bool:
+    return bool(entries.get("draws by index"))
 
 
 def copied(position: Epochs) -> tuple[Any, bool]:
     """What `take_copied` needs to make another position begin its next pass at the same place."""
     cursor = position.next_start(is_epoch=False)
-    is_fresh = cursor == position.plan.first and not position.options.change
-    return None if is_fresh else save(position, cursor), cursor == position.resumed_at
+    has_history = position.options.change or position.engine.options.code.draws_by_index
+    is_fresh = cursor == position.plan.first and not has_history
+    return None if is_fresh else _entries(position, cursor), cursor == position.resumed_at
 
 
 def take_copied(position: Epochs, saved: Any, is_resumed: bool) -> None:
@@ -72,7 +107,7 @@ def take_over(position: Epochs, old: Epochs) -> None:
     was, plan = old.next_start(), position.plan
     is_resumed = was == old.resumed_at
     try:
-        if loaded := (old.loaded if is_resumed else (save(old, was), False)):
+        if loaded := (old.loaded if is_resumed else (_entries(old, was), False)):
             _restore(position, *loaded)
         if is_resumed and old.sought:
             position.seek(*old.sought)
@@ -95,6 +130,7 @@ def _restore(position: Epochs, saved: Any, is_change: bool) -> None:
     cursor = position.plan.load(saved)
     timeline = position.timeline.loaded(saved, cursor, is_change)
     position.timeline, position.skips = timeline, SkipCount(saved)
+    position.engine.options.code.draws_by_index = _draws_by_index(saved)
     position.move_to(cursor)
     position.resumed_at = position.cursor
     position.loaded, position.sought = (copy.deepcopy(saved), is_change), None

@@ -33,9 +33,9 @@ class Timeline:
     def _forget(self) -> None:
         first = self.plan.first
         self._since = _Mark(0 if first[:3] == START[:3] else None, first)
-        """From here on, every step was cut as this loader cuts it."""
+        """The step at which the global batch or the data last changed."""
         self._earliest = self._since
-        """The same, unless that is a place in a stream which can't be found again."""
+        """The earliest step that `seek` can reach."""
         self._latest = self._since
         """Where a loaded state or `set_epoch` last put the loader."""
         self._starts: dict[int, _Mark] = {}
@@ -49,7 +49,7 @@ class Timeline:
         return saved
 
     def loaded(self, saved: Mapping[str, Any], cursor: Cursor, is_change: bool) -> "Timeline":
-        """A timeline for the state, whose cursor that is."""
+        """The timeline of a loaded state. `cursor` is the state's position."""
         new = Timeline(self.plan, self._batching)
         number = state.count(saved, "steps") if "steps" in saved else None
         number = saved["step"] if number is None and not saved["epoch"] else number
@@ -57,10 +57,12 @@ class Timeline:
             with state.reading("since"):
                 first, epoch, position, step = saved["since"]
             new._since = new._latest = _Mark(first, Cursor(epoch, position, step, cursor.stream))
+        # A state whose step numbers don't fit this loader's batches was saved with others.
         counted = None if is_change else new._number(cursor)
         here = _Mark(counted if number is None else number, cursor)
         if is_change or counted not in (None, here.number) or not new._is_whole_steps_on(cursor):
             new._since = here
+        # A state does not hold the stream's position at the change.
         is_lost = cursor.stream and new._since.cursor[:3] != START[:3]
         new._earliest, new._latest = here if is_lost else new._since, here
         return new
@@ -73,7 +75,7 @@ class Timeline:
         return steps == cursor.step and (not carried or self._batching.last == "wrap")
 
     def jumped(self, cursor: Cursor) -> None:
-        """Notes a move that the steps before did not lead to. A stream's later steps now differ."""
+        """Notes a jump, as by `set_epoch`, and forgets the starts of the epochs after it."""
         if _place(cursor) < _place(self._earliest.cursor):
             self._forget()
         self._latest = _Mark(self._number(cursor), cursor)
@@ -134,7 +136,7 @@ class Timeline:
         return cursor
 
     def forward(self, cursor: Cursor, epoch: int, step: int, ahead: Ahead) -> Cursor:
-        """To that step, or past its epoch if that has no such step."""
+        """The cursor of that step, or one in a later epoch if its epoch is too short."""
         while _place(cursor) < (epoch, step):
             most = step - cursor.step
             if cursor.epoch < epoch:

@@ -1,10 +1,9 @@
-"""The saved state. A stored format: every later release must go on reading it."""
+"""The entries of a saved state, and their checks. `state_format` has their stored form."""
 
 import contextlib
 import copy
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,9 +11,6 @@ from feedline.common import checks
 from feedline.plan.stream_position import ReadPosition, RecordPosition, RowPosition
 from feedline.plan.task import Cursor
 
-FORMAT = 2
-# A release that reads only format 1 would ignore these keys, and go on otherwise.
-_KEYS_OF_FORMAT_2 = ("changed", "skipped")
 _LONGEST_STRUCTURE = 300
 _POSITION = ("epoch", "position", "step")
 
@@ -41,12 +37,7 @@ def fingerprint(*facts: object) -> str:
 
 
 def save(cursor: Cursor, identity: Identity) -> dict[str, Any]:
-    return {"feedline": 1, **dict(zip(_POSITION, cursor)), **identity._asdict()}
-
-
-def numbered(state: dict[str, Any]) -> dict[str, Any]:
-    """With the lowest format that holds it."""
-    return state | {"feedline": FORMAT if any(key in state for key in _KEYS_OF_FORMAT_2) else 1}
+    return dict(zip(_POSITION, cursor)) | identity._asdict()
 
 
 def load(state: Any, identity: Identity) -> Cursor:
@@ -56,16 +47,6 @@ def load(state: Any, identity: Identity) -> Cursor:
 
 
 def cursor_of(state: Any) -> Cursor:
-    if not isinstance(state, Mapping) or "feedline" not in state:
-        raise ValueError(
-            f"this is not a Feedline state: {checks.brief(state)}. "
-            "Pass the dict that loader.state_dict() returned"
-        )
-    if type(state["feedline"]) is not int or not 1 <= state["feedline"] <= FORMAT:
-        raise ValueError(
-            f"the state has format {state['feedline']!r}, and this Feedline reads formats up to "
-            f"{FORMAT}. If a newer release saved it, upgrade"
-        )
     epoch, position, step = (count(state, key) for key in _POSITION)
     if step > position:
         raise ValueError(f"the state is damaged: step {step} at position {position} is impossible")
@@ -84,8 +65,7 @@ def require_same(state: Mapping[str, Any], identity: Identity) -> None:
     if not (found := differences(state, identity)):
         return
     fix = f"Build the loader as it was, or start the epoch afresh with set_epoch({state['epoch']})"
-    may_change = "data" in state or re.search(r"\b(mix|read)\(", identity.structure)
-    if may_change and state["seed"] == identity.seed:
+    if "data" in state and state["seed"] == identity.seed:
         fix = (
             "If a mix has other weights or sources, or files were appended, go on with "
             "load_state_dict(state, changed=True). Otherwise build the loader as it was"
@@ -116,7 +96,7 @@ def save_stream(position: RowPosition) -> dict[str, Any]:
         "index": position.record.index,
         "skip": position.skip,
         "epoch_size": position.epoch_size,
-        **copy.deepcopy(position.record.read._asdict()),
+        **position.record.read._asdict(),
     }
 
 

@@ -62,7 +62,7 @@ def pack(entries: Mapping[str, Any], rank: int) -> dict[str, Any]:
 
 
 def unpack(state: Any) -> dict[str, Any]:
-    """The entries of a state of any format. Under "feedline" is the format that it had."""
+    """The entries of a state of any format."""
     if not isinstance(state, Mapping) or "feedline" not in state:
         raise ValueError(
             f"this is not a Feedline state: {checks.brief(state)}. "
@@ -75,9 +75,9 @@ def unpack(state: Any) -> dict[str, Any]:
         )
     if number < 3:
         return _migrated(state)
-    entries = {"feedline": number, **{key: entry(state, key) for key in _PLAIN_KEYS}}
+    entries = {key: entry(state, key) for key in _PLAIN_KEYS}
     with reading("structure"):
-        entries.update(decode(state["structure"]))
+        entries.update(decode(entry(state, "structure")))
     for key, value in state.items():
         with reading(key):
             if key.startswith(_LANE):
@@ -94,11 +94,13 @@ def _migrated(state: Mapping[str, Any]) -> dict[str, Any]:
     entries = copy.deepcopy(dict(state))
     if "skipped names" not in entries:
         entries.pop("skipped", None)  # A partial load leaves the fresh loader's count there.
-    lacks_stream = "stream" not in entries and f"{_LANE}0" in entries
-    if lacks_stream or (entries["feedline"] == 2 and not entries.keys() & {"changed", "skipped"}):
+    lacks_stream = "stream" not in entries and any(key.startswith(_LANE) for key in entries)
+    if lacks_stream or (
+        entries.pop("feedline") == 2 and not entries.keys() & {"changed", "skipped"}
+    ):
         raise ValueError(
             "an earlier release saved this state, and some of its keys were not loaded. If it is "
             "in a checkpoint of torch.distributed.checkpoint, convert that with dcp_to_torch_save "
             "of torch.distributed.checkpoint.format_utils, and load the state from the result"
         )
-    return entries
+    return entries | {"draws by index": True}

@@ -95,7 +95,7 @@ class _Batcher:
 
     def state_dict(self) -> dict[str, Any]:
         cuts = [[*bounds, done] for bounds, done in (*self._earlier, (self._bounds, self._given))]
-        return {"samples": self._start.saved(), "first": self._first, "cuts": cuts}
+        return {"samples": self._samples.saved(self._start), "first": self._first, "cuts": cuts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._samples.load_state_dict(state["samples"])

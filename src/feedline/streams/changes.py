@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
-from feedline.datasets.standing import identity
+from feedline.datasets.source_offsets import identity
 from feedline.plan.state import fingerprint, other_change
 from feedline.plan.stream_position import RecordPosition, RowPosition
 from feedline.streams.budgeted import Budgeted
@@ -23,7 +23,7 @@ from feedline.streams.node import PassOptions, StreamNode
 from feedline.streams.packed import Packed
 
 
-def standing(node: StreamNode, options: PassOptions, at: RowPosition) -> dict[str, Any] | None:
+def offsets(node: StreamNode, options: PassOptions, at: RowPosition) -> dict[str, Any] | None:
     """What `continued` needs beside the position. None if this stream cannot change."""
     if not isinstance(mix := node.producer, Mix) or last_filter(node):
         return _identity(node) if _files_of(node) else None

@@ -35,6 +35,7 @@ class SampleIterator:
         self._node, self._options = node, options
         self.position = SamplePosition(RecordPosition(options.cycle), 0)
         self._samples: Iterator[tuple[SamplePosition, Any]] | None = None
+        self._first: str | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -42,8 +43,16 @@ class SampleIterator:
     def __next__(self) -> Any:
         if self._samples is None:
             self._samples = _samples(self._node, self._options, *self.position)
-        self.position, sample = next(self._samples)
+            self.position, sample = next(self._samples)
+            self._first = None if self.position.block.index else self.position.block.read.first
+        else:
+            self.position, sample = next(self._samples)
         return sample
+
+    def saved(self, earlier: SamplePosition) -> dict[str, Any]:
+        """The state of an earlier position. The pass's start gains its first record's checksum."""
+        is_start = not earlier.block.index and self._first is not None
+        return earlier.saved() | {"first": self._first} if is_start else earlier.saved()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the pass stands."""

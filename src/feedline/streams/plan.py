@@ -50,6 +50,8 @@ class StreamPlan:
         self._reading, self._batching, self._new_reader = reading, batching, new_reader
         self._filters_on, self._needs_spares = filters_on, needs_spares
         self._spares: Rows | None = None
+        self._unchecked: Cursor | None = None
+        """A loaded position for which the user has said that the records may differ."""
         self._own_parts = reading.world_size > 1
         size, window = reading.producer.epoch_size, reading.producer.window
         order = f"shuffled in windows of {window}" if reading.shuffle else "sequential"
@@ -257,7 +259,7 @@ class StreamPlan:
             saved["stream"]["own"] = reading.first_state()
         if reading.producer.parts is not None or self._own_parts:
             saved["shard"] = [self._reading.rank, self._reading.world_size]
-        return saved
+        return saved | {"unchecked": True} if cursor == self._unchecked else saved
 
     def load(self, saved: Any) -> Cursor:
         cursor = state.load(saved, self.identity)
@@ -271,14 +273,12 @@ class StreamPlan:
                 "fewer files than there are ranks"
             )
         cursor = cursor._replace(stream=at)
-        if at.epoch_size is None:
-            return cursor
-        state.require_within(cursor, at.epoch_size)
-        return self.resized(cursor, at.epoch_size)
-
-    def check_first_records(self, is_wanted: bool) -> None:
-        """Whether a position is refused if the stream now begins with another record."""
-        self._reading.options = self._reading.options._replace(checks_first=is_wanted)
+        if at.epoch_size is not None:
+            state.require_within(cursor, at.epoch_size)
+            cursor = self.resized(cursor, at.epoch_size)
+        self._unchecked = cursor if saved.get("unchecked") else None
+        self._reading.options = self._reading.options._replace(checks_first=not self._unchecked)
+        return cursor
 
     def close(self) -> None:
         if self._process == os.getpid():

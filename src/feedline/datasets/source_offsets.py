@@ -1,6 +1,6 @@
-"""Where each source of a dataset stands, so that other data can go on from there.
+"""Saves each source's epoch and offset, so that a changed mix or appended files can resume.
 
-A standing is part of the saved state. Its keys are listed in docs/architecture.md.
+The offsets are part of the saved state. docs/architecture.md lists their keys.
 """
 
 import base64
@@ -23,7 +23,7 @@ _FACTS: "weakref.WeakKeyDictionary[Source, tuple[str, list[Any]]]" = weakref.Wea
 
 
 class Continued(NamedTuple):
-    """A dataset that goes on from a standing, and where it does so."""
+    """A dataset that resumes from saved offsets, and the epoch and position that it resumes at."""
 
     node: Source
     epoch: int
@@ -41,10 +41,10 @@ def can_grow(node: Source) -> bool:
     return bool(_facts(node.inputs[1] if isinstance(node, Grown) else node)[1])
 
 
-def standing(
+def offsets(
     node: Source, seed: int, epoch: int, position: int, delivered: Ids = _NONE
 ) -> dict[str, Any]:
-    """`delivered` has the rows that have gone out beyond the position, as offsets from it."""
+    """`delivered` lists the later rows that a `Budget` has delivered, counted from the position."""
     saved: dict[str, Any] = {"at": [epoch, position]}
     if mix := mix_under_maps(node):
         sources = _of_sources(mix, seed, epoch, position, delivered)
@@ -54,7 +54,8 @@ def standing(
         until = until if epoch > node.until else node.until
         node = node.inputs[epoch > node.until]
     saved["is"], extents = _facts(node)
-    optional = {"files": extents, "until": until * (until > epoch), "delivered": _bits(delivered)}
+    until = until if until > epoch else 0
+    optional = {"files": extents, "until": until, "delivered": _to_bits(delivered)}
     return saved | {key: value for key, value in optional.items() if value}
 
 
@@ -66,7 +67,7 @@ def _of_sources(mix: Mix, seed: int, epoch: int, position: int, delivered: Ids) 
         offset = start.offsets(given[index : index + 1])
         (cycle,), (at,) = part.places(start.cycle, start.position + offset)
         later = np.concatenate([start.delivered, start.offsets(counts[which == index])]) - offset
-        own = standing(part, start.seed(seed), int(cycle), int(at), np.sort(later[later >= 0]))
+        own = offsets(part, start.seed(seed), int(cycle), int(at), np.sort(later[later >= 0]))
         sources[name] = {"number": start.number, **own}
     return sources
 
@@ -81,7 +82,7 @@ def continued(node: Source, saved: Mapping[str, Any], seed: int, name: str) -> C
             epoch, position = epoch + 1, 0
         mix = _continued_mix(mix, saved["sources"], seed, epoch, position)
         return Continued(_under_maps(node, mix), epoch, position)
-    delivered = _offsets(saved.get("delivered", ""))
+    delivered = _from_bits(saved.get("delivered", ""))
     if identity(node) != saved["is"]:
         extents = iter(saved.get("files", ()))
 
@@ -141,12 +142,12 @@ def _facts(node: Source) -> tuple[str, list[Any]]:
     return text, [list(each) for each in extents]
 
 
-def _bits(offsets: Ids) -> str:
-    marks = np.zeros(offsets.max(initial=-1) + 1, np.bool_)
-    marks[offsets] = True
+def _to_bits(rows: Ids) -> str:
+    marks = np.zeros(rows.max(initial=-1) + 1, np.bool_)
+    marks[rows] = True
     return base64.b64encode(np.packbits(marks).tobytes()).decode()
 
 
-def _offsets(bits: str) -> Ids:
+def _from_bits(bits: str) -> Ids:
     marks = np.unpackbits(np.frombuffer(base64.b64decode(bits), np.uint8))
     return np.flatnonzero(marks).astype(np.int64)
