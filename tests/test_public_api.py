@@ -6,6 +6,7 @@ import pytest
 PINNED = public_api.RECORD.read_text().splitlines()
 
 
+@pytest.mark.heavy  # The integrations' names import their trainers.
 def test_names_and_signatures_are_those_pinned():
     assert public_api.lines() == [line for line in PINNED if not line.startswith("feedline ")]
 

@@ -13,6 +13,8 @@ from support import ROOT
 import feedline as fl
 from feedline.batch.field import Options
 
+pytestmark = pytest.mark.heavy  # The integrations' names import their trainers.
+
 
 def arguments(thing):
     if thing is fl.Field:
@@ -38,7 +40,6 @@ def test_docstrings_describe_every_argument_and_no_other():
     assert wrong == {}
 
 
-@pytest.mark.heavy
 def test_the_site_builds_and_shows_every_argument(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)

@@ -187,12 +187,12 @@ def test_a_mapped_file_that_changes_is_an_error(tmp_path, write, size):
         data[8999]
     with pytest.raises(RuntimeError, match="a has changed since it was opened"):
         both = fl.concat(good, data.select([0]))
-        next(iter(fl.Loader(both, 2, on_error=fl.Skip(100), workers=0)))
+        next(iter(fl.Loader(both, 2, on_error=fl.Skip(100), valid=False, workers=0)))
 
 
 def test_a_worker_notices_a_change_to_even_a_small_file(tmp_path):
     data = npy(tmp_path / "a.npy", 10, 0)
-    with fl.Loader(data, 5, workers=1, executor="process", prefetch=1) as loader:
+    with fl.Loader(data, 5, workers=1, executor="process", prefetch=0) as loader:
         assert sum(batch["data"].sum() for batch in loader) == 0
         npy(tmp_path / "a.npy", 11, 1)
         with pytest.raises(RuntimeError, match="a.npy has changed"):
@@ -322,7 +322,7 @@ def test_a_state_passes_from_an_array_to_its_hdf5_dataset(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = values
     first = fl.Loader(fl.arrays(values), 3, shuffle=True, workers=0)
-    next(iter(first))
+    list(first.steps(1))
     with h5py.File(tmp_path / "a.h5") as file:
         second = fl.Loader(data := fl.arrays(file["x"]), 3, shuffle=True, workers=0)
     second.load_state_dict(first.state_dict())

@@ -92,7 +92,8 @@ class TestLargeFile:
         return fl.read(path, window=4000, encoding=encoding)
 
     def shuffle(self, data, workers=0):
-        with fl.Loader(data, 2000, shuffle=True, with_info=True, workers=workers) as loader:
+        options = {"shuffle": True, "seed": 0, "with_info": True, "workers": workers}
+        with fl.Loader(data, 2000, **options) as loader:
             for batch, info in loader:
                 assert batch["text"] == [LINES[index] for index in info.ids]
 

@@ -245,7 +245,7 @@ def test_a_truncated_or_damaged_file_is_an_error_with_its_path(kind, tmp_path):
     for number in range(len(bad)):
         with pytest.raises(ValueError, match=f"{number}.{kind}.*(empty|truncated|damaged)"):
             sounds[number]
-    with pytest.warns(UserWarning), fl.Loader(sounds, 8, on_error=fl.Skip(9), workers=0) as loader:
+    with fl.Loader(sounds, 8, on_error=fl.Skip(9), valid=False, workers=0) as loader:
         assert_close(next(iter(loader))["audio"][-1], samples(data))
         assert len(loader.stats().skipped) == len(bad)
     with pytest.raises(ValueError, match=f"0.{kind}.*empty"):

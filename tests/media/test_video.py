@@ -185,7 +185,7 @@ def test_a_truncated_or_damaged_file_is_an_error_with_its_path(options, tmp_path
     for number in range(len(bad)):
         with pytest.raises(ValueError, match=f"{number}.mp4.*(empty|truncated|damaged)"):
             clips[number]
-    with pytest.warns(UserWarning), fl.Loader(clips, 6, on_error=fl.Skip(5), workers=0) as loader:
+    with fl.Loader(clips, 6, on_error=fl.Skip(5), valid=False, workers=0) as loader:
         assert_same(next(iter(loader))["video"][-1], all_frames(data)[1:59])
         assert len(loader.stats().skipped) == 5
 
