@@ -245,6 +245,7 @@ def test_a_forked_process_and_its_parent_both_go_on_reading(store, tmp_path):
             os.wait()
         print(data[1]["text"], flush=True)
     """
-    env = {"FEEDLINE_REMOTE_CACHE_BYTES": "0"}
+    quiet = "ignore:This process:DeprecationWarning"  # Python 3.12 warns of a fork among threads.
+    env = {"FEEDLINE_REMOTE_CACHE_BYTES": "0", "PYTHONWARNINGS": quiet}
     done = run_script(tmp_path, program, f"{store.url}/a.txt", env=env)
     assert (done.stdout, done.stderr) == ("b\nb\n", "")
