@@ -339,3 +339,14 @@ def test_an_old_unfinished_build_goes_on_with_a_key():
     shutil.copy(FIXTURES / "format-2.unfinished", f".a.cache.{'0' * 12}.unfinished")
     rest = numbers().map(lambda n: int(n) if n >= 512 else fails(n))
     assert list(rest.cache("a.cache", "v1")) == list(range(600))
+
+
+def test_an_old_file_of_packed_rows_is_refused_if_it_lost_their_labels():
+    shutil.copy(FIXTURES / "format-2-packed.cache", "a.cache")
+    labelled = fl.source([{"tokens": [1, 2], "labels": [-100, 2]}]).pack(2)
+    with pytest.raises(ValueError, match="row 0 now comes out otherwise"):
+        labelled.cache("a.cache")
+    with pytest.raises(ValueError, match="lacks the documents' labels"):
+        labelled.cache("a.cache", "v1")
+    plain = fl.source([{"tokens": [1, 2]}]).pack(2)
+    assert plain.cache("a.cache", "v1")[0]["tokens"].tolist() == [1, 2]

@@ -1,5 +1,6 @@
 """Decides whether stored rows may be used: by their key, their identity, or a full comparison."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ def checked_whole(path: Path, stored: CacheFile, original: Original) -> CacheFil
     """A file with the right structure, or a refusal. It takes on a key, if it had none."""
     _require_skips_allowed(path, stored, original)
     if original.key is not None and "key" not in stored.facts:
+        _require_packed_labels(path, stored, original)
         stored = with_key(path, stored, {"key": original.key, "file names": original.file_names()})
     _require_same(path, stored, original, identity := original.identity, True)
     record = identity.quick_record() if original.key is None else {}
@@ -60,6 +62,19 @@ def _has_files(facts: dict[str, Any], original: Original) -> bool:
         *_, leaf = original.node.walk()
         return checksum_of(leaf.input_files() or ()) in [each for _, each in facts["contents"]]
     return bool(facts["file names"] == original.file_names())
+
+
+def _require_packed_labels(path: Path, stored: CacheFile, original: Original) -> None:
+    """Up to format 2, `pack` left labels behind. A user who gives a key could not know that."""
+    if stored.facts["cache"] > 2 or ".pack(" not in original.identity.structure:
+        return
+    with contextlib.closing(original.chunks(None)) as chunks:
+        first = next(chunks).samples[0]
+    if isinstance(first, dict) and "labels" in first and "labels" not in stored.rows.describe():
+        raise ValueError(
+            f"the cache {path} lacks the documents' labels, which pack used to leave behind. "
+            "Delete it to build it again, or choose another path"
+        )
 
 
 def _require_skips_allowed(path: Path, stored: CacheFile, original: Original) -> None:
