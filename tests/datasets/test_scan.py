@@ -5,8 +5,10 @@ import random
 import warnings
 
 import numpy as np
+import PIL.Image
 import pytest
-from support import Function, assert_same, numbers
+import torch
+from support import Function, assert_same, flat, numbers
 
 import feedline as fl
 from feedline.datasets import scan
@@ -17,7 +19,7 @@ def documents():
 
 
 def noisy():
-    return documents().map(lambda row: [*row, random.randrange(99)])
+    return documents().map(lambda row: [*row, random.Random(row[0]).randrange(99)])
 
 
 SCANS = {
@@ -71,3 +73,92 @@ def test_a_long_serial_scan_says_so_once(monkeypatch):
         assert not caught
         documents().filter(bool).cache()
     assert ["workers='auto'" in str(each.message) for each in caught] == [True]
+
+
+class Hooked:
+    """Like MONAI's transforms, it draws from its class's generator until it is seeded."""
+
+    shared = np.random.RandomState(0)
+
+    def set_random_state(self, seed=None):
+        self.shared = np.random.RandomState(seed)
+
+    def __call__(self):
+        return self.shared.randint(1, 9)
+
+
+def drawing(way):
+    """A function that gives a number from 1 to 8."""
+    kept, torchs, hooked = np.random.default_rng(0), torch.Generator(), Hooked()
+    wrapped = numbers(1).random_map(lambda _, rng: int(rng.integers(1, 9)))
+    return {
+        "random": lambda: random.randrange(1, 9),
+        "numpy": lambda: np.random.randint(1, 9),
+        "torch": lambda: int(torch.randint(1, 9, ())),
+        "kept": lambda: int(kept.integers(1, 9)),
+        "kept by torch": lambda: int(torch.randint(1, 9, (), generator=torchs)),
+        "hooked": hooked,
+        "wrapped": lambda: wrapped[0],
+    }[way]
+
+
+def cropped(draw, first=0):
+    """From row `first` on, the lengths are random."""
+    return fl.source(Function(600, lambda n: {"id": n, "tokens": [n] * (n < first or draw())}))
+
+
+OWN_DRAWS = ["random", "numpy", "torch", "kept", "kept by torch", "hooked"]
+FREEZING = {
+    "cache": lambda data: data.cache(),
+    "stream's cache": lambda data: data.stream().cache(),
+    "iterable's cache": lambda data: fl.stream(lambda: (data[n] for n in range(600))).cache(),
+    "filter": lambda data: data.filter(lambda row: len(row["tokens"]) < 5),
+    "flat_map": lambda data: data.flat_map(lambda row: row["tokens"]),
+    "pack": lambda data: data.pack(9),
+    "column": lambda data: data.column("tokens"),
+    "Budget": lambda data: list(fl.Loader(data, fl.Budget(64, "tokens"), workers=0)),
+}
+
+
+@pytest.mark.parametrize("scan", FREEZING)
+@pytest.mark.parametrize("way", [*OWN_DRAWS, "wrapped"])
+def test_a_scan_that_would_freeze_a_draw_is_refused(way, scan):
+    with pytest.raises(ValueError, match="random draws|cannot follow random_map"):
+        FREEZING[scan](cropped(drawing(way), first=550))
+
+
+@pytest.mark.parametrize("way", ["numpy", "kept", "wrapped"])
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_so_it_is_in_workers(way, as_stream):
+    data = cropped(drawing(way), first=550)
+    with pytest.raises((ValueError, RuntimeError), match="random( draws| generator|_map:)"):
+        (data.stream() if as_stream else data).cache(workers=1)
+
+
+def test_so_is_a_cache_of_images_with_random_pixels():
+    images = numbers(9).map(lambda _: PIL.Image.new("L", (2, 2), random.randrange(256)))
+    with pytest.raises(ValueError, match="random draws.*default_rng"):
+        images.cache()
+
+
+@pytest.mark.parametrize("way", OWN_DRAWS)
+def test_a_scan_whose_result_does_not_depend_on_the_draws_leaves_them_fresh(way):
+    data = cropped(drawing(way))
+    assert data.column("id").tolist() == list(range(600))
+    even = data.filter(lambda row: row["id"] % 2 == 0).map(lambda row: len(row["tokens"]))
+    loader = fl.Loader(even, 50, workers=0)
+    assert len(even) == 300 and flat(loader) != flat(loader)
+
+
+def test_code_that_seeds_what_it_draws_from_may_be_cached():
+    def seeded(n):
+        np.random.seed(n)
+        return np.random.randint(10**6)
+
+    data, expected = fl.source(Function(600, seeded)), list(map(seeded, range(600)))
+    assert list(data.cache()) == list(data.stream().cache()) == expected
+
+
+def test_so_may_a_stream_whose_draws_do_not_reach_its_records():
+    loader = torch.utils.data.DataLoader(range(600), None)  # It draws a seed for each pass.
+    assert list(fl.stream(lambda: loader).cache()) == list(range(600))

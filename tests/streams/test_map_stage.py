@@ -63,10 +63,14 @@ def test_draws_and_states_are_those_of_inline(join, noisy):
     assert early + lists(inline.steps(16)) == whole
 
 
-def test_a_map_that_begins_to_draw_late_is_warned_of():
-    data = fl.concat(records().map(lambda x: x + (x > 300 and random.randrange(1))))
-    with fl.Loader(data, 10, **PROCESSES) as loader, pytest.warns(match="Use random_map"):
-        assert flat(loader) == list(range(600))
+def test_a_map_that_begins_to_draw_late_gives_the_draws_of_inline():
+    data = fl.concat(records().map(lambda x: x + (x > 300 and random.randrange(10**6))))
+    inline = fl.Loader(data, 10, workers=0)
+    whole = lists(inline)
+    with fl.Loader(data, 10, **PROCESSES) as loader:
+        early = lists(loader.steps(45))
+        inline.load_state_dict(through_json(loader.state_dict()))
+    assert early + lists(inline) == whole
 
 
 def test_a_map_that_cannot_be_pickled_stays_here_and_says_so():

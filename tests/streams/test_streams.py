@@ -116,7 +116,7 @@ def test_set_epoch_changes_the_size_and_loses_nothing_that_was_prefetched(how):
 
 def test_an_abandoned_pass_starts_the_stream_again():
     loader = fl.Loader(counting(1000), 2)
-    assert [next(iter(loader)).tolist() for _ in range(2)] == [[0, 1], [0, 1]]
+    assert [lists(itertools.islice(loader, 2)) for _ in range(2)] == [[[0, 1], [2, 3]]] * 2
     assert loader.epoch == 1 and loader
     with pytest.raises(TypeError, match="epoch_size"):
         len(loader)

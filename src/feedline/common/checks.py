@@ -3,14 +3,16 @@
 import importlib
 import inspect
 import operator
+import os
 import reprlib
 import sys
 import warnings
 from collections.abc import Callable, Collection
-from types import FrameType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def brief(value: object) -> str:
@@ -127,9 +129,8 @@ class blaming:
 
 
 def warn(message: str) -> None:
-    """Warn from the user's line, however deep in the package the cause is found."""
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("feedline."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, UserWarning, stacklevel=level)
+    """From Python 3.12 on, the warning points at the user's line, however deep its cause."""
+    if sys.version_info >= (3, 12):
+        warnings.warn(message, skip_file_prefixes=(_PACKAGE,), stacklevel=2)
+    else:
+        warnings.warn(message, stacklevel=2)

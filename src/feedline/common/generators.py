@@ -1,12 +1,17 @@
 """The global random generators of `random`, NumPy and torch, lent to the user's code."""
 
 import collections
-import ctypes
+import functools
+import hashlib
 import random
 import sys
+import threading
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+_SPARE_BITS: dict[type, list[Any]] = collections.defaultdict(list)
+_SWAPPING = threading.Lock()
 
 
 class States(NamedTuple):
@@ -27,40 +32,11 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
-def _fingerprint() -> object:
-    """The bytes of the objects that hold Python's and NumPy's states. Any draw changes them."""
-    python: Any = random._inst
-    numpy = np.random.mtrand._rand
-    bits, header = numpy._bit_generator, object.__basicsize__
-    if type(bits) is not np.random.MT19937:  # Its state may lie elsewhere, so nothing equals it.
-        return object()
-    return python.gauss_next, [
-        ctypes.string_at(id(each) + header, type(each).__basicsize__ - header)
-        for each in (python, numpy, bits)
-    ]
-
-
-# Two are kept, as a stream's generators take turns with the caller's.
-_RECENT: collections.deque[tuple[object, Any, Any]] = collections.deque(maxlen=2)
-
-
-def _python_and_numpy() -> tuple[Any, Any]:
-    """Reading their states costs as much as a light batch, so recent ones are not read again."""
-    fingerprint = _fingerprint()
-    for known, python, numpy in _RECENT.copy():
-        if known == fingerprint:
-            return python, numpy
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    if "key" in numpy["state"]:  # NumPy restores from a list 15 times faster.
-        numpy["state"]["key"] = numpy["state"]["key"].tolist()
-    if _fingerprint() == fingerprint:  # Another thread may have drawn meanwhile.
-        _RECENT.appendleft((fingerprint, python, numpy))
-    return python, numpy
-
-
 def capture() -> States:
-    torch = _torch_generator()
-    return States(*_python_and_numpy(), torch and torch.get_state())
+    numpy, torch = np.random.get_state(legacy=False), _torch_generator()
+    if "key" in numpy["state"]:  # A list can be compared, and NumPy restores it 15 times faster.
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
+    return States(random.getstate(), numpy, torch and torch.get_state())
 
 
 def restore(states: States) -> None:
@@ -70,57 +46,123 @@ def restore(states: States) -> None:
         _torch_generator().set_state(states.torch)
 
 
-class BorrowedGenerators:
-    """Lends the global generators for a `with` block, then puts their states back.
+def derive(seed: int, purpose: str, *numbers: int) -> int:
+    """A 64-bit key. It is a hash, so neighbouring seeds and epochs share nothing."""
+    text = f"{seed} {purpose}" + " %d" * len(numbers) % numbers
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
-    Saving costs far more than seeding, so one block serves many batches.
-    """
+
+def seed(key: int) -> None:
+    # The three are the same Mersenne Twister, so each gets other bits.
+    random.seed(key)
+    np.random.seed(key >> 32)
+    if torch := _torch_generator():
+        torch.manual_seed(key & 0xFFFFFFFF)
+
+
+def drawn_since(key: int) -> bool:
+    """Whether any was drawn from since `seed(key)`. This is quicker than `capture`, but draws."""
+
+    def following() -> object:
+        torch = _torch_generator()
+        return random.random(), np.random.random(), torch and torch.get_state().numpy().tobytes()
+
+    found = following()
+    seed(key)
+    return found != following()
+
+
+class BorrowedGenerators:
+    """Lends the global generators for a `with` block, then puts their states back."""
 
     def __enter__(self) -> Self:
         self._outer = capture()
-        self._torch = _torch_generator()
         return self
 
-    def seed(self, key: int) -> None:
-        # The three are the same Mersenne Twister, so each gets other bits.
-        random.seed(key)
-        np.random.seed(key >> 32)
-        if self._torch:
-            self._torch.manual_seed(key & 0xFFFFFFFF)
+    seed = staticmethod(seed)
+
+    def __exit__(self, *error: object) -> None:
+        restore(self._outer)
+
+
+class SpareGenerators:
+    """The same at a third of the cost, for a block that seeds them before it draws.
+
+    Reading NumPy's state costs as much as a light batch, so its bit generator is swapped instead.
+    """
+
+    def __enter__(self) -> Self:
+        self._torch = _torch_generator()
+        with _SWAPPING:
+            self._bits, normal = np.random.get_bit_generator(), _kept_normal()
+        self._outer = random.getstate(), self._torch and self._torch.get_state(), normal
+        spare = _SPARE_BITS[kind := type(self._bits)]
+        self._lent = spare.pop() if spare else kind()
+        np.random.set_bit_generator(self._lent)
+        return self
 
     def missed_torch(self) -> bool:
         """Whether user code imported torch within the block, and so may have drawn unseeded."""
         return self._torch is None and _torch_generator() is not None
 
     def __exit__(self, *error: object) -> None:
-        restore(self._outer)
+        python, torch, normal = self._outer
+        random.setstate(python)
+        if self._torch:
+            self._torch.set_state(torch)
+        np.random.set_bit_generator(self._bits)
+        _SPARE_BITS[type(self._bits)].append(self._lent)
+        if normal is not None:
+            np.random.set_state({**self._bits.state, "has_gauss": 1, "gauss": normal})
 
 
-class OwnGenerators(BorrowedGenerators):
+def _kept_normal() -> float | None:
+    """NumPy draws normals in pairs, and `set_bit_generator` drops the one that is left over.
+
+    Only `get_state` tells of it. That also copies the bit generator's state, so it is shown a
+    small one meanwhile.
+    """
+    owner = np.random.get_state.__self__  # type: ignore[attr-defined]
+    bits, owner._bit_generator = owner._bit_generator, _small_bits()
+    try:
+        state = np.random.get_state(legacy=False)
+    finally:
+        owner._bit_generator = bits
+    return state["gauss"] if state["has_gauss"] else None
+
+
+@functools.cache
+def _small_bits() -> Any:
+    return np.random.PCG64(0)
+
+
+class OwnGenerators:
     """Global generators that go on from one block to the next, as if in a process of their own."""
 
     def __init__(self) -> None:
         self._own: States | None = None
+        self._spare, self._is_seeded = SpareGenerators(), False
         self.drawn_from = False
+        self.drawn_from_later = False
+        """Whether a draw came in a later block than the one that had seeded them."""
 
     def __enter__(self) -> Self:
-        super().__enter__()
-        if self._own:
-            restore(self._own)
-        self._own = self._own or self._outer
+        self._own, self._is_seeded = self._own or capture(), False
+        self._spare.__enter__()
+        restore(self._own)
         return self
 
     def seed(self, key: int) -> None:
-        self._note_draws()
-        super().seed(key)
-        self._own = capture()
+        self.note_draws()
+        seed(key)
+        self._own, self._is_seeded = capture(), True
 
     def __exit__(self, *error: object) -> None:
-        self._note_draws()
-        super().__exit__()
+        self.note_draws()
+        self._spare.__exit__()
 
-    def _note_draws(self) -> None:
-        before, now = self._own, capture()
-        self._own = now
-        if before and not self.drawn_from:
-            self.drawn_from = any(before.changed(now))
+    def note_draws(self) -> None:
+        before, self._own = self._own, capture()
+        if before and any(before.changed(self._own)):
+            self.drawn_from = True
+            self.drawn_from_later |= not self._is_seeded

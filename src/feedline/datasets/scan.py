@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from feedline.batch.columns import Columns, samples_of
-from feedline.common import checks
-from feedline.common.generators import BorrowedGenerators
+from feedline.common import checks, generators
 from feedline.common.skip import is_samples_fault
+from feedline.datasets import frozen_draws
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
+from feedline.execute.context import current
 from feedline.execute.machine import usable_cpus
 from feedline.execute.mapping import ordered_map
 from feedline.execute.options import INLINE, Cost, ExecutorOptions
@@ -38,16 +39,22 @@ class _Scan(NamedTuple):
     is_located: bool
     finish: Callable[[Rows, Columns], Any] | None
     skips: bool
+    operation: str
+    kept: frozen_draws.KeptGenerators
 
 
 def require_steady(node: Node, operation: str) -> None:
     """Refuses an operation that reads the rows once, if they change from epoch to epoch."""
-    if node.traits.varies:
+    refuse_varying(node.traits.varies, operation, node.traits.moves_rows)
+
+
+def refuse_varying(varies: str | None, operation: str, moves_rows: bool = False) -> None:
+    if varies:
         fix = f"Call {operation} before the part that changes"
         if operation == "Budget":
-            fix = "Use fl.concat" if node.traits.moves_rows else "Give the lengths as an array"
+            fix = "Use fl.concat" if moves_rows else "Give the lengths as an array"
         raise ValueError(
-            f"{operation} cannot follow {node.traits.varies}: it reads the rows once, and these "
+            f"{operation} cannot follow {varies}: it reads the rows once, and these "
             f"change every epoch. {fix}" + (", or use select(ids)" if operation == "filter" else "")
         )
 
@@ -57,11 +64,11 @@ def rows_from(start: int, stop: int) -> Rows:
 
 
 @contextlib.contextmanager
-def seeded(start: int) -> Iterator[None]:
+def seeded(start: int, attempt: int = 0) -> Iterator[int]:
     """Makes all ranks and workers agree on what user code draws from the global generators."""
-    with BorrowedGenerators() as borrowed:
-        borrowed.seed(derive(0, "scan", start))
-        yield
+    with generators.SpareGenerators():
+        generators.seed(key := derive(attempt, "scan", start))
+        yield key
 
 
 def progress_bar(operation: str, total: int | None = None) -> Any:
@@ -98,41 +105,70 @@ def scan(
     is_serial = options.workers == 0
     if is_serial and traits.decodes and not traits.user_code:
         options = ExecutorOptions("thread")
-    job = _Scan(source, is_located and not traits.user_code, None if is_serial else finish, skips)
+    finishes_here = is_serial and not traits.user_code
+    how = is_located and not traits.user_code, None if finishes_here else finish, skips
+    job = _Scan(source, *how, operation, frozen_draws.KeptGenerators(source))
     user_code = traits.user_code or (is_users and not is_serial)
     executor, began = Tuner(job, options, user_code, max(traits.cost, Cost.CPU)), time.monotonic()
     with contextlib.closing(executor), progress_bar(operation, length - first) as bar:
         executor.start()
         for chunk, made in zip(chunks, ordered_map(executor, _read_chunk, chunks)):
-            yield finish(rows_from(chunk.start, chunk.stop), made) if is_serial else made
+            yield finish(rows_from(chunk.start, chunk.stop), made) if finishes_here else made
             bar.update(len(chunk))
             if is_serial and (traits.user_code or is_users) and operation != "Budget":
                 _advise_workers(operation, time.monotonic() - began)
 
 
 def _read_chunk(context: WorkerContext, chunk: range) -> Any:
-    source, is_located, finish, skips = context.job
-    rows = rows_from(chunk.start, chunk.stop)
-    columns = _read_skipping(source, rows) if skips else read(source, rows, is_located)
-    return finish(rows, columns) if finish else columns
+    source, is_located, finish, skips, operation, kept = context.job
+    rows, draws = rows_from(chunk.start, chunk.stop), list[bool]()
+
+    def made(attempt: int) -> Any:
+        read_rows = functools.partial(read, source, attempt=attempt, draws=draws)
+        columns = _skipping(source, rows, read_rows) if skips else read_rows(rows, is_located)
+        return finish(rows, columns) if finish else columns
+
+    if not source.traits.user_code:
+        return made(0)
+    states, current.state.varied = kept.states(), None
+    result = made(0)
+    refuse_varying(current.state.varied, operation)
+    has_drawn = any(draws) or states != kept.states()
+    if has_drawn and frozen_draws.outline(result) != frozen_draws.outline(made(1)):
+        raise frozen_draws.refusal(operation)
+    return result
 
 
-def read(source: Source, rows: Rows, is_located: bool = False) -> Any:
-    """The samples of consecutive rows, as a scan that took them together would make them."""
-    with seeded(int(rows.ids[0])) if source.traits.user_code else contextlib.nullcontext():
+def read(
+    source: Source,
+    rows: Rows,
+    is_located: bool = False,
+    attempt: int = 0,
+    draws: list[bool] | None = None,
+) -> Any:
+    """The samples of consecutive rows, as a scan that took them together would make them.
+
+    Whether they drew from the global generators is appended to `draws`.
+    """
+    if not source.traits.user_code:
         columns = source.take(rows)
         return columns if is_located else list(samples_of(columns))
+    with seeded(int(rows.ids[0]), attempt) as key:
+        samples = list(samples_of(source.take(rows)))
+        if draws is not None:
+            draws.append(generators.drawn_since(key))
+    return samples
 
 
-def _read_skipping(source: Source, rows: Rows) -> list[Any]:
+def _skipping(source: Source, rows: Rows, read_rows: Callable[[Rows], Any]) -> list[Any]:
     try:
-        return list(read(source, rows))
+        return list(read_rows(rows))
     except Exception as error:
         if not is_samples_fault(error):
             raise
         if len(rows.ids) == 1:
             return [source.skipped(rows, error)]
-    return [sample for row in rows.singly() for sample in _read_skipping(source, row)]
+    return [sample for row in rows.singly() for sample in _skipping(source, row, read_rows)]
 
 
 def _advise_workers(operation: str, seconds: float) -> None:

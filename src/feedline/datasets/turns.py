@@ -29,4 +29,4 @@ class RowTurns(Turn):
         node, depth, self.seed = self._parent, 0, rows.draw_seed
         while node is not None:
             node, depth = next(iter(node.row_inputs), None), depth + 1
-        return self.epoch, self._salt((row, laps), rows.positions[row], laps, depth)
+        return self.epoch, self._salt((row, laps), rows.positions.item(row), laps, depth)

@@ -12,18 +12,17 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.columns import Columns, samples_of
-from feedline.batch.compare import checksum
 from feedline.batch.tables import is_table
-from feedline.common import checks
-from feedline.common.generators import BorrowedGenerators
+from feedline.common import checks, generators
 from feedline.common.objects import is_a
 from feedline.datasets.epochs import has_own_set_epoch
 from feedline.datasets.indexing import Zip
 from feedline.datasets.mixed import Mix
-from feedline.datasets.node import Leaf, Traits
+from feedline.datasets.node import Leaf, Node, Traits
 from feedline.datasets.source import Source
 from feedline.datasets.turns import RowTurns
 from feedline.execute.context import current, worker_info
+from feedline.execute.kept_generators import after_set_up
 from feedline.execute.options import Cost
 from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import derive, digest
@@ -34,6 +33,7 @@ class UserSource(Source, Leaf):
     """Reads the user's object, or the one that the factory makes in each process."""
 
     inputs = ()
+    _factory: Callable[[], Any] | None = None
 
     def __init__(self, data: Any, factory: Callable[[], Any] | None = None) -> None:
         self._data = data if factory else _checked(data)
@@ -73,9 +73,6 @@ class UserSource(Source, Leaf):
         rows = subset_rows(None if self._factory else self._data)
         return f"source({rows})" if rows else "source"
 
-    def checksum(self) -> str | None:
-        return checksum(self._data) if type(self._data) in (list, tuple) else None
-
     def reopen(self) -> None:
         if self._factory:
             self._opened_in, self._epoch_lock = None, _EpochLock()
@@ -113,6 +110,14 @@ def begin_epoch(source: Source, epoch: int, seed: int) -> None:
             begin_epoch(side, epoch, its_seed)
 
 
+def opened(root: Node) -> Node:
+    """The node, after its sources' factories have run in this process."""
+    for node in root.walk():
+        if isinstance(node, UserSource) and node._factory:
+            len(node)
+    return root
+
+
 def subset_rows(data: Any) -> str | None:
     """Names the rows of PyTorch's Subset, as an unseeded random_split gives others in each run."""
     if not is_a(data, "Subset"):
@@ -133,9 +138,10 @@ def _seeded(key: int) -> Iterator[None]:
     if (info := worker_info()) and info.executor == "thread":
         yield
         return
-    with BorrowedGenerators() as borrowed:
-        borrowed.seed(key)
+    with generators.SpareGenerators():
+        generators.seed(key)
         yield
+    after_set_up()
 
 
 class _EpochLock:

@@ -17,6 +17,7 @@ from feedline.batch.structure import map_leaves, with_fields
 from feedline.common.tensors import Alloc, Array
 from feedline.datasets.node import Node
 from feedline.datasets.user import UserSource
+from feedline.engine.draws import Draws
 from feedline.engine.skipping import collated_without_bad_rows
 from feedline.execute.buffers import owned
 from feedline.execute.context import Seed, Turn, UserCode, current
@@ -77,6 +78,8 @@ class Step:
         self.cost = max(node.traits.cost, Cost.CPU if self.user_code else Cost.COPYING)
         self._collated, self._reading_share = 0, 0.0
         """Collation pulls its samples from lazy user code. This share of its time is reading."""
+        self._has_late_code = not is_plain or options.batch_map is not None
+        self.draws = Draws(node, options)
 
     def run(self, task: StepTask, context: WorkerContext) -> Outcome:
         notes = Notes()
@@ -92,7 +95,7 @@ class Step:
             self.node.read_ahead(task.upcoming)
         outcome = None
         if self.user_code:
-            outcome = self.code.run(context, one_by_one)
+            outcome = self.draws.run(self.code, context, task.start.epoch, one_by_one)
         elif self._collator:
             # After any failure, going batch by batch finds the step that it belongs to.
             with contextlib.suppress(Exception):
@@ -136,8 +139,10 @@ class Step:
         rows, key = task.batch_rows(index), 0
         if self.user_code:
             self.code.initialise(context)
+        if seed or self._has_late_code:
             epoch, position, _, _ = task.cursor(index)
             key = derive(rows.seed, "batch", epoch, position, self.code.shard[0])
+        if self._has_late_code:  # The nodes have turns of their own.
             epoch = rows.epochs.item(0) if rows.epochs.size else 0
             current.state.turn = Turn(key, epoch, 0, self.code.draws_by_index)
 

@@ -1,12 +1,12 @@
 """The surroundings in which the user's code runs: what it is told, and what is set up for it."""
 
 import dataclasses
-import hashlib
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
-from feedline.common.generators import BorrowedGenerators
+from feedline.common import generators
+from feedline.execute.kept_generators import after_set_up
 from feedline.execute.machine import one_math_thread
 from feedline.execute.protocol import WorkerContext
 from feedline.execute.watch import blank_marker
@@ -62,14 +62,11 @@ class Turn:
         # A pass that is opened again on resuming must get the salt that it had.
         return self.epoch, self._salt(record, self.position, 0 if is_pass else record)
 
-    def _salt(self, spot: object, *numbers: object) -> int:
+    def _salt(self, spot: object, *numbers: int) -> int:
         """Differs for each call. Calls are counted from the latest change of `spot`."""
         self._reads: int = self._reads + 1 if spot == self._spot else 0
         self._spot = spot
-        if self.by_index:
-            return 0
-        text = " ".join(map(str, (self.seed, self._reads, *numbers)))
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+        return 0 if self.by_index else generators.derive(self.seed, "turn", self._reads, *numbers)
 
 
 @dataclasses.dataclass(slots=True)
@@ -84,7 +81,7 @@ class _State:
 
     @property
     def epoch(self) -> int | None:
-        return self.turn and self.turn.epoch
+        return self.turn.epoch if self.turn else None
 
     @epoch.setter
     def epoch(self, epoch: int | None) -> None:
@@ -130,8 +127,8 @@ class UserCode:
             # Threads share the generators and the math libraries.
             if context.executor == "thread" or not self.is_seeded:
                 return work(None)
-            with one_math_thread(), BorrowedGenerators() as borrowed:
-                result = work(borrowed.seed)
+            with one_math_thread(), generators.SpareGenerators() as borrowed:
+                result = work(generators.seed)
             return self.run(context, work) if borrowed.missed_torch() else result
         finally:
             state.running, state.marker, state.turn = outer
@@ -140,4 +137,5 @@ class UserCode:
         """Called within an item, so that an error in `worker_init` has a step."""
         if self.worker_init is not None and not context.is_initialised:
             self.worker_init(context.id)
+            after_set_up(is_workers_init=True)
             context.is_initialised = True

@@ -8,16 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline import _native
+from feedline.common.generators import derive as derive
 from feedline.common.tensors import Array, Ids
 
 if TYPE_CHECKING:
     from numpy.random import Generator
-
-
-def derive(seed: int, purpose: str, *numbers: int) -> int:
-    """A 64-bit key. It is a hash, so neighbouring seeds and epochs share nothing."""
-    text = f"{seed} {purpose}" + " %d" * len(numbers) % numbers
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def digest(array: Array) -> str:

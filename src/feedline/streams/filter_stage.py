@@ -63,7 +63,9 @@ class _FilterTask:
         def every(seed: Seed) -> Outcome:
             return run_items(context, len(self), lambda n: one(self.blocks[n], seed), _where)
 
-        return code.run(context, every)
+        epoch = int(self.blocks[0].epochs[:1].sum())
+        outcome: Outcome = context.job.draws.run(code, context, epoch, every)
+        return outcome
 
 
 def _where(index: int) -> str:

@@ -15,10 +15,12 @@ from feedline.common import checks, generators
 from feedline.common.errors import unskippable
 from feedline.common.skip import is_samples_fault
 from feedline.datasets.node import Node, Traits
-from feedline.execute.context import UserCode
+from feedline.datasets.user import opened
+from feedline.execute.context import UserCode, current
 from feedline.execute.mapping import ordered_map
 from feedline.execute.options import ExecutorOptions
 from feedline.execute.protocol import WorkerContext
+from feedline.execute.seed_hooks import SeedHooks
 from feedline.execute.tuning import Tuner
 from feedline.plan.task import Rows
 from feedline.streams.filter import Filtered, last_filter
@@ -26,7 +28,10 @@ from feedline.streams.node import StreamNode
 from feedline.streams.reading import Block
 
 _Made: TypeAlias = tuple[Block, list[Any] | None]
-_DRAWS = "one draws from the global generators, which may not be reproducible here. Use random_map"
+
+
+class DrawsUnseeded(Exception):
+    """A map has begun to draw while the stream is read ahead. It must be read again, in step."""
 
 
 class Skipping(StreamNode):
@@ -76,22 +81,29 @@ class _Job:
     code: UserCode
     has_generators: bool = False
     """Whether the reader now has the global generators, so that the order of draws matters."""
+    is_scan: bool = False
 
 
 @dataclasses.dataclass(slots=True)
 class _Refusal:
-    """Why a worker leaves a block to the reader: an error, or else a global draw."""
+    """Why a worker leaves a block to the reader: an error, or else a random draw."""
 
     error: str | None
+
+
+def _for_workers(node: Node) -> Node:
+    return node.for_workers() if isinstance(node, StreamNode) else node
 
 
 class MapWorkers:
     """Only the reader's thread runs blocks. It has its own executor, as none is thread-safe."""
 
-    def __init__(self, nodes: list[Node], code: UserCode, options: ExecutorOptions) -> None:
+    def __init__(
+        self, nodes: list[Node], code: UserCode, options: ExecutorOptions, is_scan: bool
+    ) -> None:
         self._numbers = {id(node): number for number, node in enumerate(nodes)}
-        sent = [each.for_workers() if isinstance(each, StreamNode) else each for each in nodes]
-        self.job = _Job(sent, dataclasses.replace(code, is_seeded=False))
+        sent = list(map(_for_workers, nodes))
+        self.job = _Job(sent, dataclasses.replace(code, is_seeded=False), is_scan=is_scan)
         traits = Traits.inherited(nodes)
         self.executor = Tuner(self.job, options, traits.user_code, traits.cost)
         self.is_off = True
@@ -100,13 +112,15 @@ class MapWorkers:
 
     @classmethod
     def needed(
-        cls, root: Node, code: UserCode, options: ExecutorOptions, runs_root: bool = False
+        cls, root: Node, code: UserCode, options: ExecutorOptions, is_scan: bool = False
     ) -> "MapWorkers | None":
-        """`runs_root` adds the root's own chain, which a loader's step would otherwise run."""
+        """A scan also runs the root's own chain, which a loader's step would otherwise run."""
         joined = (each for join in root.walk() if not join.row_inputs for each in join.inputs)
-        inputs = {id(each): each for each in (*[root] * runs_root, *joined)}.values()
+        inputs = {id(each): each for each in (*[root] * is_scan, *joined)}.values()
         nodes = [each for each in inputs if each.traits.user_code or each.traits.decodes]
-        return cls(nodes, code, options) if nodes else None
+        # Only the reader's objects with seed hooks are seeded.
+        nodes = [each for each in nodes if not SeedHooks(opened(_for_workers(each))).found]
+        return cls(nodes, code, options, is_scan) if nodes else None
 
     def start(self) -> None:
         self.is_off = self.is_interrupted = False
@@ -142,7 +156,7 @@ class MapWorkers:
         with contextlib.closing(results):
             while id(node) in self._numbers and not self.is_off:
                 try:
-                    self.executor.start()  # again, after `loader.refresh()`
+                    self.executor.start()  # again, to take up a change to the job
                     made = next(results)
                 except StopIteration:
                     return
@@ -152,9 +166,11 @@ class MapWorkers:
                     self._turn_off(str(error))
                     break
                 refusal = made if isinstance(made, _Refusal) else None
+                if refusal and not (refusal.error or job.has_generators or job.is_scan):
+                    raise unskippable(DrawsUnseeded())
                 yield sent.popleft(), None if refusal else made
                 if refusal:  # The reader has made the block without an error by now.
-                    self._turn_off(refusal.error or (None if job.has_generators else _DRAWS))
+                    self._turn_off(refusal.error)
         while sent:
             yield sent.popleft(), None
         yield from ((block, None) for block in blocks)
@@ -180,8 +196,10 @@ def _make(context: WorkerContext, item: tuple[int, Rows]) -> list[Any] | _Refusa
             return None if job.has_generators else list(samples_made_of(job.nodes[number], rows))
         return None
     before = None if context.executor == "thread" else generators.capture()
+    current.state.varied = None
     try:
         samples: list[Any] = job.code.run(context, make)
     except Exception as error:
         return _Refusal(f"a worker failed with {error!r}")
-    return _Refusal(None) if before and any(before.changed(generators.capture())) else samples
+    has_drawn = before and any(before.changed(generators.capture()))
+    return _Refusal(None) if has_drawn or (job.is_scan and current.state.varied) else samples

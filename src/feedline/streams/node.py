@@ -38,6 +38,8 @@ class PassOptions(NamedTuple):
     """Receives the checksum of the first record read, by which a join recognises its pass."""
     checks_first: bool = True
     """Whether to refuse a saved position if the pass now begins with another record."""
+    after_replay: Callable[[], None] | None = None
+    """Called when a part has been read up to the position that it goes on from."""
     salt: int = 0
     """The `Rows.salt` of the pass."""
 

@@ -6,22 +6,26 @@ reading a record twice.
 
 import collections
 import contextlib
+import functools
 import time
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 from feedline.batch.structure import rough_size
 from feedline.common import checks
 from feedline.common.generators import OwnGenerators
+from feedline.datasets.user import opened
 from feedline.execute.context import Turn, UserCode, current
 from feedline.execute.inline import Inline
 from feedline.execute.options import ExecutorOptions
 from feedline.execute.protocol import WorkerContext
 from feedline.execute.queue import OrderedQueue
+from feedline.execute.seed_hooks import SeedHooks
 from feedline.execute.tasks import Each
 from feedline.execute.threads import Threads
 from feedline.plan.stream_position import RecordPosition
-from feedline.streams.map_stage import MapWorkers
+from feedline.streams.map_stage import DrawsUnseeded, MapWorkers
 from feedline.streams.reading import Block, Reading
 from feedline.streams.stacked import stacked
 
@@ -51,6 +55,9 @@ class _Reader:
     ) -> None:
         self.turn = Turn(reading.seed, start.cycle, by_index=by_index)
         self.reading, self.sizes, self.generators = reading, sizes, OwnGenerators()
+        # The rows of `ds.stream()` are read by the step, which seeds their hooks itself.
+        self.hooks = SeedHooks(*[] if reading.producer.row_inputs else [opened(reading.producer)])
+        reading.draws_globals |= bool(self.hooks.found)
         self.units = 1
         """How many units the next block should hold."""
         self.is_paused = False
@@ -83,12 +90,32 @@ class _Reader:
                 blocks += self.one(self.units)
             self._lend(False)
         reading.draws_globals |= self.generators.drawn_from
+        if self.generators.drawn_from_later or self.hooks.found:
+            reading.draws_on = True
         return blocks
 
     def _lend(self, has_generators: bool) -> None:
-        self.reading.seed_globals = self.generators.seed if has_generators else None
+        self.reading.seed_globals = self._seed if has_generators else None
         if workers := self.reading.options.workers:
             workers.job.has_generators = has_generators
+
+    def _seed(self, key: int) -> None:
+        self.generators.seed(key)
+        self.hooks.seed(key)
+
+    def check_replay(self) -> None:
+        """Draws that only a replay shows were made on the thread, where nothing seeds them."""
+        reading = self.reading
+        is_known = reading.draws_globals or reading.may_have_drawn
+        if reading.seed_globals and reading.options.checks_first and not is_known:
+            self.generators.note_draws()
+            if self.generators.drawn_from:
+                raise RuntimeError(
+                    "the stream began to draw from the global random generators while it was read "
+                    "ahead, so its records cannot be made again. Give it a generator of its own, "
+                    "as in random.Random(0), or pass prefetch=0 from the start. To go on although "
+                    "records may repeat or be missed, use load_state_dict(state, changed=True)"
+                )
 
     def resume(self, _: int) -> list[Block]:
         self.is_paused = False
@@ -96,6 +123,7 @@ class _Reader:
 
     def close(self, _: int) -> list[Block]:
         self.blocks.close()
+        self.hooks.restore()
         return []
 
 
@@ -122,7 +150,7 @@ class ReadAhead:
         options: ExecutorOptions,
         new_workers: Callable[[], MapWorkers | None],
         stages: dict[str, float],
-        code: UserCode | None = None,
+        code: UserCode,
     ) -> None:
         """The time spent waiting for records is added to `stages["stream"]`."""
         self._reading, self._sizes, self._options, self._stages = reading, sizes, options, stages
@@ -138,6 +166,7 @@ class ReadAhead:
         self._ahead = self._asked = 0
         """How many units the thread may read ahead, and how many it has been asked for."""
         self._opened_cycle, self._seconds_in_step = 0, 0.0
+        self._draws_late = False
 
     def seek(self, position: RecordPosition) -> None:
         known = [*(block.start for block in self._kept), self._end]
@@ -165,6 +194,10 @@ class ReadAhead:
             began = time.perf_counter()
             try:
                 blocks = self._read(wait)
+                if blocks and isinstance(blocks[-1].error, DrawsUnseeded):
+                    self._draws_late = True
+                    self._stop_reader()
+                    blocks = self._start()
             except BaseException:
                 self.stop()  # An interrupted generator would pass for a finished one.
                 raise
@@ -181,10 +214,14 @@ class ReadAhead:
         return bool(self._kept) and self._kept[-1].error is not None
 
     def stop(self) -> None:
+        self._kept.clear()
+        self._given = 0
+        self._stop_reader()
+
+    def _stop_reader(self) -> None:
         """Ends the stream's generator, on the thread that read it."""
         reader, queue, self._reader = self._reader, self._queue, None
-        self._kept.clear()
-        self._given = self._asked = 0
+        self._asked = 0
         if reader is None:
             return
         if self._workers:
@@ -228,20 +265,23 @@ class ReadAhead:
         if reads_ahead and (workers := self._workers or self._new_workers()):
             self._workers = workers
             workers.start()
-        self._reading.options = self._reading.options._replace(workers=self._workers)
-        self._reading.seed_globals = None
-        by_index = self._code is not None and self._code.draws_by_index
+        self._reading.seed_globals, by_index = None, self._code.draws_by_index
         reader = self._reader = _Reader(self._reading, self._end, self._sizes, by_index)
+        check = functools.partial(_Reader.check_replay, weakref.proxy(reader))
+        options = self._reading.options._replace(workers=self._workers, after_replay=check)
+        self._reading.options = options
         self._queue = OrderedQueue(
             Threads(reader, 1, timeout, who="the stream")
             if reads_ahead or timeout
             else Inline(reader)
         )
         self._opened_cycle, self._ahead = self._end.cycle, 0
-        # On threads by the user's choice, the global generators are not managed at all.
-        blocks = self._call(_Reader.one if executor == "thread" else _Reader.burst, 1)
+        blocks = self._call(_Reader.burst, 1)
+        self._reading.may_have_drawn = False
+        if self._reading.draws_globals and self._reading.has_own_state:
+            blocks += self._call(_Reader.burst, 1)  # To tell whether it draws only as it opens.
         # A stream that draws from them can only be exact while the caller's code stands still.
-        if reads_ahead and not reader.generators.drawn_from:
+        if reads_ahead and not (self._reading.draws_globals or self._draws_late):
             size = rough_size((blocks[0].rows.records or [])[:1])
             units = min(_AHEAD_RECORDS, _AHEAD_BYTES // max(size, 1)) // self._sizes.unit
             self._ahead = prefetch or min(max(units, _AHEAD_UNITS[0]), _AHEAD_UNITS[1])
@@ -253,13 +293,13 @@ class ReadAhead:
     def _read_in_step(self, reader: _Reader) -> list[Block]:
         began, prefetch = time.perf_counter(), self._options.prefetch
         blocks = self._call(_Reader.burst, _AHEAD_UNITS[1] if prefetch is None else prefetch)
-        if self._queue.executor.workers and reader.generators.drawn_from:
+        if self._queue.executor.workers and self._reading.draws_globals:
             before = self._seconds_in_step
             self._seconds_in_step += time.perf_counter() - began
             if before < _ADVICE_SECONDS <= self._seconds_in_step:
                 checks.warn(
-                    "The stream draws from the global random generators, so to stay reproducible "
-                    "it is not read ahead. Give it its own generator, or pass executor='thread'"
+                    "The stream draws from generators that the loop may use too, so to stay "
+                    "reproducible it is not read ahead. Draw in a map or a random_map after it"
                 )
         return blocks
 

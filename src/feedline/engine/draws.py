@@ -1,0 +1,87 @@
+"""Makes what a step's user code draws repeatable, or refuses where that cannot be done."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from feedline.batch.compare import same
+from feedline.common import generators
+from feedline.datasets.node import Node
+from feedline.datasets.user import opened
+from feedline.execute.context import Seed, UserCode
+from feedline.execute.protocol import Outcome, WorkerContext
+from feedline.execute.seed_hooks import SeedHooks
+
+_WATCHED_EVERY = 64
+_Work = Callable[[Seed], Outcome]
+
+
+class Draws:
+    """One copy of a step's. It seeds the objects that have seed hooks with the global ones."""
+
+    def __init__(self, node: Node, options: object) -> None:
+        self._node, self._options = node, options
+        self._hooks: SeedHooks | None = None
+        self._context: WorkerContext | None = None
+        self._epoch, self._tasks = 0, itertools.count(1)
+
+    def __reduce__(self) -> Any:
+        return Draws, (self._node, self._options)
+
+    def run(self, code: UserCode, context: WorkerContext, epoch: int, work: _Work) -> Outcome:
+        if context.executor == "thread":
+            return code.run(context, self._watched(work) if code.is_seeded else work)
+        if context is not self._context or (epoch != self._epoch and self._may_have_hooks()):
+            self.forget()  # The user may have swapped a transform.
+        self._context, self._epoch = context, epoch
+        if self._hooks and not self._hooks.found:
+            return code.run(context, work)
+        try:
+            return code.run(context, lambda seed: work(seed and self._seed))
+        finally:
+            if self._hooks:
+                self._hooks.restore()
+
+    def forget(self) -> None:
+        """The next batch looks for seed hooks again."""
+        self._hooks = None
+
+    def _may_have_hooks(self) -> bool:
+        is_imported = "albumentations" in sys.modules or "monai" in sys.modules
+        return is_imported or bool(self._hooks and self._hooks.found)
+
+    def _found_hooks(self) -> SeedHooks:
+        """Found late, since `worker_init` or a source's factory may make the transforms."""
+        if self._hooks is None:
+            self._hooks = SeedHooks(opened(self._node), self._options)
+        return self._hooks
+
+    def _seed(self, key: int) -> None:
+        generators.seed(key)
+        self._found_hooks().seed(key)
+
+    def _watched(self, work: _Work) -> _Work:
+        """Threads share the generators with each other and with the loop, so none can be seeded.
+
+        A draw may be the loop's, so it only leads to a second run, whose results tell. That is
+        costly, so after the first few tasks only some are watched.
+        """
+        number = next(self._tasks)
+        if number.bit_count() > 1 and number % _WATCHED_EVERY:
+            return work
+
+        def twice_if_drawn(seed: Seed) -> Outcome:
+            before, outcome = generators.capture(), work(seed)
+            if not (any(before.changed(generators.capture())) or self._found_hooks().found):
+                return outcome
+            if all(map(same, outcome.results, work(seed).results)):
+                return outcome
+            problem = (
+                "your code draws from the global random generators, or from those of "
+                "Albumentations or MONAI. On executor='thread' they cannot be seeded, so no run or "
+                "resume would repeat. Pass executor='process', or draw from random_map's rng"
+            )
+            return Outcome([], ValueError(problem))
+
+        return twice_if_drawn
