@@ -208,8 +208,9 @@ class Dataset(FollowsEpochs):
         eos: a token to add after every document.
         pad_value: the token that fills the end of a row.
         carry: the fields that run beside the tokens, each with its value on padding, as in
-            `{"labels": -100}`. Others are left behind. At an added `eos` they repeat the
-            document's last value, but `labels` gets the `eos` unless that value is negative.
+            `{"weight": 0.0}`. `labels` is carried unasked, with -100, unless it is given None.
+            Others are left behind. At an added `eos` they repeat the document's last value, but
+            `labels` gets the `eos` unless that value is negative.
         too_long: what "fit" does with a document that is longer than a row: an "error",
             "truncate" it, or "split" it over several. `loader.stats()` counts those.
         workers: how many workers read the lengths, or "auto". With 0, your own thread does.
