@@ -8,12 +8,14 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
+from feedline.batch.causal_lm import CausalLM
 from feedline.common import checks
 from feedline.common.argument_hints import LOADER_HINTS, require_samples, with_hints
 from feedline.common.skip import Skip, skip_limit
 from feedline.datasets.lengths import Lengths
 from feedline.datasets.source import Source
 from feedline.datasets.user import UserSource
+from feedline.deliver.backend import framework_of
 from feedline.deliver.transfer import Delivery
 from feedline.engine import refusals, saving
 from feedline.engine.engine import EngineOptions, build_engine
@@ -81,6 +83,8 @@ class Loader:
     _left_out_of_workers = True
     # Accelerate's `skip_first_batches` would take it for 2, which PyTorch refuses without workers.
     prefetch_factor = None
+    _sampler: Any = None
+    """An integration's, if its trainer means more by `sampler.set_epoch`."""
     _first_epoch_only: object = None
     """The loader's settings, if it began at the default seed's first epoch without being told."""
 
@@ -113,6 +117,8 @@ class Loader:
         shuffle, seed = checks.flag("shuffle", shuffle), int(checks.whole("seed", seed))
         require_samples(data, batch_size)
         node = as_node(data)
+        if isinstance(collate, CausalLM) and "jax" in (framework, framework_of(device)):
+            collate = collate._as_bare()  # JAX would compile again for each number of documents.
         step = StepOptions(
             checks.function_or_none("collate", collate, "samples"),
             batch_size is None,
@@ -203,6 +209,7 @@ class Loader:
         copied = position.node, position.options, saving.copied(position)
         state = {**vars(self), "_step_sampler": None, "_first_epoch_only": None, "_copied": copied}
         del state["_position"]
+        state.pop("_sampler", None)
         return state
 
     @functools.cached_property
@@ -296,16 +303,16 @@ class Loader:
         self._steered().set_epoch(checks.whole("the epoch", n), size)
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> Any:
         """For training code that calls `loader.sampler.set_epoch(n)`."""
-        return Sampler(self.set_epoch, self._current)
+        return self._sampler or Sampler(self.set_epoch)
 
     @property
     def batch_sampler(self) -> StepSampler:
         """For Accelerate's `skip_first_batches`, with `collate_fn`. It holds no ids."""
         sampler = self._step_sampler() if self._step_sampler else None
         if sampler is None:
-            sampler = StepSampler(self._current)
+            sampler = StepSampler(self._current, self._for_pass)
             self._step_sampler = weakref.ref(sampler)  # A cycle would keep the workers alive.
         return sampler
 

@@ -141,7 +141,7 @@ def test_the_same_batches_for_the_same_seed(name):
 
 def test_arguments_attributes_and_refusals_are_pytorchs():
     names = list(inspect.signature(torch_data.DataLoader).parameters)
-    assert list(inspect.signature(DataLoader).parameters) == names
+    assert list(inspect.signature(DataLoader).parameters) == [*names, "shard"]
     ours, theirs = (
         kind(TENSORS, 4, num_workers=1, timeout=5) for kind in (DataLoader, torch_data.DataLoader)
     )
@@ -265,7 +265,7 @@ def test_workers_see_module_settings_and_shared_tensors(monkeypatch):
     loader.close()
 
 
-def test_workers_see_changes_between_epochs_unless_they_persist():
+def test_workers_see_changes_between_epochs():
     values = np.zeros(5000, np.int64)
     data = Function(2, lambda i: (values[i], os.getpid()))
     usual, lasting = (
@@ -274,7 +274,7 @@ def test_workers_see_changes_between_epochs_unless_they_persist():
     ((_, pids),), ((_, again),), _ = usual, usual, list(lasting)
     values[1] = 7
     assert pids[0] == again[0] != os.getpid()
-    assert [batch[0].tolist() for each in (usual, lasting) for batch in each] == [[0, 7], [0, 0]]
+    assert [batch[0].tolist() for each in (usual, lasting) for batch in each] == [[0, 7], [0, 7]]
     usual.close(), lasting.close()
 
 
@@ -343,14 +343,6 @@ def test_after_an_error_the_next_batch_follows():
     with pytest.raises(ZeroDivisionError, match="sample 2"):
         next(batches)
     assert [batch.tolist() for batch in batches] == [[3, 2]]
-
-
-def test_an_unsharded_loader_in_a_job_warns(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    next(iter(DataLoader(TENSORS, sampler=torch_data.DistributedSampler(TENSORS, 2, 0))))
-    with pytest.warns(UserWarning, match="DistributedSampler"):
-        next(iter(DataLoader(TENSORS, shuffle=True)))
 
 
 def test_with_a_worker_init_fn_workers_take_batches_in_turn():

@@ -1,7 +1,4 @@
-"""The stand-in after `Accelerator.prepare`, in one process."""
-
-import copy
-import pickle
+"""The stand-in under Accelerate, in one process."""
 
 import accelerate
 import pytest
@@ -12,8 +9,12 @@ from support import flat, lists
 from torch.utils import data
 
 from feedline.compat.torch import DataLoader
+from feedline.integrations.accelerate import prepare
 
-pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore:::transformers")
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings("ignore:::torch", "ignore:::transformers"),
+]
 ROWS = list(range(20))
 
 
@@ -32,22 +33,37 @@ def split(kind=DataLoader):
     return kind(ROWS, 2, sampler=data.DistributedSampler(ROWS, 2, 0))
 
 
-def prepare(loader, **options):
-    return accelerate.Accelerator(cpu=True, **options).prepare(loader)
-
-
 def test_the_samplers_epoch_moves_on_as_with_pytorchs_loader():
-    loader, theirs = split(), prepare(split(data.DataLoader))
-    assert prepare(loader) is loader and isinstance(loader, DataLoader)
+    accelerator = accelerate.Accelerator(cpu=True)
+    loader, theirs = prepare(accelerator, split()), accelerator.prepare(split(data.DataLoader))
     epochs = [flat(loader) for _ in range(3)]
     assert epochs == [flat(theirs) for _ in range(3)] and epochs[0] != epochs[1]
-    assert loader.stats().batches == 15
+    assert loader.stats().batches == 15 and accelerator.prepare(loader) is loader
     for set_epoch in (loader.sampler.set_epoch, loader.set_epoch):
         set_epoch(1)
         assert [flat(loader), flat(loader)] == epochs[1:]
-    for twin in (pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader)):
-        twin.set_epoch(1)
-        assert [flat(twin), flat(twin)] == epochs[1:]
+
+
+def test_accelerates_own_loader_gives_the_rows_and_no_state_is_taken_for_its():
+    accelerator, loader = accelerate.Accelerator(cpu=True), DataLoader(ROWS, 4, shuffle=True)
+    state = loader.state_dict()
+    assert sorted(flat(accelerator.prepare(loader))) == ROWS
+    for call in loader.state_dict, lambda: loader.load_state_dict(state):
+        with pytest.raises(RuntimeError, match="replaced this loader.*accelerate.prepare"):
+            call()
+
+
+def test_accelerate_may_not_drop_a_loaded_state_or_a_subclasss_iterator():
+    class Twice(DataLoader):
+        def __iter__(self):
+            return (batch for batch in super().__iter__() for _ in range(2))
+
+    accelerator, loaded = accelerate.Accelerator(cpu=True), DataLoader(ROWS, 4)
+    loaded.load_state_dict(loaded.state_dict())
+    for loader, cause in (loaded, "state that was loaded"), (Twice(ROWS, 4), "Twice iterates"):
+        with pytest.raises(ValueError, match=f"{cause}.*accelerate.prepare"):
+            accelerator.prepare(loader)
+    assert len(list(prepare(accelerator, Twice(ROWS, 4)))) == 10
 
 
 class ByEpoch(data.IterableDataset):
@@ -70,15 +86,16 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("stop", [6, 9, 10])
-def test_accumulation_ends_with_each_epoch_and_the_run_resumes(kind, stop, tmp_path):
+@pytest.mark.parametrize(("stop", "registers"), [(6, True), (9, False), (10, True)])
+def test_accumulation_ends_with_each_epoch_and_the_run_resumes(kind, stop, registers, tmp_path):
     def run(resumes):
         config = accelerate.DataLoaderConfiguration(use_seedable_sampler=True)
         accelerator = accelerate.Accelerator(
             cpu=True, gradient_accumulation_steps=3, dataloader_config=config
         )
-        loader, seen, steps = accelerator.prepare(KINDS[kind]()), [], []
-        accelerator.register_for_checkpointing(loader)
+        loader, seen, steps = prepare(accelerator, KINDS[kind]()), [], []
+        if registers:
+            accelerator.register_for_checkpointing(loader)
         if resumes:
             accelerator.load_state(tmp_path)
         for _ in range(resumes * stop // 5, 3):
@@ -100,7 +117,9 @@ def test_a_state_from_an_unprepared_loader_goes_on_with_its_own_order():
     batches = iter(loader := KINDS["shuffled"]())
     next(batches)
     config = accelerate.DataLoaderConfiguration(use_seedable_sampler=True)
-    resumed = prepare(KINDS["shuffled"](), dataloader_config=config)
+    resumed = prepare(
+        accelerate.Accelerator(cpu=True, dataloader_config=config), KINDS["shuffled"]()
+    )
     resumed.load_state_dict(loader.state_dict())
     assert lists(resumed) == lists(batches)
 
@@ -108,16 +127,17 @@ def test_a_state_from_an_unprepared_loader_goes_on_with_its_own_order():
 def test_batches_go_to_accelerates_device_unless_that_is_turned_off(monkeypatch):
     accelerator = accelerate.Accelerator(cpu=True)
     monkeypatch.setattr(accelerate.Accelerator, "device", torch.device("meta"))
-    loader = accelerator.prepare(split())
+    loader = prepare(accelerator, split())
     for each in (loader, accelerator.skip_first_batches(loader, 2)):
         assert {batch.device.type for batch in each} == {"meta"}
-    assert next(iter(accelerator.prepare(split(), device_placement=[False]))).is_cpu
+    accelerator.device_placement = False
+    assert next(iter(prepare(accelerator, split()))).is_cpu
 
 
 @pytest.mark.parametrize("make", [split, lambda: DataLoader(Rounds(), 1)])
-def test_skipping_batches_keeps_the_epoch_and_its_end(make):
+def test_batches_can_be_skipped_in_their_epoch_unless_a_state_was_loaded(make):
     accelerator = accelerate.Accelerator(cpu=True)
-    whole, loader = accelerator.prepare(make(), make())
+    whole, loader = prepare(accelerator, make()), prepare(accelerator, make())
     assert flat(whole) == flat(loader)
     rest = [
         (batch.tolist(), accelerator.gradient_state.end_of_dataloader)
@@ -125,6 +145,19 @@ def test_skipping_batches_keeps_the_epoch_and_its_end(make):
     ]
     *early, last = lists(whole)[3:]
     assert rest == [*((batch, False) for batch in early), (last, True)]
+    loader.load_state_dict(whole.state_dict())
+    with pytest.raises(ValueError, match="skip no batches"):
+        accelerator.skip_first_batches(loader, 3)
+
+
+def test_a_state_that_accelerate_saved_for_a_stateful_loader_is_loaded(tmp_path):
+    saved, accelerator = KINDS["shuffled"](), accelerate.Accelerator(cpu=True)
+    accelerator.save_state(tmp_path)
+    next(batches := iter(saved))
+    torch.save(saved.state_dict(), tmp_path / "dl_state_dict.bin")
+    resumed = prepare(accelerator, KINDS["shuffled"]())
+    accelerator.load_state(tmp_path)
+    assert lists(resumed) == lists(batches)
 
 
 class Recorder(torch.nn.Module):
@@ -146,7 +179,7 @@ def test_the_hugging_face_trainer_resumes_in_the_same_order(is_weighted, tmp_pat
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
             sampler = data.WeightedRandomSampler([1] * 20, 20) if is_weighted else None
-            return self.accelerator.prepare(DataLoader(rows, 4, not is_weighted, sampler))
+            return prepare(self.accelerator, DataLoader(rows, 4, not is_weighted, sampler))
 
     def train(checkpoint):
         options = transformers.TrainingArguments(

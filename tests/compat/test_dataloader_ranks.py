@@ -1,9 +1,9 @@
-"""The stand-in on several ranks: who splits its data, and when it warns."""
+"""The stand-in on several ranks: who splits its data, and what it refuses."""
 
 import json
 import os
-import warnings
 
+import accelerate
 import datasets
 import pytest
 import torch
@@ -16,6 +16,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 from feedline.compat.torch import DataLoader
 
+pytestmark = pytest.mark.heavy
 ROWS = list(range(8))
 
 
@@ -75,6 +76,8 @@ WHOLE = {
     "no length": lambda: DataLoader(ROWS, sampler=iter(ROWS)),
     "one replica": lambda: DataLoader(ROWS, sampler=data.DistributedSampler(ROWS, 1, 0)),
     "iterable": lambda: DataLoader(Everything()),
+    "splits unseen": lambda: DataLoader(AsksItself()),
+    "half of the rows": lambda: DataLoader(ROWS, sampler=ROWS[:4]),
     "told of one rank": lambda: DataLoader(Told(1)),
     "Hugging Face": lambda: DataLoader(hugging_face()),
     "WebDataset": lambda: DataLoader(shards()),
@@ -83,10 +86,8 @@ WHOLE = {
 SPLIT = {
     "distributed": lambda: DataLoader(ROWS, sampler=data.DistributedSampler(ROWS, 2, 1)),
     "wrapper": lambda: DataLoader(ROWS, sampler=DistributedSamplerWrapper(weighted(), 2, 1)),
-    "share": lambda: DataLoader(ROWS, sampler=ROWS[1::2]),
-    "share in batches": lambda: DataLoader(ROWS, batch_sampler=[[1, 3], [5, 7]]),
     "subset": lambda: DataLoader(data.Subset(ROWS, ROWS[1::2])),
-    "asks": lambda: DataLoader(AsksItself()),
+    "says so": lambda: DataLoader(AsksItself(), shard=(0, 1)),
     "told": lambda: DataLoader(data.ChainDataset([Told(2)])),
     "Hugging Face": lambda: DataLoader(split_dataset_by_node(hugging_face(), 1, 2)),
     "WebDataset": lambda: DataLoader(shards(webdataset.split_by_node)),
@@ -94,27 +95,36 @@ SPLIT = {
 }
 
 
-def warnings_of_two_passes(loader, monkeypatch):
+def on_rank_1(loader, monkeypatch):
     monkeypatch.setenv("RANK", "1")  # Only now, as a trainer starts its ranks late.
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [*loader, *loader]
-    return sum("one of 2 ranks" in str(each.message) for each in caught)
+    return loader
 
 
 @pytest.mark.parametrize("kind", WHOLE)
-def test_reading_everything_on_several_ranks_warns_once(kind, monkeypatch):
-    assert warnings_of_two_passes(WHOLE[kind](), monkeypatch) == 1
+def test_data_that_shows_no_split_is_refused_on_several_ranks(kind, monkeypatch):
+    loader = on_rank_1(WHOLE[kind](), monkeypatch)
+    with pytest.raises(ValueError, match=r"one of 2 ranks.*shard=\(0, 1\)"):
+        next(iter(loader))
+    loader.shard = 0, 1
+    assert list(loader)
 
 
 @pytest.mark.parametrize("kind", SPLIT)
-def test_data_that_is_split_by_rank_does_not_warn(kind, monkeypatch):
-    assert warnings_of_two_passes(SPLIT[kind](), monkeypatch) == 0
+def test_data_that_is_split_by_rank_is_loaded(kind, monkeypatch):
+    assert list(on_rank_1(SPLIT[kind](), monkeypatch))
 
 
 @pytest.mark.parametrize("name", ["num_processes", "max_rank"])
 def test_an_attribute_that_only_sounds_like_a_rank_is_no_sign(name, monkeypatch):
     dataset = data.TensorDataset(torch.arange(8))
     setattr(dataset, name, 2)
-    assert warnings_of_two_passes(DataLoader(dataset), monkeypatch) == 1
+    with pytest.raises(ValueError, match="DistributedSampler"):
+        list(on_rank_1(DataLoader(dataset), monkeypatch))
+
+
+@pytest.mark.parametrize("make", [*SPLIT.values(), *list(WHOLE.values())[2:]])
+def test_accelerate_may_split_only_what_is_known_to_be_whole(make, monkeypatch):
+    accelerator = accelerate.Accelerator(cpu=True)
+    with pytest.raises(ValueError, match="split already.*feedline.integrations.accelerate.prepare"):
+        accelerator.prepare(on_rank_1(make(), monkeypatch))

@@ -154,16 +154,9 @@ class Claiming(torch_data.IterableDataset):
         return 6
 
 
-@pytest.mark.parametrize("asks", [False, True])
-@pytest.mark.parametrize("size", [None, 1, 2])
-@pytest.mark.parametrize("count", [5, 6, 7, 20])
-def test_the_warning_past_the_length_begins_where_pytorchs_does(count, size, asks, recwarn):
-    def warnings_so_far(kind):
-        loader = kind(Claiming(count), size)
-        assert not asks or len(loader) == 6 // (size or 1)
-        recwarn.clear()
-        return [len(recwarn) for _ in loader]
-
-    expected = [min(said, 1) for said in warnings_so_far(torch_data.DataLoader)]
-    assert warnings_so_far(DataLoader) == expected
-    assert any(expected) == (asks and count > 6 * (size or 1))
+def test_a_wrong_length_is_an_error_only_if_the_workers_repeat_each_other():
+    alone, doubled = DataLoader(Claiming(20), 2), DataLoader(Claiming(6), 1, num_workers=2)
+    assert (len(alone), len(list(alone)), len(doubled)) == (3, 10, 6)
+    with pytest.raises(RuntimeError, match="length of 6, but each of the 2 workers gives all"):
+        list(doubled)
+    doubled.close()

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import accelerate
@@ -11,10 +10,10 @@ from lightning.fabric import Fabric
 from torch.utils.data import DistributedSampler
 
 from feedline.compat.torch import DataLoader
+from feedline.integrations.accelerate import prepare
 
 ROWS = list(range(24))
 folder = Path(sys.argv[1])
-warnings.filterwarnings("error", "This process is one of")
 torch.manual_seed(0)
 
 
@@ -31,7 +30,10 @@ fabric.launch()
 seen = {}
 for name, make in {"plain": lambda: DataLoader(ROWS, 3, shuffle=True), "split": split}.items():
     under_fabric = fabric.setup_dataloaders(make())
-    under_accelerate = accelerate.Accelerator(cpu=True).prepare(make())
+    accelerator = accelerate.Accelerator(cpu=True)
+    under_accelerate = (
+        prepare(accelerator, make()) if make is split else accelerator.prepare(make())
+    )
     for trainer, loader in {"fabric": under_fabric, "accelerate": under_accelerate}.items():
         seen[f"{trainer} {name}"] = {
             "epochs": epochs(loader),
@@ -41,7 +43,7 @@ for name, make in {"plain": lambda: DataLoader(ROWS, 3, shuffle=True), "split": 
 
 def checkpointed():
     accelerator = accelerate.Accelerator(cpu=True)
-    loader = accelerator.prepare(split())
+    loader = prepare(accelerator, split())
     accelerator.register_for_checkpointing(loader)
     return accelerator, loader
 

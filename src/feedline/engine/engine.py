@@ -153,6 +153,18 @@ class LoaderEngine:
             raise
         return batches[:most]
 
+    def take_up_changes(self, holds_batches: bool) -> bool:
+        """Whether the user has changed the job. Batches that were made ahead are then thrown away.
+
+        holds_batches: whether the caller has some too, or is about to keep some.
+        """
+        is_held = holds_batches or bool(self._queue)
+        # All are asked. The maps ahead of a stream's join always run ahead.
+        found = [e.take_up_changes(is_held or e is not self.executor) for e in self.tally.executors]
+        if any(found):
+            self.discard()
+        return any(found)
+
     def discard(self) -> None:
         """Throws the prefetched batches away."""
         self._queue.cancel()

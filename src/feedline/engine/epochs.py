@@ -99,6 +99,8 @@ class Epochs(Position[EpochPlan]):
         with self.lock:
             if self.ready.is_dropped:
                 self._undo_look()
+            if self.ready.is_dropped or self.ready.is_over or self.ready.epoch is None:
+                self._take_up_changes(will_keep=True)
             if not self.ready and self._handed == len(self._batches):
                 self._fetch()
             task, index = self.latest()
@@ -106,6 +108,7 @@ class Epochs(Position[EpochPlan]):
 
     def peek_at(self, step: int, epoch: int | None) -> Any:
         with self.lock:
+            self._take_up_changes(will_keep=False)
             task, batch = self.engine.make_one(self.plan, self._find(step, epoch, _KEPT_STEPS))
             return self._copy(task, 0, batch)
 
@@ -167,10 +170,7 @@ class Epochs(Position[EpochPlan]):
         super().refill(ready)
 
     def _look(self) -> _Looks | None:
-        """Set if the latest pass was asked for one batch only, as by `next(iter(loader))`."""
-        ready = self.ready
-        is_look = ready.is_epoch and ready.delivered == 1
-        return self._looks if is_look and not (ready.was_exhausted or ready.has_failed) else None
+        return self._looks if self.ready.is_look else None
 
     def _undo_look(self) -> None:
         if (look := self._look()) and not look.earlier:
@@ -187,7 +187,9 @@ class Epochs(Position[EpochPlan]):
         self._undo_look()
         self.jump_to(start)
         self.engine.delivery.bind()
-        self._enter_epoch()
+        # A loop of single steps would check its dataset for each.
+        if ready.steps_left > 1 or not start.step:
+            self._enter_epoch()
         if ready.first_step:
             self.skip_to(start.epoch, ready.first_step)
             ready.is_over = self.cursor.epoch != start.epoch
@@ -210,9 +212,16 @@ class Epochs(Position[EpochPlan]):
         looks = self._looks
         return bool(looks and looks.earlier > 1 and (looks.start.step or self.options.can_drift))
 
+    def _take_up_changes(self, will_keep: bool) -> None:
+        if self.engine.take_up_changes(will_keep or self._handed < len(self._batches)):
+            self._drop_task(self.cursor)
+
     def _enter_epoch(self) -> None:
+        self._take_up_changes(will_keep=False)
         if isinstance(self.node, Source):
-            begin_epoch(self.node, self.cursor.epoch, self.options.seed)
+            if self.node.traits.varies:
+                begin_epoch(self.node, self.cursor.epoch, self.options.seed)
+                self.engine.executor.overlook_changes()
             if len(self.node) != self._rows:
                 self._plan_again()
 

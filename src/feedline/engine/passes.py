@@ -35,6 +35,11 @@ class Ready(collections.deque[Any]):
     def delivered(self) -> int:
         return self.handed - len(self)
 
+    @property
+    def is_look(self) -> bool:
+        """Whether an epoch's pass was asked for one batch only, as by `next(iter(loader))`."""
+        return self.is_epoch and self.delivered == 1 and not (self.was_exhausted or self.has_failed)
+
 
 class Supplier(Protocol):
     """What a pass needs of a position."""
@@ -59,6 +64,7 @@ class Pass:
         self.ready = Ready(steps, first_step)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        self.ready.is_dropped = True
         if self._position and not is_finalizing():
             self._position.drop(self.ready)
 

@@ -48,6 +48,11 @@ class Position(Generic[P]):
         assert self._task is not None
         return self._task, self._handed - len(self.ready) - 1
 
+    def before_latest(self) -> Cursor | None:
+        """The cursor before that batch. None if the latest request gave none."""
+        index = self._handed - len(self.ready) - 1
+        return None if self._task is None or index < 0 else self._task.cursor(index)
+
     def refill(self, ready: Ready) -> None:
         """Gives the pass more batches, or ends it."""
         began = perf_counter()
@@ -68,7 +73,6 @@ class Position(Generic[P]):
 
     def drop(self, ready: Ready) -> None:
         """Notes that a pass is gone."""
-        ready.is_dropped = True
         if ready is self.ready:
             self._end_pass()
 

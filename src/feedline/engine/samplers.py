@@ -1,39 +1,31 @@
-"""The parts of PyTorch's loader through which trainers steer one."""
+"""The parts of PyTorch's loader through which training code steers one."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.common import checks
-from feedline.engine import lightning_loop
+from feedline.engine.epochs import Epochs
 from feedline.engine.passes import Pass
-from feedline.engine.position import Position
 
 
 class Sampler:
     """All that training code asks of a sampler."""
 
-    def __init__(self, set_epoch: Callable[[int], None], position: Callable[[], Position]) -> None:
-        self._set_epoch, self._position = set_epoch, position
-
-    def set_epoch(self, epoch: int) -> None:
-        loop = lightning_loop.running_loop()
-        if loop and epoch == loop.epoch_progress.current.processed:  # Else a hook chose the number.
-            lightning_loop.begin_epoch(self._position(), epoch, loop)
-        else:
-            self._set_epoch(epoch)
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self.set_epoch = set_epoch
 
 
 class StepSampler:
-    """Lets Accelerate's `skip_first_batches` skip steps of a loader.
+    """Lets code skip steps of a loader in the way that it skips those of PyTorch's.
 
-    That builds one of PyTorch's loaders from `batch_sampler` and `collate_fn`, and drops the
+    Such code builds one of PyTorch's loaders from `batch_sampler` and `collate_fn`, and drops the
     sampler's first lists of keys. These lists are empty, so PyTorch reads nothing. `next_batch`
     serves as the `collate_fn`, and begins the loader's own pass at the step that has been reached.
     """
 
-    def __init__(self, position: Callable[[], Position]) -> None:
-        self._position, self._step = position, 0
+    def __init__(self, position: Callable[[], Epochs], for_pass: Callable[[], Epochs]) -> None:
+        self._position, self._for_pass, self._step = position, for_pass, 0
         self._pass: Pass | None = None
 
     def __len__(self) -> int:
@@ -63,5 +55,5 @@ class StepSampler:
                 f"a Loader collates only its own rows, not {checks.brief(samples)}. To skip "
                 "batches of an IterableDataset, wrap it as fl.stream(lambda: dataset)"
             )
-        self._pass = self._pass or Pass(self._position, None, self._step)
+        self._pass = self._pass or Pass(self._for_pass, None, self._step)
         return next(self._pass)

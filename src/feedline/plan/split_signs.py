@@ -12,15 +12,10 @@ from feedline.common.objects import is_a
 _SIZE = re.compile(r"_*(\w+_)?(world_size|num_replicas|num_processes|num_ranks)")
 _RANK = re.compile(r"_*(\w+_)?(rank|process_index)", re.IGNORECASE)
 _UNMISTAKABLE = re.compile(r"_*((global|local|dp|data_parallel)_)?(rank|world_size|num_replicas)")
-# WebDataset's stages, and the DataPipe of `sharding_filter`.
-_SPLITTERS = (
-    "split_by_node",
-    "ResampledShards",
-    "ResampledShardList",
-    "ShardingFilterIterDataPipe",
-)
-_INNER = re.compile(r".*(sampler|dataset|datapipe|distributed|pipeline|nodesplitter|source)s?")
-_DEEPEST = 16
+# WebDataset's stages.
+_SPLITTERS = ("split_by_node", "ResampledShards", "ResampledShardList")
+_INNER = re.compile(r".*(sampler|dataset|distributed|pipeline|nodesplitter|source)s?")
+_DEEPEST = 6
 
 
 def sign_of_split(data: object, world_size: int) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from feedline.common import checks
 from feedline.common.generators import OwnGenerators
+from feedline.execute.context import current
 from feedline.loader import Loader
 from feedline.streams.iterables import onward
 from feedline.streams.stream import stream
@@ -199,6 +200,8 @@ class _ReaderChunks:
         return sys.maxsize
 
     def __getitem__(self, index: int) -> _Opaque:
+        if running := current.state.running:
+            running[1].keeps_state = True
         if index > 0 and self._items is None:
             raise RuntimeError(
                 "a reader's process was lost, and starting it again would repeat its items"

@@ -1,31 +1,57 @@
 """A stand-in for `torch.utils.data.DataLoader`."""
 
+import contextlib
 import copy
 import inspect
-import sys
+import itertools
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils import data as torch_data
 
 from feedline.common import checks
-from feedline.compat.torch import datapipes, epoch_seeded, prepared, replay
-from feedline.compat.torch.engines import engine_for
-from feedline.compat.torch.epoch import Epoch
-from feedline.compat.torch.progress import Progress
+from feedline.common.objects import instances_in
+from feedline.compat.torch import datapipes, epoch_seeded, replay, sharding, state
+from feedline.compat.torch.engines import Engines, is_direct, worker_count
+from feedline.compat.torch.epoch import Epoch, TorchPlan
+from feedline.compat.torch.epoch_start import EpochStart, first_keys, resumed_keys
 from feedline.compat.torch.round_robin import RoundRobin
-from feedline.compat.torch.sampler_plan import SampledBatches
-from feedline.datasets.outside import FollowsEpochs
+from feedline.compat.torch.sampler_plan import END, DirectPlan, SamplerPlan
+from feedline.compat.torch.sources import EpochSetup
+from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.user import subset_rows
-from feedline.engine.engine import LoaderEngine
+from feedline.engine.passes import Pass, Ready
 from feedline.engine.stats import Stats
-from feedline.plan.randomness import derive
+from feedline.execute.context import current
+from feedline.plan.ranks import of_job
+from feedline.plan.task import Cursor
 from feedline.streams.iterables import has_exact_state, load_before_reading, state_before_reading
 
 T = TypeVar("T", covariant=True)
-FORMAT = 1
+Seeds = tuple[int, int | None]
+"""An epoch's seed, and that of its DataPipes."""
 _ARGUMENTS = inspect.signature(torch_data.DataLoader).parameters
-_NOT_RUNNING = dict.fromkeys(("_engine", "_running", "_at_its_length", "_drawn_seeds"))
+_SERIALS = itertools.count()
+_OWN_PREPARE = "feedline.integrations.accelerate.prepare(accelerator, loader)"
+
+
+class _Pass(Pass):
+    """As PyTorch's iterators do, it has the loader's length."""
+
+    def __init__(self, loader: "DataLoader[Any]", seeds: Seeds | None) -> None:
+        super().__init__(lambda: loader._begin(seeds), None)
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class _Unused(NamedTuple):
+    """The newest iterator, what it drew when it was made, and where the one before it stood."""
+
+    ready: Ready
+    seeds: Seeds
+    earlier: Cursor | None
 
 
 class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
@@ -50,9 +76,19 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
     prefetch_factor: how many batches are made ahead for each worker.
     persistent_workers: keep each worker's copy of the dataset from one epoch to the next.
     in_order: ignored. Batches always come in order.
+    shard: `(0, 1)` says that this rank is to load all that its sampler and dataset give. On several
+        ranks it is needed unless one of those shows that it is split, as `DistributedSampler` does.
     """
 
     _left_out_of_workers = True
+    _engines: Engines
+    _latest: Epoch | None
+    _unused: _Unused | None
+    _before_look: state.Run | None
+    """The run before the latest iterator began, to go back to if that takes only one batch."""
+    _has_undone_look = False
+    _followers: list[FollowsEpochs] | None
+    _is_split: bool | None
 
     def __init__(
         self,
@@ -74,177 +110,205 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        shard: tuple[int, int] | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in _ARGUMENTS}
         super().__init__(**options)
-        self._rows = subset_rows(dataset)
-        self._set_unused()
+        if shard not in (None, (0, 1), [0, 1]):
+            raise ValueError(
+                f"shard must be None or (0, 1), not {checks.brief(shard)}. To split the data, "
+                "pass a DistributedSampler, or use fl.Loader"
+            )
+        self.shard, self._rows, self._run = shard, subset_rows(dataset), state.Run()
+        self._is_replaced = False
+        vars(self).update(self._not_running())
 
-    def _set_unused(self) -> None:
-        self._idle: list[tuple[object, LoaderEngine]] = []
-        """Engines that no iterator holds, each with the fingerprint of what it was built from."""
-        self._engine: LoaderEngine | None = None
-        self._running: tuple[Progress, SampledBatches | RoundRobin] | None = None
-        """The latest iterator's epoch, until it ends."""
-        self._at_its_length: tuple[Progress, int] | None = None
-        """The latest epoch and its length, if it ended as its last batch was given."""
-        self._loaded: dict[str, Any] | None = None
-        self._seeds: list[int] = []
-        """The latest epoch's seed, once persistent workers have had one."""
-        self._drawn_seeds: tuple[int, int | None] | None = None
-        """What the latest iterator drew when it was made, until it is dropped or any is used."""
-        self._worker_seed: int | None = None
-        self._last_workers: dict[str, Any] = {}
-        self._next_epoch, self._keeps_init_seeds = 0, True
-        self._epoch_datasets: list[FollowsEpochs] | None = None
-        self._has_checked_ranks = False
+    @staticmethod
+    def _not_running() -> dict[str, Any]:
+        unset = "_latest", "_unused", "_before_look", "_followers", "_is_split"
+        return {"_engines": Engines(), **dict.fromkeys(unset)}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), **_NOT_RUNNING, "_idle": []}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # In older pickles one of PyTorch's loaders holds the attributes.
-        older = getattr(state.pop("_settings", None), "__dict__", {})
-        self._set_unused()
-        self.__dict__.update(older | _NOT_RUNNING | state, _has_checked_ranks=False)
+        return {**vars(self), **self._not_running(), "_run": copy.copy(self._run)}
 
     def __iter__(self) -> Any:
         return self._get_iterator()
 
     def _get_iterator(self) -> Any:
-        return Epoch(self)
+        if self._latest and self._latest.was_a_look and self._before_look:
+            self._undo_look(self._before_look)
+        seeds = None if self._run.loaded else self._run.draw_seeds(self)
+        batches = _Pass(self, seeds)
+        self._unused = seeds and _Unused(batches.ready, seeds, self._latest and self._latest.cursor)
+        return batches
+
+    def _undo_look(self, before: state.Run) -> None:
+        """The seeds that it drew stay drawn, as in PyTorch, unless it began from a state."""
+        self._run.next_epoch, self._before_look = before.next_epoch, None
+        if before.loaded:
+            self._load(before.loaded, epochs_too=False)
+            self._has_undone_look = True
+
+    def _begin(self, seeds: Seeds | None) -> Epoch:
+        """Called at an iterator's first `next`, with the seeds that it drew when it was made."""
+        self._is_split = self._is_split or sharding.require_split(self)
+        run, is_iterable = self._run, isinstance(self.dataset, torch_data.IterableDataset)
+        before, loaded = copy.copy(run), run.loaded
+        if loaded:
+            replay.set_globals(loaded["generators"])
+        if loaded and (given := loaded["given"]):
+            seed, pipe_seed, number = loaded["seed"], loaded["pipe seed"], run.next_epoch
+            samplers, at_start = loaded["samplers"], loaded["at the start"]
+            keys, workers = resumed_keys(self, loaded), copy.deepcopy(loaded.get("workers"))
+        else:
+            if loaded:
+                replay.restore_own(self, loaded["samplers"], epochs_too=False)
+                seeds = loaded.get("drawn seeds")
+            (seed, pipe_seed), number, given = seeds or run.draw_seeds(self), self._number(), 0
+            samplers, at_start = replay.own_states(self), replay.global_states()
+            keys, workers = None, self._first_places()
+        run.places = workers["places"] if workers else []
+        if not self.persistent_workers or run.worker_seed is None:
+            run.worker_seed = seed
+        # A persistent worker that has lost its generators would repeat its first epoch's draws.
+        is_lost = any(not place.get("generators") for place in run.places)
+        setup = EpochSetup(
+            next(_SERIALS),
+            number,
+            seed,
+            seed if is_lost else run.worker_seed,
+            loaded is not None,
+            run.keeps_init_seeds,
+            run.draws_by_index,
+            of_job()[:2] if self._is_split else (0, 1),
+            datapipes.setup_for(self.dataset, pipe_seed),
+        )
+        start, engine = EpochStart(setup, samplers, at_start), self._engines.idle_for(self)
+        plan: TorchPlan
+        if is_iterable:
+            plan = RoundRobin(engine, start, self, workers, given)
+        else:
+            kind = DirectPlan if is_direct(engine) else SamplerPlan
+            plan = kind(engine, setup, keys or first_keys(self), given, self._length())
+        # Only one look in a row is undone, so that a program which only looks gets new batches.
+        follows_look = self._has_undone_look or (self._latest and self._latest.was_a_look)
+        self._before_look, self._has_undone_look = None if follows_look else before, False
+        run.loaded, run.next_epoch, self._is_replaced = None, number + 1, False
+        self._latest = epoch = self._engines.lend(Epoch(plan, engine, start, given))
+        return epoch
+
+    def _number(self) -> int:
+        """The epoch for Feedline's datasets: the count so far, or a later one that the user set."""
+        if turn := current.state.turn:  # Another loader reads this one, and resumes it.
+            return turn.epoch
+        if self._followers is None:
+            inner = instances_in(self.dataset)
+            self._followers = [each for each in inner if isinstance(each, FollowsEpochs)]
+        told = [each.epoch for each in replay.holders(self) if replay.has_epoch(each)]
+        told += [each._epoch.number or 0 for each in self._followers]
+        return int(max([self._run.next_epoch, *told]))
+
+    def _length(self) -> int | None:
+        with contextlib.suppress(TypeError, NotImplementedError):
+            return len(self._index_sampler)
+        return None
+
+    def _first_places(self) -> Any:
+        if not isinstance(self.dataset, torch_data.IterableDataset):
+            return {}
+        return self._run.first_places(max(worker_count(self), 1), self.persistent_workers)
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate keeps a loader that says yes. This question is all that it tells one."""
-        caller = sys._getframe(1)
-        if caller.f_code.co_qualname != "Accelerator.prepare_data_loader":
-            return isinstance(self, prepared.Prepared)
-        arguments = caller.f_locals
-        return prepared.adopt(self, arguments["self"], arguments.get("device_placement"))
+        """Accelerate asks this, and then builds a loader of its own from this one's attributes."""
+        kind = type(self)
+        if sharding.may_be_split(self):
+            problem = "split data that may be split already"
+        elif self._run.loaded:
+            problem = "ignore the state that was loaded"
+        elif (kind.__iter__, kind._get_iterator) != (DataLoader.__iter__, DataLoader._get_iterator):
+            problem = f"ignore how {kind.__name__} iterates"
+        else:
+            self._is_replaced = True
+            return False
+        raise ValueError(f"accelerator.prepare would {problem}. Use {_OWN_PREPARE}")
 
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, value: bool) -> None:
-        pass
+    def _require_in_use(self) -> None:
+        if self._is_replaced and (not self._latest or self._latest.has_left_engine):
+            raise RuntimeError(
+                "accelerator.prepare has replaced this loader, so its state is not that of the "
+                f"run. Use {_OWN_PREPARE}"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, with the global generators as they are now."""
-        if self._loaded:
-            return copy.deepcopy(self._loaded)
-        state = self._lasting_state()
-        if self._running and (batches := self._running[1]).given and not self._drawn_seeds:
-            plan = batches.plan if isinstance(batches, SampledBatches) else None
-            latest = plan.keys_at(batches.given - 1) if plan else None
-            return state | self._running[0].saved(batches.given, latest)
+        return state.pack(self._entries())
+
+    def _entries(self, back: bool = False) -> dict[str, Any]:
+        """With `back`, those of the state before the latest batch."""
+        self._require_in_use()
+        if self._run.loaded:
+            return self._run.loaded
+        entries = self._identity() | self._run.saved() | {"generators": replay.global_states()}
+        entries["order seed"] = epoch_seeded.seed_of(self)
+        latest, unused = self._latest, self._unused
+        cursor, drawn = latest.cursor if latest else END, None
+        if back and latest and (before := latest.before_latest()):
+            entries |= latest.saved(before)
+            if not before.position:  # The epoch will begin again, and must draw the same order.
+                drawn = [entries["seed"], entries["pipe seed"]]
+                entries |= {"generators": entries["at the start"], "drawn seeds": drawn}
+            return entries
+        is_waiting = unused and not (unused.ready.epoch is not None or unused.ready.is_dropped)
+        if unused and is_waiting and unused.earlier == (latest and cursor):
+            drawn = list(unused.seeds)
+        elif latest and cursor.position:
+            return entries | latest.saved(cursor)
         dataset = self.dataset
         has_own = isinstance(dataset, torch_data.IterableDataset) and has_exact_state(dataset)
-        return state | {
+        return entries | {
             "given": 0,
-            "drawn seeds": self._drawn_seeds and [*self._drawn_seeds],
-            "epoch": self._next_epoch,
+            "drawn seeds": drawn,
+            "epoch": self._run.next_epoch,
             "samplers": replay.own_states(self),
             "dataset": state_before_reading(dataset) if has_own else None,
             "workers": self._first_places(),
         }
 
     def _state_before_latest(self) -> dict[str, Any]:
-        """The state for a trainer that has read one batch ahead."""
-        running = self._running
-        latest = (running[0], running[1].given) if running else self._at_its_length
-        if not latest or latest[1] == latest[0].given:
-            return DataLoader.state_dict(self)
-        progress, given = latest
-        state = self._lasting_state() | progress.saved(given - 1, None)
-        if running and isinstance(running[1], RoundRobin):
-            state["workers"] = running[1].workers_before_latest()
-        if given == 1:  # The epoch will begin again, and must draw the same order.
-            state["generators"] = progress.at_start
-        # That batch's keys are forgotten by now, so the order goes unchecked.
-        return state | {"latest keys": None, "drawn seeds": [state["seed"], state["pipe seed"]]}
+        """For trainers that take a batch before they train on the one before it."""
+        return state.pack(self._entries(back=True))
 
-    def _lasting_state(self) -> dict[str, Any]:
-        order_seed = epoch_seeded.seed_of(self)
-        return {
-            **self._identity(),
-            **({} if order_seed is None else {"order seed": order_seed}),
-            "generators": replay.global_states(),
-            "seeds": [*self._seeds],
-            "worker seed": self._worker_seed,
-            "init seeds": self._keeps_init_seeds,
-        }
+    def _end_epoch(self) -> None:
+        """For trainers, which end epochs early. The next pass begins the next, from no state."""
+        if self._run.loaded and self._run.loaded["given"]:
+            self._begin(None).ready.is_dropped = True
+        self._before_look = None
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next iterator goes on from there, and sets the global generators as saved.
 
         state_dict: what `state_dict()` gave on this rank.
         """
-        if not isinstance(state_dict, Mapping) or "feedline dataloader" not in state_dict:
-            raise ValueError(f"this is no state of a DataLoader: {checks.brief(state_dict)}")
-        differences = [
-            f"{key} {state_dict.get(key)!r} in the state, but {value!r} here"
-            for key, value in self._identity().items()
-            if state_dict.get(key) != value
-        ]
-        if differences:
-            raise ValueError(f"the state is from another loader: {'; '.join(differences)}")
-        epoch_seeded.set_seed(self, state_dict.get("order seed"))
-        state = self._loaded = copy.deepcopy(dict(state_dict))
-        self._running, self._at_its_length, self._seeds = None, None, state["seeds"]
-        # A state may lack these keys, and then goes on as it would have without them.
-        self._next_epoch, self._worker_seed = state.get("epoch", 0), state.get("worker seed")
-        self._keeps_init_seeds = state.get("init seeds", False)
-        self._last_workers = state.get("workers", {})
-        # Now, so that a later set_epoch has the last word between epochs.
-        replay.restore_own(self, state["samplers"], epochs_too=True)
-        if state.get("dataset") is not None:
-            load_before_reading(self.dataset, state["dataset"])
+        self._require_in_use()
+        # The samplers' epochs are set now, so that a later set_epoch has the last word.
+        self._load(state.unpack(state_dict, self._identity()), epochs_too=True)
+
+    def _load(self, entries: dict[str, Any], epochs_too: bool) -> None:
+        epoch_seeded.set_seed(self, entries.get("order seed"))
+        self._run, self._latest, self._unused = state.Run.of(entries), None, None
+        self._has_undone_look = False
+        replay.restore_own(self, entries["samplers"], epochs_too)
+        if entries.get("dataset") is not None:
+            load_before_reading(self.dataset, entries["dataset"])
+
+    def _identity(self) -> dict[str, Any]:
+        return state.identity(self, self._rows, worker_count(self))
 
     def stats(self) -> Stats:
         """As `Loader.stats`."""
-        return (self._engine or engine_for(self)).tally.stats()
+        return self._engines.stats(self)
 
     def close(self) -> None:
         """Stop the workers. Iterating starts new ones."""
-        for engine in filter(None, (self._engine, *(engine for _, engine in self._idle))):
-            engine.close()
-        self._idle.clear()
-
-    def _draw_seeds(self) -> tuple[int, int | None]:
-        """An epoch's seed, and that of its DataPipes, drawn just when PyTorch would draw them."""
-        pipe_seed = datapipes.shared_seed(self)
-        if self._seeds:
-            self._seeds = [derive(self._seeds[0], "epoch") >> 1]
-            return self._seeds[0], pipe_seed
-        seed = datapipes.draw_seed(self.generator)
-        if self.num_workers:
-            datapipes.shared_seed(self)
-        self._seeds = [seed] if self.persistent_workers else []
-        return seed, pipe_seed
-
-    def _first_places(self) -> dict[str, Any]:
-        """Where an IterableDataset's workers begin the next epoch. Persistent ones carry on."""
-        if not isinstance(self.dataset, torch_data.IterableDataset):
-            return {}
-        places: list[dict[str, Any]] = [
-            {"given": 0, "first": None, "own": None} for _ in range(max(self.num_workers, 1))
-        ]
-        for place, last in zip(places, self._last_workers.get("places", ())):
-            if self.persistent_workers and (last.get("ended") or not last["given"]):
-                place.update(copy.deepcopy({key: last.get(key) for key in ("own", "generators")}))
-        return {"turn": 0, "places": places}
-
-    def _identity(self) -> dict[str, Any]:
-        is_iterable = isinstance(self.dataset, torch_data.IterableDataset)
-        has_length = hasattr(self.dataset, "__len__") and not is_iterable
-        return {
-            "feedline dataloader": FORMAT,
-            "length": len(self.dataset) if has_length else None,
-            "rows": self._rows,
-            "batch_size": self.batch_size,
-            "iterating workers": max(self.num_workers, 1) if is_iterable else None,
-            "kinds": [
-                [s["type"], "generator" in s]
-                for s in replay.own_states(self)[1:]
-                if s["type"] != epoch_seeded.EpochSeeded.__name__
-            ],
-        }
+        self._engines.close()

@@ -1,11 +1,13 @@
 """An IterableDataset in one worker: its iterator, cut into batches, and how it finds its place."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +17,7 @@ from feedline.common import checks
 from feedline.compat.torch import replay
 from feedline.compat.torch.sources import EpochSetup, TorchSource
 from feedline.execute.buffers import owned
-from feedline.execute.context import current
+from feedline.execute.context import Turn, current
 from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.execute.tasks import IDEAL_SECONDS
 from feedline.execute.watch import BATCH
@@ -59,9 +61,11 @@ class NextBatches:
         return self
 
     def run(self, context: WorkerContext) -> Outcome:
+        context.keeps_state = True  # It cannot run twice, and workers may share a shuffle.
         outcome = Outcome([made := list[Made]()], cut_short=True)
         try:
-            context.job.code.run(context, lambda seed: self._make(context, made))
+            with context.job.node.as_worker(context):
+                context.job.code.run(context, lambda seed: self._make(context, made))
         except Exception as error:
             name = type(context.job.node.dataset).__name__
             outcome.error = checks.blame(error, f"by {name} in worker {context.id}")
@@ -69,13 +73,13 @@ class NextBatches:
 
     def _make(self, context: WorkerContext, made: list[Made]) -> None:
         source: TorchSource = context.job.node
-        current.state.epoch = self.setup.number
         is_anew = source.enter(self.setup, context)
         # Its draws go on from batch to batch, as a shuffle that all workers share needs.
         with source.generators or contextlib.nullcontext():
             batches: _Batches | None = source.iterated
             if batches is None or batches.serial != self.setup.serial:
                 source.iterated = batches = _Batches(source, self, context, is_anew)
+            current.state.turn = batches.turn
             deadline, size = time.perf_counter() + IDEAL_SECONDS[context.executor], 0
             while len(made) < self.most and size < _TASK_BYTES:
                 made.append(batches.next(context))
@@ -95,6 +99,12 @@ class _Batches:
         self._has_state = iterables.has_exact_state(self._dataset)
         self._number, self._has_ended = place["given"], place.get("ended", False)
         self._first: str | None = None
+        # The same in all workers, which may each take a share of one and the same stream.
+        self.turn = Turn(task.setup.seed, task.setup.number, 0, task.setup.draws_by_index)
+        self._reading = self._number
+        if self._has_state:
+            self.turn.record = functools.partial(getattr, weakref.proxy(self), "_reading")
+        current.state.turn = self.turn
         if is_anew and place.get("generators"):
             replay.set_globals(place["generators"])
         # A persistent worker's draws depend on earlier epochs, so its place includes them.
@@ -103,17 +113,20 @@ class _Batches:
         )
         with replay.with_globals(task.at_start) if task.at_start else contextlib.nullcontext():
             self._records = self._open(place, context, is_anew)
+        if place.get("drawn") and self._number:
+            replay.set_globals(place["drawn"])
 
     def _open(self, place: dict[str, Any], context: WorkerContext, is_anew: bool) -> Iterator[Any]:
-        source, dataset, size = self._source, self._dataset, self._task.size or 1
-        own = place["own"] if self._has_state else None
+        source, dataset = self._source, self._dataset
+        own = self._own = place["own"] if self._has_state else None
         if own is not None and self._number and not self._has_ended:
-            return iterables.resumed(dataset, own, self._number * size, place["first"])
+            return self._resumed(place)
         if own is not None and (is_anew or self._has_ended):
             iterables.load_before_reading(dataset, own)
             source.may_be_at_end = True
         if self._has_ended:
             return iter(())
+        self._own = iterables.state_before_reading(dataset) if self._has_state else None
         may_be_at_end, source.may_be_at_end = source.may_be_at_end, False
         if self._has_state and (may_be_at_end or self._task.setup.is_resumed):
             self._records = iterables.next_pass(dataset)
@@ -123,8 +136,26 @@ class _Batches:
             self._read(context.marker[BATCH])
         return self._records
 
+    def _resumed(self, place: dict[str, Any]) -> Iterator[Any]:
+        """The records after the dataset's own state. The generators are as the epoch began."""
+        dataset, size, at_start = self._dataset, self._task.size or 1, replay.global_states()
+        records = iterables.resumed(dataset, place["own"], self._number * size, place["first"])
+        if "before" not in place or replay.global_states() == at_start:
+            return records
+        # Opening has drawn. A shuffle needs these generators, but the next record's own draws need
+        # those of the state, so it is opened a batch earlier and that batch is thrown away.
+        replay.set_globals(at_start)
+        if count := (self._number - 1) * size:
+            records = iterables.resumed(dataset, place["before"], count, place["first"])
+        else:
+            if place["before"] is not None:
+                iterables.load_before_reading(dataset, place["before"])
+            records = iterables.next_pass(dataset)
+        collections.deque(itertools.islice(records, size), maxlen=0)
+        return records
+
     def _read(self, number: int) -> list[Any]:
-        size = self._task.size or 1
+        size, self._reading = self._task.size or 1, number
         samples = [] if self._has_ended else list(itertools.islice(self._records, size))
         self._has_ended = len(samples) < size
         if samples and not number:
@@ -142,7 +173,8 @@ class _Batches:
             raise
         place = {**self._unreported, "ended": self._has_ended}
         if self._has_state:
-            place["own"] = copy.deepcopy(self._dataset.state_dict())
+            place["before"] = self._own
+            place["own"] = self._own = copy.deepcopy(self._dataset.state_dict())
         if self._first is not None:
             place["first"] = self._first
         if self._has_ended and self._source.workers.persistent:
@@ -150,6 +182,8 @@ class _Batches:
         if not samples or (self._has_ended and task.drop_last):
             return Made(number, None, 0, place)
         batch = context.job.options.collate(samples if task.size else samples[0])
+        if self._has_state and self._source.generators:
+            place["drawn"] = replay.global_states()
         self._unreported = {}
         return Made(
             number, map_leaves(functools.partial(owned, context.alloc), batch), len(samples), place

@@ -29,6 +29,10 @@ def has_epoch(holder: Any) -> bool:
     return type(getattr(holder, "epoch", None)) is int
 
 
+def has_generator(holder: Any) -> bool:
+    return isinstance(getattr(holder, "generator", None), torch.Generator)
+
+
 def _text(generator: Any) -> str:
     return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
 
@@ -41,8 +45,8 @@ def own_states(loader: Any) -> list[dict[str, Any]]:
     states = []
     for holder in holders(loader):
         state: dict[str, Any] = {"type": type(holder).__name__}
-        if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
-            state["generator"] = _text(generator)
+        if has_generator(holder):
+            state["generator"] = _text(holder.generator)
         if has_epoch(holder):
             state["epoch"] = holder.epoch
         if has_state(holder) and holder is not loader:

@@ -3,9 +3,8 @@
 import collections
 import dataclasses
 import itertools
-import operator
-import time
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -13,33 +12,36 @@ import torch
 
 from feedline import _native
 from feedline.common.tensors import Ids, heap
+from feedline.compat.torch import replay
 from feedline.compat.torch.collation import default_batch, for_later
 from feedline.compat.torch.keys import Keys
 from feedline.compat.torch.sources import EpochSetup, TorchSource
-from feedline.deliver.stage import AHEAD
 from feedline.engine.engine import LoaderEngine
+from feedline.engine.position import Taken
 from feedline.execute.buffers import Pool
-from feedline.execute.context import current
 from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.plan.task import Cursor, Rows, StepTask
+
+END = Cursor(1)
+NO_ROWS = Rows.by_hand(np.empty(0, np.int64))
+"""For a task whose batches are made already."""
 
 
 @dataclasses.dataclass(slots=True)
 class _SamplerTask(StepTask):
-    """Steps for a worker process, which first sets itself up for the epoch as PyTorch's would."""
+    """Its worker first sets itself up for the epoch, as PyTorch's would."""
 
     setup: EpochSetup | None = None
 
     def run(self, context: WorkerContext) -> Outcome:
         source, setup = context.job.node, self.setup
         assert setup is not None
-        try:
-            context.job.code.run(context, lambda seed: source.enter(setup, context))
-        except Exception as error:
-            return Outcome([], error)
-        # Persistent workers are seeded only once, so their epochs must differ in another way.
-        source.batch_number = setup.number * source.workers.persistent, self.start.position
-        return StepTask.run(self, context)
+        with source.as_worker(context):
+            try:
+                context.job.code.run(context, lambda seed: source.enter(setup, context))
+            except Exception as error:
+                return Outcome([], error)
+            return StepTask.run(self, context)
 
 
 def _joined(batches: list[Any]) -> tuple[Ids, list[Any] | None]:
@@ -54,133 +56,113 @@ def _joined(batches: list[Any]) -> tuple[Ids, list[Any] | None]:
 
 
 class SamplerPlan:
-    """A cursor's position counts batches. Their lists of keys are kept until they are delivered."""
+    """Keeps each batch's keys until a later one is delivered, as a state has their checksum."""
 
     def __init__(
-        self, keys: Iterator[Keys], setup: EpochSetup, position: int, source: TorchSource | None
+        self,
+        engine: LoaderEngine,
+        setup: EpochSetup,
+        keys: Iterator[Keys],
+        given: int,
+        length: int | None,
     ) -> None:
-        self._keys, self._setup, self._position = keys, setup, position
+        """If batches have been given, `keys` begins with those of the latest."""
+        self._engine, self._setup, self._keys, self._length = engine, setup, keys, length
         self._kept: collections.deque[Keys] = collections.deque()
+        self._first = max(given - 1, 0)
+        """The position of the first kept batch."""
         self._error: Exception | None = None
-        self._has_workers = bool(source and source.workers.total)
+        source = self._source = (
+            engine.step.node if isinstance(engine.step.node, TorchSource) else None
+        )
         # A `worker_init_fn` may give each worker a state of its own, so they then take turns.
         self._round_robin = source.workers.total if source and source.workers.init else 0
+        if source and not source.workers.total:
+            source.begin_here(setup)
 
-    def ends_at(self, position: int) -> bool:
-        self._draw(position + 1)
-        return self.keys_at(position) is None and self._error is None
+    def take(self, cursor: Cursor) -> Taken:
+        taken: Taken | None = for_later(self._engine.take, self, cursor)
+        return taken or (StepTask(END, END, 1, NO_ROWS, [0], 0), [])
 
-    def keys_at(self, position: int) -> Keys | None:
-        index = position - self._position
-        return self._kept[index] if 0 <= index < len(self._kept) else None
+    def upcoming(self, most: int) -> list[Any]:
+        batches: list[Any] = for_later(self._engine.upcoming, most)
+        return batches
 
-    def _draw(self, stop: int) -> None:
-        wanted = stop - self._position - len(self._kept)
-        try:
-            self._kept += itertools.islice(self._keys, max(wanted, 0))
-        except Exception as error:
-            self._error = error
+    def after_error(self, cursor: Cursor) -> Cursor:
+        return Cursor(0, cursor.position + 1, cursor.position + 1)
+
+    def saved(self, given: int) -> dict[str, Any]:
+        self._draw(given)
+        index = given - 1 - self._first
+        is_kept = 0 <= index < len(self._kept)
+        return {"latest keys": replay.checksum(self._kept[index]) if is_kept else None}
 
     def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask | None:
-        position, batches = cursor.position, 1 if self._round_robin else batches
-        self._draw(position + batches)
-        start = position - self._position
-        if not (lists := list(itertools.islice(self._kept, start, start + batches))):
+        if cursor == END:
+            return None
+        position, setup, source = cursor.position, self._setup, self._source
+        stop = position + (1 if self._round_robin else batches)
+        self._draw(stop)
+        lists = list(itertools.islice(self._kept, position - self._first, stop - self._first))
+        if not lists:
             if wait:
                 self._raise_error()
             return None
-        ids, keys = _joined(lists)
-        rows = Rows(ids, np.full_like(ids, self._setup.number), ids, self._setup.seed, keys)
-        # Every epoch's cursors say epoch 0, since it has a seed of its own.
-        end = Cursor(0, position + len(lists), position + len(lists))
-        steps = cursor, end, 1, rows, [0, *itertools.accumulate(map(len, lists))]
-        if not self._has_workers:
-            return StepTask(*steps, len(ids))
+        (ids, keys), sizes, stop = _joined(lists), list(map(len, lists)), position + len(lists)
+        # A row's position is the number of its batch.
+        positions = np.arange(position, stop).repeat(sizes) if source else ids
+        rows = Rows(ids, np.full_like(ids, setup.number), positions, setup.seed, keys)
+        steps = cursor, self._cursor(stop), 1, rows, [0, *itertools.accumulate(sizes)], len(ids)
+        if not (source and source.workers.total):
+            return StepTask(*steps)
         worker = position % self._round_robin if self._round_robin else None
-        return _SamplerTask(*steps, len(ids), worker=worker, setup=self._setup)
+        return _SamplerTask(*steps, worker=worker, setup=setup)
 
-    def take(self, position: int) -> list[Any] | None:
-        """One batch's keys, for a caller that has delivered all before it."""
-        self._forget_before(position)
-        self._draw(position + 1)
-        if not self._kept:
-            self._raise_error()
-        return list(self._kept[0]) if self._kept else None
+    def release(self, cursor: Cursor) -> None:
+        while self._first < cursor.position - 1 and self._kept:
+            self._kept.popleft()
+            self._first += 1
+
+    def rough_length(self, cursor: Cursor) -> None:
+        return None
+
+    def _cursor(self, position: int) -> Cursor:
+        """Trainers stop at the sampler's length, so the end must be known without another call."""
+        if position == self._length:
+            self._draw(position + 1)
+            if self._first + len(self._kept) == position and self._error is None:
+                return END
+        return Cursor(0, position, position)
+
+    def _draw(self, stop: int) -> None:
+        try:
+            self._kept += itertools.islice(self._keys, max(stop - self._first - len(self._kept), 0))
+        except Exception as error:
+            self._error = error
 
     def _raise_error(self) -> None:
         error, self._error = self._error, None
         if error:
             raise error
 
-    def release(self, cursor: Cursor) -> None:
-        """Keeps the latest batch's keys, which a saved state holds a checksum of."""
-        self._forget_before(cursor.position - 1)
 
-    def _forget_before(self, position: int) -> None:
-        while self._kept and self._position < position:
-            self._kept.popleft()
-            self._position += 1
+class DirectPlan(SamplerPlan):
+    """Calls the dataset itself. Without workers, the queue would cost half of a light batch."""
 
-    def rough_length(self, cursor: Cursor) -> None:
-        return None
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._alloc, self._stages = Pool().alloc, self._engine.tally.stages
 
-
-class SampledBatches:
-    """One epoch's batches. As in PyTorch, the call after an error gives the next batch."""
-
-    def __init__(
-        self,
-        engine: LoaderEngine,
-        keys: Iterator[Keys],
-        setup: EpochSetup,
-        given: int,
-        converts: bool,
-    ) -> None:
-        """Without `converts`, the caller turns the arrays into tensors."""
-        source = engine.step.node if isinstance(engine.step.node, TorchSource) else None
-        self.plan = SamplerPlan(keys, setup, given, source)
-        self._engine, self.given = engine, given
-        self._ready = collections.deque[tuple[Any, int]]()
-        self._convert = engine.delivery if converts else list
-        self._number, self._alloc = setup.number, Pool().alloc
-        is_local = source is not None and not source.workers.total
-        self._direct = source if is_local and engine.options.step.collator else None
-        engine.discard()
-        if source and is_local and setup.pipes:
-            setup.pipes.apply(source.pipes, 0, 1)
-
-    def take(self) -> tuple[Any, int] | None:
-        """The next batch and its number of rows, or None at the end."""
-        try:
-            taken = self._make(self._direct) if self._direct else self._fetch()
-        except Exception:
-            self.given += 1
-            raise
-        self.given += taken is not None
-        return taken
-
-    def _fetch(self) -> tuple[Any, int] | None:
-        if not self._ready:
-            cursor = Cursor(0, self.given, self.given)
-            if taken := for_later(self._engine.take, self.plan, cursor):
-                cuts = taken[0].cuts
-                self._ready += zip(self._convert(taken[1]), map(operator.sub, cuts[1:], cuts))
-        return self._ready.popleft() if self._ready else None
-
-    def upcoming(self) -> list[Any]:
-        """The next batches, as far as they are made."""
-        ready = [batch for batch, _ in itertools.islice(self._ready, AHEAD)]
-        return [*ready, *for_later(self._engine.upcoming, AHEAD - len(ready))]
-
-    def _make(self, source: TorchSource) -> tuple[Any, int] | None:
-        """Without workers there is nothing to queue, and a task would cost half a light batch."""
-        if (keys := self.plan.take(self.given)) is None:
-            return None
-        state, began = current.state, time.perf_counter()
-        outer_epoch, state.epoch = state.epoch, self._number
-        try:
-            batch = default_batch(source.read(keys), len(keys), self._alloc, torch.from_numpy)
-        finally:
-            state.epoch = outer_epoch
-            self._engine.tally.stages["read"] += time.perf_counter() - began
-        return batch, len(keys)
+    def take(self, cursor: Cursor) -> Taken:
+        began, position, source = perf_counter(), cursor.position, self._source
+        assert source is not None
+        self.release(cursor)
+        self._draw(position + 1)
+        if position - self._first >= len(self._kept):
+            self._raise_error()
+            return StepTask(END, END, 1, NO_ROWS, [0], 0), []
+        count = len(keys := list(self._kept[position - self._first]))
+        with self._setup.turn(position):
+            batch = default_batch(source.read(keys), count, self._alloc, torch.from_numpy)
+        self._stages["read"] += perf_counter() - began
+        return StepTask(cursor, self._cursor(position + 1), 1, NO_ROWS, [0, count], count), [batch]

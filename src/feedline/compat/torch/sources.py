@@ -1,8 +1,8 @@
 """PyTorch's datasets as nodes, with the worker set-up that they expect."""
 
+import contextlib
 import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,11 @@ from feedline.compat.torch import datapipes
 from feedline.datasets.indexing import select
 from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields
-from feedline.datasets.user import UserSource, read_each
+from feedline.datasets.user import UserSource
+from feedline.execute.context import Turn, current
+from feedline.execute.kept_generators import after_set_up
 from feedline.execute.protocol import WorkerContext
+from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows
 
@@ -38,7 +41,6 @@ class Workers(NamedTuple):
     total: int
     init: Callable[[int], object] | None
     persistent: bool
-    module_settings: dict[str, dict[str, Any]]
 
 
 class EpochSetup(NamedTuple):
@@ -53,7 +55,15 @@ class EpochSetup(NamedTuple):
     is_resumed: bool
     keeps_init_seeds: bool
     """False in a run whose first state was saved when `worker_init_fn` could not seed batches."""
+    draws_by_index: bool
+    """As `UserCode.draws_by_index`."""
+    shard: tuple[int, int]
     pipes: datapipes.PipeSetup | None
+
+    def turn(self, batch: int) -> Turn:
+        """Ranks may have the same seed, and a sampler may give several of them the same row."""
+        rank, world_size = self.shard
+        return Turn(self.seed, self.number, batch * world_size + rank, self.draws_by_index)
 
 
 class TorchSource(UserSource):
@@ -63,11 +73,11 @@ class TorchSource(UserSource):
         Source.__init__(self, 0, user_code=True)
         self.dataset, self.pipes = datapipes.unwrapped(dataset), datapipes.pipes_of(dataset)
         self.workers, self._is_batched = workers, is_batched
-        self.serial: int | None = None
+        self.setup: EpochSetup | None = None
+        self._info: Any = None
         self.generators: generators.OwnGenerators | None = None
         """The worker's global generators, as its set-up left them."""
         self._init_keys: list[int | None] = []
-        self.batch_number = 0, 0
         self.iterated: Any = None
         """An IterableDataset's running epoch."""
         self.may_be_at_end = False
@@ -79,28 +89,45 @@ class TorchSource(UserSource):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
+    @contextlib.contextmanager
+    def as_worker(self, context: WorkerContext) -> Iterator[None]:
+        """Where there are no processes, the loop's own passes for a worker only during a task."""
+        is_borrowed = self.workers.total and context.executor != "process"
+        outer = torch_worker._worker_info
+        if is_borrowed:
+            torch_worker._worker_info = self._info
+        try:
+            yield
+        finally:
+            if is_borrowed:
+                torch_worker._worker_info = outer
+
+    def begin_here(self, setup: EpochSetup) -> None:
+        """Prepares an epoch without workers."""
+        self.setup = setup
+        if setup.pipes:
+            setup.pipes.apply(self.pipes, 0, 1)
+
     def enter(self, setup: EpochSetup, context: WorkerContext) -> bool:
         """Prepares the epoch. Returns whether the worker was set up anew for it."""
-        if self.serial == setup.serial:
+        if self.setup and self.setup.serial == setup.serial:
             return False
         workers = self.workers
-        is_anew = self.serial is None or setup.is_resumed or not workers.persistent
-        if is_anew and self.serial is not None and context.reload:
+        is_anew = self.setup is None or setup.is_resumed or not workers.persistent
+        if is_anew and self.setup and context.reload:
             fresh = context.reload().node  # What the last epoch did to this copy is forgotten.
             self.dataset, self.pipes = fresh.dataset, fresh.pipes
         if setup.pipes:
             setup.pipes.apply(self.pipes, context.id, max(workers.total, 1))
         if is_anew and workers.total:
             self._set_up(setup, context.id)
-        self.serial = setup.serial
+        self.setup = setup
         return is_anew
 
     def _set_up(self, setup: EpochSetup, number: int) -> None:
-        count, init, _, settings = self.workers
-        for name in settings.keys() & sys.modules.keys():
-            vars(sys.modules[name]).update(settings[name])
+        count, init, _ = self.workers
         seed = setup.worker_seed + number
-        torch_worker._worker_info = torch_worker.WorkerInfo(
+        self._info = torch_worker._worker_info = torch_worker.WorkerInfo(
             id=number, num_workers=count, seed=seed, dataset=self.dataset
         )
         self.generators = generators.OwnGenerators()
@@ -110,6 +137,7 @@ class TorchSource(UserSource):
             before = generators.capture()
             if init:
                 init(number)
+                after_set_up(is_workers_init=True)
             # What was seeded there gives the keys from which each batch is seeded.
             seeded = before.changed(generators.capture()) if setup.keeps_init_seeds else []
             with generators.BorrowedGenerators():
@@ -125,11 +153,15 @@ class TorchSource(UserSource):
         return list(samples) if isinstance(samples, Iterator) else samples
 
     def _read(self, rows: Rows) -> Any:
+        setup, batch = self.setup, rows.positions.item(0) if rows.positions.size else 0
+        assert setup is not None
         for key, seed in zip(self._init_keys, _SEEDERS):
             if key is not None:
-                seed(derive(key, "batch", *self.batch_number) >> 32)
+                # Persistent workers are seeded only once, so their epochs must differ otherwise.
+                seed(derive(key, "batch", setup.number * self.workers.persistent, batch) >> 32)
+        current.state.turn = setup.turn(batch)  # It ends with the task, as samples are lazy.
         if rows.records is None and not self._reads_batches():
-            return read_each(self.dataset, rows)  # which tells where a worker is
+            return _each(self.dataset, _marked(rows.ids.tolist()))
         return self.read(rows.ids.tolist() if rows.records is None else rows.records)
 
     def _reads_batches(self) -> bool:
@@ -152,7 +184,16 @@ _SEEDERS: tuple[Callable[[int], object], ...] = (
 )
 
 
-def _each(dataset: Any, keys: list[Any]) -> Iterator[Any]:
+def _marked(ids: list[int]) -> Iterator[int]:
+    """Notes each id, by which a hang or a crash is located."""
+    marker = current.state.marker
+    for index in ids:
+        marker[SAMPLE] = index
+        yield index
+    marker[SAMPLE] = IDLE
+
+
+def _each(dataset: Any, keys: Iterable[Any]) -> Iterator[Any]:
     try:
         for key in keys:
             yield dataset[key]
