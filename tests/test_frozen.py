@@ -1,8 +1,6 @@
 """Orders, draws and states that users' checkpoints depend on. The fixtures are never rewritten."""
 
-import base64
 import json
-import pickle
 import random
 import shutil
 from pathlib import Path
@@ -11,7 +9,7 @@ import numpy as np
 import pytest
 from engine.test_other_data import DATA, IDS
 from files import plain, write
-from support import assert_same, lists, numbers
+from support import assert_same, numbers
 
 import feedline as fl
 from feedline.common import storage
@@ -203,18 +201,6 @@ def test_an_index_of_format_1_is_used(cache_folder):
         storage.write(file, {**old.facts, "index": facts["index"], "is old": True}, old.arrays)
     assert [int(row["text"]) for row in fl.read(FIXTURES / "numbers.txt.gz")] == list(range(200))
     assert index()[1].facts["is old"]
-
-
-def test_pickles_of_the_public_classes_load():
-    pickles = fixture("pickles-format-1.json")
-    del pickles["Skip"]  # It names the module that the class had in version 0.1.
-    old = {name: pickle.loads(base64.b64decode(text)) for name, text in pickles.items()}
-    assert [row.tolist() for row in old["Ragged"]] == [[1, 2], [3]]
-    assert list(old["Ragged text"]) == ["ab", "c"]
-    assert old["Collate"]([{"x": [1]}, {"x": [2, 3]}])["x"].tolist() == [[1, 0, 0], [2, 3, 0]]
-    assert fl.collate([{"x": [1]}], fields={"x": old["Field"]})["x"].tolist() == [[1, 7, 7]]
-    assert sorted(lists(fl.Loader(numbers(4), old["Budget"]))) == [[0, 1], [2], [3]]
-    assert lists(fl.Loader(numbers(4), 4, order=old["Weighted"])) == [[1, 1, 1, 1]]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])

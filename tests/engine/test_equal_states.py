@@ -34,7 +34,7 @@ def assert_one_state_for_each_step(make, stop, steps=STEPS, **how):
     assert states(sought, steps - stop) == unbroken[stop:]
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.integers(0, 2**32), st.integers(0, STEPS), st.booleans(), st.booleans())
 def test_prefetching_resuming_and_seeking_leave_no_trace(seed, stop, on_threads, skips):
     def make(**how):

@@ -88,9 +88,10 @@ class Reading:
                         if "thread" in str(failure):
                             where += ". It is read on a thread of its own, unless workers=0"
                         end, error = start, checks.blame(failure, where)
-                    if size > 1 or not start.index:
+                    marks = order.marks() if size > 1 else ()
+                    if marks or not start.index:
                         read = records.with_first(start.read)
-                        start = RecordPosition(cycle, start.index, read, order.marks())
+                        start = RecordPosition(cycle, start.index, read, marks)
                     rows = self._rows(cycle, order.ids(len(taken)), taken)
                     past_end = len(taken) < size and not (start.index + len(taken)) % unit
                     yield Block(start, end, rows, error, past_end)

@@ -118,9 +118,7 @@ class RowBuffer:
             self._skip += count
             skipped: list[Skipped] = []
             while blocks and blocks[0].error is None and self._skip >= len(blocks[0].rows.ids):
-                # With an epoch size, nothing past the last row need have been read by now.
-                is_ahead = not self._skip or blocks[0].block.reads_past_end
-                if epoch_size and is_ahead and self._skip == len(blocks[0].rows.ids):
+                if epoch_size and self._is_read_ahead(blocks[0]):
                     break
                 done = blocks.popleft()
                 self._record, self._skip = done.block.end, self._skip - len(done.rows.ids)
@@ -128,3 +126,7 @@ class RowBuffer:
             record = blocks[0].block.start if self._skip and blocks else self._record
             positions.append((RowPosition(record, self._skip, epoch_size), skipped))
         return positions
+
+    def _is_read_ahead(self, first: BlockRows) -> bool:
+        """Whether the block's end is known only by reading on, which a position must not show."""
+        return self._skip == len(first.rows.ids) and (not self._skip or first.block.reads_past_end)
