@@ -13,7 +13,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.datasets import load_digits
 
 import feedline as fl
-from feedline.integrations.lightning import LoaderState
 
 
 class Classifier(lightning.LightningModule):
@@ -59,7 +58,7 @@ def main():
     trainer = lightning.Trainer(
         devices=args.devices,
         max_epochs=args.epochs,
-        callbacks=[saver, LoaderState()],
+        callbacks=[saver],
         logger=False,
         enable_progress_bar=False,
         num_sanity_val_steps=0,

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import lightning
@@ -11,7 +10,6 @@ import torch
 
 import feedline as fl
 from feedline.compat.torch import DataLoader
-from feedline.integrations.lightning import LoaderState
 
 FOLDER = Path(sys.argv[1])
 OPTIONS = {"shuffle": True, "shard": "auto", "framework": "torch"}
@@ -53,7 +51,7 @@ def fit(loader, steps, checkpoint=None):
         strategy="ddp",
         max_epochs=3,
         max_steps=steps,
-        callbacks=[saver, LoaderState()],
+        callbacks=[saver],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -73,10 +71,10 @@ def main():
             fit(second, 7, FOLDER / "step=5.ckpt"),
             fit(third, 12, FOLDER / "step=7.ckpt"),
         ]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    try:
         fit(unsharded, 1)
-    results["warning"] = " ".join(str(each.message) for each in caught)
+    except ValueError as error:
+        results["refusal"] = str(error)
     (FOLDER / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
     torch.distributed.barrier()
 

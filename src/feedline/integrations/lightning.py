@@ -1,144 +1,161 @@
-"""Loader states in Lightning's checkpoints."""
+"""Loader states in Lightning's checkpoints.
 
+Lightning adds this callback to every Trainer, through an entry point. So this module imports next
+to nothing, and reads no private part of a Trainer until it has met a loader or a state of ours.
+"""
+
+import contextlib
+import functools
+import importlib
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from feedline.common import checks
-from feedline.engine import lightning_loop
-from feedline.integrations import _rank_states
+if TYPE_CHECKING:
+    from feedline.integrations._lightning_resume import Resumed
 
 __all__ = ["LoaderState"]  # noqa: F822
 _KEY = "feedline"
+_PACKAGES = "lightning.pytorch", "pytorch_lightning"
+# A Trainer takes the callbacks of its own package. Each class has a name, so that it pickles.
+_ADDED = {"FeedlineState": "lightning.pytorch", "FeedlineStateStandalone": "pytorch_lightning"}
 
 
 class _LoaderState:
     """A callback that saves every rank's loader states, and restores them at any step.
 
-    Lightning itself saves those of rank 0 alone, and does not always load them.
+    Every Trainer has one already, which acts only on Feedline's loaders. Yours takes its place, and
+    also serves the stateful loaders of other libraries.
+
+    changed: resume on another mix or appended files, as `load_state_dict(changed=True)` does.
+    restore: with False, the checkpoint's loader states are ignored, as for wholly other data.
     """
 
-    _resumed: "_Resumed | None" = None
+    _is_added = False
+    """Whether it comes from the entry point, and not from the user."""
+    _resumed: "Resumed | None" = None
     _at_train_end: list[Any] | None = None
+    _changed, _restore = False, True
+
+    def __init__(self, *, changed: bool = False, restore: bool = True) -> None:
+        self._changed, self._restore = changed, restore
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if not trainer.global_step:  # The user's list of callbacks may have served another Trainer.
+            self._resumed = self._at_train_end = None
+        # No hook is called between a request for loaders and Lightning's first use of them.
+        loop = trainer.fit_loop
+        if stage == "fit" and (source := getattr(loop, "_data_source", None)):
+            source.dataloader = functools.partial(_requested, trainer, source)
+            if trainer.overfit_batches and (source := _validation_source(loop)):
+                source.dataloader = functools.partial(_requested, trainer, source)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if states := self._at_train_end or _states(trainer):
-            checkpoint[_KEY] = _rank_states.gathered(states)
+        if self._resumed:  # No step has followed, so the loaders have not been given them yet.
+            checkpoint[_KEY] = self._resumed.states
+        elif self._serves(trainer):
+            from feedline.integrations import _lightning_resume, _rank_states
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        # Lightning now drops the batch that it read ahead, but a checkpoint may still follow.
-        if lightning_loop.holds_a_batch(trainer.fit_loop):
-            self._at_train_end = _states(trainer)
+            if states := self._at_train_end or _lightning_resume.states(trainer):
+                checkpoint[_KEY] = _rank_states.gathered(states)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         loop = checkpoint.get("loops", {}).get("fit_loop")
-        if trainer.state.fn != "fit" or not loop:
+        if trainer.state.fn != "fit" or not loop or not self._is_in_charge(trainer):
             return
-        # Taken away, as Lightning would load rank 0's states on every rank.
-        lightnings = loop["state_dict"].pop("combined_loader", None)
-        if states := checkpoint.get(_KEY) or (lightnings and [lightnings]):
-            self._resumed = _Resumed(states, *_correct_counters(loop, _KEY in checkpoint))
+        states = checkpoint.get(_KEY) or [loop.get("state_dict", {}).get("combined_loader", [])]
+        if any(map(_is_our_state, states[0])) or (states[0] and not self._is_added):
+            from feedline.integrations import _lightning_resume
+
+            resumed = _lightning_resume.take_over(trainer, loop, states, _KEY in checkpoint)
+            self._resumed = resumed if self._restore else None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         resumed, self._resumed, self._at_train_end = self._resumed, None, None
-        if not resumed:
-            return
-        loop = trainer.fit_loop
-        if every := trainer.reload_dataloaders_every_n_epochs:
-            loop.setup_data()  # `estimated_stepping_batches` sets up those of epoch 0.
-            loop._last_train_dl_reload_epoch = resumed.epoch - resumed.epoch % every
-        if resumed.is_epoch_over:  # With `max_steps`, Lightning would go back into that epoch.
-            loop._restarting = loop.epoch_loop.restarting = False
-        try:
-            _load(trainer, resumed)
-        except ValueError:
-            if not loop._should_reload_train_dl:  # The next loaders may have other data.
-                raise
-        # Lightning's iterator, and any batch that it read ahead, are from before the state.
-        only_validates = loop.restarting and loop.epoch_loop.batch_progress.is_last_batch
-        if lightning_loop.holds_a_batch(loop) and (only_validates or loop._should_reload_train_dl):
-            loop._data_fetcher.batches.clear()  # It makes another before it trains.
-        else:
-            iter(loop._data_fetcher)
+        if resumed or self._serves(trainer):
+            from feedline.integrations import _lightning_resume
+
+            _lightning_resume.require_private_parts(trainer)
+            if resumed:
+                _lightning_resume.restore(trainer, resumed, self._changed)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        if self._serves(trainer):
+            from feedline.integrations import _lightning_resume
+
+            # Lightning now drops the batch that it read ahead, but a checkpoint may still follow.
+            if _lightning_resume.holds_a_batch(trainer.fit_loop):
+                self._at_train_end = _lightning_resume.states(trainer)
+
+    def _is_in_charge(self, trainer: Any) -> bool:
+        """There may be several: Lightning appends ours to the user's list for each Trainer."""
+        found = [each for each in trainer.callbacks if isinstance(each, _LoaderState)]
+        return self is min(found, key=lambda each: each._is_added)
+
+    def _serves(self, trainer: Any) -> bool:
+        loaders = list(_flattened(trainer.train_dataloader))
+        is_wanted = any(map(_is_our_loader, loaders)) if self._is_added else bool(loaders)
+        return is_wanted and self._is_in_charge(trainer)
 
 
-class _Resumed(NamedTuple):
-    """The loader states of each rank in a checkpoint, and the epoch in which it was saved."""
-
-    states: list[list[Any]]
-    epoch: int
-    is_epoch_over: bool
+def _validation_source(loop: Any) -> Any:
+    return getattr(getattr(loop.epoch_loop, "val_loop", None), "_data_source", None)
 
 
-def _correct_counters(loop: dict[str, Any], is_ours: bool) -> tuple[int, bool]:
-    """Makes a saved fit loop go on at the loaders' next batch. Returns (epoch, is_over).
+def _requested(trainer: Any, source: Any) -> Any:
+    """What the source gives. Each `fl.Loader` in it follows this Trainer's epochs from now on."""
+    loaders = type(source).dataloader(source)
+    for each in _flattened(loaders):
+        if (module := sys.modules.get("feedline.loader")) and isinstance(each, module.Loader):
+            from feedline.integrations import _lightning_epochs
 
-    Lightning counts an epoch that was cut short as a whole one, and after resuming on an epoch's
-    last batch it does not count the next as begun.
-    """
-    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-    counted, steps = epochs["current"], batches["current"]
-    epoch, is_over = counted["completed"], batches["is_last_batch"]
-    if steps["processed"] < steps["ready"]:  # Saved within a step, which will be made again.
-        is_over = batches["is_last_batch"] = False
-        for scope in "total", "current":
-            batches[scope] = dict.fromkeys(steps, batches[scope]["completed"])
-    elif steps["completed"] < steps["ready"]:  # Saved at the end of a step.
-        if is_over:
-            batches["total"]["completed"] += 1
-            loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
-    elif counted["processed"] > epoch:  # Saved at the end of an epoch.
-        pass
-    elif counted["started"] > epoch:  # Saved in validation. Lightning has yet to end the epoch.
-        is_over = False
-    elif is_ours and steps["ready"]:  # Saved between epochs, or after `fit`.
-        epoch -= 1
-    else:
-        return epoch, False
-    begun, ended = epoch + 1, epoch + is_over
-    for scope in "total", "current":
-        epochs[scope] = {"ready": begun, "started": begun, "processed": ended, "completed": ended}
-    return epoch, is_over
+            _lightning_epochs.follow(trainer, each)
+    return loaders
 
 
-def _stateful_loaders(trainer: Any) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
-    loaders = [] if combined is None else combined.flattened
-    return [each for each in loaders if hasattr(each, "load_state_dict")]
+def _flattened(loaders: Any) -> Iterator[Any]:
+    if hasattr(type(loaders), "flattened"):  # Lightning's CombinedLoader
+        loaders = loaders.flattened
+    if isinstance(loaders, list | tuple | dict):
+        for each in loaders.values() if isinstance(loaders, dict) else loaders:
+            yield from _flattened(each)
+    elif loaders is not None:
+        yield loaders
 
 
-def _states(trainer: Any) -> list[Any]:
-    """Each loader's state after the last batch that was trained on."""
-    steps = trainer.fit_loop.epoch_loop.batch_progress.current
-    is_ahead = lightning_loop.holds_a_batch(trainer.fit_loop) or steps.processed < steps.ready
-    return [
-        getattr(each, "_state_before_latest", each.state_dict)() if is_ahead else each.state_dict()
-        for each in _stateful_loaders(trainer)
-    ]
+def _is_our_loader(loader: Any) -> bool:
+    return hasattr(type(loader), "_state_before_latest")
 
 
-def _load(trainer: Any, resumed: _Resumed) -> None:
-    loaders = _stateful_loaders(trainer)
-    states = _rank_states.of_rank(resumed.states, trainer.global_rank, trainer.world_size)
-    if len(states) != len(loaders):
-        raise ValueError(
-            f"the checkpoint has the states of {len(states)} training loaders, but there are "
-            f"{len(loaders)}. Pass the same loaders, or resume without LoaderState"
-        )
-    for loader, state in zip(loaders, states):
-        is_stand_in = "feedline dataloader" in state
-        # Another library's loader would go on with the epoch that is over, and give nothing.
-        if "feedline" in state or is_stand_in or not resumed.is_epoch_over:
-            loader.load_state_dict(state)
-        if is_stand_in and resumed.is_epoch_over and state["given"]:
-            next(iter(loader), None)  # Lightning left that epoch unfinished, so leave it again.
+def _is_our_state(state: Any) -> bool:
+    return isinstance(state, Mapping) and ("feedline" in state or "feedline dataloader" in state)
+
+
+def _callbacks() -> list[Any]:
+    """The entry point for `lightning.pytorch`."""
+    return [sys.modules[__name__].FeedlineState()]
+
+
+def _standalone_callbacks() -> list[Any]:
+    """The entry point for `pytorch_lightning`."""
+    return [sys.modules[__name__].FeedlineStateStandalone()]
+
+
+def _packages_in_use() -> list[str]:
+    """Those that are imported, or else the first that is installed."""
+    if imported := [name for name in _PACKAGES if name in sys.modules]:
+        return imported
+    for name in _PACKAGES:
+        with contextlib.suppress(ImportError):
+            return [importlib.import_module(name).__name__]
+    raise ImportError("LoaderState needs a package that is not installed: pip install lightning")
 
 
 def __getattr__(name: str) -> Any:
-    if name != "LoaderState":
+    if name != "LoaderState" and name not in _ADDED:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # A Trainer takes only the callbacks of its own package.
-    is_standalone = "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
-    package = checks.needs("pytorch_lightning" if is_standalone else "lightning.pytorch", name)
-    about = {"__doc__": _LoaderState.__doc__, "__module__": __name__}
-    globals()[name] = type(name, (_LoaderState, package.Callback), about)
+    packages = [_ADDED[name]] if name in _ADDED else _packages_in_use()
+    bases = [importlib.import_module(each).Callback for each in packages]
+    about = {"__doc__": _LoaderState.__doc__, "__module__": __name__, "_is_added": name in _ADDED}
+    globals()[name] = type(name, (_LoaderState, *bases), about)
     return globals()[name]
