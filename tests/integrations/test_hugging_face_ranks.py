@@ -1,9 +1,14 @@
 """The Hugging Face Trainer and Accelerate in two real processes."""
 
 import json
+import os
+from unittest import mock
 
 import pytest
+from jobs import hugging_face_cases as cases
 from support import launch
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module", params=["torchrun", "accelerate"])
@@ -11,7 +16,31 @@ def ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     env = {"HF_HOME": str(folder / "home"), "OMP_NUM_THREADS": "1"}
     launch(request.param, "hugging_face_ranks.py", folder, env=env)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    found = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return [each | {"folder": folder} for each in found]
+
+
+def test_each_rank_gets_the_rows_of_a_sampler_that_the_stock_trainer_gives_it(ranks):
+    for mixed, stock in (rank["sampler"] for rank in ranks):
+        assert len(mixed) == 7 and mixed == stock
+
+
+def test_split_batches_divides_one_batch_among_the_ranks(ranks):
+    assert all(rank["split"] == rank["shuffled"] for rank in ranks)
+
+
+@pytest.mark.parametrize("kind", [cases.Trainer, cases.MixedGroupTrainer])
+@pytest.mark.parametrize(("size", "accumulation"), [(4, 1), (2, 2)])
+def test_one_rank_resumes_two_with_the_same_global_batch(ranks, kind, size, accumulation, tmp_path):
+    runs = [rank["shuffled"] if kind is cases.Trainer else rank["sampler"][0] for rank in ranks]
+    checkpoint = str(ranks[0]["folder"] / kind.__name__ / "checkpoint-4")
+    options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+    with mock.patch.dict(os.environ):
+        seen, _ = cases.run_trainer(
+            tmp_path, cases.rows(24), checkpoint, kind=kind, max_steps=7, **options
+        )
+    steps = [cases.flat(seen[at : at + accumulation]) for at in range(0, len(seen), accumulation)]
+    assert list(map(sorted, steps)) == [sorted(one + two) for one, two in zip(*runs)][4:]
 
 
 @pytest.mark.parametrize("data", ["dataset", "epoch_size", "parts", "unknown length"])

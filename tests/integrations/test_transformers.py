@@ -1,9 +1,12 @@
 """The Hugging Face Trainer on Feedline's data, in one process."""
 
+import collections
 import gc
+import json
 import os
 import re
 import runpy
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -13,11 +16,13 @@ import tokenizers
 import torch
 import transformers
 from jobs import hugging_face_cases as cases
-from jobs.hugging_face_cases import DATA, Model, arguments, run_trainer
+from jobs.hugging_face_cases import DATA, Model, arguments, flat, run_trainer
 from support import ROOT, is_running, run_script
 
 import feedline as fl
 from feedline.integrations.transformers import FeedlineMixin, Trainer
+
+pytestmark = pytest.mark.heavy
 
 # An epoch is four steps, of 3, 3, 3 and 1 batches.
 STEPS = {"max_steps": 10, "gradient_accumulation_steps": 3}
@@ -65,8 +70,7 @@ def test_training_resumes_from_any_step(data, kind, tmp_path):
 @pytest.mark.parametrize("kind", [Trainer, returning_a_plain_loader(transformers.Trainer)])
 def test_a_checkpoint_without_a_loader_state_resumes_by_count(name, kind, tmp_path):
     seen, weight = whole_run(tmp_path, DATA[name](), kind=kind)
-    for path in tmp_path.glob("*/feedline_state_*"):
-        path.unlink()
+    without_states(tmp_path)
     # At an epoch's end the stock trainer does nothing that would tell a stream to read on.
     for step in DONE if kind is Trainer or name == "dataset" else (2, 5, 9):
         assert resumed(tmp_path, step, DATA[name](), kind=kind) == (seen[DONE[step] :], weight)
@@ -114,6 +118,201 @@ def test_ignore_data_skip_does_not_read_through_a_streams_earlier_epochs(tmp_pat
     whole_run(tmp_path, data)
     seen, _ = resumed(tmp_path, 5, data, ignore_data_skip=True)
     assert sorted(x for batch in seen for x in batch)[:20] == list(range(20))
+
+
+def sampling(new_sampler):
+    class Other(transformers.Trainer):
+        def _get_train_sampler(self, data=None):
+            return new_sampler(data)
+
+    return type("Sampling", (FeedlineMixin, Other), {})
+
+
+@pytest.mark.parametrize(
+    "new_sampler",
+    [
+        cases.Repeating,
+        lambda data: torch.utils.data.DistributedSampler(data, 1, 0),
+        lambda data: torch.utils.data.WeightedRandomSampler([1, 0] * 10, 20),
+        lambda data: torch.randperm(20).tolist(),
+    ],
+    ids=["own generator", "set_epoch", "global generator", "list"],
+)
+def test_a_trainer_with_a_sampler_resumes_from_any_step(new_sampler, tmp_path):
+    kind = sampling(new_sampler)
+    seen, weight = whole_run(tmp_path, cases.rows(), kind=kind)
+    for step, done in DONE.items():
+        assert resumed(tmp_path, step, cases.rows(), kind=kind) == (seen[done:], weight)
+    assert json.loads((tmp_path / "checkpoint-2/feedline_state_0.json").read_text())["step"] == 6
+
+
+def test_a_sampler_and_a_batch_size_give_the_batches_that_they_give_without_feedline(tmp_path):
+    mixed = cases.MixedGroupTrainer
+    seen, _ = whole_run(tmp_path, cases.rows(), kind=mixed)
+    assert seen == whole_run(tmp_path, cases.rows(), kind=cases.GroupTrainer)[0]
+    assert [len(set(batch)) for batch in seen[:5]] == [2] * 5 and seen[:5] != seen[5:10]
+    loader = mixed(Model(), arguments(tmp_path), train_dataset=cases.rows()).get_train_dataloader()
+    assert isinstance(loader, fl.Loader)
+
+
+@pytest.mark.parametrize("data", [cases.rows, DATA["epoch_size"]])
+def test_a_subclass_that_passes_on_the_stock_sampler_keeps_feedlines_shuffle(data, tmp_path):
+    class Passing(Trainer):
+        def _get_train_sampler(self, data=None):
+            return super()._get_train_sampler(data)
+
+    assert whole_run(tmp_path, data(), kind=Passing) == whole_run(tmp_path, data())
+
+
+@pytest.mark.parametrize("new_sampler", [cases.Repeating, lambda _: [0, 1]])
+def test_a_sampler_is_refused_for_a_stream(new_sampler, tmp_path):
+    with pytest.raises(ValueError, match="_get_train_sampler.* a stream cannot follow"):
+        whole_run(tmp_path, cases.stream(), kind=sampling(new_sampler))
+
+
+def test_a_sampler_for_evaluation_is_followed(tmp_path):
+    class Backwards(Trainer):
+        def _get_eval_sampler(self, data):
+            return [3, 2, 1, 0]
+
+    output = Backwards(Model(), arguments(tmp_path)).predict(cases.rows(4))
+    assert output.predictions[:, 0].tolist() == [3, 2, 1, 0]
+
+
+def without_record(folder):
+    """As version 0.2 wrote them, the files hold only the loader's state."""
+    for path in folder.glob("*/feedline_state_*"):
+        state = json.loads(path.read_text())
+        del state["trainer"]
+        path.write_text(json.dumps(state))
+
+
+def without_states(folder):
+    for path in folder.glob("*/feedline_state_*"):
+        path.unlink()
+
+
+@pytest.mark.parametrize("age", [lambda _: None, without_record, without_states])
+@pytest.mark.parametrize("name", ["dataset", "epoch_size"])
+def test_a_resume_needs_the_same_rows_in_each_step(name, age, tmp_path):
+    def rest(step, size, accumulation):
+        options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+        at = str(tmp_path / f"checkpoint-{step}")
+        return run_trainer(tmp_path / "again", DATA[name](), at, max_steps=10, **options)[0]
+
+    seen, _ = whole_run(tmp_path, DATA[name]())
+    age(tmp_path)
+    for step in 4, 5:
+        for size, accumulation in (4, 3), (1, 3), (2, 1):
+            with pytest.raises(ValueError, match="another batch size.*per_device_train_batch_size"):
+                rest(step, size, accumulation)
+        for size, accumulation in (2, 3), (6, 1), (1, 6):
+            assert flat(rest(step, size, accumulation)) == flat(seen[DONE[step] :])
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, fl.Dataset.stream], ids=["dataset", "stream"])
+@pytest.mark.parametrize("size", [4, 20, 36])
+def test_a_changed_mix_goes_on_when_train_is_told(wrap, size, tmp_path):
+    def mix(weights, size):
+        halves = {name: cases.rows(200).select(slice(n, None, 2)) for n, name in enumerate("ab")}
+        return fl.mix({name: wrap(each) for name, each in halves.items()}, weights, epoch_size=size)
+
+    def run(data, folder, checkpoint=None, **options):
+        args = arguments(tmp_path / folder, save_steps=1, max_steps=24)
+        Trainer(model := Model(), args, train_dataset=data).train(checkpoint, **options)
+        return model.seen
+
+    old, new = mix({"a": 3, "b": 1}, 20), mix({"a": 1, "b": 3}, size)
+    run(old, "old")
+    checkpoint = str(tmp_path / "old/checkpoint-13")
+    with pytest.raises(ValueError, match="changed=True to trainer.train"):
+        run(new, "new", checkpoint)
+    before, by_hand = (fl.Loader(each, 2, shuffle=True, seed=42) for each in (old, new))
+    list(before.steps(13))
+    by_hand.load_state_dict(before.state_dict(), changed=True)
+    expected = [batch["x"].tolist() for batch in by_hand.steps(11)]
+    assert run(new, "new", checkpoint, changed=True) == expected
+    assert run(new, "again", str(tmp_path / "new/checkpoint-19")) == expected[6:]
+
+
+def as_rank(rank, ranks):
+    return mock.patch.multiple(transformers.TrainingArguments, process_index=rank, world_size=ranks)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shares"),
+    [({"tp": 2}, [0, 0, 1, 1]), ({"cp": 2}, [0, 0, 1, 1]), ({"sp": 2}, [0, 1, 2, 3])],
+)
+def test_only_ranks_that_work_on_one_batch_together_load_the_same_rows(sizes, shares, tmp_path):
+    args = arguments(tmp_path, train_sampling_strategy="sequential")
+    trainer = Trainer(Model(), args, train_dataset=cases.rows())
+    with parallel(trainer, **sizes):
+        for rank, share in enumerate(shares):
+            with as_rank(rank, 4):
+                assert trainer.get_train_dataloader().peek()["x"][0] == share
+
+
+def parallel(trainer, tp=1, cp=1, sp=1):
+    config = mock.Mock(tp_size=tp, cp_size=cp, sp_size=sp, sp_enabled=sp > 1, cp_enabled=False)
+    config.sp_backend = "deepspeed"
+    return mock.patch.object(type(trainer.accelerator), "parallelism_config", config)
+
+
+class InTurns:
+    """Acts as DeepSpeed's adapter does. The other rank's rows are this one's, plus 100."""
+
+    def __init__(self, loader, model):
+        self.batches, self.micro_batches = iter(loader), collections.deque()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.micro_batches:
+            batch = next(self.batches)
+            self.micro_batches += [batch, batch | {"x": batch["x"] + 100}]
+        return self.micro_batches.popleft()
+
+
+def test_sequence_parallelism_resumes_between_the_turns_of_a_group(tmp_path):
+    class Plain(Trainer):
+        def _prepare_for_training(self, *more):
+            plugin = types.SimpleNamespace(zero_stage=0)
+            state = mock.patch.object(type(self.accelerator.state), "deepspeed_plugin", plugin)
+            config = mock.Mock(sp_backend="deepspeed", sp_enabled=True)
+            self.accelerator.deepspeed_ulysses_dl_adapter = InTurns
+            self.accelerator.prepare = lambda *each: each
+            with state, mock.patch.object(type(self.accelerator), "parallelism_config", config):
+                return super()._prepare_for_training(*more)
+
+    def run(checkpoint=None):
+        with mock.patch.multiple(
+            transformers.Trainer,
+            get_sp_size=lambda _: 2,
+            get_tp_size=lambda _: 1,
+            get_cp_size=lambda _: 1,
+        ):
+            options = {"save_steps": 1, "num_train_epochs": 2}
+            return run_trainer(tmp_path, cases.rows(6), checkpoint, kind=Plain, **options)[0]
+
+    seen = run()
+    assert sorted(flat(seen)) == sorted([*range(6), *range(100, 106)] * 2)
+    for step in 1, 2, 5, 6, 9:
+        assert run(str(tmp_path / f"checkpoint-{step}")) == seen[step:]
+
+
+def test_split_batches_must_divide_among_the_ranks(tmp_path):
+    args = arguments(tmp_path, accelerator_config={"split_batches": True})
+    trainer = Trainer(Model(), args, train_dataset=cases.rows())
+    with as_rank(0, 3), pytest.raises(ValueError, match="split_batches, the batch size 2 must"):
+        trainer.get_train_dataloader()
+
+
+@pytest.mark.parametrize("name", ["get_resumed_dataloader", "_prepare_for_training"])
+def test_a_transformers_that_lacks_a_needed_part_is_refused(name, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, name)
+    with pytest.raises(ImportError, match=f"Trainer.{name}, .* works with transformers 5"):
+        type("Mixed", (FeedlineMixin, transformers.Seq2SeqTrainer), {})
 
 
 def test_a_stream_of_unknown_length_needs_max_steps(tmp_path):

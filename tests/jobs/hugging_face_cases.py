@@ -10,7 +10,7 @@ import transformers
 
 import feedline as fl
 from feedline.integrations.accelerate import prepare
-from feedline.integrations.transformers import Trainer
+from feedline.integrations.transformers import FeedlineMixin, Trainer
 
 ROWS = 20
 
@@ -67,6 +67,35 @@ def arguments(folder, kind=transformers.TrainingArguments, **options):
     return kind(str(folder), **usual | options)
 
 
+class Repeating(torch.utils.data.Sampler):
+    """Half of the rows, each twice running. Its generator goes on from epoch to epoch."""
+
+    def __init__(self, data):
+        self.size, self.generator = len(data), torch.Generator().manual_seed(5)
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        chosen = torch.randperm(self.size, generator=self.generator)[: self.size // 2]
+        yield from chosen.repeat_interleave(2).tolist()
+
+
+class GroupTrainer(transformers.Trainer):
+    """Has its own sampler and batch size, as trainers that compare several answers do."""
+
+    def get_train_dataloader(self):
+        size = 2 * self._train_batch_size
+        return self._get_dataloader(self.train_dataset, "", size, self._get_train_sampler, True)
+
+    def _get_train_sampler(self, data=None):
+        return Repeating(data)
+
+
+class MixedGroupTrainer(FeedlineMixin, GroupTrainer):
+    pass
+
+
 class StopAt(transformers.TrainerCallback):
     def __init__(self, step):
         self.step = step
@@ -108,6 +137,10 @@ def run_accelerate(folder, data, resume=None, stop=None):
                 accelerator.wait_for_everyone()
                 return plain.seen, plain.w.item()
     return plain.seen, plain.w.item()
+
+
+def flat(batches):
+    return [row for batch in batches for row in batch]
 
 
 def joined(*runs):

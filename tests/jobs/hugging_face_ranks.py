@@ -26,6 +26,14 @@ for name, data in cases.DATA.items():
             cases.run_trainer(at, data(), True, **options),
         ),
     ]
+options = {"max_steps": 7, "save_steps": 4}
+found["sampler"] = [
+    cases.run_trainer(folder / kind.__name__, cases.rows(24), kind=kind, **options)[0]
+    for kind in (cases.MixedGroupTrainer, cases.GroupTrainer)
+]
+found["shuffled"], _ = cases.run_trainer(folder / "Trainer", cases.rows(24), **options)
+options |= {"per_device_train_batch_size": 4, "accelerator_config": {"split_batches": True}}
+found["split"], _ = cases.run_trainer(folder / "split", cases.rows(24), **options)
 for n in (1, 7, 9):
     found[f"evaluate {n}"] = [
         cases.evaluated(folder, cases.rows(n)),

@@ -1,6 +1,6 @@
 """The Hugging Face `Trainer` on Feedline's datasets and streams."""
 
-import json
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,32 @@ import numpy as np
 
 from feedline.batch.causal_lm import CausalLM
 from feedline.common import checks
+from feedline.common.generators import BorrowedGenerators
 from feedline.datasets.dataset import Dataset
 from feedline.integrations import _packed_models
+from feedline.integrations._sampler_order import SamplerOrder
+from feedline.integrations._training_loader import TrainingLoader
 from feedline.integrations.accelerate import PreparedLoader
 from feedline.loader import Loader
 from feedline.streams.stream import Stream
 
 __all__ = ["FeedlineMixin", "Trainer"]  # noqa: F822
-_STATE_FILE = "feedline_state_{}.json"
+# What the mixin overrides or calls. A trainer that lacks an overridden one would just ignore it.
+_PARTS_OF_TRAINER = (
+    "_get_collator_with_removed_columns",
+    "_get_dataloader",
+    "_get_eval_sampler",
+    "_get_train_sampler",
+    "_prepare_for_training",
+    "_prepare_inputs",
+    "_save_rng_state",
+    "_set_signature_columns_if_needed",
+    "_validate_args",
+    "get_cp_size",
+    "get_resumed_dataloader",
+    "get_sp_size",
+    "get_tp_size",
+)
 
 
 class FeedlineMixin:
@@ -29,43 +47,45 @@ class FeedlineMixin:
     args: Any
     accelerator: Any
     callback_handler: Any
+    state: Any
     train_dataset: Any
-    eval_dataset: Any
+    _training_loader: TrainingLoader | None = None
+    _is_data_changed = False
     _unchecked_collator: CausalLM | None = None
     _is_model_checked = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        transformers = checks.needs("transformers", "FeedlineMixin")
+        for name in _PARTS_OF_TRAINER:
+            if not hasattr(transformers.Trainer, name):
+                raise ImportError(
+                    f"Feedline needs Trainer.{name}, which transformers {transformers.__version__} "
+                    "lacks. It works with transformers 5.27: install that"
+                )
 
     @property
     def _base(self) -> Any:
         return super()
 
-    def get_train_dataloader(self) -> Any:
-        """An `fl.Loader` of this rank's share."""
-        data, strategy = self.train_dataset, self.args.train_sampling_strategy
-        needs_sampler = strategy not in ("random", "sequential") and isinstance(data, Dataset)
-        if needs_sampler or not _is_ours(data):
-            return self._base.get_train_dataloader()
-        size = vars(self)["_train_batch_size"]
-        return self._new_loader(data, size, "training", strategy != "sequential")
+    def train(self, *more: Any, changed: bool = False, **options: Any) -> Any:
+        """As the trainer's own.
+
+        more, options: the trainer's own arguments.
+        changed: resume on another mix or appended files, as `load_state_dict(changed=True)` does.
+        """
+        self._is_data_changed = checks.flag("changed", changed)
+        try:
+            return self._base.train(*more, **options)
+        finally:
+            if self._training_loader:  # The trainer keeps it, and it would keep its workers.
+                self._training_loader.loader.close()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """No batch is skipped where a loader state has been loaded."""
-        if isinstance(dataloader, _TrainingLoader) and dataloader.is_restored:
+        if self._training_loader and self._training_loader.is_restored:
             return dataloader
         return self._base.get_resumed_dataloader(dataloader, num_batches)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """An `fl.Loader` of this rank's share, in the data's order."""
-        data = self.eval_dataset if eval_dataset is None else eval_dataset
-        data = self.eval_dataset[data] if isinstance(data, str) else data
-        if _is_ours(data):
-            return self._new_loader(data, self.args.eval_batch_size, "evaluation", False)
-        return self._base.get_eval_dataloader(eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """As `get_eval_dataloader`."""
-        if _is_ours(test_dataset):
-            return self._new_loader(test_dataset, self.args.eval_batch_size, "test", False)
-        return self._base.get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *more: Any, **options: Any) -> Any:
         """The predictions for an `fl.Loader` are gathered in the data's order, each once."""
@@ -113,25 +133,84 @@ class FeedlineMixin:
             return collator
         return _Collator(trainer._get_collator_with_removed_columns(trainer.data_collator, purpose))
 
-    def _new_loader(self, data: Any, size: int, purpose: str, shuffle: bool) -> Loader:
-        trainer: Any = self
-        args = self.args
-        # Processes that share one copy of the model, as in tensor parallelism, load the same rows.
-        per_process = trainer._train_batch_size * args.gradient_accumulation_steps
-        replicas = trainer.get_total_train_batch_size(args) // per_process
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        """Makes the loaders for training, evaluation and prediction, a subclass's too."""
+        order = self._order_of(dataset, sampler_fn, is_training)
+        if order is None:
+            given = description, batch_size, sampler_fn, is_training, dataloader_key
+            return self._base._get_dataloader(dataset, *given)
+        args, (rank, ranks) = self.args, self._shard()
+        size = batch_size // ranks if self.accelerator.split_batches else batch_size
+        if self.accelerator.split_batches and batch_size % ranks:
+            raise ValueError(
+                f"with split_batches, the batch size {batch_size} must be a multiple of the "
+                f"{ranks} ranks that share it"
+            )
+        seed = args.seed if args.data_seed is None else args.data_seed
+        # The ranks of a sequence-parallel group gather their batches, which needs equal sizes.
+        last: Any = "fill" if is_training and self._base.get_sp_size() > 1 else "keep"
         return Loader(
-            data,
+            dataset,
             size,
-            shuffle=shuffle,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            last="drop" if args.dataloader_drop_last and purpose == "training" else "keep",
-            collate=self._collator_for(data, purpose),
-            shard=(args.process_index * replicas // args.world_size, replicas),
+            shuffle=order == "random",
+            seed=seed,
+            order=SamplerOrder(order, seed, size, ranks) if callable(order) else None,
+            last="drop" if is_training and args.dataloader_drop_last else last,
+            collate=self._collator_for(dataset, description),
+            valid=False if is_training else None,
+            shard=(rank, ranks),
             # Each evaluation has a new loader, and a worker takes seconds to import the collator.
-            workers=(args.dataloader_num_workers if purpose == "training" else 0) or "auto",
+            workers=(args.dataloader_num_workers if is_training else 0) or "auto",
             framework="torch",
             device=args.device,
         )
+
+    def _shard(self) -> tuple[int, int]:
+        """Tensor and context parallelism need the same rows on several ranks.
+
+        Sequence parallelism does not: the ranks of a group take up each other's batches in turn.
+        """
+        sharing = self._base.get_tp_size() * self._base.get_cp_size()
+        return self.args.process_index // sharing, self.args.world_size // sharing
+
+    def _order_of(
+        self, data: Any, sampler_fn: Callable[[Any], Any] | None, is_training: bool
+    ) -> str | Callable[[], Any] | None:
+        """A strategy, or a function that makes the sampler. None asks for the trainer's loader."""
+        import transformers
+        from torch.utils.data import RandomSampler, SequentialSampler
+
+        strategy = self.args.train_sampling_strategy if is_training else "sequential"
+        is_plain = strategy in ("random", "sequential")
+        if not (isinstance(data, Stream) or (isinstance(data, Dataset) and is_plain)):
+            return None
+        stock = transformers.Trainer._get_train_sampler, transformers.Trainer._get_eval_sampler
+        usual = "sequential" if strategy == "sequential" else "random"
+        if sampler_fn is None or getattr(sampler_fn, "__func__", None) in stock:
+            return usual
+        if isinstance(data, Stream):
+            _require_no_sampler(sampler_fn, data)
+            return usual
+        with BorrowedGenerators():
+            sampler = sampler_fn(data)
+        if sampler is None or (type(sampler) is SequentialSampler and len(sampler) == len(data)):
+            return "sequential"
+        if not is_training:  # Predictions are gathered in the data's order, not in a sampler's.
+            return None
+        is_shuffle = type(sampler) is RandomSampler and not (
+            sampler.replacement or sampler.generator
+        )
+        if is_shuffle and len(sampler) == len(sampler.data_source) == len(data):
+            return "random"
+        return functools.partial(sampler_fn, data)
 
     def _validate_args(self) -> None:
         """A stream has no `len`, but its loader has one if it has an `epoch_size`."""
@@ -142,51 +221,40 @@ class FeedlineMixin:
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
         """Also serves an `fl.Loader` that a subclass's `get_train_dataloader` returns."""
-        if isinstance(loader, Loader):
-            if isinstance(collator := loader._engine_options.step.collate, CausalLM):
-                self._expect_packed_rows(collator)
-            loader = _TrainingLoader(self.accelerator, loader)
-            loader.may_skip = not self.args.ignore_data_skip
-            if checkpoint and loader.may_skip:
-                loader.load(Path(checkpoint), self.args.process_index)
-        return self._base._prepare_for_training(max_steps, loader, checkpoint)
-
-    def _finalize_training(self, *more: Any, **options: Any) -> Any:
-        """The trainer keeps its loader, which would keep its workers."""
-        if isinstance(prepared := self.callback_handler.train_dataloader, _TrainingLoader):
-            prepared.loader.close()
-        return self._base._finalize_training(*more, **options)
+        self._training_loader = None
+        if not isinstance(loader, Loader):
+            return self._base._prepare_for_training(max_steps, loader, checkpoint)
+        if isinstance(collator := loader._engine_options.step.collate, CausalLM):
+            self._expect_packed_rows(collator)
+        ours = self._training_loader = TrainingLoader(self, loader)
+        if checkpoint and not self.args.ignore_data_skip:
+            ours.load(Path(checkpoint), self.state, self._is_data_changed)
+        model, batches = self._base._prepare_for_training(max_steps, ours, checkpoint)
+        for _ in range(ours.turns_taken):  # These are DeepSpeed's, for sequence parallelism.
+            next(batches)
+        return model, batches
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Every rank calls this for each checkpoint that can be resumed."""
         self._base._save_rng_state(output_dir)
-        if isinstance(prepared := self.callback_handler.train_dataloader, _TrainingLoader):
-            path = Path(output_dir, _STATE_FILE.format(self.args.process_index))
-            path.write_text(json.dumps(prepared.loader.state_dict()))
+        if ours := self._training_loader:
+            batches = self.callback_handler.train_dataloader
+            ours.save(
+                Path(output_dir), len(batches.micro_batches) if self._base.get_sp_size() > 1 else 0
+            )
 
 
-def _is_ours(data: object) -> bool:
-    return isinstance(data, Dataset | Stream)
-
-
-class _TrainingLoader(PreparedLoader):
-    """The trainer takes a stream of unknown length for one long epoch, whatever its passes."""
-
-    is_restored = False
-    may_skip = True
-    """Whether a stream may be read through the epochs that a checkpoint has behind it."""
-
-    def load(self, folder: Path, rank: int) -> None:
-        """Without a state, as in another trainer's checkpoint, batches are skipped by count."""
-        paths = (folder / _STATE_FILE.format(each) for each in (rank, 0))
-        if path := next(filter(Path.exists, paths), None):
-            self.loader.load_state_dict(json.loads(path.read_text()))
-            self.is_restored = True
-
-    def set_epoch(self, epoch: int) -> None:
-        position = self.loader._current()
-        if position.plan.length(position.cursor) is not None:
-            (self.loader.batch_sampler if self.may_skip else self.loader).set_epoch(epoch)
+def _require_no_sampler(sampler_fn: Callable[[Any], Any], stream: Stream) -> None:
+    try:
+        if sampler_fn(stream) is None:
+            return
+        cause = None
+    except TypeError as error:  # A stream has no length.
+        cause = error
+    raise ValueError(
+        f"the trainer chooses its rows with a sampler, in {checks.name_of(sampler_fn)}, and a "
+        "stream cannot follow one. Give it a dataset, such as stream.cache()"
+    ) from cause
 
 
 class _Collator:
