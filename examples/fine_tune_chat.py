@@ -55,7 +55,9 @@ def main() -> None:
     chats = fl.read(arguments.chats, columns=["messages"]).map(
         functools.partial(tokenise, tokenizer)
     )
-    chats = chats.cache(arguments.folder / "chats.cache", workers="auto")
+    # The key stands for the code and the data: raise the version when you edit either.
+    key = f"{arguments.chats}, {arguments.model}, version 1"
+    chats = chats.cache(arguments.folder / "chats.cache", key=key, workers="auto")
     replies = tokenizer.decode([token for token in chats[0]["labels"] if token != -100])
     print("The first chat is trained on:", json.dumps(replies))
     train, test = (

@@ -56,9 +56,10 @@ def main() -> None:
     def tokenise(columns: dict[str, list[str]]) -> list[Any]:
         return [np.array(each.ids, np.int32) for each in tokenizer.encode_batch(columns["text"])]
 
+    # The key stands for the code and the data: raise the version when you edit either.
     packed = {
         name: corpus.map(tokenise, batched=True)
-        .cache(arguments.cache / f"{name}.cache")
+        .cache(arguments.cache / f"{name}.cache", key=f"{arguments.tokenizer}, version 1")
         .pack(LENGTH, eos=tokenizer.token_to_id(arguments.end))
         for name, corpus in corpora.items()
     }
