@@ -69,7 +69,8 @@ class _OverfitSampler(_Sampler, SequentialSampler):  # type: ignore[misc]
 
 def _has_begun(loop: Any, number: int) -> bool:
     """The first epoch of a run goes on with the iterator that Lightning made while setting up."""
-    return (not number or loop.restarting or loop.is_resuming) and holds_a_batch(loop)
+    is_first = not number or loop.restarting or getattr(loop, "is_resuming", False)
+    return is_first and holds_a_batch(loop)
 
 
 def _passes_per_epoch(loader: Loader, loop: Any) -> int:

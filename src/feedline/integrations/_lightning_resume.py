@@ -12,7 +12,6 @@ _PRIVATE_PARTS = (
     "_last_train_dl_reload_epoch",
     "_restarting",
     "_should_reload_train_dl",
-    "is_resuming",
 )
 
 
@@ -26,13 +25,13 @@ class Resumed(NamedTuple):
     """False if Lightning alone saved them, as it did with releases up to 0.2."""
 
 
-def require_private_parts(trainer: Any) -> None:
+def require_private_parts(trainer: Any, *more: str) -> None:
     loop = trainer.fit_loop
-    if missing := [name for name in _PRIVATE_PARTS if not hasattr(loop, name)]:
+    if missing := [name for name in (*_PRIVATE_PARTS, *more) if not hasattr(loop, name)]:
         package = sys.modules[type(loop).__module__.partition(".")[0]]
         raise RuntimeError(
             f"Feedline's loaders need the fit loop's {missing[0]}, which {package.__name__} "
-            f"{package.__version__} lacks. They work with Lightning 2.6: install that"
+            f"{package.__version__} lacks. They work with Lightning 2.5.5 to 2.6: install one"
         )
 
 
@@ -58,7 +57,7 @@ def states(trainer: Any) -> list[Any]:
 
 def take_over(trainer: Any, loop: dict[str, Any], saved: list[list[Any]], is_ours: bool) -> Resumed:
     """Edits a checkpoint's fit loop before Lightning loads it. The loaders are not known yet."""
-    require_private_parts(trainer)
+    require_private_parts(trainer, "is_resuming")  # Without it, only a resume goes wrong.
     loop["state_dict"].pop("combined_loader", None)  # It would load rank 0's on every rank.
     return Resumed(saved, *_correct_counters(loop, is_ours), is_ours)
 
