@@ -43,6 +43,13 @@ def test_a_padded_batch_is_delivered_with_what_keeps_its_documents_apart(device)
         assert device == "meta" or bounds.tolist() == [0, 5, 6, 10]
 
 
+def test_batches_for_jax_have_only_fields_of_one_shape():
+    batch = fl.Loader(rows(), 2, collate=fl.CausalLM(), framework="jax").peek()
+    assert {name: each.shape for name, each in batch.items()} == dict.fromkeys(
+        ["input_ids", "labels", "position_ids"], (2, 5)
+    )
+
+
 @pytest.mark.parametrize("wrap", [lambda rows: rows, fl.Dataset.stream])
 def test_in_a_mix_only_the_rows_without_labels_are_trained_on_every_token(wrap):
     text = fl.arrays([np.arange(11, 16, dtype=np.uint16)] * 2).pack(5)

@@ -6,6 +6,8 @@ import re
 import pytest
 from support import launch
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize(
     ("backend", "launcher", "count"), [("jax", "python", 1), ("torch", "torchrun", 2)]

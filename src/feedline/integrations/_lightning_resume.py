@@ -143,8 +143,8 @@ def _load(trainer: Any, resumed: Resumed, changed: bool) -> None:
             loader.load_state_dict(state)
         if "feedline" in state and len(loaders) == 1 and not resumed.is_exact:
             _undo_read_ahead(trainer.fit_loop, loader, state)
-        if is_stand_in and is_over and state["given"]:
-            next(iter(loader), None)  # Lightning left that epoch unfinished, so leave it again.
+        if is_stand_in and is_over and hasattr(loader, "_end_epoch"):
+            loader._end_epoch()  # Lightning may have left that epoch unfinished.
 
 
 def _undo_read_ahead(loop: Any, loader: Any, state: dict[str, Any]) -> None:

@@ -79,6 +79,11 @@ class _LoaderState:
             if resumed:
                 _lightning_resume.restore(trainer, resumed, self._changed)
 
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        for loader in filter(_is_our_loader, _flattened(trainer.train_dataloader)):
+            if hasattr(loader, "_end_epoch"):  # The stand-in takes a pass of one batch for a look.
+                loader._end_epoch()
+
     def on_train_end(self, trainer: Any, module: Any) -> None:
         if self._serves(trainer):
             from feedline.integrations import _lightning_resume

@@ -91,7 +91,7 @@ class _Packer:
         return self._rows.popleft()
 
     def state_dict(self) -> dict[str, Any]:
-        start, (dtype, *carried) = self._start.saved(), self._dtypes
+        start, (dtype, *carried) = self._documents.saved(self._start), self._dtypes
         state = {"documents": start, "tokens": self._skip, "rows": self._given, "dtype": dtype}
         optional = {"carried dtypes": carried, "too long": self._too_long}
         return state | {key: value for key, value in optional.items() if value}
