@@ -157,6 +157,8 @@ def test_a_state_of_format_3_goes_on_with_the_same_batches(name, tmp_path):
 
 @pytest.mark.parametrize("name", fixture("fingerprints-format-3.json"))
 def test_fingerprints_are_frozen(name, tmp_path):
+    if name == "own frame":
+        pytest.importorskip("pandas")  # `make test-core` runs this file without it.
     rows = unpack(fl.Loader(DATA[name](IDS, tmp_path), 2).state_dict())["rows"]
     assert rows == fixture("fingerprints-format-3.json")[name]
 

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 from files import flat_colour, json_lines, parquet, saved, write
@@ -73,7 +72,7 @@ DATA = {
     "own dataset": lambda ids, folder: Holder(samples=Listed(ids, folder).samples),
     "wrapped own dataset": lambda ids, _: Holder(datasets=[Listed(ids)]),
     "own columns": lambda ids, _: Holder(tensors=(IDS, ids)),
-    "own frame": lambda ids, _: Holder(frame=pd.DataFrame({"x": ids, "y": "a"})),
+    "own frame": lambda ids, _: Holder(frame=pa.table({"x": ids, "y": ["a"] * 40}).to_pandas()),
     "wrapped arrays": lambda ids, _: Holder(dataset=fl.arrays(ids)),
     "csv": read("a.csv", lambda ids: "x,y\n" + "".join(f"{n},1\n" for n in ids)),
     "parquet": read("a.parquet", lambda ids: parquet(pa.table({"x": ids}))),
