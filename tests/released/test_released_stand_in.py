@@ -1,6 +1,7 @@
 """The stand-in gives the batches that version 0.2 gave, and goes on from the states it saved."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.utils import data
 import feedline as fl
 from feedline import vision as V
 from feedline.compat.torch import DataLoader
+from feedline.integrations.accelerate import prepare
 
 EPOCHS = 3
 ROWS = list(range(14))
@@ -129,7 +131,8 @@ def build(name, seed):
 
     forget_accelerator()
     config = accelerate.DataLoaderConfiguration(use_seedable_sampler="seedable" in name)
-    return accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(CASES[name]())
+    # Version 0.2 recorded these after `accelerator.prepare`, which this call has replaced.
+    return prepare(accelerate.Accelerator(cpu=True, dataloader_config=config), CASES[name]())
 
 
 def run(name, state=None, first_epoch=0):
@@ -160,19 +163,25 @@ def record(name, folder):
     return {"steps": steps, "saved": [saved[stop] for stop in stops]}
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.heavy] * (name in PREPARED)) for name in CASES]
-)
-def name(request):
-    yield request.param
-    if request.param in PREPARED:
+@pytest.fixture(autouse=True)
+def no_accelerator_is_left(name):
+    yield
+    if name in PREPARED:
         forget_accelerator()
 
 
+def on_each(names):
+    cases = [pytest.param(name, marks=[pytest.mark.heavy] * (name in PREPARED)) for name in names]
+    return pytest.mark.parametrize("name", cases)
+
+
+# In version 0.2 Feedline's own draws ignored the seed. Only a resumed run still draws as it did.
+@on_each(name for name in CASES if not re.search("random_map|recipe|stream", name))
 def test_the_stand_in_begins_with_the_same_batches(name):
     assert [step for *_, step in run(name)] == recorded("stand_in")[name]["steps"]
 
 
+@on_each(CASES)
 def test_the_stand_in_goes_on_from_an_old_state(name):
     case = recorded("stand_in")[name]
     for saved in case["saved"]:
