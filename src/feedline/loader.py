@@ -189,7 +189,8 @@ class Loader:
             refusals.require_no_filler(position.plan, position.cursor, position.options, skips)
         if self._may_repeat:
             settings = position.options.batching, self._engine_options.executor
-            refusals.require_unspent(self._data, settings)
+            if refusals.is_spent(self._data, settings):
+                raise refusals.same_epoch_again()
             self._may_repeat, self._first_epoch_only = False, settings
         return position
 

@@ -16,6 +16,8 @@ from support import assert_same, eventually
 
 from feedline.compat import paddle as compat
 
+pytestmark = pytest.mark.heavy
+
 
 def reader_of(items, raises=False):
     def read():

@@ -57,6 +57,15 @@ def test_a_look_uses_up_no_epoch_of_a_mix():
     assert epochs(True) == epochs(False)
 
 
+def test_a_loader_built_for_each_epoch_of_a_mix_must_be_told_the_epoch():
+    mixed = fl.mix({"a": range(99), "b": range(100, 199)}, epoch_size=8)
+    first = flat(DataLoader(mixed, 2))
+    with pytest.raises(ValueError, match="would repeat its rows.*set_epoch"):
+        flat(DataLoader(mixed, 2))
+    mixed.set_epoch(1)
+    assert not set(first) & set(flat(DataLoader(mixed, 2)))
+
+
 def test_each_turn_of_a_row_epoch_and_rank_has_its_own_draws(monkeypatch):
     def draws(rank):
         monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "2")

@@ -32,6 +32,7 @@ def runs(tmp_path_factory):
     )
 
 
+@pytest.mark.heavy
 def test_a_run_moves_from_four_ranks_to_two_mid_epoch(runs):
     whole, on_four, on_two = runs
     assert on_four["steps"] + on_two["steps"] == whole["steps"] and len(whole["steps"]) == 18
@@ -39,20 +40,23 @@ def test_a_run_moves_from_four_ranks_to_two_mid_epoch(runs):
     assert not torch.allclose(on_four["weights"]["2.weight"], whole["weights"]["2.weight"])
 
 
+@pytest.mark.heavy
 def test_validation_counts_each_sample_once_on_any_ranks(runs):
     expected = [[sum(x * x for x in range(n)), n] for n in (21, 3, 23)]
     assert [run["metrics"] for run in runs] == [expected] * 3
 
 
+@pytest.mark.heavy
 def test_a_process_group_gives_its_members_their_shares(runs):
     assert runs[1]["tensor parallel"] == [[0, 2], [0, 2], [1, 3], [1, 3]]
 
 
-def test_without_shard_a_job_warns_once_and_loads_everything(runs):
-    length, (message,) = runs[1]["unsharded"]
-    assert length == 8 and "one of 4 ranks" in message and runs[0]["unsharded"] == [8, []]
+@pytest.mark.heavy
+def test_without_shard_a_job_of_several_ranks_is_refused(runs):
+    assert "one of 4 ranks" in runs[1]["unsharded"] and runs[0]["unsharded"] == 8
 
 
+@pytest.mark.heavy
 def test_two_jax_processes_build_one_global_array():
     port, env = free_port(), {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}
     commands = ([sys.executable, JOBS / "jax_hosts.py", rank, port] for rank in "01")

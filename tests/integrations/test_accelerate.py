@@ -13,6 +13,7 @@ from support import ROOT, Function, lists
 import feedline as fl
 from feedline.integrations.accelerate import prepare
 
+pytestmark = pytest.mark.heavy
 LOADERS = {
     "indexable": lambda: fl.Loader(np.arange(20.0), 4, shuffle=True, framework="torch"),
     "stream": lambda: fl.Loader(

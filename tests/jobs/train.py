@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -70,13 +69,15 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     folder = Path(sys.argv[1])
     parts = fl.stream(lambda part: part, [range(10), range(10, 20), range(20, 23)])
-    with warnings.catch_warnings(record=True) as warned:
-        unsharded = len(fl.Loader(np.arange(8), 1))
+    try:
+        unsharded = len(list(fl.Loader(np.arange(8), 1)))
+    except ValueError as refusal:
+        unsharded = str(refusal)
     result = {
         "steps": train(folder, int(sys.argv[2])),
         "metrics": [validate(data) for data in (np.arange(21), np.arange(3), parts)],
         "tensor parallel": tensor_parallel(),
-        "unsharded": [unsharded, [str(each.message) for each in warned]],
+        "unsharded": unsharded,
     }
     if dist.get_rank() == 0:
         (folder / "result.json").write_text(json.dumps(result))

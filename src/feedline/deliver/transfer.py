@@ -37,6 +37,7 @@ class Delivery:
         self._rule = rule or root_rule({}, None)
         self._stage: TransferStage | None = None
         self.transfers, self.shard = self._backend.transfers, self._backend.shard
+        self.converts = type(self._backend) is not Backend
 
     def __reduce__(self) -> Any:
         return Delivery, self._arguments
@@ -44,7 +45,7 @@ class Delivery:
     def __call__(self, batches: list[Any]) -> list[Any]:
         """Converts the batches now, on this thread."""
         backend = self._backend
-        if type(backend) is Backend:
+        if not self.converts:
             return batches
         if self.transfers or self._rule.keeps_lists:
             return [_begin(backend.bound(False), self._rule, each).finish() for each in batches]

@@ -46,6 +46,7 @@ class Epochs(Position[EpochPlan]):
         plan, self._bar = choose_plan(node, options, engine), ProgressBar() if progress else None
         super().__init__(plan, engine, plan.first, *filter(None, [self._bar]))
         self.node, self.options, self._with_info = node, options, with_info
+        self._is_plain &= not with_info
         self.timeline, self.skips = Timeline(plan, options.batching), SkipCount({})
         self._rows = len(node) if isinstance(node, Source) else None
         self._looks: _Looks | None = None
@@ -264,7 +265,10 @@ class Epochs(Position[EpochPlan]):
                 named.setdefault(key, each)
         super()._hand_over(ready, began)
 
-    def _finished(self, task: StepTask, first: int, batches: list[Any]) -> list[Any]:
+    def _delivered(self, task: StepTask, first: int, last: int) -> list[Any]:
+        return self._with_infos(task, first, super()._delivered(task, first, last))
+
+    def _with_infos(self, task: StepTask, first: int, batches: list[Any]) -> list[Any]:
         if not self._with_info:
             return batches
         return [
@@ -273,7 +277,7 @@ class Epochs(Position[EpochPlan]):
         ]
 
     def _copy(self, task: StepTask, index: int, batch: Any) -> Any:
-        return self._finished(task, index, self.engine.delivery([copy_arrays(batch)]))[0]
+        return self._with_infos(task, index, self.engine.delivery([copy_arrays(batch)]))[0]
 
     def _find(self, step: int, epoch: int | None, kept_steps: int = 0) -> Cursor:
         walker = self.engine.walker(self.plan, kept_steps)

@@ -14,22 +14,24 @@ class Ready(collections.deque[Any]):
     A position holds this and not the pass, so that dropping a loader frees its workers at once.
     """
 
-    epoch: int | None = None
-    """The epoch that the pass is in, once it has begun."""
-    handed = 0
-    is_over = False
-    """Whether its last batch has been handed over."""
-    was_exhausted = False
-    """Whether the loop has asked for a batch after the last."""
-    is_singly = False
-    """Whether it must be handed one batch at a time."""
-    has_failed = False
-    is_dropped = False
+    __slots__ = (
+        *("epoch", "first_step", "handed", "has_failed", "is_dropped"),
+        *("is_epoch", "is_over", "is_singly", "steps_left", "was_exhausted"),
+    )
 
     def __init__(self, steps: float | None = None, first_step: int = 0) -> None:
         """Without `steps` the pass is one epoch, from `first_step` on."""
         self.is_epoch, self.first_step = steps is None, first_step
         self.steps_left = math.inf if steps is None else steps
+        self.epoch: int | None = None
+        """The epoch that the pass is in, once it has begun."""
+        self.handed, self.has_failed, self.is_dropped = 0, False, False
+        self.is_over = False
+        """Whether its last batch has been handed over."""
+        self.was_exhausted = False
+        """Whether the loop has asked for a batch after the last."""
+        self.is_singly = False
+        """Whether it must be handed one batch at a time."""
 
     @property
     def delivered(self) -> int:

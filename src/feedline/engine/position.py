@@ -30,6 +30,8 @@ class Position(Generic[P]):
         """The current pass's batches."""
         self._observers = engine.tally, *observers
         self._is_singly = engine.delivery.transfers or any(o.sees_each_batch for o in observers)
+        self._is_plain = not (engine.delivery.converts or engine.delivery.transfers)
+        """Whether the loop gets the batches as they were made."""
         self._start = start
         """The cursor, while there is no task."""
         self._task: StepTask | None = None
@@ -94,10 +96,6 @@ class Position(Generic[P]):
         """The batches after the task's, as far as they are made."""
         return self.engine.upcoming(most)
 
-    def _finished(self, task: StepTask, first: int, batches: list[Any]) -> list[Any]:
-        """What the loop gets for these batches."""
-        return batches
-
     def _take_up(self, ready: Ready) -> None:
         if ready.epoch is None and ready.steps_left:
             self._begin(ready)
@@ -128,20 +126,24 @@ class Position(Generic[P]):
                 last, is_over = first + 1, False
             elif is_over:  # A pass's last batch goes alone, so that delivering it ends the pass.
                 last, is_over = last - 1, False
-        converting, delivery = perf_counter(), self.engine.delivery
+        ready += self._batches[first:last] if self._is_plain else self._delivered(task, first, last)
+        self._handed, ready.is_over, ready.has_failed = last, is_over, False
+        ready.handed += last - first
+        ready.steps_left -= last - first
+        for observer in self._observers:
+            observer.handed_over(task, first, last, began)
+
+    def _delivered(self, task: StepTask, first: int, last: int) -> list[Any]:
+        """What the loop gets for these batches."""
+        began, delivery = perf_counter(), self.engine.delivery
         if delivery.transfers:
             upcoming = self._batches[last : last + AHEAD]
             upcoming += self._upcoming(AHEAD - len(upcoming))
             batches = [delivery.transfer(self._batches[first], upcoming)]
         else:
             batches = delivery(self._batches[first:last])
-        self.engine.tally.stages["deliver"] += perf_counter() - converting
-        ready += self._finished(task, first, batches)
-        self._handed, ready.is_over, ready.has_failed = last, is_over, False
-        ready.handed += last - first
-        ready.steps_left -= last - first
-        for observer in self._observers:
-            observer.handed_over(task, first, last, began)
+        self.engine.tally.stages["deliver"] += perf_counter() - began
+        return batches
 
     def _end_pass(self) -> None:
         for observer in self._observers:

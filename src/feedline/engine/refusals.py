@@ -61,10 +61,13 @@ def note_spent(data: Any, settings: object) -> None:
         _SPENT.setdefault(id(data), set()).add(settings)
 
 
-def require_unspent(data: Any, settings: object) -> None:
-    if settings in _SPENT.get(id(data), ()):
-        raise ValueError(
-            "an earlier Loader gave one epoch of this data, and this one would repeat its order "
-            "and its draws. Keep one loader for all epochs, or call loader.set_epoch(epoch) on "
-            "each. If the same epoch is meant, pass seed=0"
-        )
+def is_spent(data: Any, settings: object) -> bool:
+    return settings in _SPENT.get(id(data), ())
+
+
+def same_epoch_again() -> ValueError:
+    return ValueError(
+        "an earlier Loader gave one epoch of this data, and this one would repeat its order and "
+        "its draws. Keep one loader for all epochs, or call loader.set_epoch(epoch) on each. If "
+        "the same epoch is meant, pass seed=0"
+    )

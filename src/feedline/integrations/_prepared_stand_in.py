@@ -30,16 +30,17 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
 
     def __init__(self, accelerator: Any, loader: DataLoader[Any]) -> None:
         self.base_dataloader = self.loader = loader
-        self._gradients = accelerator.gradient_state
+        self._run, self._gradients = loader._feedline_run, accelerator.gradient_state
+        loader._is_replaced = False
         self.end_of_dataloader = self._is_ahead = False
         self._iteration, self._own_state = 0, None
         self.device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
-        if accelerator.use_seedable_sampler and not loader._run.loaded:
+        if accelerator.use_seedable_sampler and not self._run.loaded:
             seed = accelerator.dataloader_config.data_seed
             epoch_seeded.set_seed(loader, torch.initial_seed() if seed is None else seed)
-        if loader._run.loaded:
-            self._tell(loader._run.loaded.get("iteration"))
+        if self._run.loaded:
+            self._tell(self._run.loaded.get("iteration"))
         if accelerator.num_processes > 1:
             with contextlib.suppress(AttributeError):  # `join_uneven_inputs` reads it.
                 loader.batch_sampler.even_batches = False
@@ -58,7 +59,7 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
     @property
     def collate_fn(self) -> Any:
         """`skip_first_batches` reads it, to build a loader of PyTorch's that knows of no state."""
-        if self.loader._run.loaded:
+        if self._run.loaded:
             raise ValueError("the loaded state has the loader's position, so skip no batches")
         return self.loader.collate_fn
 
@@ -67,9 +68,7 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
         if hasattr(self.loader, "set_epoch"):
             self.loader.set_epoch(epoch)
         self._tell(epoch)
-        if not self.loader._run.loaded:
-            self.loader._end_epoch()
-            self.loader._run.next_epoch = epoch
+        self._run.set_epoch(self.loader, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         state = self.loader._state_before_latest() if self._is_ahead else self.loader.state_dict()
@@ -116,7 +115,7 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
         loader, length = self.loader, None
         if not isinstance(loader.dataset, IterableDataset):
             with contextlib.suppress(TypeError, NotImplementedError):
-                length = len(loader) - (loader._run.loaded or {"given": 0})["given"]
+                length = len(loader) - (self._run.loaded or {"given": 0})["given"]
         # Only `accumulate` needs to know the last batch in time, so only it pays for reading ahead.
         if length is not None or self._gradients.num_steps == 1:
             yield from ((batch, count == length) for count, batch in enumerate(batches, 1))

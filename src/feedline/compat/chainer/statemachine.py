@@ -51,7 +51,7 @@ class ShuffleOrderSampler:
         if not isinstance(self._random, np.random.RandomState):
             return None
         state: Any = self._random.get_state(legacy=False)["state"]
-        return np.append(state["key"], state["pos"]).astype(np.int64) if "key" in state else None
+        return np.append(state["key"].astype(np.int64), state["pos"]) if "key" in state else None
 
     def _restore(self, state: Array) -> None:
         assert self._random is not None

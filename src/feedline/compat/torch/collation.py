@@ -1,6 +1,7 @@
 """PyTorch's default collation, through the native kernels wherever they give the same."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from feedline.batch.collate import Collate
 from feedline.batch.columns import Columns, samples_of
 from feedline.batch.incremental_stack import WHOLE_SAMPLE, drain
 from feedline.common.tensors import Alloc, Array
+from feedline.engine.step import StepOptions
 
 _Finish = Callable[[Array], Any]
 _RULE = Collate()._rule
@@ -30,10 +32,20 @@ class DefaultCollate(Collate):
     """It leaves NumPy arrays, for delivery to turn into tensors."""
 
     def _one_batch(self, columns: Columns, count: int, alloc: Alloc) -> Any:
-        return default_batch(samples_of(columns), count, alloc, np.asarray)
+        return default_batch(alloc, np.asarray, samples_of(columns), count)
 
 
-def default_batch(given: Iterable[Any], count: int, alloc: Alloc, finish: _Finish) -> Any:
+def local_collate(options: StepOptions, alloc: Alloc) -> Callable[[Any, int], Any]:
+    """The function from a number of samples to their batch, which needs no delivery."""
+    collate: Any = options.collate
+    if options.ready_batches:
+        return lambda samples, count: collate(*samples)
+    if options.collator:
+        return functools.partial(default_batch, alloc, torch.from_numpy)
+    return lambda given, count: collate(list(given) if isinstance(given, Iterator) else given)
+
+
+def default_batch(alloc: Alloc, finish: _Finish, given: Iterable[Any], count: int) -> Any:
     """`finish` is applied to each array that the kernels have stacked."""
     samples, stacked = drain(iter(given), count, _RULE, alloc)
     if WHOLE_SAMPLE in stacked:
@@ -46,6 +58,10 @@ def _collated(
 ) -> Any:
     first = values[0]
     kind = type(first)
+    if kind is not tuple and isinstance(first, _NUMBERS):
+        batch = _native.stack(values, alloc)
+        if batch is not None and (dtype := batch.dtype).kind in "biufc" and dtype.isnative:
+            return finish(batch)
     if (kind is tuple or kind is list) and len(set(map(len, values))) == 1:
         return [
             finish(stacked[n]) if n in stacked else _collated(field, alloc, finish, {})
@@ -58,10 +74,6 @@ def _collated(
             else _collated([each[key] for each in values], alloc, finish, {})
             for key in first
         }
-    if isinstance(first, _NUMBERS):
-        batch = _native.stack(values, alloc)
-        if batch is not None and batch.dtype.kind in "biufc" and batch.dtype.isnative:
-            return finish(batch)
     kinds = set(map(type, values))
     if kinds == {torch.Tensor} and first.layout == torch.strided and not first.is_nested:
         return torch.stack(values)  # default_collate would put it in /dev/shm, in a worker

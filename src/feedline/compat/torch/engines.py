@@ -59,13 +59,8 @@ def worker_count(loader: Any) -> int:
 
 
 def is_direct(engine: LoaderEngine) -> bool:
-    """Whether the dataset is read without workers, and collated in the default way."""
-    node = engine.step.node
-    return (
-        isinstance(node, TorchSource)
-        and not node.workers.total
-        and bool(engine.options.step.collator)
-    )
+    """Whether the user's dataset is read without workers."""
+    return isinstance(node := engine.step.node, TorchSource) and not node.workers.total
 
 
 def _settings(loader: Any) -> object:
@@ -91,17 +86,19 @@ def _engine_for(loader: Any) -> LoaderEngine:
     else:
         workers = Workers(count, loader.worker_init_fn, loader.persistent_workers)
         node = TorchSource(loader.dataset, workers, is_batched)
-        is_iterable = isinstance(loader.dataset, torch_data.IterableDataset)
-        collate = DefaultCollate() if is_default and not is_iterable else collate
-        step = StepOptions(collate, ready_batches=not is_batched)
+        step = StepOptions(
+            DefaultCollate() if is_default else collate, ready_batches=not is_batched
+        )
         # Without workers nothing is made ahead, as the loop may change the dataset or the sampler.
         factor = loader.prefetch_factor if count else 0
         ahead = None if factor == _DEFAULT_PREFETCH else factor * count
         where = ExecutorOptions("process" if count else "inline", count, ahead, timeout)
     # Without workers, PyTorch's datasets draw from the caller's generators.
     code = UserCode(getattr(node, "dataset", None), (0, 1), is_seeded=bool(count))
-    has_tensors = isinstance(node, TorchSource) and not count  # `DirectPlan` makes them.
-    framework = "torch" if step.collator and not has_tensors else "numpy"
+    # Only the step leaves NumPy arrays, and it reads neither iterables nor data without workers.
+    is_iterable = isinstance(loader.dataset, torch_data.IterableDataset)
+    is_stepped = not isinstance(node, TorchSource) or (count and not is_iterable)
+    framework = "torch" if step.collator and is_stepped else "numpy"
     delivery = (
         pinning.Pinning(framework, bool(count))
         if _pins(loader)

@@ -1,7 +1,7 @@
 """How one epoch of a DataLoader began, from which its keys can be drawn again."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.compat.torch import replay
@@ -14,7 +14,7 @@ class EpochStart(NamedTuple):
 
     setup: EpochSetup
     samplers: list[dict[str, Any]]
-    generators: dict[str, Any]
+    generators: Callable[[], dict[str, Any]]
 
     def saved(self) -> dict[str, Any]:
         return {
@@ -22,7 +22,7 @@ class EpochStart(NamedTuple):
             "seed": self.setup.seed,
             "pipe seed": self.setup.pipes and self.setup.pipes.seed,
             "samplers": self.samplers,
-            "at the start": self.generators,
+            "at the start": self.generators(),
         }
 
 

@@ -15,6 +15,7 @@ from feedline.batch.compare import checksum
 from feedline.batch.structure import map_leaves, rough_size
 from feedline.common import checks
 from feedline.compat.torch import replay
+from feedline.compat.torch.collation import local_collate
 from feedline.compat.torch.sources import EpochSetup, TorchSource
 from feedline.execute.buffers import owned
 from feedline.execute.context import Turn, current
@@ -71,15 +72,34 @@ class NextBatches:
             outcome.error = checks.blame(error, f"by {name} in worker {context.id}")
         return outcome
 
+    def one_here(self, context: WorkerContext) -> Made | BaseException:
+        """Without workers: the next batch or its error, with no queue between."""
+        source, state = context.job.node, current.state
+        outer, batches = state.turn, None
+        try:
+            batches = self._batches(source, context, source.enter(self.setup, context))
+            return batches.next(context)
+        except Exception as error:
+            blamed = checks.blame(error, f"by {type(source.dataset).__name__}")
+            if batches is None:  # No batch was used up.
+                raise blamed
+            return blamed
+        finally:
+            state.turn = outer
+
+    def _batches(self, source: TorchSource, context: WorkerContext, is_anew: bool) -> "Batches":
+        batches: Batches | None = source.iterated
+        if batches is None or batches.serial != self.setup.serial:
+            source.iterated = batches = Batches(source, self, context, is_anew)
+        current.state.turn = batches.turn
+        return batches
+
     def _make(self, context: WorkerContext, made: list[Made]) -> None:
         source: TorchSource = context.job.node
         is_anew = source.enter(self.setup, context)
         # Its draws go on from batch to batch, as a shuffle that all workers share needs.
         with source.generators or contextlib.nullcontext():
-            batches: _Batches | None = source.iterated
-            if batches is None or batches.serial != self.setup.serial:
-                source.iterated = batches = _Batches(source, self, context, is_anew)
-            current.state.turn = batches.turn
+            batches = self._batches(source, context, is_anew)
             deadline, size = time.perf_counter() + IDEAL_SECONDS[context.executor], 0
             while len(made) < self.most and size < _TASK_BYTES:
                 made.append(batches.next(context))
@@ -88,7 +108,7 @@ class NextBatches:
                     break
 
 
-class _Batches:
+class Batches:
     """One worker's epoch."""
 
     def __init__(
@@ -99,6 +119,7 @@ class _Batches:
         self._has_state = iterables.has_exact_state(self._dataset)
         self._number, self._has_ended = place["given"], place.get("ended", False)
         self._first: str | None = None
+        self._collate = local_collate(context.job.options, context.alloc)
         # The same in all workers, which may each take a share of one and the same stream.
         self.turn = Turn(task.setup.seed, task.setup.number, 0, task.setup.draws_by_index)
         self._reading = self._number
@@ -181,10 +202,10 @@ class _Batches:
             place["generators"] = replay.global_states()
         if not samples or (self._has_ended and task.drop_last):
             return Made(number, None, 0, place)
-        batch = context.job.options.collate(samples if task.size else samples[0])
+        batch = self._collate(samples, len(samples))
         if self._has_state and self._source.generators:
             place["drawn"] = replay.global_states()
         self._unreported = {}
-        return Made(
-            number, map_leaves(functools.partial(owned, context.alloc), batch), len(samples), place
-        )
+        if self._source.workers.total:  # It waits in a queue, and may be a view of a reused buffer.
+            batch = map_leaves(functools.partial(owned, context.alloc), batch)
+        return Made(number, batch, len(samples), place)

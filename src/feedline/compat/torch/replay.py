@@ -33,8 +33,8 @@ def has_generator(holder: Any) -> bool:
     return isinstance(getattr(holder, "generator", None), torch.Generator)
 
 
-def _text(generator: Any) -> str:
-    return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
+def _text(state: Any) -> str:
+    return base64.b64encode(state.numpy().tobytes()).decode()
 
 
 def _set(generator: Any, text: str) -> None:
@@ -46,7 +46,7 @@ def own_states(loader: Any) -> list[dict[str, Any]]:
     for holder in holders(loader):
         state: dict[str, Any] = {"type": type(holder).__name__}
         if has_generator(holder):
-            state["generator"] = _text(holder.generator)
+            state["generator"] = _text(holder.generator.get_state())
         if has_epoch(holder):
             state["epoch"] = holder.epoch
         if has_state(holder) and holder is not loader:
@@ -65,14 +65,22 @@ def restore_own(loader: Any, states: list[dict[str, Any]], epochs_too: bool) -> 
             holder.load_state_dict(copy.deepcopy(state["own"]))
 
 
-def global_states() -> dict[str, Any]:
-    name, words, *rest = np.random.get_state()
-    version, state, spare = random.getstate()
+def capture() -> tuple[Any, Any, Any]:
+    """The global generators, as `as_saved` takes them. Few epochs are saved, so that can wait."""
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def as_saved(captured: tuple[Any, Any, Any]) -> dict[str, Any]:
+    of_torch, (name, words, *rest), (version, state, spare) = captured
     return {
-        "torch": _text(torch.default_generator),
+        "torch": _text(of_torch),
         "numpy": [name, np.asarray(words).tolist(), *rest],
         "random": [version, list(state), spare],
     }
+
+
+def global_states() -> dict[str, Any]:
+    return as_saved(capture())
 
 
 def set_globals(states: dict[str, Any]) -> None:

@@ -11,7 +11,10 @@ from feedline.compat.torch.iterated import Made, NextBatches
 from feedline.compat.torch.sampler_plan import END, NO_ROWS
 from feedline.engine.engine import LoaderEngine
 from feedline.engine.position import Taken
+from feedline.execute.buffers import Pool
+from feedline.execute.protocol import WorkerContext
 from feedline.execute.queue import OrderedQueue
+from feedline.execute.watch import blank_marker
 from feedline.plan.task import Cursor, StepTask
 
 _MOST_BATCHES = 256
@@ -37,8 +40,14 @@ class RoundRobin:
         # The loader itself is not kept: in a cycle, its workers would outlive its last reference.
         self._batching = loader.batch_size, loader.drop_last
         self._claimed_rows = loader._IterableDataset_len_called
-        self._has_workers = bool(loader.num_workers)
-        self._at_start = start.generators if given and not self._has_workers else None
+        self._here: tuple[NextBatches, WorkerContext] | None = None
+        if not loader.num_workers:
+            at_start = start.generators() if given else None
+            task = NextBatches(0, start.setup, self._places[0], 1, *self._batching, at_start)
+            self._here = (
+                task,
+                WorkerContext(engine.step, "inline", 0, 1, Pool().alloc, blank_marker()),
+            )
         self._queues = [OrderedQueue[NextBatches](engine.executor) for _ in self._places]
         self._ready = [collections.deque[Made | BaseException]() for _ in self._places]
         self._running = set(range(len(self._places)))
@@ -121,6 +130,10 @@ class RoundRobin:
 
     def _next_of(self, number: int) -> Made | BaseException:
         ready, queue = self._ready[number], self._queues[number]
+        if self._here and not ready:
+            task, context = self._here
+            task.place = self._places[0]
+            return task.one_here(context)
         while True:
             while ready:
                 made = ready.popleft()
@@ -131,7 +144,7 @@ class RoundRobin:
                 for other in self._running:
                     self._top_up(other, self._depth)
                 self._top_up(number, 1)
-                _, outcome = for_later(queue.take) if self._has_workers else queue.take()
+                _, outcome = for_later(queue.take)
                 self._top_up(number, self._depth)
             except BaseException:
                 self._engine.close()  # A Ctrl-C may have left a message half sent.
@@ -143,7 +156,7 @@ class RoundRobin:
     def _top_up(self, number: int, depth: int) -> None:
         queue = self._queues[number]
         while len(queue) < depth:
-            how = self._most, *self._batching, self._at_start
+            how = self._most, *self._batching, None
             queue.submit(NextBatches(number, self._setup, self._places[number], *how))
 
 

@@ -4,27 +4,28 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
 
 from feedline import _native
 from feedline.common.tensors import Ids, heap
 from feedline.compat.torch import replay
-from feedline.compat.torch.collation import default_batch, for_later
+from feedline.compat.torch.collation import for_later
 from feedline.compat.torch.keys import Keys
 from feedline.compat.torch.sources import EpochSetup, TorchSource
 from feedline.engine.engine import LoaderEngine
 from feedline.engine.position import Taken
-from feedline.execute.buffers import Pool
 from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.plan.task import Cursor, Rows, StepTask
 
 END = Cursor(1)
 NO_ROWS = Rows.by_hand(np.empty(0, np.int64))
 """For a task whose batches are made already."""
+
+
+def no_batches() -> Taken:
+    return StepTask(END, END, 1, NO_ROWS, [0], 0), []
 
 
 @dataclasses.dataclass(slots=True)
@@ -77,12 +78,10 @@ class SamplerPlan:
         )
         # A `worker_init_fn` may give each worker a state of its own, so they then take turns.
         self._round_robin = source.workers.total if source and source.workers.init else 0
-        if source and not source.workers.total:
-            source.begin_here(setup)
 
     def take(self, cursor: Cursor) -> Taken:
         taken: Taken | None = for_later(self._engine.take, self, cursor)
-        return taken or (StepTask(END, END, 1, NO_ROWS, [0], 0), [])
+        return taken or no_batches()
 
     def upcoming(self, most: int) -> list[Any]:
         batches: list[Any] = for_later(self._engine.upcoming, most)
@@ -113,7 +112,7 @@ class SamplerPlan:
         positions = np.arange(position, stop).repeat(sizes) if source else ids
         rows = Rows(ids, np.full_like(ids, setup.number), positions, setup.seed, keys)
         steps = cursor, self._cursor(stop), 1, rows, [0, *itertools.accumulate(sizes)], len(ids)
-        if not (source and source.workers.total):
+        if not source:
             return StepTask(*steps)
         worker = position % self._round_robin if self._round_robin else None
         return _SamplerTask(*steps, worker=worker, setup=setup)
@@ -144,25 +143,3 @@ class SamplerPlan:
         error, self._error = self._error, None
         if error:
             raise error
-
-
-class DirectPlan(SamplerPlan):
-    """Calls the dataset itself. Without workers, the queue would cost half of a light batch."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._alloc, self._stages = Pool().alloc, self._engine.tally.stages
-
-    def take(self, cursor: Cursor) -> Taken:
-        began, position, source = perf_counter(), cursor.position, self._source
-        assert source is not None
-        self.release(cursor)
-        self._draw(position + 1)
-        if position - self._first >= len(self._kept):
-            self._raise_error()
-            return StepTask(END, END, 1, NO_ROWS, [0], 0), []
-        count = len(keys := list(self._kept[position - self._first]))
-        with self._setup.turn(position):
-            batch = default_batch(source.read(keys), count, self._alloc, torch.from_numpy)
-        self._stages["read"] += perf_counter() - began
-        return StepTask(cursor, self._cursor(position + 1), 1, NO_ROWS, [0, count], count), [batch]

@@ -16,9 +16,9 @@ _PLAIN_SAMPLERS = (
 )
 
 
-def require_split(loader: Any) -> bool:
-    """Returns whether there are several ranks, which settles the matter for this loader."""
-    _, world_size, origin = of_job()
+def checked_shard(loader: Any) -> tuple[int, int]:
+    """The job's rank and world size."""
+    rank, world_size, origin = of_job()
     if world_size > 1 and loader.shard is None and not _shows_split(loader, world_size):
         fix = "Pass a DistributedSampler"
         if isinstance(loader.dataset, torch_data.IterableDataset):
@@ -28,7 +28,7 @@ def require_split(loader: Any) -> bool:
             f"that its data is split among them. {fix}. If it is split already, or this rank is "
             "to load all of it, pass shard=(0, 1) to the DataLoader"
         )
-    return world_size > 1
+    return rank, world_size
 
 
 def may_be_split(loader: Any) -> bool:

@@ -1,6 +1,7 @@
 """PyTorch's datasets as nodes, with the worker set-up that they expect."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -102,12 +103,6 @@ class TorchSource(UserSource):
             if is_borrowed:
                 torch_worker._worker_info = outer
 
-    def begin_here(self, setup: EpochSetup) -> None:
-        """Prepares an epoch without workers."""
-        self.setup = setup
-        if setup.pipes:
-            setup.pipes.apply(self.pipes, 0, 1)
-
     def enter(self, setup: EpochSetup, context: WorkerContext) -> bool:
         """Prepares the epoch. Returns whether the worker was set up anew for it."""
         if self.setup and self.setup.serial == setup.serial:
@@ -162,16 +157,15 @@ class TorchSource(UserSource):
         current.state.turn = setup.turn(batch)  # It ends with the task, as samples are lazy.
         if rows.records is None and not self._reads_batches():
             return _each(self.dataset, _marked(rows.ids.tolist()))
-        return self.read(rows.ids.tolist() if rows.records is None else rows.records)
+        return self.reader()(rows.ids.tolist() if rows.records is None else rows.records)
+
+    def reader(self) -> Callable[[Any], Any]:
+        """The function from a batch's keys to its samples, which may be lazy."""
+        return functools.partial(_together if self._reads_batches() else _each, self.dataset)
 
     def _reads_batches(self) -> bool:
-        return self._is_batched and bool(getattr(self.dataset, "__getitems__", None))
-
-    def read(self, keys: list[Any]) -> Any:
-        if not self._reads_batches():
-            return _each(self.dataset, keys)
-        with checks.blaming(f"by {type(self.dataset).__name__} while reading {checks.brief(keys)}"):
-            return self.dataset.__getitems__(keys)
+        with Turn(0, 0):  # Feedline's datasets take this question for a sign of another loader.
+            return self._is_batched and bool(getattr(self.dataset, "__getitems__", None))
 
     def describe(self) -> str:
         return "source"
@@ -191,6 +185,14 @@ def _marked(ids: list[int]) -> Iterator[int]:
         marker[SAMPLE] = index
         yield index
     marker[SAMPLE] = IDLE
+
+
+def _together(dataset: Any, keys: Any) -> Any:
+    keys = list(keys)
+    try:
+        return dataset.__getitems__(keys)
+    except Exception as error:
+        raise checks.blame(error, f"by {type(dataset).__name__} while reading {checks.brief(keys)}")
 
 
 def _each(dataset: Any, keys: Iterable[Any]) -> Iterator[Any]:

@@ -1,16 +1,15 @@
-"""What the stand-in keeps from epoch to epoch, and its saved state. A stored format."""
+"""The stand-in's saved state. Older formats are migrated here, and nowhere else."""
 
 import copy
-import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 from torch.utils import data as torch_data
 
 from feedline.common import checks
-from feedline.compat.torch import datapipes, epoch_seeded, replay
+from feedline.compat.torch import epoch_seeded, replay
+from feedline.compat.torch.engines import worker_count
 from feedline.plan import state_format
-from feedline.plan.randomness import derive
 from feedline.plan.ranks import of_job
 from feedline.plan.state import reading
 
@@ -28,67 +27,14 @@ _PLAIN_KINDS = {
 }
 
 
-@dataclasses.dataclass
-class Run:
-    """What one epoch leaves for the next."""
-
-    next_epoch: int = 0
-    seeds: list[int] = dataclasses.field(default_factory=list)
-    """The latest epoch's seed, once persistent workers have had one."""
-    worker_seed: int | None = None
-    places: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """Where an IterableDataset's workers stood last."""
-    keeps_init_seeds: bool = True
-    draws_by_index: bool = False
-    loaded: dict[str, Any] | None = None
-    """The entries of a state, until an iterator has begun from it."""
-
-    @classmethod
-    def of(cls, entries: dict[str, Any]) -> Self:
-        places = entries.get("workers", {}).get("places", [])
-        names = "epoch", "seeds", "worker seed", "init seeds", "draws by index"
-        epoch, seeds, worker_seed, init_seeds, by_index = map(entries.__getitem__, names)
-        return cls(epoch, seeds, worker_seed, places, init_seeds, by_index, entries)
-
-    def saved(self) -> dict[str, Any]:
-        return {
-            "seeds": self.seeds,
-            "worker seed": self.worker_seed,
-            "init seeds": self.keeps_init_seeds,
-            "draws by index": self.draws_by_index,
-        }
-
-    def draw_seeds(self, loader: Any) -> tuple[int, int | None]:
-        """An epoch's seed, and that of its DataPipes, drawn just when PyTorch would draw them."""
-        pipe_seed = datapipes.shared_seed(loader)
-        if self.seeds:
-            self.seeds = [derive(self.seeds[0], "epoch") >> 1]
-            return self.seeds[0], pipe_seed
-        seed = datapipes.draw_seed(loader.generator)
-        if loader.num_workers:
-            datapipes.shared_seed(loader)
-        self.seeds = [seed] if loader.persistent_workers else []
-        return seed, pipe_seed
-
-    def first_places(self, count: int, is_persistent: bool) -> dict[str, Any]:
-        """Where an IterableDataset's workers begin the next epoch. Persistent ones carry on."""
-        places: list[dict[str, Any]] = [
-            {"given": 0, "first": None, "own": None} for _ in range(count)
-        ]
-        for place, last in zip(places, self.places if is_persistent else ()):
-            if last.get("ended") or not last["given"]:
-                place.update(copy.deepcopy({key: last.get(key) for key in ("own", "generators")}))
-        return {"turn": 0, "places": places}
-
-
-def identity(loader: Any, rows: str | None, workers: int) -> dict[str, Any]:
+def identity(loader: Any, rows: str | None) -> dict[str, Any]:
     is_iterable = isinstance(loader.dataset, torch_data.IterableDataset)
     has_length = hasattr(loader.dataset, "__len__") and not is_iterable
     return {
         "length": len(loader.dataset) if has_length else None,
         "rows": rows,
         "batch_size": loader.batch_size,
-        "iterating workers": max(workers, 1) if is_iterable else None,
+        "iterating workers": max(worker_count(loader), 1) if is_iterable else None,
         "kinds": [
             [type(each).__name__, replay.has_generator(each)]
             for each in replay.holders(loader)[1:]
