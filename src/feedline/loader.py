@@ -338,7 +338,8 @@ class Loader:
 
         state_dict: what `state_dict()` gave, on a loader with the same data, seed and order.
         changed: also go on if a `mix` has other weights or sources, each of which goes on where it
-            stood, or if files were appended to a `read`, which join it in its next epoch.
+            stood, or if files were appended to a `read`, which join it in its next epoch. It also
+            vouches that rows whose values have changed are still in their places.
         """
         changed = checks.flag("changed", changed)
         if shard := saving.shard_of(state_dict):

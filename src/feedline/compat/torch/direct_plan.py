@@ -37,7 +37,8 @@ class DirectPlan:
         self._read, self._collate = source.reader(), local_collate(options, Pool().alloc)
         self._keys, self._length, self._stages = keys, length, engine.tally.stages
         self._turn, self._world_size = setup.turn(given - 1), setup.shard[1]
-        self._given, self._previous, self._latest = given, None, next(keys) if given else None
+        self._given, self._latest = given, next(keys) if given else None
+        self._previous: Keys | None = None
         # One task serves every batch, which spares a tenth of the time for light ones.
         self._task = StepTask(END, END, 1, NO_ROWS, [0, 0], 0)
 

@@ -46,7 +46,7 @@ class _Unused(NamedTuple):
 
     ready: Ready
     seeds: Seeds
-    earlier: Cursor | None
+    earlier: Cursor
 
 
 class Run:
@@ -83,7 +83,7 @@ class Run:
         self._undo_look(loader)
         seeds = None if self.loaded else self._draw_seeds(loader)
         batches = _Pass(loader, seeds)
-        self._unused = seeds and _Unused(batches.ready, seeds, self.latest and self.latest.cursor)
+        self._unused = seeds and _Unused(batches.ready, seeds, self._cursor())
         return batches
 
     def begin(self, loader: Any, seeds: Seeds | None) -> Epoch:
@@ -135,7 +135,7 @@ class Run:
         """A state's entries, but for the loader's identity."""
         if self.loaded:
             return self.loaded
-        entries = {
+        entries: dict[str, Any] = {
             "seeds": self._seeds,
             "worker seed": self._worker_seed,
             "init seeds": self._keeps_init_seeds,
@@ -150,9 +150,9 @@ class Run:
                 seeds = [entries["seed"], entries["pipe seed"]]
                 entries |= {"generators": entries["at the start"], "drawn seeds": seeds}
             return entries
-        cursor, drawn = latest.cursor if latest else END, None
+        cursor, drawn = self._cursor(), None
         is_waiting = unused and unused.ready.epoch is None and not unused.ready.is_dropped
-        if unused and is_waiting and unused.earlier == (latest and cursor):
+        if unused and is_waiting and unused.earlier == cursor:
             drawn = list(unused.seeds)
         elif latest and cursor.position:
             return entries | latest.saved(cursor)
@@ -183,6 +183,9 @@ class Run:
         if self._next_epoch == 1 and self.latest and self.latest.ready.is_over:
             for data in self._followers or ():
                 refusals.note_spent(data, Run)
+
+    def _cursor(self) -> Cursor:
+        return self.latest.cursor if self.latest else END
 
     def _undo_look(self, loader: Any) -> None:
         """The seeds that a look drew stay drawn, as in PyTorch, unless it began from a state."""
