@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline.common.objects import is_a
 from feedline.common.tensors import Array, from_tensor, is_plain, is_tensor
-from feedline.execute.reach import ATOMS, CONTAINERS, LONG, Part
+from feedline.execute.reach import ATOMS, CONTAINERS, LONG, Part, is_users
 
 _WHOLE_BYTES = {False: 2**20, True: 2**24}
 """How many bytes of arrays are compared whole, by whether the job runs the user's code."""
@@ -122,9 +122,13 @@ class Inventory:
             self._probe(lambda: list(items()))
         # Records, as in a list of annotations, are also compared one level down.
         record = type(next(iter(items()), None))
-        if record in (dict, list) and base.__len__(container) > LONG:
+        if base.__len__(container) <= LONG:
+            return
+        if record in (dict, list):
             fields = dict.values if record is dict else list.__iter__
             self._probe(lambda: list(_flat(map(fields, items()))))
+        elif record.__dictoffset__ and is_users(record.__module__):
+            self._probe(lambda: list(_flat(map(dict.values, map(vars, items())))))
 
     def _probe(self, look: Callable[[], Any]) -> None:
         with contextlib.suppress(Exception):  # What cannot be looked at is not watched.

@@ -142,11 +142,18 @@ def _pickled_state(value: Any) -> Any:
     return value.__reduce__()[1:]
 
 
-def _values(state: Any) -> list[Any]:
-    """The values in an object's state, which is a dict, or a tuple of dicts and arguments."""
+def _values(state: Any) -> Iterator[Any]:
+    """The values in the state of one of our objects: a dict, or a tuple of dicts and arguments."""
     if isinstance(state, tuple):
-        return [value for each in state for value in _values(each)]
-    return list(state.values()) if isinstance(state, dict) else [state]
+        for each in state:
+            yield from _values(each)
+    elif not isinstance(state, dict):
+        yield state
+    else:
+        for name, value in list(state.items()):
+            # A private dict may be a cache, so only what it holds counts.
+            is_private = type(value) is dict and str(name).startswith("_")
+            yield from (item for _, item in _items(value, "", LONG)) if is_private else [value]
 
 
 def _items(container: Any, path: str, most: int) -> list[tuple[str, Any]]:

@@ -116,6 +116,24 @@ class _OnWorkers(NamedTuple):
         self.future.cancel()
 
 
+class _FirstInline(NamedTuple):
+    """A pass's first task. What it does to the job, as in filling a cache, is no change."""
+
+    tuner: "Tuner"
+    future: Future
+
+    def done(self) -> bool:
+        return False
+
+    def result(self) -> Outcome:
+        outcome = self.future.result()
+        self.tuner.overlook_changes()
+        return outcome
+
+    def cancel(self) -> None:
+        pass
+
+
 class Tuner:
     """An executor that hands tasks to the best one. After `close`, `start` begins afresh."""
 
@@ -152,7 +170,7 @@ class Tuner:
         self._set_measuring(None)
         self._process = os.getpid()
         self.generation += 1
-        self._is_outdated = False
+        self._is_outdated = self._kept_results = self._is_first_task = False
         self.is_stale = False
         """Any thread may set it, to have the next `start` send the job to new workers."""
 
@@ -173,15 +191,18 @@ class Tuner:
         keeps_results: whether the caller holds results that it has yet to use, or is about to.
             If not, and there are no workers, nothing can be out of date and nothing is checked.
         """
-        if not (keeps_results or self._pool):
+        # Short passes end with a task only now and then, so one such end keeps the inventory.
+        is_needed, self._kept_results = keeps_results or self._kept_results, keeps_results
+        if not (is_needed or self._pool):
             self._inventory = None
             return False
+        self._is_first_task = True
         if (inventory := self._inventory) is None or inventory.has_changed():
             self._is_outdated = True
         return self._is_outdated
 
     def overlook_changes(self) -> None:
-        """Takes the job as it is now for unchanged. For `set_epoch`, which workers call too."""
+        """Takes the job as it is now for unchanged. For our own calls, such as `set_epoch`."""
         if self._inventory and not self._is_outdated and self._inventory.has_changed():
             self._inventory = Inventory(self._parts(), self._user_code)
 
@@ -195,8 +216,8 @@ class Tuner:
         if self._kind == "process" and not has_processes():
             self.reason = "this system has no worker processes. Try executor='thread'"
             return
-        self._lazy_handles = LazyHandles(self._job) if self._user_code else None
         if self._is_default:
+            self._lazy_handles = LazyHandles(self._job) if self._user_code else None
             self.reason = "too little has been loaded yet for workers to pay"
             self._set_measuring(self._measure())
             return
@@ -242,7 +263,12 @@ class Tuner:
         if self.is_measuring:
             self._probes[type(task)] = task
         future = self.current.submit(task)
-        return _OnWorkers(self, self.generation, task, future) if self.workers else future
+        if self.workers:
+            return _OnWorkers(self, self.generation, task, future)
+        if self._is_first_task and not self._pool:
+            self._is_first_task = False
+            return _FirstInline(self, future)
+        return future
 
     def vetted(self, task: Task, outcome: Outcome) -> Outcome:
         """A worker's outcome, or the error that it must not be used. Either may now be void."""
@@ -301,6 +327,8 @@ class Tuner:
                 executor.close()
 
     def _use(self, executor: Executor) -> None:
+        if self._lazy_handles and executor is not self.current:
+            self._lazy_handles.note_executor(is_inline=not executor.workers)
         self.current, self.name, self.workers = executor, executor.name, executor.workers
         if self._inline and executor.workers:
             self._inline.free_buffers()

@@ -71,9 +71,8 @@ class Child:
             deadline = time.monotonic() + 1
             while "<module>" not in self._dumped() and time.monotonic() < deadline:
                 time.sleep(0.02)
-        frames = re.findall(
-            r"(?m)^  File .*", self._dumped().rpartition("most recent call first")[2]
-        )
+        dump = self._dumped().partition("C stack trace")[0]  # Python 3.14 adds that at a crash.
+        frames = re.findall(r"(?m)^  File .*", dump.rpartition("most recent call first")[2])
         return "\n".join(reversed(frames[:STACK_FRAMES]))
 
     def _dumped(self) -> str:

@@ -102,7 +102,8 @@ def _serve(
         channel.send(None)
         while isinstance(message := inbox.get(), Request):
             marker[TASK] = message.serial
-            channel.send(_answer(message, message.serial in cancelled, resident, context, sender))
+            reply = _answer(message, message.serial in cancelled, resident, context, sender)
+            channel.send(reply)
             marker[TASK] = IDLE
             cancelled.difference_update(message.cancelled)
         cancelled.difference_update(message.cancelled)
