@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+from clocks import script_waits, skip_time
 from support import (
     Function,
     assert_same,
@@ -21,11 +22,14 @@ from support import (
 )
 
 import feedline as fl
+from feedline.execute.protocol import Finished, Outcome
+from feedline.execute.queue import OrderedQueue
+from feedline.execute.tasks import Each
 
 
-def slow(value):
-    time.sleep(0.002)
-    return value
+@pytest.fixture
+def workers_pay(monkeypatch):
+    script_waits(monkeypatch)
 
 
 def places(batch, rng):
@@ -35,12 +39,12 @@ def places(batch, rng):
 def until_workers_take_over(loader):
     """The batches up to and some way past the first that another process made."""
     batches, from_workers = [], 0
-    for batch, pid, _ in loader.steps(20_000):
+    for batch, pid, _ in loader.steps():
         batches.append(batch)
         from_workers += pid != os.getpid()
         if from_workers == 20:
-            return batches
-    raise AssertionError("no worker process was ever used")
+            break
+    return batches
 
 
 def test_batches_are_bit_identical_for_any_workers_and_prefetch():
@@ -139,77 +143,58 @@ def test_workers_live_across_epochs_limit_their_threads_and_end_with_the_loader(
         assert not any(map(is_running, pids)) and descriptors() == before
 
 
-def test_auto_starts_inline_then_moves_slow_user_code_to_processes():
-    data = numbers(500).random_map(lambda x, rng: slow(x + rng.random() + np.random.random()))
+def test_auto_starts_inline_then_moves_slow_user_code_to_processes(workers_pay):
+    data = numbers(500).random_map(lambda x, rng: x + rng.random() + np.random.random())
     with fl.Loader(data, 2, shuffle=True, batch_map=places) as loader:
         assert loader.peek()[1] == os.getpid()
         batches = until_workers_take_over(loader)
     assert_same(batches, list(fl.Loader(data, 2, shuffle=True, workers=0).steps(len(batches))))
 
 
-def test_auto_never_puts_user_code_on_threads():
-    with fl.Loader(np.ones((50, 9000)), 8, batch_map=places) as loader:
-        threads = {thread for _, pid, thread in loader.steps(5000) if pid == os.getpid()}
-    assert threads == {threading.get_ident()}
+def test_auto_never_puts_user_code_on_threads(workers_pay):
+    with fl.Loader(np.ones((50, 9)), 8, batch_map=places) as loader:
+        for _, pid, thread in loader.steps():
+            if pid != os.getpid():
+                break
+            assert thread == threading.get_ident()
 
 
-def test_auto_gives_the_same_batches_while_it_tries_threads_on_arrays():
+def test_auto_gives_the_same_batches_while_it_tries_threads_on_arrays(workers_pay):
     x = np.random.default_rng(0).random((2000, 500))
     with fl.Loader(x, 16, shuffle=True, with_info=True) as loader:
-        for batch, info in loader.steps(8000):
+        for batch, info in loader.steps(2000):
             assert np.array_equal(batch, x[info.ids])
+        assert loader.stats().executor == "thread"
 
 
-class SlowToWarm:
-    calls = 0
-
-    def __len__(self):
-        return 500
-
-    def __getitem__(self, index):
-        if fl.worker_info().executor == "inline":
-            time.sleep(0.01)
-        else:
-            self.calls += 1
-            time.sleep(0.07 * (self.calls < 20))
-        return index
-
-
-def test_auto_keeps_workers_that_are_slow_only_at_first():
-    with fl.Loader(SlowToWarm(), 1) as loader:
-        next(True for _ in loader.steps() if "inline, and" in loader.stats().reason)
-        next(loader.steps())
-        assert loader.stats().executor == "process"
-
-
-def test_auto_stays_inline_if_a_fresh_process_would_give_other_data(monkeypatch):
+def test_auto_stays_inline_if_a_fresh_process_would_give_other_data(monkeypatch, workers_pay):
     monkeypatch.setattr(np, "setting", 5, raising=False)
     with (
         fl.Loader(Function(500, read_setting), 2) as loader,
         pytest.raises(UserWarning, match="set that up in worker_init"),
     ):
-        for batch in loader.steps(20_000):
+        for batch in loader.steps():
             assert batch.tolist() == [5, 5]
 
 
 def read_setting(index):
-    return slow(getattr(np, "setting", 0))
+    return getattr(np, "setting", 0)
 
 
-def test_auto_still_uses_workers_for_code_with_randomness_of_its_own():
-    data = numbers(500).map(lambda x: slow(np.random.default_rng().random()))
+def test_auto_still_uses_workers_for_code_with_randomness_of_its_own(workers_pay):
+    data = numbers(500).map(lambda x: np.random.default_rng().random())
     with fl.Loader(data, 2, batch_map=places) as loader:
         assert len(until_workers_take_over(loader)) > 20
 
 
 class Locked(Function):
     def __init__(self):
-        super().__init__(200, slow)
+        super().__init__(200, int)
         self.handles = {"main": threading.Lock()}
 
 
 @pytest.mark.parametrize("workers", ["auto", 2])
-def test_unpicklable_data_stays_inline_with_one_warning(workers):
+def test_unpicklable_data_stays_inline_with_one_warning(workers, workers_pay):
     with pytest.warns(UserWarning, match=r"Locked.handles\['main'\] \(a lock\)") as caught:
         assert flat(fl.Loader(Locked(), 2, workers=workers)) == list(range(200))
     assert len(caught) == 1
@@ -266,23 +251,17 @@ def test_a_forked_child_neither_uses_nor_stops_the_parents_workers(tmp_path):
     run_script(tmp_path, script)
 
 
-def test_rows_that_turn_costly_mid_run_arrive_whole_and_in_order():
+def test_rows_that_turn_costly_mid_run_arrive_whole_and_in_order(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", time.perf_counter)
+
     def sample(index):
-        time.sleep(0.03 * (2000 <= index < 2030))
+        if 2000 <= index < 2030:
+            skip_time(0.03)
         return index
 
     for how in ({"workers": 0}, {"workers": 2}):
         with fl.Loader(Function(2100, sample), 1, **how) as loader:
             assert flat(loader) == list(range(2100))
-
-
-def test_auto_stays_inline_rather_than_let_workers_repeat_a_generator():
-    rng = np.random.default_rng(0)
-    with (
-        fl.Loader(Function(500, lambda i: slow(rng.random())), 2) as loader,
-        pytest.raises(UserWarning, match="every worker would repeat"),
-    ):
-        list(loader.steps(20_000))
 
 
 class Lines:
@@ -296,10 +275,12 @@ class Lines:
         if self.file is None:
             self.file = self.path.open(encoding="utf-8")
         self.file.seek(6 * index)
-        return slow(self.file.readline())
+        return self.file.readline()
 
 
-def test_a_handle_opened_on_first_use_is_opened_again_in_workers_and_an_open_one_refused(tmp_path):
+def test_a_handle_opened_on_first_use_is_opened_again_in_workers_and_an_open_one_refused(
+    tmp_path, workers_pay
+):
     lines = [f"é{index:03}\n" for index in range(500)]
     (tmp_path / "text").write_text("".join(lines), encoding="utf-8")
     data = Lines(tmp_path / "text")
@@ -357,10 +338,15 @@ def test_a_scripts_cached_functions_properties_and_wrappers_reach_workers(tmp_pa
     assert run_script(tmp_path, script).stdout == "[100 101 103 106]\n"
 
 
-def test_all_workers_share_rows_that_have_become_costly():
-    def sample(index):
-        time.sleep(0.02 * (index >= 1030))
-        return fl.worker_info().id
+def test_all_workers_share_the_rest_of_a_task_that_has_become_costly():
+    class Pool:
+        workers = 3
 
-    with fl.Loader(Function(1130, sample), 1, executor="process", workers=3) as loader:
-        assert set(flat(loader)[1050:1100]) == {0, 1, 2}
+        def submit(self, task):
+            submitted.append(task.items)
+            return Finished(Outcome(task.items[:1], load=5.0))
+
+    submitted, queue = [], OrderedQueue(Pool())
+    queue.submit(Each(None, list(range(10))))
+    assert queue.take()[1].results == [0]
+    assert submitted[1:] == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]

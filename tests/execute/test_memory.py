@@ -1,5 +1,6 @@
 """A delivered batch is the user's, and nothing piles up."""
 
+import itertools
 import os
 import time
 import weakref
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from clocks import script_waits
 from support import Function, assert_same, descriptors, on_each_executor, run_script
 
 import feedline as fl
@@ -82,17 +84,17 @@ def test_a_quick_worker_takes_no_more_memory_for_large_batches_than_a_slow_one()
         assert shared_bytes() < 6.5 * size
 
 
-def test_buffers_that_were_used_inline_are_freed_once_workers_take_over():
+def test_buffers_that_were_used_inline_are_freed_once_workers_take_over(monkeypatch):
+    script_waits(monkeypatch)
+
     def sample(index):
-        sum(range(10**6))
         return np.full(2**16, index, np.uint8)
 
     with fl.Loader(Function(10**4, sample), 1) as loader:
-        steps = loader.steps(5000)
+        steps = loader.steps()
         slab = weakref.ref(slab_at(next(steps).ctypes.data)[1])
         next(True for _ in steps if loader.stats().workers)
-        next(steps)
-        assert slab() is None
+        assert any(slab() is None for _ in itertools.islice(steps, 300))  # past that task's end
 
 
 def test_workers_share_one_copy_of_arrays_and_their_slices():

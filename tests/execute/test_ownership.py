@@ -13,6 +13,7 @@ import time
 
 import numpy as np
 import pytest
+from clocks import script_hangs
 from support import eventually, flat, is_running, numbers, on_each_executor, run_script
 
 import feedline as fl
@@ -26,38 +27,47 @@ import feedline as fl
     ],
     ids=["stopped", "holding the GIL"],
 )
-def test_a_timeout_holds_while_large_records_are_sent_to_a_stuck_worker(hang, stage, tmp_path):
+def test_a_timeout_holds_while_large_records_are_sent_to_a_stuck_worker(
+    hang, stage, tmp_path, monkeypatch
+):
+    script_hangs(monkeypatch, lambda marker: (tmp_path / "hangs").exists() and marker.sample == 20)
+
     def work(record):
         if record[0] == 20 and not (tmp_path / "mended").exists():
+            (tmp_path / "hangs").touch()
             hang()
         return record if stage == "map" else True
 
     records = fl.stream(lambda: (np.full(100_000, n) for n in range(60)))
     data, seen = getattr(records, stage)(work).map(lambda record: record[0]), []
-    with fl.Loader(data, 2, executor="process", workers=1, timeout=1) as loader:
-        with pytest.raises(TimeoutError, match="timeout=1 s"):
+    with fl.Loader(data, 2, executor="process", workers=1, timeout=0.1) as loader:
+        with pytest.raises(TimeoutError, match="timeout=0.1 s"):
             for batch in loader:
                 seen += batch.tolist()
-                time.sleep(0.01)
+        (tmp_path / "hangs").unlink()
         (tmp_path / "mended").touch()
         assert len(seen) <= 20 and seen + flat(loader) == list(range(60))
 
 
-def test_a_timeout_holds_for_a_worker_stopped_halfway_through_a_message(tmp_path):
+def test_a_timeout_holds_for_a_worker_stopped_halfway_through_a_message(tmp_path, monkeypatch):
+    script_hangs(monkeypatch, lambda marker: (tmp_path / "hangs").exists())
+
     def sabotage(worker):
         from feedline.execute.process.wire import Channel
 
         def half(channel, message):
             channel._socket.send((1000).to_bytes(8, "little") + b"half")
+            (tmp_path / "hangs").touch()
             os.kill(os.getpid(), signal.SIGSTOP)
 
-        if not (tmp_path / "mended").exists():
+        if not (tmp_path / "stopped").exists():
+            (tmp_path / "stopped").touch()
             Channel.send = half
 
-    with fl.Loader(range(50), 4, workers=1, worker_init=sabotage, timeout=1) as loader:
+    with fl.Loader(range(50), 4, workers=1, worker_init=sabotage, timeout=0.1) as loader:
         with pytest.raises(TimeoutError):
             loader.peek()
-        (tmp_path / "mended").touch()
+        (tmp_path / "hangs").unlink()
         assert flat(loader) == list(range(50))
 
 
@@ -141,7 +151,7 @@ def test_after_a_fork_each_side_has_its_own_batches(tmp_path):
                     children.append(fork(lambda: is_batch(view, step)))
                     batch[:] = -1
                     del view
-            kept = next(iter(loader))
+            kept = next(loader.steps(1))
             children.append(fork(lambda: is_batch(next(loader.steps(1)), 1)))
             kept_until_closed = next(loader.steps(1))
         children.append(fork(lambda: kept.fill(-1) or kept_until_closed.fill(-1) or True))

@@ -5,7 +5,10 @@ import subprocess
 import sys
 import tempfile
 
+import pytest
 from support import HANG_SECONDS, ROOT, free_port
+
+pytestmark = pytest.mark.heavy
 
 
 def test_ray_actors_give_the_batches_of_an_inline_run(tmp_path):

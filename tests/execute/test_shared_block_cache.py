@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from feedline.execute.process.wire import anonymous_file
 from feedline.execute.shared_block_cache import SharedBlockCache
 
 SIBLING = """
@@ -18,9 +19,8 @@ print(SharedBlockCache(2, int(sys.argv[1])).get(1, lambda: np.full(10**5, 7), wa
 
 @pytest.fixture
 def file():
-    descriptor = os.memfd_create("blocks")
-    yield descriptor
-    os.close(descriptor)
+    with anonymous_file() as blocks:
+        yield blocks.fileno()
 
 
 def sum_in_a_sibling(file):

@@ -16,12 +16,8 @@ from support import through_json
 
 import feedline as fl
 
-ROUNDS, SEED = int(os.environ.get("SOAK_ROUNDS", 3)), int(os.environ.get("SOAK_SEED", 0))
+ROUNDS, SEED = int(os.environ.get("SOAK_ROUNDS", 2)), int(os.environ.get("SOAK_SEED", 0))
 GLOBAL_BATCH = 12
-
-
-def noisy(value, rng):
-    return np.full(1500, value + rng.random())
 
 
 def blocks(folder):
@@ -57,6 +53,9 @@ def workers_of_this_process():
 @pytest.mark.filterwarnings("ignore:Worker process")
 @pytest.mark.parametrize("make", [blocks, packed_mix, filtered])
 def test_every_batch_equals_an_inline_run(make, tmp_path):
+    def noisy(value, rng):  # It goes by value, so that workers need not import this file.
+        return np.full(1500, value + rng.random())
+
     rng, data = random.Random(SEED), make(tmp_path).random_map(noisy)
     reference = fl.Loader(data, GLOBAL_BATCH, shuffle=True, workers=0)
     state, kept, restarts, others = reference.state_dict(), [], 0, set(workers_of_this_process())

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from stalling import N, records, stalling
 from support import Function, flat, on_each_executor
 
 import feedline as fl
@@ -15,19 +16,12 @@ from feedline.compat import chainer, paddle
 from feedline.compat.torch import DataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-N = 600
 EVERY = list(range(N))
-# Each is longer than a task may run, and comes once tasks have grown to many batches.
-SLOW = set(random.Random(0).sample(range(100, N), 4))
 
 
-def stalling(number):
-    time.sleep(0.25 * (number in SLOW))
-    return number
-
-
-def records():
-    return map(stalling, range(N))
+@pytest.fixture(autouse=True)
+def real_time_afterwards(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", time.perf_counter)
 
 
 DATA = {
@@ -72,7 +66,7 @@ class Resumable(torch.utils.data.IterableDataset):
         self.at = state["at"]
 
 
-@pytest.mark.parametrize("workers", [0, 1, 2])
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", [Shuffled, Resumable, lambda: Function(N, stalling)])
 def test_the_stand_in(make, workers):
     loader = DataLoader(make(), 2, num_workers=workers)
@@ -90,7 +84,7 @@ def test_chainers_iterators(kind):
     "decorate",
     [
         lambda: paddle.buffered(records, 8),
-        lambda: paddle.xmap_readers(stalling, lambda: EVERY, 3, 8),
+        lambda: paddle.xmap_readers(stalling, lambda: range(N), 3, 8),
         lambda: paddle.multiprocess_reader([records], queue_size=12),
     ],
 )

@@ -1,12 +1,14 @@
 """Runs go on, or stop with a clear cause, when workers die, code hangs or room is tight."""
 
 import ctypes
+import itertools
 import multiprocessing
 import os
 import re
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import warnings
@@ -16,6 +18,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from clocks import script_hangs
 from support import Function, assert_same, flat, is_running, on_each_executor, run_script
 
 import feedline as fl
@@ -43,7 +46,8 @@ def test_a_worker_lost_halfway_through_a_batch_changes_nothing(tmp_path, end, me
             end()
         return np.full(10_000, index + np.random.rand())
 
-    with fl.Loader(Function(100, sample), 4, workers=2) as loader:
+    # With more prefetch, a worker could reach that sample in the next epoch first.
+    with fl.Loader(Function(100, sample), 4, workers=2, prefetch=20) as loader:
         with pytest.warns(UserWarning, match=f"{message}.* at sample 50") as warned:
             batches = list(loader)
         assert loader.stats().restarts == len(warned) == 1
@@ -104,68 +108,97 @@ def release():
     event.set()
 
 
+def hang_at(monkeypatch, sample, folder):
+    """Time passes only at that sample, from when the file "hangs" is made until "mended" is."""
+
+    def is_hanging():
+        return (folder / "hangs").exists() and not (folder / "mended").exists()
+
+    script_hangs(monkeypatch, lambda marker: marker.sample == sample and is_hanging())
+
+
 @on_each_executor
-def test_a_hang_times_out_at_its_own_step_with_the_sample_and_the_stack(how, tmp_path):
+def test_a_hang_times_out_at_its_own_step_with_the_sample_and_the_stack(how, tmp_path, monkeypatch):
+    hang_at(monkeypatch, 301, tmp_path)
+
     def waits_for_the_disk(index):
         while index == 301 and not (tmp_path / "mended").exists():
+            (tmp_path / "hangs").touch()
             time.sleep(0.02)
         return index
 
     seen = []
-    with fl.Loader(Function(400, waits_for_the_disk), 2, timeout=0.7, **how) as loader:
-        with pytest.raises(TimeoutError, match=r"(?s)timeout=0.7.*sample 301.*waits_for_the_disk"):
+    with fl.Loader(Function(400, waits_for_the_disk), 2, timeout=0.1, **how) as loader:
+        with pytest.raises(TimeoutError, match=r"(?s)timeout=0.1.*sample 301.*waits_for_the_disk"):
             for batch in loader:
                 seen += batch.tolist()
         (tmp_path / "mended").touch()
         assert len(seen) == 300 and seen + flat(loader) == list(range(400))
 
 
-def test_a_hang_that_holds_the_gil_has_a_stack_too():
+def test_a_hang_that_holds_the_gil_has_a_stack_too(tmp_path, monkeypatch):
+    hang_at(monkeypatch, 0, tmp_path)
+
     def backtracks(index):
+        (tmp_path / "hangs").touch()
         return re.match("(a*)*b", "a" * 99)
 
     with pytest.raises(TimeoutError, match=r"(?s)sample 0.*backtracks"):
-        fl.Loader(Function(4, backtracks), 2, workers=1, timeout=0.5).peek()
+        fl.Loader(Function(4, backtracks), 2, workers=1, timeout=0.1).peek()
 
 
 @on_each_executor
-def test_slow_progress_is_no_hang(how):
-    with fl.Loader(
-        Function(8, lambda i: time.sleep(0.2 * (i > 3)) or i), 1, timeout=0.7, **how
-    ) as loader:
-        assert flat(loader) == list(range(8))
+def test_slow_progress_is_no_hang(how, monkeypatch):
+    looked_at = set()
+
+    def seconds(marker):  # Each sample takes most of the timeout, and all together far more.
+        is_new = marker.sample >= 0 and marker.sample not in looked_at
+        looked_at.add(marker.sample)
+        return 0.015 * is_new
+
+    script_hangs(monkeypatch, seconds)
+    with fl.Loader(Function(12, lambda i: time.sleep(0.02) or i), 1, timeout=0.02, **how) as loader:
+        assert flat(loader) == list(range(12))
 
 
 @pytest.mark.parametrize("workers", [0, "auto"])
-def test_a_stream_that_hangs_times_out(workers, release):
+def test_a_stream_that_hangs_times_out(workers, release, monkeypatch):
+    hangs = threading.Event()
+    script_hangs(monkeypatch, lambda marker: hangs.is_set() and marker.sample < 0)
+
     def listens():
         yield from range(9)
+        hangs.set()
         release.wait()
 
-    with fl.Loader(fl.stream(listens), 2, timeout=0.3, workers=workers) as loader:
+    with fl.Loader(fl.stream(listens), 2, timeout=0.1, workers=workers) as loader:
         with pytest.raises(TimeoutError, match=r"(?s)the stream.*listens"):
             list(loader)
         release.set()
 
 
 @on_each_executor
-def test_without_a_timeout_a_long_stall_warns(how, monkeypatch):
-    monkeypatch.setattr("feedline.execute.watch.STALL_SECONDS", 0.4)
+def test_without_a_timeout_a_long_stall_warns_once(how, monkeypatch, tmp_path):
+    monkeypatch.setattr("feedline.execute.watch.STALL_SECONDS", 0.1)
+    warned, looks = [], itertools.count()
+
+    def seconds(marker):
+        if warned and next(looks) == 3:
+            (tmp_path / "mended").touch()
+        return marker.sample == 3 and (tmp_path / "hangs").exists()
 
     def dawdles(index):
-        time.sleep(1.3 * (index == 3))
+        while index == 3 and not (tmp_path / "mended").exists():
+            (tmp_path / "hangs").touch()
+            time.sleep(0.01)
         return index
 
-    with (
-        fl.Loader(Function(6, dawdles), 2, **how) as loader,
-        warnings.catch_warnings(record=True) as warned,
-    ):
+    script_hangs(monkeypatch, seconds)
+    with fl.Loader(Function(6, dawdles), 2, **how) as loader, warnings.catch_warnings():
         warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: warned.append(str(message))
         assert flat(loader) == list(range(6))
-    assert (
-        sum(bool(re.search(r"(?s)timeout=.*sample 3.*dawdles", str(w.message))) for w in warned)
-        == 1
-    )
+    assert len(warned) == 1 and re.search(r"(?s)timeout=.*sample 3.*dawdles", warned[0])
 
 
 @pytest.mark.parametrize("ending", ["break", "raise KeyError", "sys.exit(0)"])
@@ -200,11 +233,11 @@ def test_large_batches_need_no_room_in_dev_shm(tmp_path):
         assert [batch[:, -1].tolist() for batch in kept] == np.arange(40).reshape(10, 4).tolist()
         assert "/dev/shm" not in open("/proc/self/maps").read()
     """
-    run_script(tmp_path, program)
+    (tmp_path / "program.py").write_text(textwrap.dedent(program))
     shrink = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c", shrink, "sh"]
-    if subprocess.run([*private, "true"], capture_output=True).returncode == 0:  # where allowed
-        subprocess.run([*private, sys.executable, tmp_path / "program.py"], check=True)
+    is_allowed = subprocess.run([*private, "true"], capture_output=True).returncode == 0
+    subprocess.run([*private * is_allowed, sys.executable, tmp_path / "program.py"], check=True)
 
 
 def test_5000_kept_batches_under_a_limit_of_256_descriptors(tmp_path):
@@ -235,6 +268,7 @@ def test_sizes_that_vary_a_thousandfold_keep_memory_bounded():
     assert max(peaks) < 400 and max(peaks) < 1.5 * max(peaks[:500])
 
 
+@pytest.mark.heavy
 def test_a_parent_that_has_used_openmp_and_opencv_threads(tmp_path):
     program = """
         import cv2, numpy as np, torch, feedline as fl
@@ -304,7 +338,7 @@ def two_loaders():
 def test_two_loaders_at_once_in_a_daemon_process():
     daemon = multiprocessing.get_context("spawn").Process(target=two_loaders, daemon=True)
     daemon.start()
-    daemon.join(60)
+    daemon.join()
     assert daemon.exitcode == 0
 
 
@@ -318,7 +352,7 @@ def test_classes_of_a_notebook(tmp_path):
             "class Data(list):\\n    def __getitem__(self, i): return i * SCALE",
             "loader = fl.Loader(Data('abcd'), 4, workers=2)",
             "assert loader.peek().tolist() == [0, 2, 4, 6]",
-            "SCALE = 3; loader.refresh(); assert loader.peek().tolist() == [0, 3, 6, 9]",
+            "SCALE = 3; assert loader.peek().tolist() == [0, 3, 6, 9]",
         ]:
             shell.run_cell(cell).raise_error()
     """

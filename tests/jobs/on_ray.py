@@ -71,6 +71,19 @@ def check_faults():
             next(batches)
 
 
+def check_changes_and_generators():
+    settings = {"scale": 1}
+    scaled = fl.source(range(8)).map(lambda n: (n * settings["scale"], os.getpid()))
+    with fl.Loader(scaled, 8, executor="ray", workers=1) as loader:
+        ((_, before),) = loader
+        settings["scale"] = 3
+        ((values, after),) = loader
+    assert values.tolist() == list(range(0, 24, 3)) and before[0] == after[0]
+    rng = np.random.default_rng(0)
+    with pytest.raises(RuntimeError, match="generator <lambda> -> rng"):
+        fl.Loader(scaled.map(lambda _: rng.random()), 2, executor="ray").peek()
+
+
 def check_a_hang():
     sleepy = fl.source(range(9)).map(lambda i: time.sleep(99 * (i == 5)) or i)
     with fl.Loader(sleepy, 2, executor="ray", workers=1, timeout=TIMEOUT) as loader:
@@ -119,6 +132,7 @@ def as_driver(port):
         check_batches(arrays)
         check_batches(stream)
         check_faults()
+        check_changes_and_generators()
         check_a_hang()
         check_a_hang_that_holds_the_gil()
     assert client.returncode == 0
