@@ -305,6 +305,14 @@ def test_callbacks_of_the_user_and_of_earlier_trainers_do_no_harm(fit, make, mon
     assert fit(make, path, saves=0).seen == whole.seen[count:]
 
 
+def test_a_hook_may_keep_a_state_of_its_own_under_our_key(fit, monkeypatch):
+    def save(model, checkpoint):
+        checkpoint["feedline"] = model.trainer.train_dataloader.state_dict()
+
+    monkeypatch.setattr(Recorder, "on_save_checkpoint", save)
+    assert_resumes_anywhere(fit, indexable)
+
+
 @pytest.mark.parametrize("make", [indexable, unsized_stream])
 def test_a_data_module_may_make_the_loader(make, tmp_path):
     class Data(lightning.LightningDataModule):

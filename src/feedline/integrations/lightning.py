@@ -63,11 +63,14 @@ class _LoaderState:
         loop = checkpoint.get("loops", {}).get("fit_loop")
         if trainer.state.fn != "fit" or not loop or not self._is_in_charge(trainer):
             return
-        states = checkpoint.get(_KEY) or [loop.get("state_dict", {}).get("combined_loader", [])]
+        states: Any = checkpoint.get(_KEY)
+        # A hook of the user's may keep something else under that key.
+        if not (is_ours := isinstance(states, list) and any(type(own) is list for own in states)):
+            states = [loop.get("state_dict", {}).get("combined_loader", [])]
         if any(map(_is_our_state, states[0])) or (states[0] and not self._is_added):
             from feedline.integrations import _lightning_resume
 
-            resumed = _lightning_resume.take_over(trainer, loop, states, _KEY in checkpoint)
+            resumed = _lightning_resume.take_over(trainer, loop, states, is_ours)
             self._resumed = resumed if self._restore else None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
