@@ -20,6 +20,7 @@ from feedline.deliver.transfer import Delivery
 from feedline.engine import refusals, saving
 from feedline.engine.engine import EngineOptions, build_engine
 from feedline.engine.epochs import Epochs
+from feedline.engine.fingerprint import fingerprint
 from feedline.engine.passes import Pass
 from feedline.engine.planning import PlanOptions
 from feedline.engine.samplers import Sampler, StepSampler
@@ -27,10 +28,12 @@ from feedline.engine.stats import Stats
 from feedline.engine.step import StepOptions
 from feedline.execute.context import UserCode
 from feedline.execute.options import ExecutorOptions
+from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.budget import Budget
 from feedline.plan.order import Weighted
 from feedline.plan.ranks import Ranks
+from feedline.plan.task import StepTask
 from feedline.streams.budgeted import Budgeted
 from feedline.streams.combine import as_node, as_public
 from feedline.streams.factory import Reiterable
@@ -165,7 +168,9 @@ class Loader:
     def _new_position(self, node: Source | StreamNode, options: PlanOptions) -> Epochs:
         code = dataclasses.replace(self._engine_options.code, shard=options.batching[2:])
         engine = build_engine(node, self._engine_options._replace(code=code))
-        return Epochs(node, engine, options, *self._shown)
+        position = Epochs(node, engine, options, *self._shown)
+        position.check_task = functools.partial(_compare_with_ranks, self._ranks)
+        return position
 
     def _current(self, will_read: bool = False) -> Epochs:
         """The position, built anew if this process's share has changed."""
@@ -208,10 +213,10 @@ class Loader:
         """A copy has the position, and no workers. Launchers that spawn ranks send them one."""
         position = self._position
         copied = position.node, position.options, saving.copied(position)
-        state = {**vars(self), "_step_sampler": None, "_first_epoch_only": None, "_copied": copied}
-        del state["_position"]
-        state.pop("_sampler", None)
-        return state
+        own = {**vars(self), "_step_sampler": None, "_first_epoch_only": None, "_copied": copied}
+        del own["_position"]
+        own.pop("_sampler", None)
+        return own
 
     @functools.cached_property
     def _position(self) -> Epochs:
@@ -370,6 +375,18 @@ class Loader:
 
 
 _ARGUMENTS = frozenset(inspect.signature(Loader).parameters)
+
+
+def _compare_with_ranks(ranks: Ranks, position: Epochs, first: StepTask) -> None:
+    """Only this shows a split that is made within `__iter__`, or a seed that differs by rank."""
+
+    def describe() -> str:
+        saved = position.plan.save(first.cursor(1))
+        is_shared = "stream" in saved and saved.get("shard", [0, 1])[1] == 1
+        record = saved["stream"]["first"] if is_shared else None
+        return state.fingerprint(position.plan.identity, fingerprint(position.node), record)
+
+    ranks.require_same_data(first.start[:3], describe)
 
 
 def _checked_step(step: Any, epoch: Any) -> tuple[int, int | None]:

@@ -57,6 +57,11 @@ def test_without_shard_a_job_of_several_ranks_is_refused(runs):
 
 
 @pytest.mark.heavy
+def test_ranks_with_other_data_or_seeds_are_not_sharded(runs):
+    assert [run["differs"] for run in runs] == [[False] * 5, *[[True] * 3 + [False] * 2] * 2]
+
+
+@pytest.mark.heavy
 def test_two_jax_processes_build_one_global_array():
     port, env = free_port(), {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}
     commands = ([sys.executable, JOBS / "jax_hosts.py", rank, port] for rank in "01")

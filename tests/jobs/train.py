@@ -65,6 +65,21 @@ def tensor_parallel():
     return gathered
 
 
+def refused_on_any_rank(data, **options):
+    try:
+        next(iter(fl.Loader(data, 1, shard="auto", shuffle=True, **options)))
+        error = ""
+    except ValueError as refusal:
+        error = str(refusal)
+    errors = [None] * dist.get_world_size()
+    dist.all_gather_object(errors, error)
+    return "other data or another seed" in "".join(errors)
+
+
+def own_share():
+    return range(dist.get_rank(), 64, dist.get_world_size())
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     folder = Path(sys.argv[1])
@@ -78,6 +93,13 @@ if __name__ == "__main__":
         "metrics": [validate(data) for data in (np.arange(21), np.arange(3), parts)],
         "tensor parallel": tensor_parallel(),
         "unsharded": unsharded,
+        "differs": [
+            refused_on_any_rank(fl.stream(own_share)),
+            refused_on_any_rank(list(own_share())),
+            refused_on_any_rank(np.arange(64), seed=dist.get_rank()),
+            refused_on_any_rank(fl.stream(lambda: range(64))),
+            refused_on_any_rank(fl.stream(lambda n: range(n, n + 9), 8, epoch_size=16)),
+        ],
     }
     if dist.get_rank() == 0:
         (folder / "result.json").write_text(json.dumps(result))

@@ -51,6 +51,8 @@ class Epochs(Position[EpochPlan]):
         self._rows = len(node) if isinstance(node, Source) else None
         self._looks: _Looks | None = None
         """None once the user has steered the loader since the current pass began."""
+        self.check_task: Callable[[Epochs, StepTask], None] | None = None
+        """Called with each task, until it has passed one."""
         self.resumed_at: Cursor | None = None
         self.loaded: tuple[Any, bool] | None = None
         self.sought: tuple[int, int | None] | None = None
@@ -251,6 +253,9 @@ class Epochs(Position[EpochPlan]):
             ready.epoch, cursor = cursor.epoch, self.cursor
         taken = self.engine.take(self.plan, cursor)
         assert taken is not None, "a loader's plan has no last step"
+        if self.check_task:
+            self.check_task(self, taken[0])
+            self.check_task = None
         self.timeline.note(taken[0])
         return taken
 

@@ -1,8 +1,9 @@
 """Which share of each step this process takes."""
 
+import itertools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from feedline.common import checks
@@ -18,6 +19,7 @@ _LAUNCHERS = (
 )
 _SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 _LIGHTNING = ("LOCAL_RANK", "WORLD_SIZE")
+_AUTO_LOADERS = itertools.count()
 
 
 class Job(NamedTuple):
@@ -38,6 +40,8 @@ class Ranks:
         self._is_unsaid = shard is None and not of_device
         self._is_assumed = False
         self.shard = of_device or (0, 1)
+        self._number = next(_AUTO_LOADERS) if self._follows_job else None
+        """Ranks run the same program, so this names the same loader on each."""
         if self._follows_job:
             self._follow(of_job())
         elif shard is not None and not is_auto:
@@ -73,6 +77,20 @@ class Ranks:
                     f"{sign} seems to hold one rank's share already, so shard='auto' would lose "
                     "rows by splitting it again. Pass shard=(0, 1), or if every rank has the same "
                     "data, shard=(rank, world_size)"
+                )
+
+    def require_same_data(self, place: object, describe: Callable[[], str]) -> None:
+        """Compares the data at a place with that of the first rank to come there. None waits."""
+        torch = sys.modules.get("torch.distributed")
+        world: Any = torch and torch.is_available() and torch.group.WORLD
+        if self._follows_job and self.shard[1] > 1 and hasattr(world, "get_group_store"):
+            key, own = f"feedline/{self._number}/{place}", describe()
+            if world.get_group_store().compare_set(key, "", own).decode() != own:
+                raise ValueError(
+                    f"rank {self.shard[0]} has other data or another seed than another rank, so "
+                    "shard='auto' would repeat some rows and lose others. If the data is split "
+                    "already, pass shard=(0, 1). Otherwise give all ranks the same seeds, also for "
+                    "splits. If the rows are the same after all, pass shard=(rank, world_size)"
                 )
 
     def assume(self, shard: Any) -> None:
