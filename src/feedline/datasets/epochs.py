@@ -53,10 +53,6 @@ class FollowsEpochs:
             )
         return 0, 0
 
-    @property
-    def _record(self) -> Any:
-        return type("Told", (), {"epoch": self._epoch.number or 0})
-
     def _count_pass(self) -> None:
         self._epoch.passes += current.state.turn is None
 

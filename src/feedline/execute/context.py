@@ -79,14 +79,6 @@ class _State:
     varied: str | None = None
     """Names what changes with the epoch in the wrapped data that was read last. Scans look here."""
 
-    @property
-    def epoch(self) -> int | None:
-        return self.turn.epoch if self.turn else None
-
-    @epoch.setter
-    def epoch(self, epoch: int | None) -> None:
-        self.turn = None if epoch is None else Turn(0, epoch, by_index=True)
-
 
 class _Current(threading.local):
     """Holds each thread's own `_State`."""

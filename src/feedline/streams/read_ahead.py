@@ -278,7 +278,7 @@ class ReadAhead:
         self._opened_cycle, self._ahead = self._end.cycle, 0
         blocks = self._call(_Reader.burst, 1)
         self._reading.may_have_drawn = False
-        if self._reading.draws_globals and self._reading.has_own_state:
+        if self._reading.draws_globals and self._reading.has_own_state and not reader.is_paused:
             blocks += self._call(_Reader.burst, 1)  # To tell whether it draws only as it opens.
         # A stream that draws from them can only be exact while the caller's code stands still.
         if reads_ahead and not (self._reading.draws_globals or self._draws_late):
