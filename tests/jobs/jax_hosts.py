@@ -26,7 +26,7 @@ for spec, rows_per_host in (("hosts", "local"), 4), ("hosts", 4), ("local", 8):
     mesh = Mesh(devices, ("hosts", "local"))
     sharding = NamedSharding(mesh, PartitionSpec(spec))
     gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
-    loader = fl.Loader(data, rows_per_host, shuffle=True, framework="jax", device=sharding)
+    loader = fl.Loader(data, rows_per_host, shuffle=True, seed=0, framework="jax", device=sharding)
     batches = [batch["x"] for batch in loader]
     assert all(batch.shape == (8, 2) and not batch.is_fully_addressable for batch in batches)
     assert [sorted(np.asarray(gather(batch))[:, 0].tolist()) for batch in batches] == expected
