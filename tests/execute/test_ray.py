@@ -22,7 +22,8 @@ def test_ray_actors_give_the_batches_of_an_inline_run(tmp_path):
     }
     env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with tempfile.TemporaryDirectory() as short:  # Its sockets' paths have a limit.
-        env |= {**quiet, "RAY_TMPDIR": short, "PYTHONPATH": str(ROOT / "tests")}
+        folders = ROOT / "tests", ROOT / "tests/execute", *filter(None, [env.get("PYTHONPATH")])
+        env |= {**quiet, "RAY_TMPDIR": short, "PYTHONPATH": os.pathsep.join(map(str, folders))}
         command = [sys.executable, ROOT / "tests/jobs/on_ray.py", free_port()]
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=HANG_SECONDS

@@ -17,12 +17,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
+from clocks import script_hangs
 from ray.util.client.server.server import serve
 from support import assert_same
 
 import feedline as fl
-
-TIMEOUT = 5  # On a busy machine, an actor's first batch spends over a second in imports.
 
 
 @dataclasses.dataclass
@@ -62,7 +61,6 @@ def check_faults():
     ) as loader:
         batches = iter(loader)
         first = next(batches).tolist()
-        time.sleep(0.5)
         assert len(list(folder.glob("read-*"))) <= 10
         with pytest.warns(UserWarning, match="was lost"):
             rest = [index for batch in itertools.islice(batches, 19) for index in batch]
@@ -84,18 +82,15 @@ def check_changes_and_generators():
         fl.Loader(scaled.map(lambda _: rng.random()), 2, executor="ray").peek()
 
 
-def check_a_hang():
-    sleepy = fl.source(range(9)).map(lambda i: time.sleep(99 * (i == 5)) or i)
-    with fl.Loader(sleepy, 2, executor="ray", workers=1, timeout=TIMEOUT) as loader:
-        with pytest.raises(TimeoutError, match="(?s)sample 5.*lambda"):
-            list(loader)
-        assert loader.state_dict()["position"] == 4
-
-
-def check_a_hang_that_holds_the_gil():
-    data = fl.source(range(9)).map(lambda i: re.match("(a*)*b", "a" * 99 * (i == 5)) or i)
-    with fl.Loader(data, 2, executor="ray", workers=1, prefetch=0, timeout=TIMEOUT) as loader:
-        with pytest.raises(TimeoutError, match="Ray actor 0 made no batch"):
+def check_a_hang(hang=lambda: time.sleep(999), message="(?s)sample 5.*lambda"):
+    hangs = Path.cwd() / f"hangs-{os.urandom(4).hex()}"
+    data = fl.source(range(9)).map(lambda i: hangs.touch() or hang() if i == 5 else i)
+    loader = fl.Loader(data, 2, executor="ray", workers=1, prefetch=0, timeout=0.2)
+    with loader, pytest.MonkeyPatch.context() as patch:
+        # An actor that holds the GIL cannot say where it is. Any other is given the time to.
+        may_be_silent = "sample" not in message
+        script_hangs(patch, lambda marker: hangs.exists() and (may_be_silent or marker.sample == 5))
+        with pytest.raises(TimeoutError, match=message):
             list(loader)
         assert loader.state_dict()["position"] == 4
 
@@ -134,7 +129,7 @@ def as_driver(port):
         check_faults()
         check_changes_and_generators()
         check_a_hang()
-        check_a_hang_that_holds_the_gil()
+        check_a_hang(lambda: re.match("(a*)*b", "a" * 99), "Ray actor 0 made no batch")
     assert client.returncode == 0
     server.stop(0)
     ray.shutdown()

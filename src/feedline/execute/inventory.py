@@ -128,7 +128,7 @@ class Inventory:
             fields = dict.values if record is dict else list.__iter__
             self._probe(lambda: list(_flat(map(fields, items()))))
         elif record.__dictoffset__ and is_users(record.__module__):
-            self._probe(lambda: list(_flat(map(dict.values, map(vars, items())))))
+            self._probe(lambda: list(_flat(vars(each).values() for each in items())))
 
     def _probe(self, look: Callable[[], Any]) -> None:
         with contextlib.suppress(Exception):  # What cannot be looked at is not watched.
@@ -158,4 +158,5 @@ def _sample(values: Array) -> bytes:
         return values.tobytes()
     rows = slice(None, None, (len(values) - 1) // _SAMPLED_ROWS + 1)
     column: Array = values[(rows, *(length // 2 for length in values.shape[1:]))]
-    return column.tobytes() + values.flat[(_SCATTERED * values.size).astype(np.int64)].tobytes()
+    scattered: Array = values.flat[(_SCATTERED * values.size).astype(np.int64)]
+    return column.tobytes() + scattered.tobytes()
