@@ -5,6 +5,7 @@ import os
 import random
 import threading
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -310,6 +311,19 @@ def test_a_loader_in_a_cycle_with_its_owner_runs_and_is_collected(executor):
 
     eventually(threads_have_ended)
     assert pid == os.getpid() or not is_running(pid)
+
+
+def test_a_dropped_cycle_closes_the_workers_handles_before_they_can_warn(workers_pay):
+    loader = fl.Loader(numbers(9).map(int), 2, batch_map=places)
+    gc.collect()  # The loader is now older than its workers, and so is finalised after them.
+    until_workers_take_over(loader)
+    cycle = [loader]
+    cycle.append(cycle)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        del loader, cycle
+        gc.collect()
+    assert not warned
 
 
 def test_a_scripts_cached_functions_properties_and_wrappers_reach_workers(tmp_path):

@@ -1,14 +1,12 @@
 """The engine's last stage: it moves the coming batches to the device ahead of their steps."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from feedline.deliver.backend import Transfer
 from feedline.execute.inline import Inline
+from feedline.execute.prefetch import Prefetch
 from feedline.execute.protocol import Finished, Future, Task, WorkerContext
-from feedline.execute.queue import OrderedQueue
-from feedline.execute.tasks import Each
 from feedline.execute.threads import Threads
 
 AHEAD = 2
@@ -53,8 +51,8 @@ class TransferStage:
     """It can be told to forget its batches at any time, as each is sent again on demand."""
 
     def __init__(self, begin: Callable[[Any], Transfer], in_background: bool) -> None:
-        sender, self._process = _Sender(begin), os.getpid()
-        self._queue = OrderedQueue[Each](
+        sender = _Sender(begin)
+        self._queue = Prefetch(
             Threads(sender, 1, None, who="the copy to the device")
             if in_background
             else _AtOnce(sender)
@@ -66,16 +64,13 @@ class TransferStage:
         if queue and queue[0].items[0] is not batch:
             queue.cancel()
         for each in (batch, *upcoming[:AHEAD])[len(queue) :]:
-            queue.submit(Each(_send, [each]))
-        _, outcome = queue.take()
-        if outcome.error is not None:
+            queue.ask(_send, each)
+        try:
+            transfer: Transfer = queue.oldest()
+        except Exception:
             queue.cancel()
-            raise outcome.error
-        transfer: Transfer = outcome.results[0]
+            raise
         return transfer.finish()
 
     def close(self) -> None:
-        if self._process == os.getpid():
-            self._queue.cancel()
-            self._queue.submit(Each(_wait, [None]))
-            self._queue.executor.close()
+        self._queue.close(_wait)

@@ -12,10 +12,9 @@ import numpy as np
 
 from feedline.common.tensors import Ids
 from feedline.execute.machine import usable_cpus
+from feedline.execute.prefetch import Prefetch
 from feedline.execute.protocol import WorkerContext
-from feedline.execute.queue import OrderedQueue
 from feedline.execute.shared_block_cache import SharedBlockCache
-from feedline.execute.tasks import Each
 from feedline.execute.threads import Threads
 from feedline.formats.reader import Reader
 from feedline.formats.table import Table, by_rows
@@ -59,8 +58,7 @@ class Window:
         self._reader, self._firsts, self.capacity = reader, firsts, capacity
         self._shared = shared_blocks or SharedBlockCache(len(firsts))
         self._is_remote = reader.files[0].remote is not None
-        self._ahead: OrderedQueue[Each] | None = None
-        self._process = os.getpid()
+        self._ahead: Prefetch | None = None
         self.clear()
 
     def __reduce__(self) -> Any:
@@ -99,14 +97,14 @@ class Window:
             missing = [n for n in numbers[: self.capacity - 1] if not self._touched(n)]
             if missing and self._ahead is None:
                 width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote else -(-usable_cpus() // 2)
-                self._ahead = OrderedQueue(Threads(weakref.ref(self), width, None))
-                self._stop = weakref.finalize(self, _stop, self._ahead, self._process)
+                self._ahead = Prefetch(Threads(weakref.ref(self), width, None))
+                self._stop = weakref.finalize(self, self._ahead.close)
             if (queue := self._ahead) is not None:
                 while queue.peek():
                     queue.take()  # An error is met again by the step that needs the block.
                 asked = {queue[n].items[0] for n in range(len(queue))}
                 for number in [n for n in missing if n not in asked][: self.capacity - len(asked)]:
-                    queue.submit(Each(_decode_ahead, [number]))
+                    queue.ask(_decode_ahead, number)
 
     def stop_reading_ahead(self) -> None:
         if self._ahead is not None:
@@ -146,9 +144,3 @@ class Window:
 def _decode_ahead(context: WorkerContext, number: int) -> None:
     if window := context.job():
         window._get(number, wait=False)
-
-
-def _stop(queue: OrderedQueue[Each], process: int) -> None:
-    if process == os.getpid():
-        queue.cancel()
-        queue.executor.close()

@@ -54,6 +54,8 @@ class Child:
                 env={**_DEFAULTS, **os.environ, **dict.fromkeys(THREAD_VARIABLES, "1")},
                 process_group=0,  # Ctrl-C goes to the training process alone
             )
+        self._handles = process, ours, self._report, self.receiver.file
+        wire.OPEN_HANDLES.update(self._handles)
         self.channel = wire.Channel(ours, lambda: process.poll() is None)
 
     def marker(self) -> Marker:
@@ -94,3 +96,4 @@ class Child:
         self.channel.close()
         self.receiver.close()
         self._report.close()
+        wire.OPEN_HANDLES.difference_update(self._handles)

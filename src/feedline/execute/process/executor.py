@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import io
 import itertools
 import resource
 import threading
@@ -38,10 +39,17 @@ class _SharedJob:
 
     def replace(self, pickler: JobPickler, snapshot: Snapshot) -> None:
         """The snapshot has yet to be written. Workers may still map the old one, and its blocks."""
-        self.file.close()
+        _close(self.file)
         self.file, self.index_offset = wire.anonymous_file(), snapshot.index_offset
+        wire.OPEN_HANDLES.update((self.file, self.blocks))
         self.classes[:], self.classes_sent = pickler.classes, len(pickler.classes)
         self.first_slot, self._slots = (self.first_slot + self._slots) % _MOST_SLOTS, pickler.slots
+
+
+def _close(*files: io.FileIO) -> None:
+    for file in files:
+        file.close()
+    wire.OPEN_HANDLES.difference_update(files)
 
 
 class _Worker:
@@ -329,5 +337,4 @@ class Processes:
             self._writer.join()
         while self._workers:
             self._workers.pop().child.close()
-        self.job.file.close()
-        self.job.blocks.close()
+        _close(self.job.file, self.job.blocks)

@@ -24,6 +24,10 @@ _CLOSE_ON_EXEC = 1
 _ROOM_FOR_FILES = 64
 
 
+OPEN_HANDLES: set[object] = set()
+"""Those of running pools. As part of a dropped cycle, they would be finalised before their pool."""
+
+
 def anonymous_file() -> io.FileIO:
     """Shared memory with no name to outlive the job, and no limit from the size of /dev/shm."""
     # The C library is asked, since conda's builds of Python have no os.memfd_create.
