@@ -8,6 +8,7 @@ import os
 import sys
 import textwrap
 import types
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -300,6 +301,10 @@ class Record:
     label: int
 
 
+class Attributes(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
 def paths():
     return [f"{n}.jpg" for n in range(100_000)]
 
@@ -319,6 +324,8 @@ def paths():
         (lambda: collections.defaultdict(int), "x['a'] += 1"),
         (lambda: collections.deque([1], 1), "x.append(2)"),
         (lambda: types.SimpleNamespace(size=1), "x.size = 1.0"),
+        (lambda: Attributes(size=1), "x.size = 2"),
+        (lambda: [weakref.proxy(Record(0)), Record(0)], "x[1].label = 2"),
         (lambda: bytearray(9), "x[3] = 1"),
         (lambda: pd.DataFrame({"label": range(99)}), "x.loc[7, 'label'] = 0"),
         (lambda: pd.DataFrame({"label": range(99_999)}), "x['label'] = 0"),

@@ -5,9 +5,9 @@ import contextlib
 import functools
 import io
 import itertools
+import os
 import random
 import sys
-import sysconfig
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,7 +25,7 @@ LONG = 256
 """Of a container with more items, only this many are searched, evenly spaced."""
 _MANY_OBJECTS = 20_000
 _FEW_ITEMS = 8
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = os.path.dirname(random.__file__)
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
@@ -69,7 +69,10 @@ def reach(
         if id(value) not in seen:
             seen[id(value)] = value
             most = LONG if len(seen) < _MANY_OBJECTS else _FEW_ITEMS
-            part, below = examine(value, path, most, as_pickled)
+            try:
+                part, below = examine(value, path, most, as_pickled)
+            except Exception:  # A proxy may raise at any question, and then has no parts.
+                continue
             waiting += (each for each in below if type(each[1]) not in ATOMS)
             yield part
 
@@ -93,7 +96,7 @@ def examine(
     if is_ours and not callable(value):
         state = _pickled_state(value) if as_pickled else object.__getstate__(value)
         return Part(value, ""), below + [("", each) for each in _values(state)]
-    path = path or checks.name_of(value)
+    path = path or kind.__name__
     below.append((path, kind))
     variables, slots = getattr(value, "__dict__", None) if kind.__dictoffset__ else None, {}
     with contextlib.suppress(TypeError):  # A native type may refuse.
