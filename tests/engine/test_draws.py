@@ -245,9 +245,11 @@ def test_they_draw_the_same_in_workers(transform):
     assert interrupted(make, 3, PROCESSES, {"workers": 0}) == whole
 
 
+@pytest.mark.parametrize("is_iterable", [False, True])
 @pytest.mark.parametrize("transform", [TRANSFORMS[0], *TRANSFORMS[2:]])
-def test_they_never_repeat_in_the_stand_ins_workers_and_resume(transform):
-    loader = DataLoader(Function(24, transform()), 4, num_workers=2)
+def test_they_never_repeat_in_the_stand_ins_workers_and_resume(transform, is_iterable):
+    data = Iterated(transform()) if is_iterable else Function(24, transform())
+    loader = DataLoader(data, 4, num_workers=2)
     first, batches = flat(loader), iter(loader)
     head = next(batches).tolist() + next(batches).tolist()
     state, rest = through_json(loader.state_dict()), flat(batches)
@@ -255,6 +257,32 @@ def test_they_never_repeat_in_the_stand_ins_workers_and_resume(transform):
     loader.load_state_dict(state)
     assert flat(loader) == rest
     loader.close()
+
+
+class Iterated(torch.utils.data.IterableDataset):
+    """Each worker gives 12 samples, and keeps its own place."""
+
+    def __init__(self, transform):
+        self.transform, self.given = transform, 0
+
+    def __iter__(self):
+        while self.given < 12:
+            self.given += 1
+            yield self.transform(0)
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+def test_a_datasets_own_method_of_that_name_is_left_alone():
+    class Shuffling(Function):
+        def set_random_seed(self, seed):
+            self.function = np.random.default_rng(seed).permutation(24).item
+
+    assert flat(fl.Loader(Shuffling(24, int), 4, workers=0)) == list(range(24))
 
 
 def test_they_are_refused_on_threads():

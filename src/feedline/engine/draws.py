@@ -18,7 +18,7 @@ _Work = Callable[[Seed], Outcome]
 
 
 class Draws:
-    """One copy of a step's. It seeds the objects that have seed hooks with the global ones."""
+    """Seeds the step's objects that have seed hooks whenever the global generators are seeded."""
 
     def __init__(self, node: Node, options: object) -> None:
         self._node, self._options = node, options
@@ -51,7 +51,7 @@ class Draws:
         is_imported = "albumentations" in sys.modules or "monai" in sys.modules
         return is_imported or bool(self._hooks and self._hooks.found)
 
-    def _found_hooks(self) -> SeedHooks:
+    def hooks(self) -> SeedHooks:
         """Found late, since `worker_init` or a source's factory may make the transforms."""
         if self._hooks is None:
             self._hooks = SeedHooks(opened(self._node), self._options)
@@ -59,7 +59,7 @@ class Draws:
 
     def _seed(self, key: int) -> None:
         generators.seed(key)
-        self._found_hooks().seed(key)
+        self.hooks().seed(key)
 
     def _watched(self, work: _Work) -> _Work:
         """Threads share the generators with each other and with the loop, so none can be seeded.
@@ -73,7 +73,7 @@ class Draws:
 
         def twice_if_drawn(seed: Seed) -> Outcome:
             before, outcome = generators.capture(), work(seed)
-            if not (any(before.changed(generators.capture())) or self._found_hooks().found):
+            if not (any(before.changed(generators.capture())) or self.hooks().found):
                 return outcome
             if all(map(same, outcome.results, work(seed).results)):
                 return outcome

@@ -14,11 +14,12 @@ from feedline.execute.reach import is_generator, reach
 
 
 def has_seed_hook(value: object) -> bool:
+    """A dataset's own method of that name may shuffle its rows, so only transforms' count."""
     kind = type(value)
-    if inspect.isfunction(getattr(kind, "set_random_seed", None)):
-        return True
-    hook = getattr(kind, "set_random_state", None)
-    return inspect.isfunction(hook) and "seed" in inspect.signature(hook).parameters
+    hook = getattr(kind, "set_random_seed", None) or getattr(kind, "set_random_state", None)
+    if not (inspect.isfunction(hook) and (callable(value) or hook.__module__.startswith("monai."))):
+        return False
+    return hook.__name__ == "set_random_seed" or "seed" in inspect.signature(hook).parameters
 
 
 def generators_of(owner: object) -> list[Any]:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline import _native
-from feedline.common import checks
-from feedline.common.generators import BorrowedGenerators
+from feedline.common import checks, generators
 from feedline.common.tensors import Ids
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest, generator
@@ -162,8 +161,8 @@ class _Computed(Order):
 
     def _call(self, epoch: int) -> Ids:
         key = derive(self.seed, "order", epoch)
-        with checks.blaming(f"by order() for epoch {epoch}"), BorrowedGenerators() as borrowed:
-            borrowed.seed(key)
+        with checks.blaming(f"by order() for epoch {epoch}"), generators.SpareGenerators():
+            generators.seed(key)
             result = self._function(epoch, self.rows, generator(key))
             ids = np.array(result if hasattr(result, "__len__") else list(result))
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":

@@ -103,4 +103,6 @@ def _migrated(state: Mapping[str, Any]) -> dict[str, Any]:
             "in a checkpoint of torch.distributed.checkpoint, convert that with dcp_to_torch_save "
             "of torch.distributed.checkpoint.format_utils, and load the state from the result"
         )
+    if isinstance(entries.get("stream"), dict):
+        entries["stream"]["drew"] = False
     return entries | {"draws by index": True}

@@ -12,6 +12,7 @@ from typing import Any
 from feedline.batch.compare import checksum, same
 from feedline.batch.structure import copy_record
 from feedline.common.objects import instances_in, is_a
+from feedline.execute.context import current
 
 
 def has_state(thing: object) -> bool:
@@ -70,13 +71,17 @@ def resumed(iterable: Any, state: Any, count: int, first: str | None) -> Iterato
     Some iterables start over in `__iter__`, whatever was loaded. One that gives its first record
     again, and has the saved state after `count` of them, is read on from there.
     """
+    current.state.varied = None
     head, iterator = _loaded(iterable, state)
-    if not (count and head and checksum(head[0]) == first):
+    if count and head and checksum(head[0]) == first:
+        collections.deque(itertools.islice(iterator, count - 1), maxlen=0)
+        if same(iterable.state_dict(), state):
+            return iterator
+    elif not current.state.varied:  # A wrapped dataset has drawn as for the first record.
         return itertools.chain(head, iterator)
-    collections.deque(itertools.islice(iterator, count - 1), maxlen=0)
-    if same(iterable.state_dict(), state):
-        return iterator
-    return itertools.chain(*_loaded(iterable, state))
+    # It is loaded again when its next record is due, so that this gets its own draws.
+    again = (itertools.chain(*_loaded(iterable, state)) for _ in range(1))
+    return itertools.chain.from_iterable(again)
 
 
 def _loaded(iterable: Any, state: Any) -> tuple[list[Any], Iterator[Any]]:

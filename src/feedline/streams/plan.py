@@ -253,7 +253,9 @@ class StreamPlan:
             # The sizes of blocks depend on timing, and a state must not.
             at = RowPosition(reading.position_after(at.record, at.skip), 0, at.epoch_size)
         saved = {**state.save(cursor, self.identity), "stream": state.save_stream(at)}
-        if not reading.trusts_own_state:
+        if at.record.read.records and (reading.draws_globals or reading.may_have_drawn):
+            saved["stream"]["drew"] = reading.draws_globals
+        if not reading.trusts_own_state and (at.record.read.offset or reading.producer.inputs):
             saved["stream"]["own"] = None
         elif cursor == self.first and at.record.read.own is None:
             saved["stream"]["own"] = reading.first_state()
@@ -272,6 +274,9 @@ class StreamPlan:
                 "Ranks that share one stream count as [0, 1], as they do while a source has "
                 "fewer files than there are ranks"
             )
+        drew = saved["stream"].get("drew")  # It is absent if it did not, and False if not known.
+        self._reading.draws_globals |= drew is True
+        self._reading.may_have_drawn = drew is not None
         cursor = cursor._replace(stream=at)
         if at.epoch_size is not None:
             state.require_within(cursor, at.epoch_size)

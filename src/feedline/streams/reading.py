@@ -47,14 +47,18 @@ class Reading:
         """Set for whole batches, which generators often write into one reused buffer."""
         self.seed_globals: Seed = None
         self.draws_globals = self.has_own_state = False
+        self.draws_on = False
+        """Whether it draws from the global generators also after it has opened a part."""
+        self.may_have_drawn = False
+        """Set by a loaded state that does not say whether it drew, until reading goes on."""
         self.after_pass: Any = None
         """The state in which the latest pass left the user's iterable."""
         self._first_state: list[Any] = []
 
     @property
     def trusts_own_state(self) -> bool:
-        """A join's state holds no global generator, so one that draws resumes by counting."""
-        return not (self.producer.inputs and self.draws_globals)
+        """No own state holds the global generators, so a stream that draws resumes by counting."""
+        return not (self.draws_globals if self.producer.inputs else self.draws_on)
 
     @property
     def is_windowed(self) -> bool:
@@ -199,6 +203,8 @@ class PartReader:
 
     def open(self) -> Iterator[Any]:
         self._iterator = iterables.unshared(self._open(), self._reading.copies)
+        if self.offset and self._reading.options.after_replay:
+            self._reading.options.after_replay()
         return self._iterator
 
     def own_state(self) -> Any:
