@@ -79,6 +79,8 @@ class BorrowedGenerators:
         self._outer = capture()
         return self
 
+    seed = staticmethod(seed)
+
     def __exit__(self, *error: object) -> None:
         restore(self._outer)
 
