@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -10,9 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.batch.columns import Columns, samples_of
+from feedline.execute.prefetch import Prefetch
 from feedline.execute.protocol import WorkerContext
-from feedline.execute.queue import OrderedQueue
-from feedline.execute.tasks import Each
 from feedline.execute.threads import Threads
 from feedline.formats.encoding import warn_of_code_page
 from feedline.formats.options import Options
@@ -97,21 +95,18 @@ class _Records:
     def _begin(self, start: Any, given: int) -> None:
         self._start, self._given = start, given
         self._skip, self._samples = given, iter(())
-        self._queue = OrderedQueue[Each](Threads(self._read_runs(start), 1, None, who="a file"))
-        self._stop = weakref.finalize(self, _stop, self._queue, os.getpid())
-        self._queue.submit(Each(_next_run, [None]))
+        self._queue = Prefetch(Threads(self._read_runs(start), 1, None, who="a file"))
+        self._stop = weakref.finalize(self, self._queue.close, _close)
+        self._queue.ask(_next_run)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         while (sample := next(self._samples, None)) is None:
-            outcome = self._queue.take()[1] if self._queue else None
-            if outcome and outcome.error is not None:
-                raise outcome.error
-            if not (run := outcome and outcome.results[0]):
+            if not (run := self._queue.oldest() if self._queue else None):
                 raise StopIteration
-            self._queue.submit(Each(_next_run, [None]))
+            self._queue.ask(_next_run)
             # A run that is read again may be cut differently, so skipping can span several.
             if not self._skip:
                 self._start, self._given = run.start, 0
@@ -132,11 +127,8 @@ def _next_run(context: WorkerContext, _: None) -> Any:
     return next(context.job, None)
 
 
-def _stop(queue: OrderedQueue[Each], process: int) -> None:
-    if process == os.getpid():
-        queue.cancel()
-        queue.submit(Each(lambda context, _: context.job.close(), [None]))
-        queue.executor.close()
+def _close(context: WorkerContext, _: None) -> None:
+    context.job.close()
 
 
 class _Checked(StreamNode):

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
-from feedline.execute.queue import OrderedQueue
-from feedline.execute.tasks import Each
+from feedline.execute.prefetch import Prefetch
 from feedline.execute.threads import Threads
 
 T = TypeVar("T")
@@ -22,23 +21,11 @@ def concurrently(
     At most `ahead` results are under way or waiting: by default, twice the width.
     """
     threads = Threads(None, 0, None, who="reading a file")
-    queue = OrderedQueue[Each](threads)
-
-    def oldest() -> R:
-        _, outcome = queue.take()
-        if outcome.error is not None:
-            raise outcome.error
-        result: R = outcome.results[0]
-        return result
-
-    with contextlib.closing(threads):
-        try:
-            for item in items:
-                threads.resize(min(threads.workers + 1, width))
-                queue.submit(Each(lambda _, item: function(item), [item]))
-                if len(queue) >= (ahead or 2 * width):
-                    yield oldest()
-            while queue:
-                yield oldest()
-        finally:
-            queue.cancel()
+    with contextlib.closing(Prefetch(threads)) as queue:
+        for item in items:
+            threads.resize(min(threads.workers + 1, width))
+            queue.ask(lambda _, item: function(item), item)
+            if len(queue) >= (ahead or 2 * width):
+                yield queue.oldest()
+        while queue:
+            yield queue.oldest()
