@@ -134,11 +134,19 @@ def test_progress_that_no_longer_holds_is_not_used(tmp_path, stream, change):
 
 
 @on_both_trees
-def test_draws_from_the_global_generators_are_those_of_an_unbroken_build(tmp_path, stream):
+def test_a_key_does_not_let_a_cache_keep_one_random_draw(tmp_path, stream):
+    add_file(tmp_path, "a", range(1000, 1600))
+    with pytest.raises(ValueError, match="depends on random draws"):
+        cached(tmp_path, stream, lambda row: random.random())
+    assert os.listdir(tmp_path) == ["data"]
+
+
+@on_both_trees
+def test_draws_made_from_each_sample_are_those_of_an_unbroken_build(tmp_path, stream):
     add_file(tmp_path, "a", range(1000, 2000))
 
     def drawing(stops_at=None):
-        return lambda row: (Tokeniser(stops_at)(row), random.random())
+        return lambda row: (Tokeniser(stops_at)(row), np.random.default_rng(row["n"]).random())
 
     with pytest.raises(KeyboardInterrupt):
         cached(tmp_path, stream, drawing(1600))

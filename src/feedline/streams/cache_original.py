@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import itertools
 import json
 from collections.abc import Generator
 from typing import Any, cast
 
-from feedline.common import generators
 from feedline.datasets import scan
 from feedline.datasets.cache.original import Chunk, Original
 from feedline.execute.context import UserCode
@@ -15,9 +13,9 @@ from feedline.execute.machine import usable_cpus
 from feedline.execute.options import ExecutorOptions
 from feedline.streams.factory import Factory
 from feedline.streams.interleaved import Interleaved
-from feedline.streams.iterator import SampleIterator
 from feedline.streams.map_stage import MapWorkers, Skipping
-from feedline.streams.node import PassOptions, StreamNode
+from feedline.streams.node import StreamNode
+from feedline.streams.steady_pass import steady_chunks
 
 
 class StreamOriginal(Original):
@@ -32,21 +30,16 @@ class StreamOriginal(Original):
 
     def chunks(self, start: Any) -> Generator[Chunk, None, None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(scan.seeded(0))
             code, pool = UserCode(None, (0, 1)), None
             if self._options.workers != 0:
                 pool = MapWorkers.needed(self._stream, code, self._options, True)
             if pool:
                 stack.callback(pool.close)
                 pool.start()
-            samples = SampleIterator(self._stream, PassOptions(0, 0, workers=pool))
-            if start is not None:
-                samples.load_state_dict(start)
-            bar, seeded = stack.enter_context(scan.progress_bar("cache")), generators.capture()
-            while chunk := list(itertools.islice(samples, scan.CHUNK)):
-                # The state holds no global generator, so what has drawn from one cannot go on.
-                has_drawn = any(seeded.changed(generators.capture()))
-                yield Chunk(chunk, None if has_drawn else _if_json(samples.state_dict()))
+            bar = stack.enter_context(scan.progress_bar("cache"))
+            chunks = steady_chunks(self._stream, start, pool)
+            for chunk, state in stack.enter_context(contextlib.closing(chunks)):
+                yield Chunk(chunk, _if_json(state))
                 bar.update(len(chunk))
 
     def _factory(self) -> Factory | None:
