@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.structure import layout_of, leaves
-from feedline.common.tensors import Array, from_tensor, is_tensor
-
-_RUN_BYTES = 2**20
-_MOST_RUNS = 1025
+from feedline.common.tensors import from_tensor, is_tensor
 
 
 def same(one: Any, other: Any) -> bool:
@@ -44,17 +41,4 @@ def checksum(record: Any) -> str:
             total = zlib.crc32(value.tobytes(), total)
         elif type(value) in (int, float, bool, str, bytes):
             total = zlib.crc32(ascii(value).encode(), total)
-    return f"{total:08x}"
-
-
-def array_checksum(array: Array, dtype: np.dtype[Any] | None = None) -> str:
-    """A CRC-32 of the array, sampled evenly above 1 GiB. Keep it stable: cache files hold it.
-
-    With `dtype`, it is that of the array after a cast.
-    """
-    dtype = array.dtype if dtype is None else dtype
-    rows = max(1, _RUN_BYTES * len(array) // max(array.size * dtype.itemsize, 1))
-    total, starts = 0, range(0, len(array), rows)
-    for start in starts[:: len(starts) // _MOST_RUNS + 1]:
-        total = zlib.crc32(array[start : start + rows].astype(dtype, copy=False).tobytes(), total)
     return f"{total:08x}"
