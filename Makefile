@@ -10,8 +10,8 @@ CORE := collate datasets epochs executors faults frozen memory mix native order 
 	state stream_columns stream_state streams
 OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/test_frozen.py \
 	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
-# The test files that neither import PyTorch or JAX nor deliver to them.
-NO_FRAMEWORK = $(shell grep -LE '(import |from |framework=.)(torch|jax)|"torch"|iterable_kinds' \
+# The test files that use neither PyTorch nor JAX, and are not heavy as a whole.
+NO_FRAMEWORK = $(shell grep -LE '(import |from |framework=.)(torch|jax)|"torch"|iterable_kinds|^pytestmark.*heavy' \
 	tests/test_*.py tests/*/test_*.py | grep -v image_examples)
 PARALLEL := -n 3 --dist worksteal
 # Each interpreter has its own build tools and object files, which are kept between builds.
