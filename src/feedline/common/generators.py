@@ -60,11 +60,11 @@ def seed(key: int) -> None:
         torch.manual_seed(key & 0xFFFFFFFF)
 
 
-def drawn_since(key: int) -> bool:
+def drawn_since(key: int, with_torch: bool = True) -> bool:
     """Whether any was drawn from since `seed(key)`. This is quicker than `capture`, but draws."""
 
     def following() -> object:
-        torch = _torch_generator()
+        torch = with_torch and _torch_generator()
         return random.random(), np.random.random(), torch and torch.get_state().numpy().tobytes()
 
     found = following()
@@ -94,11 +94,11 @@ class SpareGenerators:
     def __enter__(self) -> Self:
         self._torch = _torch_generator()
         with _SWAPPING:
-            self._bits, normal = np.random.get_bit_generator(), _kept_normal()
+            self._bits, normal = np.random.mtrand.get_bit_generator(), _kept_normal()
         self._outer = random.getstate(), self._torch and self._torch.get_state(), normal
         spare = _SPARE_BITS[kind := type(self._bits)]
         self._lent = spare.pop() if spare else kind()
-        np.random.set_bit_generator(self._lent)
+        np.random.mtrand.set_bit_generator(self._lent)
         return self
 
     def missed_torch(self) -> bool:
@@ -110,7 +110,7 @@ class SpareGenerators:
         random.setstate(python)
         if self._torch:
             self._torch.set_state(torch)
-        np.random.set_bit_generator(self._bits)
+        np.random.mtrand.set_bit_generator(self._bits)
         _SPARE_BITS[type(self._bits)].append(self._lent)
         if normal is not None:
             np.random.set_state({**self._bits.state, "has_gauss": 1, "gauss": normal})
@@ -140,29 +140,47 @@ class OwnGenerators:
     """Global generators that go on from one block to the next, as if in a process of their own."""
 
     def __init__(self) -> None:
-        self._own: States | None = None
+        self._own: States | int | None = None
+        """Their states. Until they are drawn from, the key that they were seeded with is enough."""
         self._spare, self._is_seeded = SpareGenerators(), False
         self.drawn_from = False
         self.drawn_from_later = False
         """Whether a draw came in a later block than the one that had seeded them."""
 
     def __enter__(self) -> Self:
-        self._own, self._is_seeded = self._own or capture(), False
+        self._own, self._is_seeded = capture() if self._own is None else self._own, False
         self._spare.__enter__()
-        restore(self._own)
+        self._set()
         return self
 
     def seed(self, key: int) -> None:
-        self.note_draws()
-        seed(key)
-        self._own, self._is_seeded = capture(), True
+        if isinstance(self._own, int):
+            self._note(drawn_since(self._own, not self._spare.missed_torch()))
+        else:
+            self.note_draws()
+        self._own, self._is_seeded = key, True
+        self._set()
 
     def __exit__(self, *error: object) -> None:
         self.note_draws()
         self._spare.__exit__()
 
     def note_draws(self) -> None:
-        before, self._own = self._own, capture()
-        if before and any(before.changed(self._own)):
-            self.drawn_from = True
-            self.drawn_from_later |= not self._is_seeded
+        before, now = self._own, capture()
+        if isinstance(before, int):
+            has_drawn = drawn_since(before, not self._spare.missed_torch())
+            restore(now)
+        else:
+            has_drawn = before is not None and any(before.changed(now))
+        self._own = now if has_drawn else before
+        self._note(has_drawn)
+
+    def _note(self, has_drawn: bool) -> None:
+        self.drawn_from |= has_drawn
+        self.drawn_from_later |= has_drawn and not self._is_seeded
+
+    def _set(self) -> None:
+        if isinstance(self._own, int):
+            seed(self._own)
+        elif self._own:
+            restore(self._own)

@@ -30,16 +30,16 @@ def apply(
     shown: object = None,
 ) -> Iterator[Any]:
     """Calls the function for each row, lazily, so that a large sample is freed before the next."""
-    state, turns, ids = current.state, RowTurns(rows, parent), rows.ids.tolist()
-    marker = state.marker
-    for index, row in enumerate(zip(samples_of(parent.take(rows)), *more)):
-        outer, state.turn, turns.row = state.turn, turns, index
+    state, left = current.state, iter(rows.ids.tolist())
+    marker, outer = state.marker, state.turn
+    turns = RowTurns(outer, rows, parent, left)
+    for row, marker[SAMPLE] in zip(zip(samples_of(parent.take(rows)), *more), left):
+        state.turn = turns
         try:
-            marker[SAMPLE] = ids[index]
             result = function(*row)
         except Exception as error:
-            name = checks.name_of(shown or function)
-            raise checks.blame(error, f"by {label}({name}) on {parent.name_row(rows, index)}")
+            name, sample = checks.name_of(shown or function), parent.name_row(rows, turns.row)
+            raise checks.blame(error, f"by {label}({name}) on {sample}")
         finally:
             state.turn = outer
         yield result
@@ -80,7 +80,7 @@ class BatchedMap(Map):
         columns = _for_user(parent.take(rows), True)
         label = f"map({checks.name_of(self.function)}, batched=True)"
         try:
-            with RowTurns(rows, parent):
+            with RowTurns(current.state.turn, rows, parent, None):
                 result = self.function(columns)
         except Exception as error:
             raise checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")

@@ -66,6 +66,10 @@ class UserSource(Source, Leaf):
         varies = "a source with set_epoch" if has_own_set_epoch(self.data) else None
         return Traits(user_code=True, cost=Cost.CPU, varies=varies)
 
+    @functools.cached_property
+    def _reader(self) -> Callable[[Any, Rows], Iterator[Any]]:
+        return _read_together if _has_getitems(self.data) else _read_each
+
     def __len__(self) -> int:
         return len(self.data)
 
@@ -82,18 +86,18 @@ class UserSource(Source, Leaf):
             pass
 
     def take(self, rows: Rows) -> Columns:
-        data = self.data
+        data, read = self.data, self._reader
         if not self.traits.varies:
-            return _read(data, rows)
+            return read(data, rows)
         samples: list[Any] = []
         for epoch, run in runs_of(rows.epochs):
             with self._epoch_lock.at(epoch, rows.seed, data):
-                samples += _read(data, rows.pick(run))
+                samples += read(data, rows.pick(run))
         return iter(samples)
 
     def for_collate_function(self, rows: Rows) -> Any:
         """As in PyTorch, whatever `__getitems__` returns, which may be a finished batch."""
-        if _reads_batches(self.data) and not self.traits.varies:
+        if self._reader is _read_together and not self.traits.varies:
             return _get_items(self.data, rows)
         return list(samples_of(self.take(rows)))
 
@@ -202,10 +206,10 @@ def _is_plain_subset(data: object) -> bool:
     return type(data) is getattr(sys.modules.get("torch.utils.data"), "Subset", None)
 
 
-def _reads_batches(data: Any) -> bool:
+def _has_getitems(data: Any) -> bool:
     """An inherited `__getitems__` must not bypass a subclass's own `__getitem__`."""
-    if _is_plain_subset(data):
-        return _reads_batches(data.dataset)
+    while _is_plain_subset(data):
+        data = data.dataset
     for owner in type(data).__mro__:
         if "__getitems__" in vars(owner):
             return not isinstance(vars(owner)["__getitems__"], property | None)
@@ -214,24 +218,21 @@ def _reads_batches(data: Any) -> bool:
     return False
 
 
-def _read(data: Any, rows: Rows) -> Iterator[Any]:
-    return _read_together(data, rows) if _reads_batches(data) else read_each(data, rows)
-
-
-def read_each(data: Any, rows: Rows) -> Iterator[Any]:
-    state, turns = current.state, RowTurns(rows)
+def _read_each(data: Any, rows: Rows) -> Iterator[Any]:
     # Python ints: NumPy's halve the speed of a dataset that computes with its index.
-    marker, inner, ids = state.marker, data, rows.ids.tolist()
-    keys = ids
-    while _is_plain_subset(inner):  # As its own `__getitems__` does, but in each row's turn.
-        inner, keys = inner.dataset, [inner.indices[key] for key in keys]
-    for row, key in enumerate(keys):
-        outer, state.turn, turns.row = state.turn, turns, row
-        marker[SAMPLE] = ids[row]
+    ids = keys = rows.ids.tolist()
+    state, inner, left = current.state, data, iter(ids)
+    while _is_plain_subset(inner):  # As its `__getitems__` does, but turn by turn.
+        inner, keys = inner.dataset, list(map(inner.indices.__getitem__, keys))
+    marker, outer = state.marker, state.turn
+    turns = RowTurns(outer, rows, None, left)
+    for marker[SAMPLE], key in zip(left, keys):
+        state.turn = turns
         try:
             sample = inner[key]
         except Exception as error:
-            raise checks.blame(error, f"by {type(data).__name__} while reading sample {ids[row]}")
+            where = f"by {type(data).__name__} while reading sample {ids[turns.row]}"
+            raise checks.blame(error, where)
         finally:
             state.turn = outer
         yield sample
@@ -241,7 +242,7 @@ def read_each(data: Any, rows: Rows) -> Iterator[Any]:
 def _get_items(data: Any, rows: Rows) -> Any:
     name, ids = type(data).__name__, rows.ids.tolist()
     try:
-        with RowTurns(rows):
+        with RowTurns(current.state.turn, rows, None, None):
             return data.__getitems__(ids)
     except Exception as error:
         bad = next((index for index in ids if _fails(data, index)), None)
@@ -254,7 +255,7 @@ def _read_together(data: Any, rows: Rows) -> Iterator[Any]:
         some = rows.pick(run)
         samples, name, count = _get_items(data, some), type(data).__name__, len(some.ids)
         if not isinstance(samples, list):  # A finished batch, which cannot safely be taken apart.
-            samples = read_each(data, some)
+            samples = _read_each(data, some)
         elif len(samples) != count:
             raise ValueError(f"{name}.__getitems__ gave {len(samples)} samples for {count} indices")
         yield from samples

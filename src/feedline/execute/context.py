@@ -12,6 +12,7 @@ from feedline.execute.protocol import WorkerContext
 from feedline.execute.watch import blank_marker
 
 T = TypeVar("T")
+_ODD = 0x9E37_79B9_7F4A_7C15
 Seed = Callable[[int], None] | None
 """Seeds the global generators with a key. None where they are left alone."""
 
@@ -38,15 +39,14 @@ class Turn:
     is entered again and again for a whole pass over an iterable.
     """
 
-    __slots__ = ("_outer", "_reads", "_spot", "by_index", "epoch", "position", "record", "seed")
+    record: Callable[[], int] | None = None
+    """For an iterable that resumes by its own state, and so forgets the reads before that: gives
+    the number of the record or batch that is being made. Reads are counted from there."""
+    _spot, _reads = -1, 0
 
     def __init__(self, seed: int, epoch: int, position: int = 0, by_index: bool = False) -> None:
         """`by_index` is `UserCode.draws_by_index`."""
         self.seed, self.epoch, self.position, self.by_index = seed, epoch, position, by_index
-        self.record: Callable[[], int] | None = None
-        """For an iterable that resumes by its own state, and so forgets the reads before that:
-        gives the number of the record or batch that is being made. Reads count from there."""
-        self._spot: object = None
 
     def __enter__(self) -> Self:
         state = current.state
@@ -62,11 +62,12 @@ class Turn:
         # A pass that is opened again on resuming must get the salt that it had.
         return self.epoch, self._salt(record, self.position, 0 if is_pass else record)
 
-    def _salt(self, spot: object, *numbers: int) -> int:
+    def _salt(self, spot: int, position: int, more: int) -> int:
         """Differs for each call. Calls are counted from the latest change of `spot`."""
-        self._reads: int = self._reads + 1 if spot == self._spot else 0
-        self._spot = spot
-        return 0 if self.by_index else generators.derive(self.seed, "turn", self._reads, *numbers)
+        self._reads, self._spot = self._reads + 1 if spot == self._spot else 1, spot
+        # It is hashed with the stage's name later, so it only has to keep these numbers apart.
+        salt = (((self.seed * _ODD + position) * _ODD + more) * _ODD + self._reads) * _ODD
+        return 0 if self.by_index else salt & 0xFFFF_FFFF_FFFF_FFFF
 
 
 @dataclasses.dataclass(slots=True)
