@@ -22,6 +22,7 @@ from feedline.execute.context import Turn, current
 from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.execute.tasks import IDEAL_SECONDS
 from feedline.execute.watch import BATCH
+from feedline.plan.randomness import derive
 from feedline.streams import iterables
 
 _TASK_BYTES = 2**22
@@ -117,6 +118,10 @@ class Batches:
         self.serial, self._source, self._task = task.setup.serial, source, task
         self._dataset, place = source.dataset, task.place
         self._has_state = iterables.has_exact_state(self._dataset)
+        if source.workers.total and (hooks := context.job.draws.hooks()).found:
+            setup = task.setup
+            hooks.seed(derive(setup.seed, "hooks", setup.number, context.id, setup.shard[0]))
+            self._has_state = False  # Its own state lacks their generators, so it is read again.
         self._number, self._has_ended = place["given"], place.get("ended", False)
         self._first: str | None = None
         self._collate = local_collate(context.job.options, context.alloc)

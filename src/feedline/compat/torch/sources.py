@@ -112,6 +112,7 @@ class TorchSource(UserSource):
         if is_anew and self.setup and context.reload:
             fresh = context.reload().node  # What the last epoch did to this copy is forgotten.
             self.dataset, self.pipes = fresh.dataset, fresh.pipes
+            context.job.draws.forget()
         if setup.pipes:
             setup.pipes.apply(self.pipes, context.id, max(workers.total, 1))
         if is_anew and workers.total:
