@@ -121,12 +121,13 @@ def test_closing_ends_a_long_read_and_the_loader_goes_on_later():
         return [n] * 4 * (n < 64 or n >= gap[0])
 
     rows = fl.stream(itertools.count).map(tokenise).pack(4)
+    others = set(threading.enumerate())
     with fl.Loader(rows, 8, executor="thread", workers=1) as loader:
         list(loader.steps(2))
         eventually(lambda: max(calls) > 100)
         loader.close()
         count = len(calls)
-        time.sleep(0.4)
+        eventually(lambda: set(threading.enumerate()) <= others)
         assert len(calls) <= count + 32  # A worker may finish its block.
         gap[0] = 200
         assert list(loader.steps(7))[-1]["tokens"][:, 0].tolist() == list(range(200, 208))

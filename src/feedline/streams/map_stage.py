@@ -1,7 +1,7 @@
 """Runs the maps ahead of a stream's `pack`, `mix`, `concat`, `zip` or `select` in workers.
 
 A block that workers cannot make exactly as the reader would is left to the reader, and so are all
-later ones. Only the reader has the stream's global generators, and the program's run-time state.
+later ones. Only the reader has the stream's global generators.
 """
 
 import collections
