@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import assert_same, through_json
 
 import feedline as fl
-from feedline.datasets import packed
+from feedline.datasets.pack import node as packed
 
 CARRY = {"labels": -100, "weight": 0.5, "mask": False}
 KINDS = {

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.causal_lm import ROW_FIELDS, CausalLM
-from feedline.datasets import mixed, packed
+from feedline.datasets import mixed
 from feedline.datasets.node import Node
+from feedline.datasets.pack.node import Packed
 from feedline.datasets.stored import Fields
 from feedline.streams import joined
 from feedline.streams import mixed as mixed_streams
@@ -24,7 +25,7 @@ _ROUNDING, _ROUNDING_IN_HALF_PRECISION = 0.002, 0.05
 
 def has_packed_rows(node: Node) -> bool:
     """As far as the tree shows: a map may have changed them into anything."""
-    if isinstance(node, packed.Packed | packed_streams.Packed):
+    if isinstance(node, Packed | packed_streams.Packed):
         return True
     if isinstance(node, Fields):
         return set(ROW_FIELDS) <= set(node.layout.keys)

@@ -10,9 +10,9 @@ import numpy as np
 from feedline.batch.casting import cast
 from feedline.batch.columns import samples_of
 from feedline.common.tensors import Array
-from feedline.datasets.arrangement import Arrangement, PackedField, packed_rows
 from feedline.datasets.documents import joined_tokens
-from feedline.datasets.packing import CutsDocuments, Packing, partly_labelled
+from feedline.datasets.pack.arrangement import Arrangement, PackedField, packed_rows
+from feedline.datasets.pack.options import CutsDocuments, Packing, partly_labelled
 from feedline.plan.randomness import derive
 from feedline.streams.iterator import SampleIterator, SamplePosition
 from feedline.streams.node import PassOptions, Producer, StreamNode

@@ -11,7 +11,7 @@ from feedline.batch.causal_lm import ROW_FIELDS
 from feedline.batch.columns import Columns, DeferredColumn, Record, offsets_of
 from feedline.batch.structure import Layout
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.packing import Output, Packing
+from feedline.datasets.pack.options import Output, Packing
 
 _INT32 = np.dtype(np.int32)
 
