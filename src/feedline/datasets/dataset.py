@@ -19,8 +19,8 @@ from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
 from feedline.datasets.maps import RandomMap, map_of
-from feedline.datasets.packed import Packed
-from feedline.datasets.packing import Packing, TooLong
+from feedline.datasets.pack.node import Packed
+from feedline.datasets.pack.options import Packing, TooLong
 from feedline.datasets.ragged import row_index
 from feedline.datasets.source import Source
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like

@@ -11,7 +11,7 @@ from feedline.datasets.dataset import Dataset, Workers
 from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.indexing import column_names
 from feedline.datasets.maps import RandomMap, map_of
-from feedline.datasets.packing import Packing, TooLong
+from feedline.datasets.pack.options import Packing, TooLong
 from feedline.datasets.source import Source
 from feedline.plan.state import abridge
 from feedline.streams.cache_original import StreamOriginal
