@@ -17,7 +17,8 @@ BAD = {3, 8, 9, 10, 11, 17}
 def picky(index):
     if index in BAD:
         raise OSError(f"cannot read {index}")
-    return {"id": index, "noise": np.random.rand()}
+    is_seeded = fl.worker_info().executor != "thread"  # A draw on a thread is refused.
+    return {"id": index, "noise": np.random.rand() if is_seeded else 0.0}
 
 
 KINDS = {
