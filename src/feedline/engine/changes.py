@@ -8,7 +8,7 @@ from feedline.datasets import source_offsets
 from feedline.datasets.source import Source
 from feedline.plan import state
 from feedline.plan.budget import Bounds, Budget
-from feedline.plan.budget_plan import BudgetPlan, Recut, recut_at
+from feedline.plan.budget.plan import BudgetPlan, Recut, recut_at
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.protocol import EpochPlan
 from feedline.plan.task import Cursor

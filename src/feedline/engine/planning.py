@@ -12,8 +12,8 @@ from feedline.engine.engine import LoaderEngine
 from feedline.plan.batching import Batching
 from feedline.plan.blocks import SCATTERED_READS
 from feedline.plan.budget import Budget
-from feedline.plan.budget_plan import BudgetPlan
-from feedline.plan.budget_windows import OrderWindows, WholeEpoch, Windows
+from feedline.plan.budget.plan import BudgetPlan
+from feedline.plan.budget.windows import OrderWindows, WholeEpoch, Windows
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.protocol import EpochPlan
 from feedline.plan.task import START

@@ -12,7 +12,7 @@ from feedline.common.tensors import Ids
 from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.budget import Batches, Bounds
-from feedline.plan.budget_windows import Windows
+from feedline.plan.budget.windows import Windows
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import Order
 from feedline.plan.task import Cursor, Rows, StepTask, joined, runs_of

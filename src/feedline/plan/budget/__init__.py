@@ -33,8 +33,6 @@ class Budget:
         or 1,024 of a stream, whose samples are held in memory.
     """
 
-    _counts_padding, _window = False, None  # Older pickles lack these.
-
     def __init__(
         self,
         limit: float,
