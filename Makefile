@@ -57,7 +57,8 @@ lint: .venv-test/installed
 test-core:
 	rm -rf .venv-core
 	$(call new_venv,.venv-core)
-	.venv-core/bin/python -m pip install --quiet --no-compile --group core "$(or $(WHEEL),.)[tables,images]"
+	.venv-core/bin/python -m pip install --quiet --no-compile --group core pandas \
+		"$(or $(WHEEL),.)[tables,images]"
 	.venv-core/bin/pytest $(PARALLEL) $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
 
 # The newest version of each dependency, on a new interpreter: make test-newest PYTHON=python3.14

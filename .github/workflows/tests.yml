@@ -20,8 +20,9 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          # Both are put on the path, and the last becomes python3.
+          # All are put on the path, and the last becomes python3.
           python-version: |
+            3.15
             3.14
             3.11
       - run: .ci/run
