@@ -315,8 +315,8 @@ def test_a_loader_in_a_cycle_with_its_owner_runs_and_is_collected(executor):
 
 def test_a_dropped_cycle_closes_the_workers_handles_before_they_can_warn(workers_pay):
     loader = fl.Loader(numbers(9).map(int), 2, batch_map=places)
-    gc.collect()  # The loader is now older than its workers, and so is finalised after them.
     until_workers_take_over(loader)
+    gc.collect()  # This moves the engine behind its handles, in the order of finalisation.
     cycle = [loader]
     cycle.append(cycle)
     with warnings.catch_warnings(record=True) as warned:

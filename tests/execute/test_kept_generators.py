@@ -34,7 +34,7 @@ def refused(data, match="generator", **how):
     seen = []
     loader = fl.Loader(data, 2, **{"workers": 2} | how)
     with loader, pytest.raises(RuntimeError, match=f"{match}.*worker_init"):
-        for batch in loader.steps():
+        for batch in loader.steps(9000):
             seen += [draw for draw in batch.tolist() if draw >= 0]
     assert len(set(seen)) == len(seen)
     return seen
@@ -75,7 +75,7 @@ def test_a_worker_init_that_leaves_the_copies_alike_is_no_cure():
     def alike(worker):
         fl.worker_info().dataset.rng.seed(5)
 
-    refused(Noisy(), worker_init=alike)
+    refused(Noisy(), worker_init=alike, prefetch=4)
     assert not refused(Function(8, from_the_module), worker_init=int)
 
 
@@ -89,8 +89,15 @@ def test_one_that_each_worker_makes_alike_is_refused():
         def set_epoch(self, epoch):
             self.rng = random.Random(epoch)
 
-    refused(Lazy(), "Lazy.made")
-    refused(Epochal(400, first=100), "Epochal.rng")
+    class Uneven(Noisy):
+        def __getitem__(self, index):
+            self.made = getattr(self, "made", None) or np.random.default_rng(0)
+            return self.made.random(index + 1)[0]
+
+    # With so little prefetch, both workers take single batches of each epoch.
+    refused(Lazy(), "Lazy.made", prefetch=4)
+    refused(Uneven(), "Uneven.made", prefetch=4)
+    refused(Epochal(400, first=100), "Epochal.rng", prefetch=4)
 
 
 @pytest.mark.parametrize("first", [0, 3000])

@@ -67,6 +67,14 @@ def _state(generator: Any) -> bytes:
     return hashlib.blake2b(pickle.dumps(state), digest_size=16).digest()
 
 
+def _seed(generator: Any) -> bytes | None:
+    """What a generator was made from, if it remembers. That is the same after any draws."""
+    if hasattr(generator, "initial_seed"):
+        return repr(generator.initial_seed()).encode()
+    seeds = getattr(getattr(generator, "bit_generator", generator), "seed_seq", None)
+    return repr(seeds).encode() if isinstance(seeds, np.random.SeedSequence) else None
+
+
 @dataclasses.dataclass
 class _Copy:
     generator: Any
@@ -110,7 +118,10 @@ class Copies:
         if not self._has_run:
             known, self._has_run = self._copies, True
             self.find()
-            moved += [key for key, copy in self._copies.items() if copy is not known.get(key)]
+            for key, copy in self._copies.items():
+                if copy is not known.get(key):
+                    copy.start = _seed(copy.generator) or copy.start
+                    moved.append(key)
         copies = ((key, self._copies[key]) for key in moved if key in self._copies)
         return [Draw(key, copy.start, self._worker, copy.is_reseeded) for key, copy in copies]
 
