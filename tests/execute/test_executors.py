@@ -313,10 +313,13 @@ def test_a_loader_in_a_cycle_with_its_owner_runs_and_is_collected(executor):
     assert pid == os.getpid() or not is_running(pid)
 
 
-def test_a_dropped_cycle_closes_the_workers_handles_before_they_can_warn(workers_pay):
-    loader = fl.Loader(numbers(9).map(int), 2, batch_map=places)
-    until_workers_take_over(loader)
-    gc.collect()  # This moves the engine behind its handles, in the order of finalisation.
+def test_a_dropped_cycle_closes_the_workers_handles_before_they_can_warn(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    loader = fl.Loader(numbers(9).map(int), 2, workers=1)
+    len(loader)
+    gc.collect(0)  # The youngest generation, where the handles will be, is finalised first.
+    loader.peek()
     cycle = [loader]
     cycle.append(cycle)
     with warnings.catch_warnings(record=True) as warned:
