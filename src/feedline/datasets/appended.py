@@ -18,7 +18,7 @@ from feedline.datasets.indexing import (
     grouped,
     take_from_each,
 )
-from feedline.datasets.packed import Packed
+from feedline.datasets.pack.node import Packed
 from feedline.datasets.source import Mapped, Source
 from feedline.datasets.windows import RowWindows
 from feedline.plan.order import Order, Spliced

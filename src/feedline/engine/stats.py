@@ -5,7 +5,7 @@ import dataclasses
 from time import perf_counter
 
 from feedline.datasets.node import Node
-from feedline.datasets.packing import cut_documents
+from feedline.datasets.pack.options import cut_documents
 from feedline.engine.observers import Observer
 from feedline.execute.machine import usable_cpus
 from feedline.execute.tuning import Tuner
