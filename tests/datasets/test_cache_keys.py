@@ -1,4 +1,4 @@
-"""When a cache file is used again: by its key, by its identity, or not at all."""
+"""When a cache file is used again: by its key, its fingerprint or a comparison."""
 
 import io
 import os
@@ -34,8 +34,8 @@ def comparisons(monkeypatch):
     return made
 
 
-def from_an_earlier_run(pattern="a.cache"):
-    for path in Path().glob(pattern):
+def from_an_earlier_run():
+    for path in Path().glob("a.cache"):
         os.utime(path, (1, 1))
 
 
@@ -159,24 +159,27 @@ def test_files_are_known_by_their_contents_wherever_they_lie(tmp_path, compariso
     from_an_earlier_run()
     whole = Path("a.cache").read_bytes()
     assert_same(list(make(here).cache("a.cache")), rows)
+    assert not comparisons
     shutil.copytree(here, there)
-    for _ in "12":
-        assert_same(list(make(there).cache("a.cache")), rows)
-    assert len(comparisons) == (kind == "filtered")  # Its files may be far larger than its rows.
+    for folder in there, here, there:
+        assert_same(list(make(folder).cache("a.cache")), rows)
+    assert len(comparisons) == 1
     write_data(there, changed=True)
     with pytest.raises(ValueError, match="the data has changed.*key="):
         make(there).cache("a.cache")
     assert Path("a.cache").read_bytes() == whole
 
 
-def large_hdf5(value):
-    with h5py.File(f"{value}.h5", "a") as file:
-        file.require_dataset("x", (17, 2**20 + 1), np.uint8)[9, 9] = value
-    return fl.arrays(h5py.File(f"{value}.h5")["x"]).select([9])
+def large_hdf5(value, mode="r"):
+    if not os.path.exists(path := f"{value}.h5"):
+        with h5py.File(path, "w") as file:
+            file.create_dataset("x", (17, 2**20 + 1), np.uint8)[9, 9] = value
+    return fl.arrays(h5py.File(path, mode)["x"]).select([9])
 
 
 def partition(value):
-    shutil.copytree("part=1", f"{value}/part={value}", dirs_exist_ok=True)
+    if not os.path.exists(str(value)):
+        shutil.copytree("part=1", f"{value}/part={value}")
     return fl.read(str(value), fill=0)
 
 
@@ -192,6 +195,8 @@ ARGUMENTS = {
     "windows": lambda n: fl.windows(np.array([n, 5, 6]), 2),
     "arrow": lambda n: fl.table(pa.table({"n": [0, n]})),
     "hdf5": large_hdf5,
+    "hdf5 that is open for writing": lambda n: large_hdf5(n, "r+"),
+    "sets": lambda n: fl.source([{"tags": {n}}]),
     "another cache": lambda n: fl.arrays([n]).map(int).cache(f"{n}.cache", "v1"),
 }
 
@@ -221,6 +226,19 @@ def test_files_are_appended_without_a_key_if_the_others_are_the_same(comparisons
         grown(a="7\n", c="3\n")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.filterwarnings("ignore:cache left out")
+def test_files_are_appended_to_data_that_has_moved_and_has_a_bad_record(stream):
+    def numbers_in(folder):
+        rows = fl.read(folder, stream=stream).cache("a.cache", on_error=fl.Skip(1))
+        return [row["n"] for row in rows]
+
+    write(Path("here/a.jsonl"), '{"n": 1}\n{"n": \n{"n": 2}\n')
+    assert numbers_in("here") == [1, 2]
+    write(Path(shutil.copytree("here", "there"), "b.jsonl"), '{"n": 3}\n')
+    assert numbers_in("there") == [1, 2, 3]
+
+
 def interrupted(function, key=None):
     def stopping(n):
         if n == 550:
@@ -229,12 +247,13 @@ def interrupted(function, key=None):
 
     with pytest.raises(KeyboardInterrupt) as caught:
         numbers().map(stopping).cache("a.cache", key)
-    return "".join(caught.value.__notes__)
+    return "".join(getattr(caught.value, "__notes__", ()))
 
 
-def test_an_unfinished_build_needs_a_key_and_takes_on_the_first():
-    assert "goes on from there if you give it a key=" in interrupted(int)
-    from_an_earlier_run(".a.cache.*")
+def test_a_long_unfinished_build_needs_a_key_and_takes_on_the_first(monkeypatch):
+    monkeypatch.setattr("feedline.datasets.cache.original._LONG_SECONDS", 0)
+    with pytest.warns(UserWarning, match="Pass key="):
+        assert "goes on from there if you give it a key=" in interrupted(int)
     with pytest.raises(ValueError, match=r"unfinished cache.*pass key=.*delete .*\.unfinished"):
         numbers().map(fails).cache("a.cache")
     rest = numbers().map(lambda n: int(n) if n >= 512 else fails(n))
@@ -242,9 +261,22 @@ def test_an_unfinished_build_needs_a_key_and_takes_on_the_first():
     assert os.listdir() == ["a.cache"]
 
 
-def test_an_unfinished_build_of_this_run_is_compared():
-    interrupted(int)
+def test_a_short_unfinished_build_without_a_key_starts_again(monkeypatch):
+    monkeypatch.setattr("feedline.datasets.cache.original._LONG_SECONDS", float("inf"))
+    assert not interrupted(int) and not os.listdir()
     assert list(numbers().map(mended).cache("a.cache")) == list(map(mended, range(600)))
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+def test_an_unfinished_build_of_own_steps_goes_on_only_with_the_same_arguments(fill):
+    lines = [f'{{"n": {n or "null"}}}' for n in range(600)]
+    write(Path("a.jsonl"), "\n".join([*lines[:550], "{", *lines[550:]]))
+    with pytest.raises(ValueError, match="line 551") as caught:
+        fl.read("a.jsonl", fill=0).cache("a.cache")
+    assert "first 512 samples are kept" in "".join(caught.value.__notes__)
+    with pytest.warns(UserWarning, match="left out 1"):
+        rows = fl.read("a.jsonl", fill=fill).cache("a.cache", on_error=fl.Skip(1))
+    assert [row["n"] for row in rows] == [fill, *range(1, 600)]
 
 
 def test_another_key_leaves_an_unfinished_build_until_its_own_has_ended():

@@ -1,5 +1,7 @@
 """Tells whether two batches or records hold the same values."""
 
+import hashlib
+import math
 import zlib
 from typing import Any
 
@@ -8,11 +10,15 @@ import numpy as np
 from feedline.batch.structure import layout_of, leaves
 from feedline.common.tensors import from_tensor, is_tensor
 
+_PIECE_VALUES = 2**20
+
 
 def same(one: Any, other: Any) -> bool:
-    """Compares arrays, numbers and text bit for bit, and other objects by type name only."""
+    """Compares arrays, numbers, text and sets exactly, and other objects by type name only."""
     if type(one).__name__ != type(other).__name__:
         return False
+    if type(one) in (int, str, bytes, bytearray, set, frozenset):
+        return bool(one == other)
     if is_tensor(one):
         return same(from_tensor(one), from_tensor(other))
     if isinstance(one, np.ndarray | np.generic | float):
@@ -42,3 +48,12 @@ def checksum(record: Any) -> str:
         elif type(value) in (int, float, bool, str, bytes):
             total = zlib.crc32(ascii(value).encode(), total)
     return f"{total:08x}"
+
+
+def array_digest(array: Any) -> str:
+    """A hash of every value in an array, or in anything that is sliced like one."""
+    hashed = hashlib.sha256(f"{array.dtype.descr} {array.shape}".encode())
+    rows = max(1, _PIECE_VALUES // max(math.prod(array.shape[1:]), 1))
+    for start in range(0, len(array), rows):
+        hashed.update(array[start : start + rows].tobytes())
+    return hashed.hexdigest()

@@ -13,7 +13,7 @@ from feedline.common.skip import Skip, skip_limit
 from feedline.common.tensors import Array
 from feedline.datasets import hdf5, indexing, scan
 from feedline.datasets.cache.node import skipped_by_caches
-from feedline.datasets.cache.original import DatasetOriginal, cached
+from feedline.datasets.cache.original import DatasetOriginal
 from feedline.datasets.column import whole_column
 from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.flat_map import FlatMap
@@ -239,6 +239,8 @@ class Dataset(FollowsEpochs):
         workers: how many workers compute the samples, or "auto". With 0, your own thread does.
         on_error: `Skip(limit)` leaves out the samples that raise. `skipped` then lists them.
         """
+        from feedline.datasets.cache.build import cached  # It is slow to import.
+
         original = DatasetOriginal(self._node, workers, skip_limit(on_error))
         return Dataset(cached(original, path, key))
 

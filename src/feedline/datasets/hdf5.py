@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.columns import Columns, Slices
+from feedline.batch.compare import array_digest
 from feedline.common.mapped_files import Version, changed
 from feedline.common.tensors import Array, Ids, is_plain
-from feedline.datasets.cache.identity import array_digest
 from feedline.datasets.ragged import describe_rows
 from feedline.datasets.source import Source
 from feedline.execute.options import Cost
@@ -98,6 +98,8 @@ class Hdf5Rows(Source):
         shape, dtype = self._kind
         return describe_rows(dtype.base, (*shape[1:], *dtype.shape))
 
-    def arguments(self) -> str:
+    def arguments(self) -> Any:
         with self._opened() as dataset:
-            return array_digest(dataset)
+            # The values of a virtual or an external dataset lie in other files.
+            is_in_file = self._version and not (dataset.is_virtual or dataset.external)
+            return (self._version, self._name) if is_in_file else array_digest(dataset)

@@ -122,8 +122,7 @@ class _ClassFolders(Reader):
         return (File(path, size, version, self._remote) for path, size, version in listed)
 
     def arguments(self) -> Any:
-        gives_paths = "path" in self.schema or self.schema.get(self._column) == "file"
-        return self._paths if gives_paths else None, self._zipped and self._zipped.rows
+        return self._zipped and self._zipped.rows
 
     def identity(self) -> Ids:
         return np.array([self._checksum], np.int64)

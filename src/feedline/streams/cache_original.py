@@ -56,7 +56,7 @@ class StreamOriginal(Original):
         return factory.file_names() if (factory := self._factory()) else ""
 
     def with_files(self, count: int) -> Original:
-        return StreamOriginal(_with_files(self.node, count), 0, None)
+        return StreamOriginal(_with_files(self.node, count), self._options.workers, self.limit)
 
 
 def _with_files(node: Any, count: int) -> StreamNode:

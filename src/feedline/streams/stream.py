@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
-from feedline.datasets.cache.original import cached
 from feedline.datasets.dataset import Dataset, Workers
 from feedline.datasets.epochs import FollowsEpochs
 from feedline.datasets.indexing import column_names
@@ -135,6 +134,8 @@ class Stream(FollowsEpochs):
         workers: how many workers run the maps and filters, or "auto". With 0, your thread does.
         on_error: `Skip(limit)` leaves out the samples that raise.
         """
+        from feedline.datasets.cache.build import cached  # It is slow to import.
+
         original = StreamOriginal(self._node, workers, skip_limit(on_error))
         return Dataset(cached(original, path, key))
 

@@ -1,4 +1,4 @@
-"""Opens the cache at a path, after computing the rows that it lacks."""
+"""Makes a cache in memory, or opens one in a file after computing the rows that it lacks."""
 
 import contextlib
 import os
@@ -10,10 +10,34 @@ from feedline.common import checks, permissions, storage
 from feedline.datasets.cache import reuse
 from feedline.datasets.cache.file import CacheFile, open_cache, write_cache
 from feedline.datasets.cache.journal import Journal, Segment, journals_of
+from feedline.datasets.cache.node import Cached
 from feedline.datasets.cache.original import Original, listed
+from feedline.datasets.flatten import Flattener
+from feedline.datasets.node import Leaf
+from feedline.datasets.source import Source
+from feedline.plan.task import Skipped
 
 
-def cached_in_file(path: Any, original: Original) -> CacheFile:
+def cached(original: Original, path: Any, key: reuse.Key) -> Cached:
+    if isinstance(key, bool) or not isinstance(key, str | int | None):
+        raise TypeError(f"key must be text or an integer, such as 'v1', not {checks.brief(key)}")
+    if path is None:
+        flattener, skipped = Flattener(narrows=True), list[Skipped]()
+        with contextlib.closing(original.chunks(None)) as chunks:
+            for chunk in chunks:
+                flattener.add(original.good_samples(chunk, skipped))
+        kept = flattener.finish()
+        original.warn_of(skipped)
+    else:
+        _, kept, skipped, *_ = _in_file(path, original, key)
+    source = original.node if isinstance(original.node, Source) else None
+    for node in source.walk() if source else ():
+        if isinstance(node, Leaf) and node.traits.reads_ahead:
+            node.reopen()  # Frees the decoded blocks.
+    return Cached(kept, source, skipped, path and str(path))
+
+
+def _in_file(path: Any, original: Original, key: reuse.Key) -> CacheFile:
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
         raise TypeError(f"cache takes the path of a local file, not {checks.brief(path)}")
     path = Path(path).expanduser().resolve()
@@ -23,24 +47,26 @@ def cached_in_file(path: Any, original: Original) -> CacheFile:
         with storage.locked(path):
             if not ((stored := open_cache(path)) and reuse.is_whole(stored, original)):
                 if stored:
-                    reuse.require_first_files(path, stored, original)
+                    reuse.check(path, stored, reuse.before_append(path, stored, original), key)
                 try:
-                    return _build(path, original, stored)
+                    return _build(path, original, key, stored)
                 except PermissionError:
                     # Windows cannot replace a file that a quicker rank has built and mapped.
                     if not ((stored := open_cache(path)) and reuse.is_whole(stored, original)):
                         raise
-    return reuse.checked_whole(path, stored, original)
+    return reuse.accepted(path, stored, original, key)
 
 
-def _build(path: Path, original: Original, old: CacheFile | None) -> CacheFile:
+def _build(path: Path, original: Original, key: reuse.Key, old: CacheFile | None) -> CacheFile:
     """Computes the rows that neither the `old` file nor an interrupted build has."""
-    identity, key = original.identity, original.key
-    source = identity.record() if key is None else {"key": key}
+    made_from: dict[str, Any] = {"key": key}
+    if key is None:
+        fingerprint = original.identity.fingerprint
+        made_from = {"fingerprints": [fingerprint]} if fingerprint else {}
     segments = [Segment(0, old.rows, old.skipped, old.facts["ends"][-1], {})] if old else []
-    segments += reuse.resumable(path, original, segments)
+    segments += reuse.resumable(path, original, key, segments)
     earlier = journals_of(path)
-    journal, computed = _computed(path, original, source, segments)
+    journal, computed = _computed(path, original, made_from, segments)
     segments += computed
     skipped = [each for segment in segments for each in segment.skipped]
     if not any(len(segment.rows) for segment in segments):
@@ -49,14 +75,14 @@ def _build(path: Path, original: Original, old: CacheFile | None) -> CacheFile:
     end = segments[-1].end
     facts = {
         **({"key": old.facts["key"]} if old and "key" in old.facts else {}),
-        **source,
-        "structure": identity.structure,
+        **made_from,
+        "structure": original.structure,
         "skipped": skipped,
         "ends": [end],
-        "files": original.file_count() * (end is not None),
+        "files": 0 if end is None else original.file_count(),
         "file names": original.file_names(),
     }
-    mode = permissions.mode_for(path, identity.sources())
+    mode = permissions.mode_for(path, original.identity.sources())
     try:
         write_cache(path, mode, facts, [segment.rows for segment in segments])
     except OSError as error:
@@ -71,15 +97,14 @@ def _build(path: Path, original: Original, old: CacheFile | None) -> CacheFile:
 
 
 def _computed(
-    path: Path, original: Original, source: dict[str, Any], before: Sequence[Segment]
+    path: Path, original: Original, made_from: dict[str, Any], before: Sequence[Segment]
 ) -> tuple[Path, list[Segment]]:
-    """The journal, and the segments in it."""
+    """Computes the rows after those `before` into a new journal. Returns it and its segments."""
     first, start = (before[-1].stop, before[-1].end) if before else (0, None)
     skipped = [each for segment in before for each in segment.skipped]
-    source = {**source, "structure": [original.identity.structure, original.length]}
-    journal = Journal(path, original, source, first, skipped)
-    needs_key = original.key is None and original.identity.unknown
-    chunks = original.chunks_with_advice(start) if needs_key else original.chunks(start)
+    shape = {"structure": [original.structure, original.length]}
+    journal = Journal(path, original, made_from | shape, first, skipped)
+    chunks = original.chunks(start) if made_from else original.chunks_with_advice(start)
     try:
         with contextlib.closing(journal), contextlib.closing(chunks):
             for chunk in chunks:
@@ -87,15 +112,16 @@ def _computed(
             return journal.path, journal.finish()
     except BaseException as error:
         is_full = isinstance(error, OSError) and storage.is_full(error)
-        if is_full or journal.saved == first:
+        # Rows that need a key would make the next build refuse, which a short one is not worth.
+        if is_full or journal.saved == first or not (made_from or original.is_slow):
             storage.remove([journal.path])
         if isinstance(error, OSError) and is_full:
             raise _no_room(path, error, "Free some, or choose another path") from None
         if journal.saved and journals_of(path):
+            condition = "" if made_from else " if you give it a key="
             error.add_note(
                 f"The first {journal.saved:,} samples are kept, and the next build goes on from "
-                f"there{' if you give it a key=' * bool(needs_key)}. To compute them again, delete "
-                f"{reuse.unfinished(path)}"
+                f"there{condition}. To compute them again, delete {reuse.journal_pattern(path)}"
             )
         raise
 

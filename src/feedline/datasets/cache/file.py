@@ -61,28 +61,27 @@ def write_cache(path: Path, mode: int, facts: Mapping[str, Any], parts: Sequence
         storage.write(file, {"cache": FORMAT, **facts, "columns": outline(parts, arrays)}, arrays)
 
 
-def with_key(path: Path, stored: CacheFile, label: dict[str, Any]) -> CacheFile:
-    """Gives a file its first key, unless another process is quicker. Returns it as it is then.
+def with_key(path: Path, stored: CacheFile, facts: dict[str, Any]) -> CacheFile:
+    """Adds the `facts` with a file's first key, unless another process is quicker to give it one.
 
-    The file is copied, because other processes may have it mapped.
+    The file is replaced by a copy, because other processes may have it mapped.
     """
     with storage.locked(path):
         stored = open_cache(path) or stored
-        if "key" in stored.facts:
-            return stored
-        try:
-            _replace(path, stored._replace(facts=stored.facts | label))
-        except OSError:
-            remember(stored, label)
+        if "key" not in stored.facts:
+            try:
+                _replace(path, stored._replace(facts=stored.facts | facts))
+            except OSError:
+                remember(stored, facts)
         return open_cache(path) or stored
 
 
-def remember(stored: CacheFile, label: dict[str, Any]) -> None:
+def remember(stored: CacheFile, facts: dict[str, Any]) -> None:
     """Keeps further facts about a file in the cache folder, for this user on this machine."""
     with contextlib.suppress(OSError):
         cache_folder.make((path := _label_path(stored.version)).parent)
         with storage.replacing(path, durable=False) as file:
-            file.write(json.dumps(stored.facts | label).encode())
+            file.write(json.dumps(stored.facts | facts).encode())
 
 
 def _replace(path: Path, stored: CacheFile) -> None:

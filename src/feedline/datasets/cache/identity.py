@@ -8,130 +8,60 @@ import collections
 import enum
 import functools
 import hashlib
-import math
-import os
 import pathlib
 import pickle
 import types
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from feedline.batch.compare import array_digest
 from feedline.common import checks
 from feedline.common.mapped_files import mapping_of
 from feedline.common.tensors import from_tensor, is_tensor
-from feedline.datasets.indexing import Selected, Sliced
 from feedline.datasets.node import InputFile, Node, Transform
 
-_PIECE_VALUES = 2**20
 _PLAIN_CLASSES = (bool, bytes, dict, float, int, list, range, str, collections.OrderedDict)
 # The decoders of audio and video are left out, as they open any path that a sample holds.
 _OWN_PACKAGES = tuple(f"feedline.{name}." for name in ("batch", "datasets", "formats", "vision"))
 
 
 class Identity:
-    """Each part is computed when it is first asked for, since some read all of the data."""
+    """It is computed when it is first asked for, since that reads all data in memory."""
 
     def __init__(self, root: Node) -> None:
-        self._root, self.structure = root, root.describe()
+        self._root, self._files = root, list[InputFile]()
+        self.unknown = ""
+        """Once `fingerprint` has proved to be None, this names what has no identity."""
 
     @functools.cached_property
-    def _known(self) -> tuple[str, list[InputFile]] | str:
-        """A hash of the arguments, and the files. Or else the name of what has no identity."""
+    def fingerprint(self) -> str | None:
+        """A hash of the nodes' arguments, and of their files' paths, sizes and versions.
+
+        Equal fingerprints mean equal rows. Others may mean equal rows too, as when files are moved.
+        """
         hashed = hashlib.sha256()
         try:
             _Hasher(types.SimpleNamespace(write=hashed.update)).dump(self._root)
+            self._files = [file for node in self._root.walk() for file in node.input_files() or ()]
         except _Unknown as error:
-            return str(error)
-        except (RecursionError, ValueError):
-            return "a value that contains itself"
-        try:
-            files = [file for node in self._root.walk() for file in node.input_files() or ()]
-        except (LookupError, OSError, TypeError, ValueError):  # The build reports bad rows.
-            return "a file that the rows name"
-        return hashed.hexdigest(), files
-
-    @property
-    def unknown(self) -> str | None:
-        """Names a function or object that cannot be identified, if the rows depend on one."""
-        return self._known if isinstance(self._known, str) else None
-
-    @property
-    def _files(self) -> list[InputFile]:
-        return [] if isinstance(self._known, str) else self._known[1]
-
-    @functools.cached_property
-    def recipe(self) -> str:
-        """Covers all but the files' bytes. Folders named `key=value` may be columns."""
-        places = [(file.size, *_partitions(file.path)) for file in self._files]
-        return _digest([self._known[0], places])
-
-    @functools.cached_property
-    def stamp(self) -> str:
-        """While it is the same, so are the files' bytes."""
-        return _digest([(file.path, file.size, file.version) for file in self._files])
-
-    @functools.cached_property
-    def checksum(self) -> str | None:
-        """Of the files' bytes. None where reading them all could take longer than the build."""
-        is_partial = any(isinstance(node, Selected | Sliced) for node in self._root.walk())
-        if is_partial or not all(file.on_disk for file in self._files):
+            self.unknown = str(error)
+        except (LookupError, OSError, RecursionError, TypeError, ValueError):
+            self.unknown = "a value in the rows"  # If that row is bad, the build reports it.
+        if self.unknown:
             return None
-        try:
-            return checksum_of(self._files)
-        except OSError:
-            return None
-
-    def quick_record(self) -> dict[str, Any]:
-        return {} if self.unknown else {"recipe": self.recipe, "stamp": self.stamp}
-
-    def record(self) -> dict[str, Any]:
-        """What a stored file keeps, for a later comparison."""
-        return {} if self.unknown else {**self.quick_record(), "checksum": self.checksum}
-
-    def matches(self, record: Mapping[str, Any]) -> bool | None:
-        """Whether rows with that record were made from the same. None if it does not show."""
-        if self.unknown or record.get("recipe") != self.recipe:
-            return None
-        if record["stamp"] == self.stamp:
-            return True
-        return record["checksum"] == self.checksum if record["checksum"] and self.checksum else None
+        for file in self._files:
+            hashed.update(ascii((file.path, file.size, file.version)).encode())
+        return hashed.hexdigest()[:32]
 
     def sources(self) -> Iterator[str | None]:
         """The local files that the rows come from, and None for any other source."""
         leaves = (node for node in self._root.walk() if not node.inputs)
-        if any(leaf.input_files() is None for leaf in leaves) or self.unknown:
+        if any(leaf.input_files() is None for leaf in leaves) or not self.fingerprint:
             yield None
         else:
             yield from (file.on_disk for file in self._files)
-
-
-def checksum_of(files: Iterable[InputFile]) -> str:
-    """Cache files hold it, so it must not change."""
-    total = 0
-    for file in files:
-        for piece in file.chunks():
-            total = zlib.crc32(piece, total)
-    return f"{total:08x}"
-
-
-def _partitions(path: str) -> list[str]:
-    return [name for name in os.path.dirname(path).replace(os.sep, "/").split("/") if "=" in name]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
-
-
-def array_digest(array: Any) -> str:
-    """Of every value in an array, or in anything that is sliced like one."""
-    hashed = hashlib.sha256(f"{array.dtype.descr} {array.shape}".encode())
-    rows = max(1, _PIECE_VALUES // max(math.prod(array.shape[1:]), 1))
-    for start in range(0, len(array), rows):
-        hashed.update(array[start : start + rows].tobytes())
-    return hashed.hexdigest()
 
 
 class _Unknown(Exception):

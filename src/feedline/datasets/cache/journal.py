@@ -36,8 +36,8 @@ class Segment(NamedTuple):
     rows: Source
     skipped: list[Skipped]
     end: Any
-    source: dict[str, Any]
-    """The structure that it was made from, and the key or the record of the identity."""
+    made_from: dict[str, Any]
+    """The structure and the length, with the key or the fingerprint. Empty in format 2."""
 
     @property
     def stop(self) -> int:
@@ -66,9 +66,9 @@ def _segments(file: BinaryIO, verify: bool) -> Iterator[Segment]:
             facts, arrays = storage.parse(memory[start:at], verify)
         except storage.Damaged:
             return
-        rows, source = restored(facts["columns"], arrays), facts.get("made from", {})
+        rows, made_from = restored(facts["columns"], arrays), facts.get("made from", {})
         skipped = [Skipped(*each) for each in facts["skipped"]]
-        yield Segment(facts["first"], rows, skipped, facts["end"], source)
+        yield Segment(facts["first"], rows, skipped, facts["end"], made_from)
         at += -at % _PREFIX
 
 
@@ -76,11 +76,11 @@ class Journal:
     """Takes one build's chunks, and writes them in segments."""
 
     def __init__(
-        self, cache: Path, original: Original, source: Any, first: int, skipped: list[Skipped]
+        self, cache: Path, original: Original, made_from: Any, first: int, skipped: list[Skipped]
     ) -> None:
-        """`first` samples lie before it. It adds to `skipped`, which has the bad ones of those."""
+        """`first` samples are stored already. `skipped` lists the bad ones, and is added to."""
         self.path = storage.hidden_beside(cache, "unfinished")
-        self._original, self._source, self._skipped = original, source, skipped
+        self._original, self._made_from, self._skipped = original, made_from, skipped
         self._count, self._end = first, None
         self.saved = first
         """How many samples a later build would not compute again."""
@@ -116,7 +116,7 @@ class Journal:
     def _write(self) -> None:
         arrays: Arrays = {}
         facts: Mapping[str, Any] = {
-            "made from": self._source,
+            "made from": self._made_from,
             "first": self._first,
             "end": self._end,
             "skipped": self._skipped[self._skipped_before :],

@@ -1,8 +1,7 @@
-"""What a cache is made from: it computes the samples, and says whether stored ones still match."""
+"""What a cache is made from: it computes the samples, and compares stored ones with them."""
 
 import abc
 import contextlib
-import functools
 import itertools
 import time
 from collections.abc import Generator, Mapping, Sequence
@@ -15,14 +14,15 @@ from feedline.common import checks
 from feedline.datasets import scan
 from feedline.datasets.appended import earlier
 from feedline.datasets.cache.identity import Identity
-from feedline.datasets.cache.node import Cached
 from feedline.datasets.flat_map import FlatMap
-from feedline.datasets.flatten import Flattener, chunks_of
+from feedline.datasets.flatten import chunks_of
 from feedline.datasets.indexing import Selected
 from feedline.datasets.node import Leaf, Node
 from feedline.datasets.source import Mapped, Source
 from feedline.plan.task import Rows, Skipped
 
+IMPORTED_AT = time.time()
+"""When this process began to use datasets. An older file was built by another process."""
 _LONG_SECONDS = 10
 _SHOWN_SKIPPED = 5
 
@@ -38,13 +38,15 @@ class Chunk(NamedTuple):
 class Original(abc.ABC):
     """A dataset or a stream, with the options of `cache`."""
 
-    key: str | int | None = None
     length: int | None = None
     """How many samples it has, if that is known without reading them."""
+    is_slow = False
+    """Whether `chunks_with_advice` has given its warning."""
 
     def __init__(self, node: Node, limit: int | None) -> None:
         scan.require_steady(node, "cache")
         self.node, self.limit = node, limit
+        self.structure, self.identity = node.describe(), Identity(node)
 
     @abc.abstractmethod
     def chunks(self, start: Any) -> Generator[Chunk, None, None]:
@@ -56,39 +58,33 @@ class Original(abc.ABC):
 
     @abc.abstractmethod
     def file_names(self) -> str:
-        """A checksum of those files' names, which tells where a file was added."""
+        """A checksum of those files' names. It shows if a file was added before the last."""
 
     @abc.abstractmethod
     def with_files(self, count: int) -> "Original":
         """As it was when it had only that many files."""
 
-    @functools.cached_property
-    def identity(self) -> Identity:
-        return Identity(self.node)
-
     def chunks_with_advice(self, start: Any) -> Generator[Chunk, None, None]:
-        """For work that a key would spare, now or in the next run."""
-        deadline: float | None = time.monotonic() + _LONG_SECONDS
+        """As `chunks`, with a warning if work that a key would spare takes long."""
+        deadline = time.monotonic() + _LONG_SECONDS
         with contextlib.closing(self.chunks(start)) as chunks:
             for chunk in chunks:
                 yield chunk
-                if deadline is not None and time.monotonic() >= deadline:
-                    deadline = None
+                if not self.is_slow and time.monotonic() >= deadline:
+                    self.is_slow = True
                     checks.warn(
                         "cache has no key, so Feedline can check this file only by computing every "
                         "sample again. Pass key='v1', or any other version of your own, and other "
                         "ranks and later runs will open it at once. No stored row is lost by that"
                     )
 
-    def first_difference(
-        self, rows: Source, skipped: Sequence[Skipped], is_whole: bool
-    ) -> str | None:
-        """Computes all of the stored rows again. Unless they are whole, more may follow them."""
+    def first_difference(self, rows: Source, skipped: Sequence[Skipped]) -> str | None:
+        """Computes every sample again, and compares it with the stored one."""
         length, left_out = len(rows) + len(skipped), {each.id for each in skipped}
         kept, count = itertools.chain.from_iterable(chunks_of(rows)), 0
         with contextlib.closing(self.chunks_with_advice(None)) as chunks:
             samples = itertools.chain.from_iterable(chunk.samples for chunk in chunks)
-            for row, sample in enumerate(itertools.islice(samples, length + is_whole)):
+            for row, sample in enumerate(samples):
                 if row == length:
                     return f"the source now has more than {length} rows"
                 is_bad, count = type(sample) is Skipped, row + 1
@@ -149,7 +145,7 @@ class DatasetOriginal(Original):
     def with_files(self, count: int) -> Original:
         before = earlier(self.source, lambda leaf: leaf.first_files(count))
         assert before is not None
-        return DatasetOriginal(before.node, 0, None)
+        return DatasetOriginal(before.node, self._workers, self.limit)
 
 
 def _chunk(rows: Rows, samples: Any) -> Chunk:
@@ -158,28 +154,6 @@ def _chunk(rows: Rows, samples: Any) -> Chunk:
 
 def _is_filter(node: Node) -> bool:
     return isinstance(node, Selected) and bool(np.all(node.ids[1:] > node.ids[:-1]))
-
-
-def cached(original: Original, path: Any, key: Any = None) -> Cached:
-    if isinstance(key, bool) or not isinstance(key, str | int | None):
-        raise TypeError(f"key must be text or an integer, such as 'v1', not {checks.brief(key)}")
-    original.key = key
-    if path is None:
-        flattener, skipped = Flattener(narrows=True), list[Skipped]()
-        with contextlib.closing(original.chunks(None)) as chunks:
-            for chunk in chunks:
-                flattener.add(original.good_samples(chunk, skipped))
-        kept = flattener.finish()
-        original.warn_of(skipped)
-    else:
-        from feedline.datasets.cache.build import cached_in_file
-
-        _, kept, skipped, *_ = cached_in_file(path, original)
-    source = original.node if isinstance(original.node, Source) else None
-    for node in source.walk() if source else ():
-        if isinstance(node, Leaf) and node.traits.reads_ahead:
-            node.reopen()  # Frees the decoded blocks.
-    return Cached(kept, source, skipped, path and str(path))
 
 
 def plain(sample: Any) -> Any:
