@@ -9,7 +9,7 @@ from feedline.batch.columns import Columns
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Ids
 from feedline.datasets.node import Node
-from feedline.datasets.packing import CutsDocuments, cut_documents
+from feedline.datasets.pack.options import CutsDocuments, cut_documents
 from feedline.datasets.source import Source
 from feedline.datasets.stored import stored_arrays
 from feedline.plan.randomness import digest
