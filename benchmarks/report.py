@@ -103,6 +103,16 @@ def _losses(usual: Results) -> Iterator[tuple[str, ...]]:
                 )
 
 
+def _without_targets(text: str) -> str:
+    """Targets are for those who work on Feedline, so the page leaves that last column out."""
+    return re.sub(
+        r"^.*\| Target \|\n(?:\|.*\n)+",
+        lambda table: re.sub(r"[^|\n]*\|$", "", table[0], flags=re.M),
+        text,
+        flags=re.M,
+    )
+
+
 def _jobs_table(recorded: dict[str, jobs.Job]) -> str:
     rows = [
         (label, f"{_rate(ours)} {unit}/s", peer, _rate(theirs), f"{ours / theirs:.1f}x")
@@ -158,7 +168,7 @@ def main() -> None:
         page.read_text(),
         flags=re.S,
     )
-    page.write_text(text)
+    page.write_text(_without_targets(text))
     _draw(jobs.recorded(), ROOT / "docs/speed.png")
 
 

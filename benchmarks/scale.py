@@ -254,7 +254,9 @@ def cost_of_stats() -> str:
     for _ in range(5):
         seconds = timeit.timeit(lambda: collections.deque(loader, 0), number=4)
     clock, note, calls, spent = time.perf_counter, LoaderEngine._note, itertools.count(), []
-    time.perf_counter = lambda: (next(calls), clock())[1]
+    for module in list(sys.modules.values()):  # Some have imported the clock by its name.
+        if module.__name__.startswith(("time", "feedline")) and "perf_counter" in vars(module):
+            module.perf_counter = lambda: (next(calls), clock())[1]
     LoaderEngine._note = lambda *given: spent.append(timeit.timeit(lambda: note(*given), number=1))
     for _ in range(4):
         collections.deque(loader, 0)
