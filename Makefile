@@ -126,12 +126,12 @@ bench-page: .venv-bench/installed
 new_venv = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet "pip>=25.1"
 
 # Each target has its own venv, holding the dependency group of the same name.
-.venv-%/installed: $(SOURCES)
+.venv-%/installed: $(SOURCES) build/modules
 	$(call new_venv,.venv-$*)
 	.venv-$*/bin/python -m pip install --quiet --no-compile --group $* --editable ".$(EXTRAS_$*)"
 	touch $@
 
-.venv-oldest/installed: $(SOURCES) tests/oldest.py
+.venv-oldest/installed: $(SOURCES) build/modules tests/oldest.py
 	$(call new_venv,.venv-oldest)
 	.venv-oldest/bin/python tests/oldest.py > .venv-oldest/lowest.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --group oldest \
@@ -160,7 +160,15 @@ $(BUILD)/tools/installed: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --no-compile --group build
 	touch $@
 
-$(BUILD)/editable/built: $(BUILD)/tools/installed $(SOURCES)
+# An editable install maps each module to its file, so it is made again when this list changes.
+build/modules: FORCE
+	@mkdir -p build
+	@find src -name '*.py' | sort > $@.now
+	@cmp -s $@.now $@ || cp $@.now $@
+
+FORCE:
+
+$(BUILD)/editable/built: $(BUILD)/tools/installed $(SOURCES) build/modules
 	rm -rf $(@D)
 	$(TOOLS) python -c "from scikit_build_core.build import build_editable as build; \
 		build('$(@D)', {'build-dir': '$(BUILD)/objects', 'cmake.define.FEEDLINE_JPEG': 'ON'})"
