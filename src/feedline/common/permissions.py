@@ -1,5 +1,6 @@
 """Modes for the files that Feedline writes, so that none is more readable than its sources."""
 
+import functools
 import os
 import stat
 from collections.abc import Iterable
@@ -18,12 +19,15 @@ def mode_for(target: Path, sources: Iterable[str | None]) -> int:
     folder = target.parent.resolve()
     # The folders above the target guard it as well as they guard the sources.
     seen, mode = {str(each) for each in (folder, *folder.parents)}, _PUBLIC
+    real_folder = functools.cache(os.path.realpath)
     try:
         group = _group_of_new_files(folder)
         for source in sources:
             if source is None:
                 return PRIVATE
-            path, needed = os.path.realpath(source), stat.S_IROTH
+            file = os.path.realpath(source) if os.path.islink(source) else source
+            above, name = os.path.split(file)
+            path, needed = os.path.join(real_folder(above), name), stat.S_IROTH
             while path not in seen:
                 seen.add(path)
                 mode &= _shared_with(path, needed, group)

@@ -24,7 +24,6 @@ _MAGIC = b"FEEDLINE"
 _FOOTER = struct.Struct("<QI8s")
 _ALIGNMENT = 64
 _WRITE_BYTES = 16 * 2**20
-_POLL_SECONDS = 0.01
 _TAG_BYTES = 6
 ANY_TAG = "?" * 2 * _TAG_BYTES
 """Matches the tag of `hidden_beside`. With `*`, "train" would match the files of "train.small"."""
@@ -46,7 +45,7 @@ def is_full(error: OSError) -> bool:
 
 
 @contextlib.contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+def locked(path: Path, wait: bool = True, poll_seconds: float = 0.01) -> Iterator[bool]:
     """Locks `path` for writing. Yields False if another process has the lock and `wait` is false.
 
     The lock is released if its holder dies. It only avoids duplicate work: where locks are
@@ -60,7 +59,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     lock = filelock.FileLock(name, mode=PRIVATE, fallback_to_soft=False)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(lock.acquire(blocking=wait, poll_interval=_POLL_SECONDS))
+            stack.enter_context(lock.acquire(blocking=wait, poll_interval=poll_seconds))
         except OSError as error:
             is_busy = isinstance(error, filelock.Timeout)
         else:

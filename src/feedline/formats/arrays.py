@@ -21,7 +21,8 @@ from feedline.formats.reader import Reader, differing
 from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Table
 from feedline.io import limits
-from feedline.io.content import DEFLATE, Content
+from feedline.io.compression import DEFLATE
+from feedline.io.content import Content
 from feedline.io.file import File, Seekable
 from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing

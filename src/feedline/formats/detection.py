@@ -11,7 +11,7 @@ from feedline.formats.registry import all_formats
 from feedline.io.compression import without_suffix
 from feedline.io.content import Content
 from feedline.io.listing import Entry, Listing
-from feedline.io.remote import shown
+from feedline.io.urls import shown
 
 SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|dev|test|t10k)(ing|id|idation)?(?![a-z])")
 _METADATA = re.compile(

@@ -32,7 +32,7 @@ def table(obj: Any, columns: Sequence[str] | None = None, fill: Any = None) -> D
     """
     checks.needs("pyarrow", "fl.table")
     names: Any = columns
-    options = Options(names, fill, None, None, None, None, None, None, False, None, None)
+    options = Options(names, fill)
     if _is(obj, "datasets", "Dataset"):
         return Dataset(_from_hugging_face(obj, options))
     if _is(obj, "pandas", "DataFrame"):

@@ -42,22 +42,13 @@ class _Column(NamedTuple):
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-class _RemoteFile(Seekable):
-    """h5py reads through `readinto`."""
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        memoryview(buffer)[: len(data)] = data
-        return len(data)
-
-
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Any]:
     """No handle outlives a read, so there is none to run out of, to pickle or to fork."""
     import h5py
 
     if file.remote:
-        with h5py.File(_RemoteFile(file.read, file.size, _AHEAD_BYTES), "r") as handle:
+        with h5py.File(Seekable(file.read, file.size, _AHEAD_BYTES), "r") as handle:
             yield handle
         return
     try:

@@ -5,8 +5,8 @@ import os
 
 from feedline.common import checks
 from feedline.formats.detection import SPLIT
-from feedline.io.listing import Listing, normal
-from feedline.io.urls import plain, shown
+from feedline.io.listing import Listing
+from feedline.io.urls import normal, plain, shown
 
 _NOT_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations"}
 

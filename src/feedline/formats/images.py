@@ -20,8 +20,8 @@ from feedline.formats.registry import Format
 from feedline.formats.table import Faults, Runs, Table, end_to_end
 from feedline.io import limits
 from feedline.io.file import File, file_or_absent, read_many
-from feedline.io.listing import Listing, normal
-from feedline.io.remote import shown
+from feedline.io.listing import Listing
+from feedline.io.urls import normal, shown
 from feedline.io.zip_members import Location, Member
 
 _EMPTY, _TOO_LARGE = "the file is empty", "the file is over the limit of 4 GiB"

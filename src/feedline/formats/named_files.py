@@ -29,7 +29,6 @@ class ReadFiles(Transform):
     """`read_files(field)`."""
 
     decodes = True
-    _gives_paths = False
 
     def __init__(self, field: Any, root: Any, into: Any, options: Any) -> None:
         if not isinstance(root, str | os.PathLike | None):
@@ -44,7 +43,7 @@ class ReadFiles(Transform):
             self._root = os.path.abspath(os.path.expanduser(self._root))
             if not os.path.isdir(self._root):
                 raise FileNotFoundError(f"root must be a folder, and {self._root} is not one")
-        self._remotes = Remotes(options)
+        self._remotes, self._gives_paths = Remotes(options), False
 
     def giving_paths(self) -> "ReadFiles":
         """The same transform for a decoder that opens local files itself. URLs are still read."""

@@ -20,15 +20,15 @@ class Options:
 
     columns: list[str] | None
     fill: Any
-    encoding: str | None
-    types: Any
-    delimiter: str | None
-    decimal: str | None
-    header: Any
-    quoted: bool | None
-    keep_blank: bool
-    classes: Any
-    dtype: Any
+    encoding: str | None = None
+    types: Any = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: Any = None
+    quoted: bool | None = None
+    keep_blank: bool = False
+    classes: Any = None
+    dtype: Any = None
     escaped: bool = False
     takes_types: bool = dataclasses.field(default=False, init=False)
     """Whether the format accepts `types`, so that errors may suggest it. Set by `require_fit`."""

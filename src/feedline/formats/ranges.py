@@ -10,7 +10,8 @@ from feedline.batch.columns import Slices, offsets_of
 from feedline.common.tensors import Array, Ids
 from feedline.formats.table import gathered, numbered
 from feedline.io.content import Content
-from feedline.io.file import changed, read_many
+from feedline.io.fetch import changed
+from feedline.io.file import read_many
 
 _WORTH_SKIPPING = 2**22
 

@@ -7,7 +7,7 @@ import posixpath
 from feedline.common import checks
 from feedline.io.file import File
 from feedline.io.listing import Entry, Listing
-from feedline.io.remote import shown
+from feedline.io.urls import shown
 
 _MOST_STATE_BYTES = 2**26
 _BESIDE_THE_DATA = (".arrow", ".json", ".md")

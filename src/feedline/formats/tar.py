@@ -91,8 +91,6 @@ def _indexes(files: list[File]) -> list[Index]:
 class Shards(Reader):
     """Reads tar shards, with a row for each sample key and a column for each suffix."""
 
-    _unread: str | None = None
-
     def __init__(self, listing: Listing, options: Options) -> None:
         files = listing.files()
         found = _indexes(files)
@@ -101,6 +99,7 @@ class Shards(Reader):
         self._contents = [Content(f, index.facts["compression"]) for f, index in zip(files, found)]
         self.seekable = all(content.is_seekable for content in self._contents)
         self._options = options
+        self._unread: str | None = None
         ranges = _fields(found)
         self._dotted = _dotted(ranges)
         if len(numbered_fields := [name for name in ranges if name[0].isdigit()]) > len(self):

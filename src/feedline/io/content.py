@@ -14,7 +14,6 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from feedline.io import limits
-from feedline.io.compression import DEFLATE as DEFLATE
 from feedline.io.compression import (
     FEED_BYTES,
     GZIP,

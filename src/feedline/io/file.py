@@ -9,9 +9,9 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from feedline.io import pages
-from feedline.io.fetch import PAGE, Object
-from feedline.io.fetch import changed as changed
-from feedline.io.remote import Remote, shown, version_of
+from feedline.io.fetch import PAGE, Object, changed
+from feedline.io.remote import Remote, version_of
+from feedline.io.urls import shown
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -128,7 +128,7 @@ class Seekable(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))
-        buffer[: len(data)] = data
+        memoryview(buffer)[: len(data)] = data
         return len(data)
 
     def read(self, size: int = -1) -> bytes:

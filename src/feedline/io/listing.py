@@ -13,8 +13,7 @@ from feedline.io import stored_index
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File
 from feedline.io.remote import Remote, Remotes, options_in
-from feedline.io.urls import is_http, plain, shown
-from feedline.io.urls import normal as normal
+from feedline.io.urls import is_http, normal, plain, shown
 
 _IGNORED = frozenset(
     {"__MACOSX", "__pycache__", "_temporary", "_delta_log", "@eaDir", "Thumbs.db", "desktop.ini"}

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from feedline.common import checks
 from feedline.common.errors import is_unskippable, unskippable
 from feedline.io.disk_cache import DiskCache
-from feedline.io.urls import is_http, without_secrets
-from feedline.io.urls import shown as shown
+from feedline.io.urls import is_http, shown, without_secrets
 
 T = TypeVar("T")
 

@@ -44,12 +44,12 @@ class Location(NamedTuple):
         """The member's bytes, given those of the archive from `start` to `stop`."""
         data, compression = stored[slice(*self.data_range(stored))], _METHODS[self.method]
         if isinstance(compression, str):
-            pieces, data = decompress(compression, [data], "it"), b""
-            parts, size = [], 0
-            while size <= self.size and (piece := next(pieces, None)):
-                parts.append(piece[0])
-                size += len(piece[0])
-            data = b"".join(parts)
+            parts = bytearray()
+            for piece, _ in decompress(compression, [data], "it"):
+                parts += piece
+                if len(parts) > self.size:
+                    break
+            data = bytes(parts)
         elif compression:
             try:
                 data = zlib.decompressobj(compression).decompress(data, self.size + 1)

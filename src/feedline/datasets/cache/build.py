@@ -17,6 +17,9 @@ from feedline.datasets.node import Leaf
 from feedline.datasets.source import Source
 from feedline.plan.task import Skipped
 
+_POLL_SECONDS = 0.25
+"""Many ranks may wait for hours for one build, and each poll is a request to their file server."""
+
 
 def cached(original: Original, path: Any, key: reuse.Key) -> Cached:
     if isinstance(key, bool) or not isinstance(key, str | int | None):
@@ -44,7 +47,7 @@ def _in_file(path: Any, original: Original, key: reuse.Key) -> CacheFile:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'data.cache'}")
     if not ((stored := open_cache(path)) and reuse.is_whole(stored, original)):
-        with storage.locked(path):
+        with storage.locked(path, poll_seconds=_POLL_SECONDS):
             if not ((stored := open_cache(path)) and reuse.is_whole(stored, original)):
                 if stored:
                     reuse.check(path, stored, reuse.before_append(path, stored, original), key)
