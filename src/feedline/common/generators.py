@@ -1,18 +1,14 @@
 """The global random generators of `random`, NumPy and torch, lent to the user's code."""
 
-import collections
 import functools
 import hashlib
 import random
 import sys
-import threading
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-_SPARE_BITS: dict[type, list[Any]] = collections.defaultdict(list)
-_SWAPPING = threading.Lock()
-
+_EMPTY_HASH = hashlib.blake2b(digest_size=8)  # Copying one is quicker than making one.
 
 class States(NamedTuple):
     """A snapshot of the global generators. `torch` is None until it is imported."""
@@ -23,8 +19,12 @@ class States(NamedTuple):
 
     def changed(self, now: "States") -> list[bool]:
         """For each generator, whether it has been seeded or drawn from since this snapshot."""
-        torch_moved = self.torch is not None and not self.torch.equal(now.torch)
+        torch_moved = self.torch is not None and _bytes(self.torch) != _bytes(now.torch)
         return [self.python != now.python, self.numpy != now.numpy, torch_moved]
+
+
+def _bytes(tensor: Any) -> Any:
+    return tensor.numpy().tobytes()
 
 
 def _torch_generator() -> Any:
@@ -34,9 +34,15 @@ def _torch_generator() -> Any:
 
 def capture() -> States:
     numpy, torch = np.random.get_state(legacy=False), _torch_generator()
-    if "key" in numpy["state"]:  # A list can be compared, and NumPy restores it 15 times faster.
-        numpy["state"]["key"] = numpy["state"]["key"].tolist()
+    if "key" in numpy["state"]:
+        numpy["state"]["key"] = _words(numpy["state"]["key"].tobytes())
     return States(random.getstate(), numpy, torch and torch.get_state())
+
+
+@functools.lru_cache(maxsize=2)
+def _words(key: bytes) -> list[int]:
+    """A list can be compared, and NumPy restores from one 20 times faster than from an array."""
+    return memoryview(key).cast("I").tolist()
 
 
 def restore(states: States) -> None:
@@ -48,8 +54,9 @@ def restore(states: States) -> None:
 
 def derive(seed: int, purpose: str, *numbers: int) -> int:
     """A 64-bit key. It is a hash, so neighbouring seeds and epochs share nothing."""
-    text = f"{seed} {purpose}" + " %d" * len(numbers) % numbers
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+    hashed = _EMPTY_HASH.copy()
+    hashed.update((f"{seed} {purpose}" + " %d" * len(numbers) % numbers).encode())
+    return int.from_bytes(hashed.digest(), "little")
 
 
 def seed(key: int) -> None:
@@ -65,7 +72,7 @@ def drawn_since(key: int, with_torch: bool = True) -> bool:
 
     def following() -> object:
         torch = with_torch and _torch_generator()
-        return random.random(), np.random.random(), torch and torch.get_state().numpy().tobytes()
+        return random.random(), np.random.random(), torch and _bytes(torch.get_state())
 
     found = following()
     seed(key)
@@ -79,108 +86,62 @@ class BorrowedGenerators:
         self._outer = capture()
         return self
 
-    seed = staticmethod(seed)
+    def seed(self, key: int) -> None:
+        seed(key)
+
+    def missed_torch(self) -> bool:
+        """Whether user code imported torch within the block, and so may have drawn unseeded."""
+        return self._outer.torch is None and _torch_generator() is not None
 
     def __exit__(self, *error: object) -> None:
         restore(self._outer)
 
 
-class SpareGenerators:
-    """The same at a third of the cost, for a block that seeds them before it draws.
-
-    Reading NumPy's state costs as much as a light batch, so its bit generator is swapped instead.
-    """
-
-    def __enter__(self) -> Self:
-        self._torch = _torch_generator()
-        with _SWAPPING:
-            self._bits, normal = np.random.mtrand.get_bit_generator(), _kept_normal()
-        self._outer = random.getstate(), self._torch and self._torch.get_state(), normal
-        spare = _SPARE_BITS[kind := type(self._bits)]
-        self._lent = spare.pop() if spare else kind()
-        np.random.mtrand.set_bit_generator(self._lent)
-        return self
-
-    def missed_torch(self) -> bool:
-        """Whether user code imported torch within the block, and so may have drawn unseeded."""
-        return self._torch is None and _torch_generator() is not None
-
-    def __exit__(self, *error: object) -> None:
-        python, torch, normal = self._outer
-        random.setstate(python)
-        if self._torch:
-            self._torch.set_state(torch)
-        np.random.mtrand.set_bit_generator(self._bits)
-        _SPARE_BITS[type(self._bits)].append(self._lent)
-        if normal is not None:
-            np.random.set_state({**self._bits.state, "has_gauss": 1, "gauss": normal})
-
-
-def _kept_normal() -> float | None:
-    """NumPy draws normals in pairs, and `set_bit_generator` drops the one that is left over.
-
-    Only `get_state` tells of it. That also copies the bit generator's state, so it is shown a
-    small one meanwhile.
-    """
-    owner = np.random.get_state.__self__  # type: ignore[attr-defined]
-    bits, owner._bit_generator = owner._bit_generator, _small_bits()
-    try:
-        state = np.random.get_state(legacy=False)
-    finally:
-        owner._bit_generator = bits
-    return state["gauss"] if state["has_gauss"] else None
-
-
-@functools.cache
-def _small_bits() -> Any:
-    return np.random.PCG64(0)
-
-
-class OwnGenerators:
+class OwnGenerators(BorrowedGenerators):
     """Global generators that go on from one block to the next, as if in a process of their own."""
 
     def __init__(self) -> None:
         self._own: States | int | None = None
         """Their states. Until they are drawn from, the key that they were seeded with is enough."""
-        self._spare, self._is_seeded = SpareGenerators(), False
-        self.drawn_from = False
+        self._is_seeded = self.drawn_from = False
         self.drawn_from_later = False
         """Whether a draw came in a later block than the one that had seeded them."""
 
     def __enter__(self) -> Self:
-        self._own, self._is_seeded = capture() if self._own is None else self._own, False
-        self._spare.__enter__()
-        self._set()
-        return self
-
-    def seed(self, key: int) -> None:
-        if isinstance(self._own, int):
-            self._note(drawn_since(self._own, not self._spare.missed_torch()))
-        else:
-            self.note_draws()
-        self._own, self._is_seeded = key, True
-        self._set()
-
-    def __exit__(self, *error: object) -> None:
-        self.note_draws()
-        self._spare.__exit__()
-
-    def note_draws(self) -> None:
-        before, now = self._own, capture()
-        if isinstance(before, int):
-            has_drawn = drawn_since(before, not self._spare.missed_torch())
-            restore(now)
-        else:
-            has_drawn = before is not None and any(before.changed(now))
-        self._own = now if has_drawn else before
-        self._note(has_drawn)
-
-    def _note(self, has_drawn: bool) -> None:
-        self.drawn_from |= has_drawn
-        self.drawn_from_later |= has_drawn and not self._is_seeded
-
-    def _set(self) -> None:
+        super().__enter__()
+        self._is_seeded = False
         if isinstance(self._own, int):
             seed(self._own)
         elif self._own:
             restore(self._own)
+        return self
+
+    def seed(self, key: int) -> None:
+        self.forget()
+        self._own, self._is_seeded = key, True
+        seed(key)
+
+    def __exit__(self, *error: object) -> None:
+        self.note_draws()
+        super().__exit__()
+
+    def forget(self) -> None:
+        """Notes any draws but keeps no state, for when the next draw follows a `seed`."""
+        self._has_drawn()
+        self._own = None
+
+    def note_draws(self) -> None:
+        if self._own is not None:
+            now = capture()
+            self._own = now if self._has_drawn(now) else self._own
+            restore(now)
+
+    def _has_drawn(self, now: States | None = None) -> bool:
+        """Since they were last set. The test may move them."""
+        if isinstance(self._own, int):
+            has_drawn = drawn_since(self._own, not self.missed_torch())
+        else:
+            has_drawn = self._own is not None and any(self._own.changed(now or capture()))
+        self.drawn_from |= has_drawn
+        self.drawn_from_later |= has_drawn and not self._is_seeded
+        return has_drawn

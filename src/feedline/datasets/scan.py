@@ -66,7 +66,7 @@ def rows_from(start: int, stop: int) -> Rows:
 @contextlib.contextmanager
 def seeded(start: int, attempt: int = 0) -> Iterator[int]:
     """Makes all ranks and workers agree on what user code draws from the global generators."""
-    with generators.SpareGenerators():
+    with generators.BorrowedGenerators():
         generators.seed(key := derive(attempt, "scan", start))
         yield key
 

@@ -142,7 +142,7 @@ def _seeded(key: int) -> Iterator[None]:
     if (info := worker_info()) and info.executor == "thread":
         yield
         return
-    with generators.SpareGenerators():
+    with generators.BorrowedGenerators():
         generators.seed(key)
         yield
     after_set_up()
@@ -202,13 +202,9 @@ def _checked(data: Any) -> Any:
     return data
 
 
-def _is_plain_subset(data: object) -> bool:
-    return type(data) is getattr(sys.modules.get("torch.utils.data"), "Subset", None)
-
-
 def _has_getitems(data: Any) -> bool:
     """An inherited `__getitems__` must not bypass a subclass's own `__getitem__`."""
-    while _is_plain_subset(data):
+    while type(data) is getattr(sys.modules.get("torch.utils.data"), "Subset", None):
         data = data.dataset
     for owner in type(data).__mro__:
         if "__getitems__" in vars(owner):
@@ -220,19 +216,15 @@ def _has_getitems(data: Any) -> bool:
 
 def _read_each(data: Any, rows: Rows) -> Iterator[Any]:
     # Python ints: NumPy's halve the speed of a dataset that computes with its index.
-    ids = keys = rows.ids.tolist()
-    state, inner, left = current.state, data, iter(ids)
-    while _is_plain_subset(inner):  # As its `__getitems__` does, but turn by turn.
-        inner, keys = inner.dataset, list(map(inner.indices.__getitem__, keys))
+    state, left = current.state, iter(rows.ids.tolist())
     marker, outer = state.marker, state.turn
     turns = RowTurns(outer, rows, None, left)
-    for marker[SAMPLE], key in zip(left, keys):
-        state.turn = turns
+    for index in left:
+        marker[SAMPLE], state.turn = index, turns
         try:
-            sample = inner[key]
+            sample = data[index]
         except Exception as error:
-            where = f"by {type(data).__name__} while reading sample {ids[turns.row]}"
-            raise checks.blame(error, where)
+            raise checks.blame(error, f"by {type(data).__name__} while reading sample {index}")
         finally:
             state.turn = outer
         yield sample

@@ -76,7 +76,7 @@ class Step:
         hooks = options.batch_map, code.worker_init
         self.user_code = node.traits.user_code or not is_plain or hooks != (None, None)
         self.cost = max(node.traits.cost, Cost.CPU if self.user_code else Cost.COPYING)
-        self._collated, self._reading_share = 0, 0.0
+        self._batches, self._reading_share = 0, 0.0
         """Collation pulls its samples from lazy user code. This share of its time is reading."""
         self._has_late_code = not is_plain or options.batch_map is not None
         self.draws = Draws(node, options)
@@ -137,25 +137,21 @@ class Step:
     ) -> Any:
         _, ready_batches, valid, batch_map, _ = self.options
         rows, key = task.batch_rows(index), 0
-        if self.user_code:
+        if self.code.worker_init:
             self.code.initialise(context)
         if seed or self._has_late_code:
-            epoch, position, _, _ = task.cursor(index)
+            epoch, position = task.place(index)
             key = derive(rows.seed, "batch", epoch, position, self.code.shard[0])
         if self._has_late_code:  # The nodes have turns of their own.
             epoch = rows.epochs.item(0) if rows.epochs.size else 0
             current.state.turn = Turn(key, epoch, 0, self.code.draws_by_index)
 
-        def collated(rows: Rows) -> Any:
-            if seed:
-                seed(key)
-            return self._read_and_collate(rows, context.alloc, notes)
-
         try:
-            batch = collated(rows)
+            batch = self._collated(seed, key, context.alloc, notes, rows)
         except Exception as error:
             if not self.skips:
                 raise
+            collated = functools.partial(self._collated, seed, key, context.alloc, notes)
             batch, task.skipped[index] = collated_without_bad_rows(
                 self.node, rows, task.spares, collated, error
             )
@@ -173,7 +169,9 @@ class Step:
             return map_leaves(functools.partial(owned, context.alloc), batch)
         return batch
 
-    def _read_and_collate(self, rows: Rows, alloc: Alloc, notes: Notes) -> Any:
+    def _collated(self, seed: Seed, key: int, alloc: Alloc, notes: Notes, rows: Rows) -> Any:
+        if seed:
+            seed(key)
         collate, began, pulling = self.options.collate, time.perf_counter(), None
         if self._collator is None:
             given = self._for_function(rows)
@@ -181,12 +179,12 @@ class Step:
             batch = own_copy(given) if collate is None else collate(given)
         else:
             columns = self.node.take(rows)
-            if self._collated % _MEASURED_EVERY == 0 and isinstance(columns, Iterator):
+            if self._batches % _MEASURED_EVERY == 0 and isinstance(columns, Iterator):
                 columns = _timed(columns, pulling := [0.0])
             taken = time.perf_counter()
-            batch = self._collator._one_batch(columns, len(rows.ids), alloc)
+            batch = self._collator._batches(columns, (0, len(rows.ids)), alloc)[0]
         spent = time.perf_counter() - taken
-        self._collated += 1
+        self._batches += 1
         if pulling:
             self._reading_share = pulling[0] / max(spent, 1e-9)
         notes.read += taken - began + spent * self._reading_share

@@ -120,7 +120,7 @@ class UserCode:
             # Threads share the generators and the math libraries.
             if context.executor == "thread" or not self.is_seeded:
                 return work(None)
-            with one_math_thread(), generators.SpareGenerators() as borrowed:
+            with one_math_thread(), generators.BorrowedGenerators() as borrowed:
                 result = work(generators.seed)
             return self.run(context, work) if borrowed.missed_torch() else result
         finally:

@@ -161,7 +161,7 @@ class _Computed(Order):
 
     def _call(self, epoch: int) -> Ids:
         key = derive(self.seed, "order", epoch)
-        with checks.blaming(f"by order() for epoch {epoch}"), generators.SpareGenerators():
+        with checks.blaming(f"by order() for epoch {epoch}"), generators.BorrowedGenerators():
             generators.seed(key)
             result = self._function(epoch, self.rows, generator(key))
             ids = np.array(result if hasattr(result, "__len__") else list(result))

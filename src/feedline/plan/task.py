@@ -142,12 +142,18 @@ class StepTask:
         return len(self.cuts) - 1
 
     def cursor(self, done: int) -> Cursor:
-        if done == len(self):
+        if done == len(self.cuts) - 1:
             return self.end
         if self.cursors:
             return self.cursors[done]
         epoch, position, step, _ = self.start
         return Cursor(epoch, position + done * self.stride, step + done)
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The epoch and the position before a batch. This is quicker than `cursor`."""
+        if self.cursors:
+            return self.cursors[index][:2]
+        return self.start.epoch, self.start.position + index * self.stride
 
     def batch_rows(self, index: int) -> Rows:
         if len(self.cuts) == 2:

@@ -33,6 +33,7 @@ _AHEAD_UNITS = (4, 128)
 _AHEAD_RECORDS = 8192
 _AHEAD_BYTES = 64 * 2**20
 _BURST_SECONDS = 0.002
+_BURST_UNITS = 512  # Lending the global generators costs as much as reading 50 light units.
 _QUICK_SECONDS = 0.002
 _ADVICE_SECONDS = 2
 
@@ -89,6 +90,8 @@ class _Reader:
                 most -= self.units
                 blocks += self.one(self.units)
             self._lend(False)
+            if self.is_paused:
+                self.generators.forget()
         reading.draws_globals |= self.generators.drawn_from
         if self.generators.drawn_from_later or self.hooks.found:
             reading.draws_on = True
@@ -292,7 +295,7 @@ class ReadAhead:
 
     def _read_in_step(self, reader: _Reader) -> list[Block]:
         began, prefetch = time.perf_counter(), self._options.prefetch
-        blocks = self._call(_Reader.burst, _AHEAD_UNITS[1] if prefetch is None else prefetch)
+        blocks = self._call(_Reader.burst, _BURST_UNITS if prefetch is None else prefetch)
         if self._queue.executor.workers and self._reading.draws_globals:
             before = self._seconds_in_step
             self._seconds_in_step += time.perf_counter() - began
