@@ -1,7 +1,6 @@
 """Outcomes on their way from a worker process. Large arrays stay where they were written."""
 
 import contextlib
-import dataclasses
 import io
 import mmap
 import os
@@ -66,7 +65,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return wire.outside, ("type", self._sender.class_numbers[id(obj)])
         if is_tensor(obj):
             return wire.reduce_tensor(obj)
-        return super().reducer_override(obj)
+        return NotImplemented if wire.is_named(obj) else super().reducer_override(obj)
 
 
 class Sender:
@@ -114,8 +113,8 @@ class Sender:
         load = max(
             outcome.load, sum(size for _, size in slabs) / _TASK_BYTES, len(slabs) / _TASK_SLABS
         )
-        rest = dataclasses.replace(outcome, results=[], error=None, load=load)
-        return Reply(serial, slabs, batches, packed, rest)
+        outcome.results, outcome.error, outcome.load = [], None, load
+        return Reply(serial, slabs, batches, packed, outcome)
 
     def _dumps(self, value: object, roots: dict[int, Array] | None = None) -> bytes:
         pickler = _Pickler(self, roots)
@@ -152,10 +151,10 @@ class Receiver:
         def loads(data: Any) -> Any:
             return wire.Reader(data, array=leased, type=self._classes.__getitem__).load()
 
-        data = reply.results
-        batches = loads(data if isinstance(data, bytes) else roots[data[0]][: data[1]])
-        error = reply.error and unpack_error(reply.error, loads)
-        return dataclasses.replace(reply.rest, results=batches, error=error)
+        data, outcome = reply.results, reply.rest
+        outcome.results = loads(data if isinstance(data, bytes) else roots[data[0]][: data[1]])
+        outcome.error = reply.error and unpack_error(reply.error, loads)
+        return outcome
 
     def discard(self, reply: Reply) -> None:
         self._returned += [offset for offset, _ in reply.slabs]

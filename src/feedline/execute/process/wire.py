@@ -8,7 +8,9 @@ import pickle
 import select
 import socket
 import struct
+import sys
 import tempfile
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -156,6 +158,17 @@ def _rebuild_array(shape: tuple[int, ...], dtype: Any, data: bytearray) -> Array
     return np.ndarray(shape, dtype, data)
 
 
+def is_named(obj: Any) -> bool:
+    """Whether it is a class or a function that Feedline's modules define, and so goes by name.
+
+    Each message holds several, and cloudpickle takes long to find that out.
+    """
+    is_code = type(obj) in (type, types.FunctionType) and str(obj.__module__).startswith(
+        "feedline."
+    )
+    return is_code and vars(sys.modules[obj.__module__]).get(obj.__qualname__) is obj
+
+
 class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends classes by number. One that workers have not seen yet is appended to `classes`."""
 
@@ -169,6 +182,8 @@ class TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_array(obj)
         if is_tensor(obj):
             return reduce_tensor(obj)
+        if is_named(obj):
+            return NotImplemented
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented or not isinstance(obj, type):
             return reduced
