@@ -295,3 +295,25 @@ def test_a_pretrained_network_sees_the_same():
             agreed += int((model(ours).argmax(1) == model(theirs).argmax(1)).sum())
     print(f"{agreed} of {len(files)} agree")
     assert agreed >= 0.98 * len(files)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("library", ["v1", "v2", "timm"])
+def test_a_transform_that_is_changed_between_epochs_is_read_again(library, workers):
+    def make(side):
+        if library == "timm":
+            return timm.data.create_transform(side, is_training=True)
+        T = {"v1": v1, "v2": v2}[library]
+        return T.Compose([T.RandomResizedCrop(side), T.ToTensor()])
+
+    images = np.stack([np.asarray(SMALL)] * 4)
+    transform = make(8)
+    with fl.Loader(
+        V.transform(images, transform), 4, executor="process", workers=workers
+    ) as loader:
+        for epoch, side in enumerate([8, 8, 12, 16]):
+            transform.transforms[0].size = side, side
+            fresh = fl.Loader(V.transform(images, make(side)), 4, workers=0)
+            fresh.set_epoch(epoch)
+            (batch,) = loader
+            assert batch.shape == (4, 3, side, side) and np.array_equal(batch, fresh.peek())
