@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import pickle
 import sys
 import textwrap
 import types
@@ -329,6 +330,8 @@ def paths():
         (lambda: bytearray(9), "x[3] = 1"),
         (lambda: pd.DataFrame({"label": range(99)}), "x.loc[7, 'label'] = 0"),
         (lambda: pd.DataFrame({"label": range(99_999)}), "x['label'] = 0"),
+        (lambda: pd.Series(range(99)), "x[7] = 0"),
+        (lambda: [{"label": 0} for _ in range(9000)] + [None], "x[777]['label'] = 1"),
         (lambda: np.zeros(2_000_000, int), "x[777] = 1"),
         (lambda: np.zeros((99, 99))[::2].T, "x[7, 7] = 1"),
         (lambda: np.array([None, "a"]), "x[0] = 'b'"),
@@ -342,6 +345,14 @@ def test_what_the_check_sees(make, change):
     assert not inventory.has_changed()
     exec(change, {"x": value, "np": np})
     assert inventory.has_changed()
+
+
+def test_reading_a_frame_or_a_series_is_no_change():
+    frame = pd.DataFrame({"path": paths(), "label": range(100_000)}).astype({"label": "category"})
+    inventory = Inventory(reach(Function(1, [frame, series := frame["path"]])))
+    assert frame.loc[3, "path"] == frame.iloc[3].path == series[3] and frame.label.nunique()
+    pickle.dumps(frame)
+    assert not inventory.has_changed()
 
 
 def test_an_equal_value_is_no_change_and_a_huge_array_is_only_sampled():

@@ -156,3 +156,36 @@ def test_one_that_is_reseeded_for_each_sample_or_never_drawn_from_is_pure(worker
         while epochs_on_workers < 3:
             assert flat(loader) == expected
             epochs_on_workers += loader.stats().executor == "process"
+
+
+class Opened(Noisy):
+    """Seeds its generator by the worker's number, on first use or in `worker_init`."""
+
+    def __init__(self, kind):
+        self.length, self.kind, self.rng = 4, kind, None
+
+    def open(self, worker):
+        self.rng = self.kind(worker)
+
+    def __getitem__(self, index):
+        if self.rng is None:
+            self.open(fl.worker_info().id)
+        return self.rng.random()
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_init"),
+    [
+        (np.random.default_rng, False),
+        (np.random.default_rng, True),
+        (np.random.RandomState, True),
+        (random.Random, True),
+    ],
+)
+def test_a_workers_own_generator_goes_on_after_a_change_of_the_dataset(kind, in_init):
+    init = (lambda worker: fl.worker_info().dataset.open(worker)) if in_init else None
+    data, draws = Opened(kind), []
+    with fl.Loader(data, 2, workers=1, worker_init=init) as loader:
+        for data.size in range(4):
+            draws += flat(loader)
+    assert len(set(draws)) == len(draws) == 16

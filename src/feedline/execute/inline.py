@@ -1,6 +1,8 @@
 """Runs each task in the caller's thread, when its result is asked for."""
 
+import functools
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.execute.buffers import Pool
@@ -9,17 +11,13 @@ from feedline.execute.threads import Threads
 from feedline.execute.watch import IDLE, SAMPLE, TASK, Watchdog, blank_marker
 
 
-class _Deferred(NamedTuple):
-    """A task that has yet to run."""
+class Deferred(NamedTuple):
+    """The future of a task that runs when its result is asked for."""
 
-    executor: "Inline"
-    task: Task
+    result: Callable[[], Outcome]
 
     def done(self) -> bool:
         return False
-
-    def result(self) -> Outcome:
-        return self.executor.run(self.task)
 
     def cancel(self) -> None:
         pass
@@ -41,7 +39,7 @@ class Inline:
         self._watchdog = Watchdog(self._context.marker) if may_hang and not timeout else None
 
     def submit(self, task: Task) -> Future:
-        return _Deferred(self, task)
+        return Deferred(functools.partial(self.run, task))
 
     def run(self, task: Task) -> Outcome:
         if self._helper:

@@ -3,10 +3,10 @@
 import array
 import contextlib
 import functools
+import gc
 import itertools
 import operator
 import pickle
-import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,14 +21,13 @@ _WHOLE_BYTES = {False: 2**20, True: 2**24}
 _SAMPLED_ROWS = 2**14
 _SCATTERED = (np.arange(1024) * (5**0.5 - 1) / 2) % 1
 """Places in an array, as shares of its size. They follow no period that its rows could have."""
-_flat = itertools.chain.from_iterable
 
 
 class Inventory:
     """What some parts hold now.
 
     Attributes, variables and items are compared by identity, all in one pass of native code.
-    Arrays are compared by value, the smallest whole and the others by a sample.
+    Arrays are compared by value: the smallest whole, and the others by a sample.
     """
 
     _left_out_of_workers = True
@@ -36,18 +35,19 @@ class Inventory:
     def __init__(self, parts: Iterable[Part], user_code: bool = True) -> None:
         self._views: list[Any] = []
         """Containers, and live views of dicts."""
-        self._attributes: tuple[list[Any], list[str]] = [], []
-        self._globals: tuple[list[dict[str, Any]], list[str]] = [], []
+        self._readers: list[Callable[[], Any]] = []
         self._probes: list[tuple[Callable[[], Any], Any]] = []
         """Functions that each look at one large object, with what they saw."""
         arrays: list[Array] = []
         for part in parts:
-            self._add_variables(part)
+            if part.variables is not None:
+                self._views.append(part.variables.values())
+            self._readers += part.readers
             self._add_contents(part.value, arrays)
         room = _WHOLE_BYTES[user_code]
         for each in sorted(filter(_may_be_written, arrays), key=lambda each: each.nbytes):
             room -= each.nbytes
-            if room >= 0 or getattr(each, "mode", "c") == "c":  # A sample would read the disk.
+            if room >= 0 or getattr(each, "mode", "c") == "c":  # Workers share other memmaps.
                 look = functools.partial(_bytes if room >= 0 else _sample, np.asarray(each))
                 self._probes.append((look, bytearray(look())))
         self._sizes, self._filled = list(map(len, self._views)), list(filter(None, self._views))
@@ -65,73 +65,51 @@ class Inventory:
             return True
 
     def _now(self) -> Iterable[Any]:
-        return itertools.chain(
-            _flat(self._filled), map(getattr, *self._attributes), map(dict.get, *self._globals)
-        )
-
-    def _add_variables(self, part: Part) -> None:
-        owner = part.value
-        if part.variables is not None:
-            self._views.append(part.variables.values())
-        pairs = [(owner, name) for name in part.attributes]
-        if type(owner) is types.FunctionType and part.variables is not None:
-            for cell in owner.__closure__ or ():
-                with contextlib.suppress(ValueError):  # The variable has no value yet.
-                    _ = cell.cell_contents
-                    pairs.append((cell, "cell_contents"))
-        for holder, name in pairs:
-            self._attributes[0].append(holder)
-            self._attributes[1].append(name)
-        for name in part.used_globals:
-            self._globals[0].append(owner.__globals__)
-            self._globals[1].append(name)
+        return itertools.chain(*self._filled, map(operator.call, self._readers))
 
     def _add_contents(self, value: Any, arrays: list[Array]) -> None:
         kind = type(value)
         if issubclass(kind, CONTAINERS):
-            base: Any = next(each for each in CONTAINERS if issubclass(kind, each))
-            if base is dict and dict.__len__(value) <= LONG:
-                self._views += dict.values(value), *filter(None, [dict.keys(value)])
-            elif kind is not base or len(value) > LONG:
-                self._add_long(value, base)
-            elif base not in (tuple, frozenset):
-                self._views.append(value)
+            self._add_items(value, next(each for each in CONTAINERS if issubclass(kind, each)))
         elif issubclass(kind, np.ndarray):
             arrays.append(value)
         elif is_tensor(value):
             # torch counts the writes to a tensor, except those made through NumPy or `.data`.
-            if not value.is_inference():
-                self._probe(lambda: value._version)
+            self.watch(lambda: value._version)
             with contextlib.suppress(Exception):  # It is sparse, or lies on a device.
                 if value.is_cpu and (view := from_tensor(value.detach())) is not None:
-                    self._probe(value.data_ptr)
+                    self.watch(value.data_ptr)
                     arrays.append(view)
         elif kind in (bytearray, array.array):
-            self._probe(lambda: (len(value), value[:: len(value) // _SAMPLED_ROWS + 1]))
-        elif is_a(value, "DataFrame") and hasattr(kind, "iloc"):
-            self._probe(lambda: pickle.dumps(value.iloc[:: len(value) // _SAMPLED_ROWS + 1]))
+            self.watch(lambda: (len(value), value[:: len(value) // _SAMPLED_ROWS + 1]))
+        elif is_a(value, "NDFrame"):  # pandas' DataFrame and Series
+            self.watch(lambda: pickle.dumps(value.iloc[:: len(value) // _SAMPLED_ROWS + 1]))
 
-    def _add_long(self, container: Any, base: Any) -> None:
-        """Lists compare their items by identity first, far faster than any loop of ours."""
-        if issubclass(type(container), dict):
-            self._probe(lambda: list(dict.keys(container)))
+    def _add_items(self, container: Any, base: Any) -> None:
+        """Long containers are compared as lists, which is far faster than any loop of ours."""
+        is_long = base.__len__(container) > LONG
         items = functools.partial(dict.values if base is dict else base.__iter__, container)
-        if type(container) is list:
+        if base is dict and is_long:
+            self.watch(lambda: [*dict.keys(container), *items()])
+        elif base is dict:
+            self._views += items(), dict.keys(container)
+        elif type(container) is list and is_long:
             self._probes.append((lambda: container, container.copy()))
         elif base not in (tuple, frozenset):
-            self._probe(lambda: list(items()))
+            if type(container) is base and not is_long:
+                self._views.append(container)
+            else:
+                self.watch(lambda: list(items()))
         # Records, as in a list of annotations, are also compared one level down.
         record = type(next(iter(items()), None))
-        if base.__len__(container) <= LONG:
-            return
-        if record in (dict, list):
-            fields = dict.values if record is dict else list.__iter__
-            self._probe(lambda: list(_flat(map(fields, items()))))
-        elif record.__dictoffset__ and is_users(record.__module__):
-            self._probe(lambda: list(_flat(vars(each).values() for each in items())))
+        if is_long and record in (dict, list):
+            self.watch(lambda: gc.get_referents(*items()))
+        elif is_long and record.__dictoffset__ and is_users(record.__module__):
+            self.watch(lambda: gc.get_referents(*map(vars, items())))
 
-    def _probe(self, look: Callable[[], Any]) -> None:
-        with contextlib.suppress(Exception):  # What cannot be looked at is not watched.
+    def watch(self, look: Callable[[], Any]) -> None:
+        """From now on, another result of `look` is a change. It is left out if it fails now."""
+        with contextlib.suppress(Exception):
             self._probes.append((look, look()))
 
 

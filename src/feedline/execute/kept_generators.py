@@ -10,8 +10,8 @@ import hashlib
 import pickle
 import random
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Draw(NamedTuple):
     """Whether the worker's set-up may have given it that state, so that it is no mere copy."""
 
 
-class Repeats(RuntimeError):
+class RepeatedDraws(RuntimeError):
     """Workers would repeat each other's draws."""
 
 
@@ -47,19 +47,21 @@ def global_generators() -> list[Any]:
 def _kept_by(job: Any) -> Iterator[tuple[_Key, Any]]:
     counts, shared = collections.Counter[str](), set(map(id, global_generators()))
     for value, path, *_ in reach(job):
-        is_kept = is_generator(value) and not isinstance(value, random.SystemRandom)
-        if is_kept and id(value) not in shared:
+        if is_generator(value) and id(value) not in shared:
             yield (path, counts[path]), value
             counts[path] += 1
 
 
+def _engine(generator: Any) -> Any:
+    """The object that holds a generator's state."""
+    return getattr(generator, "bit_generator", generator)
+
+
 def _state(generator: Any) -> bytes:
-    if isinstance(generator, random.Random):
+    if isinstance(generator := _engine(generator), random.Random):
         state: Any = generator.getstate()
     elif isinstance(generator, np.random.RandomState):
         state = generator.get_state(legacy=False)
-    elif isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
     elif isinstance(generator, np.random.BitGenerator):
         state = generator.state
     else:
@@ -71,7 +73,7 @@ def _seed(generator: Any) -> bytes | None:
     """What a generator was made from, if it remembers. That is the same after any draws."""
     if hasattr(generator, "initial_seed"):
         return repr(generator.initial_seed()).encode()
-    seeds = getattr(getattr(generator, "bit_generator", generator), "seed_seq", None)
+    seeds = getattr(_engine(generator), "seed_seq", None)
     return repr(seeds).encode() if isinstance(seeds, np.random.SeedSequence) else None
 
 
@@ -87,6 +89,8 @@ class Copies:
     """A worker's copies of its job's generators. A worker process has one of these at a time."""
 
     current: "Copies | None" = None
+    left_off: ClassVar[dict[tuple[_Key, bytes], Any]] = {}
+    """The last states of the copies that a change of the job has replaced, by where each began."""
 
     def __init__(self, job: Any, worker: int) -> None:
         self._job, self._worker, self._has_run = job, worker, False
@@ -94,42 +98,74 @@ class Copies:
         self.find()
         Copies.current = self
 
-    def find(self, is_workers_init: bool = False) -> None:
-        """A generator that is new, or has been reseeded, begins with the state that it has now."""
-        known, self._copies = self._copies, {}
+    @classmethod
+    def retire(cls) -> None:
+        """Lets go of the current job, for a changed one."""
+        old, cls.current = cls.current, None
+        for key, copy in old._copies.items() if old else ():
+            cls.left_off[key, copy.start] = _engine(copy.generator).__reduce__()[2]
+
+    def find(self, is_workers_init: bool = False) -> list[_Key]:
+        """A generator that is new, or has been reseeded, begins with the state that it has now.
+
+        Gives those that are new, or after `worker_init` all.
+        """
+        known, self._copies, new = self._copies, {}, []
         for key, generator in _kept_by(self._job):
             state, copy = _state(generator), known.get(key)
+            if is_workers_init or not copy:
+                new.append(key)
             if not (copy and copy.generator is generator and copy.latest == state):
                 copy = _Copy(generator, state, state, bool(copy) or is_workers_init)
             elif is_workers_init and not isinstance(generator, np.random.Generator):
                 copy.is_reseeded = True  # Its `seed` may have set the state that it had already.
             self._copies[key] = copy
+        return new
 
-    def states(self) -> dict[_Key, bytes]:
-        return {key: _state(copy.generator) for key, copy in self._copies.items()}
+    def go_on(self, keys: list[_Key]) -> bool:
+        """Those that begin as a retired copy did go on where it left off. False if none does."""
+        starts = [(key, self._copies[key].start) for key in keys]
+        for key, start in (repeats := list(filter(self.left_off.__contains__, starts))):
+            _engine(generator := self._copies[key].generator).__setstate__(
+                self.left_off[key, start]
+            )
+            self._copies[key].latest = _state(generator)
+        return bool(repeats)
 
-    def draws(self) -> list[Draw]:
-        """Those since the last call. A generator that the first task made counts as drawn from."""
-        moved = []
-        for key, state in self.states().items():
-            if state != self._copies[key].latest:
-                self._copies[key].latest = state
-                moved.append(key)
+    def with_draws(self, outcome: Outcome, again: Callable[[], Outcome]) -> Outcome:
+        """A generator that the first task made counts as drawn from.
+
+        again: runs the task once more, for when it has repeated a retired copy's draws.
+        """
+        moved = self._moved()
         if not self._has_run:
             known, self._has_run = self._copies, True
             self.find()
-            for key, copy in self._copies.items():
-                if copy is not known.get(key):
-                    copy.start = _seed(copy.generator) or copy.start
-                    moved.append(key)
+            made = [key for key, copy in self._copies.items() if copy is not known.get(key)]
+            for copy in map(self._copies.__getitem__, made):
+                copy.start = _seed(copy.generator) or copy.start
+            moved += made
+            if self.go_on(made):
+                outcome = again()
+                self._moved()
         copies = ((key, self._copies[key]) for key in moved if key in self._copies)
-        return [Draw(key, copy.start, self._worker, copy.is_reseeded) for key, copy in copies]
+        outcome.draws = [Draw(k, copy.start, self._worker, copy.is_reseeded) for k, copy in copies]
+        return outcome
+
+    def _moved(self) -> list[_Key]:
+        """Those that were drawn from since the last call."""
+        moved = []
+        for key, copy in self._copies.items():
+            if (state := _state(copy.generator)) != copy.latest:
+                copy.latest = state
+                moved.append(key)
+        return moved
 
 
 def after_set_up(is_workers_init: bool = False) -> None:
     """Call this after code that may make or reseed generators, such as `worker_init`."""
-    if Copies.current:
-        Copies.current.find(is_workers_init)
+    if copies := Copies.current:
+        copies.go_on(copies.find(is_workers_init))
 
 
 @dataclasses.dataclass
@@ -151,15 +187,15 @@ class _Twice:
     def run(self, context: WorkerContext) -> Outcome:
         copies = Copies.current
         assert copies is not None
-        self._run_whole(context)
-        copies.draws()
-        copies.find()
-        self._run_whole(context)
-        return Outcome([[draw.key for draw in copies.draws()]])
 
-    def _run_whole(self, context: WorkerContext) -> None:
-        for index in range(len(self.task)):
-            self.task.part(index, index + 1).run(context)
+        def whole() -> Outcome:
+            for index in range(len(self.task)):
+                self.task.part(index, index + 1).run(context)
+            return Outcome([])
+
+        copies.with_draws(whole(), whole)
+        copies.find()
+        return Outcome([[draw.key for draw in copies.with_draws(whole(), whole).draws]])
 
 
 class Ledger:
@@ -176,13 +212,13 @@ class Ledger:
         self._sent.update((key, _state(generator)) for key, generator in _kept_by(job))
 
     def check(self, draws: Sequence[Draw], task: Task, pool: Executor) -> None:
-        """Raises `Repeats` if the task's results may hold a draw that others hold too."""
+        """Raises `RepeatedDraws` if the task's results may hold a draw that others hold too."""
         suspects = [d.key for d in draws if d.key not in self._reseeded and self._is_shared(d)]
         if not suspects:
             return
         (moved,) = pool.submit(_Twice(task)).result().results or [suspects]
         for path, _ in filter(moved.__contains__, suspects):
-            raise Repeats(
+            raise RepeatedDraws(
                 f"the random generator {path or 'in the dataset'} is copied into each worker, and "
                 "every worker would repeat its draws. Draw from random_map's rng or the global "
                 "generators, give it a seed for each worker in worker_init, or use workers=0"

@@ -3,14 +3,13 @@
 import collections
 import contextlib
 import functools
-import io
 import itertools
 import os
 import random
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,12 +45,10 @@ class Part(NamedTuple):
     value: Any
     path: str
     """How it is reached, such as `MyData.files['a']`. Empty within Feedline's own objects."""
-    attributes: Iterable[str] = ()
-    """Those of its attributes that the user may set, and that lie in no `__dict__`."""
     variables: Mapping[str, Any] | None = None
     """Its `__dict__`, if the user may set what is in it."""
-    used_globals: Iterable[str] = ()
-    """For a function of the user's, the variables of its module that it names."""
+    readers: Iterable[Callable[[], Any]] = ()
+    """Each reads one more place that the user may set, such as a slot or a closure's variable."""
 
 
 def reach(
@@ -104,7 +101,9 @@ def examine(
             slots = state[1]
     variables = variables if isinstance(variables, dict) else None
     below += [(f"{path}.{name}", each) for name, each in {**(variables or {}), **slots}.items()]
-    return Part(value, path, list(slots), variables), below
+    return Part(
+        value, path, variables, [functools.partial(getattr, value, n) for n in slots]
+    ), below
 
 
 def is_users(name: object) -> bool:
@@ -119,17 +118,19 @@ def is_users(name: object) -> bool:
 
 
 def is_generator(value: object) -> bool:
+    """Whether it is a random generator with a state, which `random.SystemRandom` has not."""
     kinds = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
     torch = sys.modules.get("torch")
-    return issubclass(type(value), (*kinds, torch.Generator) if torch else kinds)
+    is_one = issubclass(type(value), (*kinds, torch.Generator) if torch else kinds)
+    return is_one and not isinstance(value, random.SystemRandom)
 
 
 def _is_closed(value: Any) -> bool:
-    """Whether an object's attributes are its own affair, as those of a logger or a path are."""
+    """Whether to pass over an object's attributes, as for a logger, which caches in them."""
     kind: Any = type(value)
     if getattr(kind, "_left_out_of_workers", False) is True or is_generator(value):
         return True
-    if issubclass(kind, np.ndarray) or is_tensor(value) or is_a(value, "DataFrame"):
+    if issubclass(kind, np.ndarray) or is_tensor(value) or is_a(value, "NDFrame"):
         return True
     is_plain = kind.__reduce__ is object.__reduce__ or kind is types.SimpleNamespace
     return not (is_plain or kind.__module__.startswith("feedline.") or is_users(kind.__module__))
@@ -182,31 +183,44 @@ def _namespace(owner: Any, path: str) -> tuple[Part, list[tuple[str, Any]]]:
         if not name.startswith("__") or type(value) is types.FunctionType
     ]
     below += [("", base) for base in (owner.__bases__ if is_class else ())]
-    return Part(owner, owner.__name__, (), vars(owner)), below
+    return Part(owner, owner.__name__, vars(owner)), below
 
 
 def _function(function: types.FunctionType, path: str) -> tuple[Part, list[tuple[str, Any]]]:
     module, path = function.__globals__.get("__name__"), path or checks.name_of(function)
     if not (is_users(module) or "<locals>" in function.__code__.co_qualname):
         return Part(function, path), []
-    below = [(path, function.__defaults__), (path, function.__kwdefaults__)]
-    below += [(f"{path}.{name}", value) for name, value in vars(function).items()]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            below.append((f"{path} -> {name}", cell.cell_contents))
-    names = _globals_used(function) if is_users(module) else []
-    below += [(f"{module}.{name}", function.__globals__.get(name)) for name in names]
-    return Part(function, path, ("__defaults__", "__kwdefaults__"), vars(function), names), below
+    bind = functools.partial
+    places = [(path, bind(getattr, function, n)) for n in ("__defaults__", "__kwdefaults__")]
+    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+    places += [(f"{path} -> {name}", bind(_contents, cell)) for name, cell in cells]
+    places += [(f"{module}.{n}", bind(function.__globals__.get, n)) for n in globals_used(function)]
+    below = [(f"{path}.{name}", value) for name, value in vars(function).items()]
+    below += [(where, read()) for where, read in places]
+    return Part(function, path, vars(function), [read for _, read in places]), below
 
 
-def _globals_used(function: types.FunctionType) -> list[str]:
-    """Those that cloudpickle sends with a function, if it sends the function by value."""
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return None
+
+
+def globals_used(function: types.FunctionType) -> list[str]:
+    """The variables of its module that a function of the user's names.
+
+    cloudpickle sends only those with a function, so they are the ones that survive a round trip.
+    """
+    if not is_users(function.__globals__.get("__name__")):
+        return []
     if (names := _GLOBALS_USED.get(code := function.__code__)) is None:
         import cloudpickle
 
-        # With no module of its own, the copy cannot be sent by name.
-        variables = {**function.__globals__, "__name__": "__main__"}
-        copy = types.FunctionType(code, variables, closure=function.__closure__)
-        _, state = cloudpickle.Pickler(io.BytesIO()).reducer_override(copy)[2]
-        names = _GLOBALS_USED[code] = [n for n in state["__globals__"] if not n.startswith("__")]
+        blanks = {name: None for name in list(function.__globals__) if not name.startswith("__")}
+        cells = tuple(types.CellType() for _ in code.co_freevars)
+        # A function of `__main__` is always sent by value.
+        copy = types.FunctionType(code, {**blanks, "__name__": "__main__"}, closure=cells)
+        sent = cloudpickle.loads(cloudpickle.dumps(copy)).__globals__
+        names = _GLOBALS_USED[code] = [name for name in sent if name in blanks]
     return names

@@ -1,6 +1,7 @@
 """The executor that picks another, and its number of workers, by the options or by measuring."""
 
 import dataclasses
+import functools
 import math
 import os
 import sys
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from feedline.batch.compare import same
 from feedline.common import checks
-from feedline.execute.inline import Inline
+from feedline.execute.inline import Deferred, Inline
 from feedline.execute.inventory import Inventory
-from feedline.execute.kept_generators import Ledger, Repeats
+from feedline.execute.kept_generators import Ledger, RepeatedDraws
 from feedline.execute.machine import spare_memory, usable_cpus
 from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.process.lazy_handles import LazyHandles
@@ -116,24 +117,6 @@ class _OnWorkers(NamedTuple):
         self.future.cancel()
 
 
-class _FirstInline(NamedTuple):
-    """A pass's first task. What it does to the job, as in filling a cache, is no change."""
-
-    tuner: "Tuner"
-    future: Future
-
-    def done(self) -> bool:
-        return False
-
-    def result(self) -> Outcome:
-        outcome = self.future.result()
-        self.tuner.overlook_changes()
-        return outcome
-
-    def cancel(self) -> None:
-        pass
-
-
 class Tuner:
     """An executor that hands tasks to the best one. After `close`, `start` begins afresh."""
 
@@ -155,6 +138,8 @@ class Tuner:
         self.name, self.workers = "inline", 0
         self.generation = 0
         """Counts the times that the workers' unfinished tasks became void."""
+        self.checks_all = False
+        """Whether each check for changes also pickles the job and reads its arrays whole."""
         self._imported: set[str] = set()
         """The user's modules that its code imports only once it runs."""
         self._reset()
@@ -207,7 +192,7 @@ class Tuner:
             self._inventory = Inventory(self._parts(), self._user_code)
 
     def _begin(self) -> None:
-        _, workers, _, timeout = self._options
+        workers, timeout = self._options.workers, self._options.timeout
         self._inline = Inline(self._job, timeout, self._user_code)
         self._use(self._inline)
         if self._kind == "inline":
@@ -251,13 +236,17 @@ class Tuner:
     def _job_for_workers(self, is_copied: bool = True) -> Any:
         """The job, or its pickle if they are processes. Changes are counted from now."""
         self._is_outdated, job, parts = False, self._job, self._parts()
-        if is_copied and self._kind != "thread":
-            from feedline.execute.process.pickling import pickle_job
+        if not is_copied or self._kind == "thread":
+            self._inventory = Inventory(parts, self._user_code)
+            return job
+        from feedline.execute.process.pickling import checksums, pickle_job
 
-            job = pickle_job(self._job, self._lazy_handles, parts)
-            self._ledger.note_sent(self._job)
+        pickled = pickle_job(job, self._lazy_handles, parts)
+        self._ledger.note_sent(job)
         self._inventory = Inventory(parts, self._user_code)
-        return job
+        if self.checks_all:
+            self._inventory.watch(functools.partial(checksums, job))
+        return pickled
 
     def submit(self, task: Task) -> Future:
         if self.is_measuring:
@@ -267,8 +256,14 @@ class Tuner:
             return _OnWorkers(self, self.generation, task, future)
         if self._is_first_task and not self._pool:
             self._is_first_task = False
-            return _FirstInline(self, future)
+            return Deferred(functools.partial(self._run_first, future))
         return future
+
+    def _run_first(self, future: Future) -> Outcome:
+        """What a pass's first inline task does to the job, as in filling a cache, is no change."""
+        outcome = future.result()
+        self.overlook_changes()
+        return outcome
 
     def vetted(self, task: Task, outcome: Outcome) -> Outcome:
         """A worker's outcome, or the error that it must not be used. Either may now be void."""
@@ -281,9 +276,9 @@ class Tuner:
         if outcome.draws and self._pool:
             try:
                 self._ledger.check(outcome.draws, task, self._pool)
-            except Repeats as error:
+            except RepeatedDraws as error:
                 outcome = Outcome([], error)
-        if isinstance(outcome.error, Unsendable | Repeats):
+        if isinstance(outcome.error, Unsendable | RepeatedDraws):
             self.fall_back(outcome.error)
         return outcome
 
@@ -304,7 +299,8 @@ class Tuner:
 
     def fall_back(self, reason: Exception) -> bool:
         """Goes inline for good, unless that is not what the user asked for."""
-        if not (self._is_default if isinstance(reason, Repeats) else self._options[0] == "auto"):
+        is_free = self._options.executor == "auto"
+        if not (self._is_default if isinstance(reason, RepeatedDraws) else is_free):
             return False
         self._set_measuring(None)
         self._stop_pool()
@@ -343,7 +339,7 @@ class Tuner:
             next(measuring)
 
     def _start_pool(self, count: int) -> WorkerPool:
-        (_, asked, _, timeout), job = self._options, self._job_for_workers()
+        asked, timeout, job = self._options.workers, self._options.timeout, self._job_for_workers()
         # Imported late, as most loaders need neither Ray nor processes.
         if self._kind == "thread":
             self._pool = Threads(job, count, timeout)

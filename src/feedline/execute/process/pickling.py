@@ -4,6 +4,7 @@ import functools
 import io
 import pickle
 import sys
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,11 +16,12 @@ from feedline.common.tensors import Array, is_plain, is_tensor
 from feedline.execute.kept_generators import global_generators
 from feedline.execute.process import wire
 from feedline.execute.process.lazy_handles import LazyHandles
-from feedline.execute.process.settings import Settings, variables_of
+from feedline.execute.process.settings import Settings
 from feedline.execute.reach import Part, examine
 from feedline.execute.shared_block_cache import SharedBlockCache
 
 _SHARED_FROM = 4096
+_RUN_BYTES, _MOST_RUNS = 2**20, 1025
 _CACHED_FUNCTION = type(functools.cache(id))
 
 
@@ -119,8 +121,7 @@ def pickle_job(
     Its `settings` hold the variables of modules and classes that the `parts` reach.
     """
     pickler = JobPickler(lazy_handles)
-    variables = ((name, pickler.optional(value)) for name, value in variables_of(parts).items())
-    pickler.settings = Settings.here({name: data for name, data in variables if data})
+    pickler.settings = Settings.here(parts, pickler.optional)
     try:
         pickler.dump(job)
     except Exception as error:
@@ -133,6 +134,19 @@ def pickle_job(
     pickler.dump(classes := list(dict.fromkeys(pickler.classes)))
     pickler.classes = classes
     return pickler
+
+
+def checksums(job: object) -> list[int]:
+    """Those of the job's pickle and of its arrays. An array of over 1 GiB is sampled evenly."""
+    pickler = pickle_job(job, None)
+    sums = [zlib.crc32(pickler.file.getvalue())]
+    for array in pickler.arrays:
+        if getattr(array, "mode", None) != "r" and not mapping_of(array):
+            rows = max(1, _RUN_BYTES * len(array) // array.nbytes)
+            starts = range(0, len(array), rows)
+            runs = (array[at : at + rows] for at in starts[:: len(starts) // _MOST_RUNS + 1])
+            sums += (zlib.crc32(np.ravel(run).view(np.uint8).data) for run in runs)
+    return sums
 
 
 def _unpicklable(job: object, fails: Callable[[Any], bool]) -> str:
@@ -157,14 +171,14 @@ def unpickle_job(
         settings.set_variables(lambda value: wire.Reader(value, **suppliers).load(), _if_small)
 
     class Reader(wire.Reader):
+        modules = 0
+
         def find_class(self, module: str, name: str) -> Any:
             found = super().find_class(module, name)
             if len(sys.modules) != self.modules:  # A `__setstate__` may read the variables.
                 set_variables()
                 self.modules = len(sys.modules)
             return found
-
-        modules = 0
 
     settings.apply()
     reader = Reader(data, **suppliers)

@@ -14,6 +14,7 @@ class Resident:
 
     def __init__(self, restore: Callable[[], tuple[Any, list[type]]], index: int) -> None:
         self._restore, self._index = restore, index
+        Copies.retire()  # The old job goes first, so that memory need not hold both.
         self.job, self.classes = restore()
         self._copies = Copies(self.job, index)
         self._modules = set(sys.modules)
@@ -28,8 +29,9 @@ class Resident:
         outcome = run_timed(task, context)
         if context.keeps_state:  # Workers that iterate may also share a shuffle on purpose.
             return outcome
+        outcome = self._copies.with_draws(outcome, lambda: run_timed(task, context))
         if len(sys.modules) != len(self._modules):
             known, self._modules = self._modules, set(sys.modules)
             self._imported += filter(is_users, self._modules - known)
-        outcome.draws, outcome.imported = self._copies.draws(), self._imported
+        outcome.imported = self._imported
         return outcome

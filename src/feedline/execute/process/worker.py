@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from feedline import _native
-from feedline.execute.kept_generators import Copies
 from feedline.execute.process import snapshot, wire
 from feedline.execute.process.errors import pack_error
 from feedline.execute.process.replies import Reply, Sender
@@ -107,9 +106,8 @@ def _serve(
             marker[TASK] = IDLE
             cancelled.difference_update(message.cancelled)
         cancelled.difference_update(message.cancelled)
-        # The old job goes before the new one comes, so that memory need not hold both.
         del resident, context
-        load, Copies.current = message, None
+        load = message
         os.close(file)
 
 
