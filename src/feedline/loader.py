@@ -84,12 +84,12 @@ class Loader:
 
     # A dataset, or a method's owner, may hold the loader. Workers then get None in its place.
     _left_out_of_workers = True
-    # Accelerate's `skip_first_batches` would take it for 2, which PyTorch refuses without workers.
+    # Code that builds one of PyTorch's loaders from this one would take it for 2, and be refused.
     prefetch_factor = None
     _sampler: Any = None
     """An integration's, if its trainer means more by `sampler.set_epoch`."""
-    _first_epoch_only: object = None
-    """The loader's settings, if it began at the default seed's first epoch without being told."""
+    _unsteered_as: object = None
+    """The loader's settings, if it has begun to shuffle and the user chose no seed or epoch."""
 
     @with_hints(LOADER_HINTS)
     def __init__(
@@ -154,8 +154,8 @@ class Loader:
         self._position = self._new_position(node, options)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._first_epoch_only and not is_finalizing() and self._position.cursor[:2] == (1, 0):
-            refusals.note_spent(self._data, self._first_epoch_only)
+        if self._unsteered_as and not is_finalizing() and self._position.cursor[:2] == (1, 0):
+            refusals.note_spent(self._data, self._unsteered_as)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ARGUMENTS and (type(self) is Loader or hasattr(Loader, name)):
@@ -166,7 +166,7 @@ class Loader:
         super().__setattr__(name, value)
 
     def _new_position(self, node: Source | StreamNode, options: PlanOptions) -> Epochs:
-        code = dataclasses.replace(self._engine_options.code, shard=options.batching[2:])
+        code = dataclasses.replace(self._engine_options.code, shard=options.batching.shard)
         engine = build_engine(node, self._engine_options._replace(code=code))
         position = Epochs(node, engine, options, *self._shown)
         position.check_task = functools.partial(_compare_with_ranks, self._ranks)
@@ -176,8 +176,8 @@ class Loader:
         """The position, built anew if this process's share has changed."""
         rank, world_size = shard = self._ranks.resolve(will_read)
         old = self._position
-        if shard != (batching := old.options.batching)[2:]:
-            batching = batching._replace(rank=rank, world_size=world_size)
+        if shard != old.options.batching.shard:
+            batching = old.options.batching._replace(rank=rank, world_size=world_size)
             position = self._new_position(old.node, old.options._replace(batching=batching))
             saving.take_over(position, old)
             self._position = position
@@ -186,7 +186,8 @@ class Loader:
     def _for_pass(self) -> Epochs:
         """The position, once it is known that a pass from there gives each row as it should."""
         position = self._current(will_read=True)
-        self._ranks.require_one_split(self._users_objects())
+        self._ranks.require_one_split(self._users_objects)
+        saving.require_loaded_rows(position)
         if not self._allows_filler:
             skips = bool(self._engine_options.step.skip_limit)
             if isinstance(node := self._node, StreamNode) and last_filter(node) is node:
@@ -196,12 +197,12 @@ class Loader:
             settings = position.options.batching, self._engine_options.executor
             if refusals.is_spent(self._data, settings):
                 raise refusals.same_epoch_again()
-            self._may_repeat, self._first_epoch_only = False, settings
+            self._may_repeat, self._unsteered_as = False, settings
         return position
 
     def _steered(self) -> Epochs:
         """The position, for a call which shows that the user keeps count of the epochs."""
-        self._may_repeat, self._first_epoch_only = False, None
+        self._may_repeat, self._unsteered_as = False, None
         return self._current()
 
     def _users_objects(self) -> Iterator[object]:
@@ -213,7 +214,7 @@ class Loader:
         """A copy has the position, and no workers. Launchers that spawn ranks send them one."""
         position = self._position
         copied = position.node, position.options, saving.copied(position)
-        own = {**vars(self), "_step_sampler": None, "_first_epoch_only": None, "_copied": copied}
+        own = {**vars(self), "_step_sampler": None, "_unsteered_as": None, "_copied": copied}
         del own["_position"]
         own.pop("_sampler", None)
         return own
@@ -230,7 +231,7 @@ class Loader:
         batching, budget, seed, shuffle, *_ = self._position.options
         epoch, _, step, _ = self._position.cursor
         size = f"Budget({budget._limit})" if budget else self._batch_size
-        shard = f", shard={batching.rank, batching.world_size}" * (batching.world_size > 1)
+        shard = f", shard={batching.shard}" if batching.world_size > 1 else ""
         return (
             f"<Loader at epoch {epoch}, step {step}, with batch_size={size}, {shuffle=}, "
             f"{seed=}{shard}, of {as_public(self._node)!r}>"
@@ -315,7 +316,7 @@ class Loader:
 
     @property
     def batch_sampler(self) -> StepSampler:
-        """For Accelerate's `skip_first_batches`, with `collate_fn`. It holds no ids."""
+        """With `collate_fn`, it lets training code skip batches as in PyTorch. It holds no ids."""
         sampler = self._step_sampler() if self._step_sampler else None
         if sampler is None:
             sampler = StepSampler(self._current, self._for_pass)
@@ -353,9 +354,9 @@ class Loader:
         self._position = saving.load(old, self._node, state_dict, changed, self._new_position)
 
     def refresh(self) -> None:
-        """Take up changes made to the dataset or its functions, by making later batches anew.
+        """Start the workers and make later batches anew, after a change that the loader misses.
 
-        Records already read from a stream are kept.
+        Records already read from your own iterable are kept.
         """
         self._position.refresh()
 
@@ -380,13 +381,15 @@ _ARGUMENTS = frozenset(inspect.signature(Loader).parameters)
 def _compare_with_ranks(ranks: Ranks, position: Epochs, first: StepTask) -> None:
     """Only this shows a split that is made within `__iter__`, or a seed that differs by rank."""
 
-    def describe() -> str:
+    def describe() -> dict[str, str]:
         saved = position.plan.save(first.cursor(1))
         is_shared = "stream" in saved and saved.get("shard", [0, 1])[1] == 1
         record = saved["stream"]["first"] if is_shared else None
-        return state.fingerprint(position.plan.identity, fingerprint(position.node), record)
+        order = state.fingerprint(position.plan.identity, record)
+        return {"order": order, **fingerprint(position.node)}
 
-    ranks.require_same_data(first.start[:3], describe)
+    batch_size, last, *_ = position.options.batching
+    ranks.require_same_data((batch_size, last, position.options.shuffle, first.start[:3]), describe)
 
 
 def _checked_step(step: Any, epoch: Any) -> tuple[int, int | None]:

@@ -191,3 +191,39 @@ def test_pinning_needs_no_recent_pytorch(monkeypatch):
     loader = DataLoader(range(4), 2, pin_memory=True)
     monkeypatch.delattr(torch, "accelerator")
     assert flat(loader) == [0, 1, 2, 3]
+
+
+def test_a_state_is_refused_on_rows_in_another_order_unless_the_user_vouches():
+    def loader(rows):
+        return DataLoader(data.TensorDataset(rows), 2)
+
+    rows = torch.arange(12)
+    saved, resorted, corrected = loader(rows), loader(rows.flip(0)), loader(rows * 2)
+    list(itertools.islice(saved, 2))
+    resorted.load_state_dict(state := saved.state_dict())
+    with pytest.raises(ValueError, match="data has changed.*changed=True"):
+        next(iter(resorted))
+    corrected.load_state_dict(state, changed=True)
+    assert torch.cat([x for (x,) in corrected]).equal(rows[4:] * 2)
+
+
+def test_a_pass_that_went_on_after_an_error_is_no_look():
+    loader = DataLoader([1, 0, 2, 3], None, collate_fn=lambda n: 6 // n)
+    batches = iter(loader)
+    next(batches)
+    loader.load_state_dict(loader.state_dict())
+    batches = iter(loader)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert next(batches) == 3
+    del batches
+    assert next(iter(loader)) == 6
+
+
+def test_an_empty_epoch_draws_as_much_as_in_pytorch():
+    after = []
+    for kind in data.DataLoader, DataLoader:
+        torch.manual_seed(0)
+        assert not list(kind(range(3), 4, shuffle=True, drop_last=True))
+        after.append(torch.rand(()).item())
+    assert after[0] == after[1]

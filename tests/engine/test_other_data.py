@@ -109,9 +109,60 @@ def test_resorted_data_is_refused_and_moved_data_is_not(name, tmp_path):
     )
     moved.load_state_dict(state)
     assert moved.state_dict() == state
+    if "own " in name:  # The program may prepare its dataset until the loop begins.
+        resorted.load_state_dict(state)
+        with pytest.raises(ValueError, match="data has changed.*changed=True"):
+            next(iter(resorted))
+        assert resorted.state_dict() == state
+        return
     with pytest.raises(ValueError, match="data has changed.*changed=True"):
         resorted.load_state_dict(state)
     assert resorted.state_dict()["step"] == 0
+
+
+class Resampled(Holder):
+    def __getitem__(self, index):
+        return self.ids[index]
+
+    def begin(self, epoch):
+        self.ids = np.random.default_rng(epoch).permutation(IDS)
+        return self
+
+
+def test_a_dataset_may_be_prepared_for_its_epoch_after_the_state_is_loaded():
+    old, new = (fl.Loader(Resampled().begin(epoch), 2, workers=0) for epoch in (1, 0))
+    list(old.steps(3))
+    new.load_state_dict(old.state_dict())
+    new.dataset.begin(1)
+    assert flat(new) == flat(old)
+
+
+@pytest.mark.parametrize("make", [np.ndarray.tolist, lambda ids: Resampled(ids=ids)])
+def test_between_epochs_a_program_may_shuffle_its_own_rows(make):
+    old, new = (fl.Loader(make(ids), 2, workers=0) for ids in (RESORTED, IDS))
+    list(old)
+    new.load_state_dict(old.state_dict())
+    assert (new.epoch, flat(new)) == (1, IDS.tolist())
+
+
+class Keeping(Holder):
+    """It keeps what it loads within its rows, and in an array. Its URLs are signed anew."""
+
+    def __init__(self, signature):
+        self.rows = [[f"https://host/{n}.jpg?signature={signature}", None] for n in IDS]
+        self.loaded = np.zeros(len(IDS))
+
+    def __getitem__(self, index):
+        self.rows[index][1], self.loaded[index] = np.full(3, index), index + 1
+        return index
+
+
+def test_what_a_dataset_has_loaded_or_signed_is_no_change():
+    old, new = (fl.Loader(Keeping(signature), 2, workers=0, prefetch=0) for signature in "ab")
+    list(old.steps(11))
+    list(new.steps(3))
+    new.load_state_dict(old.state_dict())
+    assert flat(new) == flat(old) == IDS[22:].tolist()
 
 
 def test_with_changed_corrected_values_go_on_in_the_same_places():

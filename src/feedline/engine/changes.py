@@ -91,7 +91,8 @@ def reconciled(
             new, before = _on_other_data(saved, node, plan, before, bool(bounds))
     if budget:
         new["budget"] |= {"bounds": list(budget._bounds)}
-        if before.recut and before.recut[::2] == (new["epoch"], new["position"]):
+        recut = before.recut
+        if recut and (recut.epoch, recut.first) == (new["epoch"], new["position"]):
             new["budget"].pop("window", None)
     first = Cursor(new["epoch"], new["position"], new["step"])
     return new | identity._asdict() | {"changed": before._replace(first=first).saved()}

@@ -12,6 +12,7 @@ from feedline.engine import refusals
 from feedline.engine.engine import LoaderEngine, close_at_exit
 from feedline.engine.observers import ProgressBar
 from feedline.engine.passes import Ready
+from feedline.engine.planned_code import PlannedCode
 from feedline.engine.planning import PlanOptions, choose_plan
 from feedline.engine.position import Position, Taken
 from feedline.engine.skipping import SkipCount
@@ -19,17 +20,20 @@ from feedline.engine.timeline import Timeline
 from feedline.plan.protocol import EpochPlan
 from feedline.plan.task import Cursor, StepTask
 from feedline.streams.node import StreamNode
+from feedline.streams.plan import StreamPlan
 
 # A peek keeps this many steps of a stream that it passes, so that they need no second reading.
 _KEPT_STEPS = 32
 
 
 class _Looks(NamedTuple):
-    """Where a pass began. If it follows passes that took one batch each, where the first did."""
+    """A look is a pass that takes one batch. Each pass is noted, as it may turn out to be one."""
 
     start: Cursor
+    """Where the pass began, or the first of the looks just before it."""
     was_resumed: bool
     earlier: int
+    """How many looks came just before the pass."""
 
 
 class Epochs(Position[EpochPlan]):
@@ -49,10 +53,13 @@ class Epochs(Position[EpochPlan]):
         self._is_plain &= not with_info
         self.timeline, self.skips = Timeline(plan, options.batching), SkipCount({})
         self._rows = len(node) if isinstance(node, Source) else None
+        self._planned_code = PlannedCode.of(node, options)
         self._looks: _Looks | None = None
         """None once the user has steered the loader since the current pass began."""
         self.check_task: Callable[[Epochs, StepTask], None] | None = None
         """Called with each task, until it has passed one."""
+        self.fingerprints: dict[int, dict[str, str]] = {}
+        """The data's latest fingerprint, under the number of epochs that had begun by then."""
         self.resumed_at: Cursor | None = None
         self.loaded: tuple[Any, bool] | None = None
         self.sought: tuple[int, int | None] | None = None
@@ -168,7 +175,7 @@ class Epochs(Position[EpochPlan]):
         return cursor
 
     def refill(self, ready: Ready) -> None:
-        if ready is self.ready and ready.is_epoch:
+        if self.sought and ready is self.ready and ready.is_epoch:
             ready.is_over |= ready.epoch != self.cursor.epoch  # `seek` has left its epoch.
         super().refill(ready)
 
@@ -184,11 +191,13 @@ class Epochs(Position[EpochPlan]):
         self.resumed_at = look.start if look.was_resumed else None
 
     def _begin(self, ready: Ready) -> None:
-        look, start = self._look(), self.next_start(ready.is_epoch)
-        if not look and start != self.cursor and self.options.can_drift:
-            raise refusals.unfinished_epoch(self.cursor.epoch)
-        self._undo_look()
-        self.jump_to(start)
+        look, start = self._look(), self.cursor
+        if look or not self.ready.is_over:
+            start = self.next_start(ready.is_epoch)
+            if not look and start != self.cursor and self.options.can_drift:
+                raise refusals.unfinished_epoch(self.cursor.epoch)
+            self._undo_look()
+            self.jump_to(start)
         self.engine.delivery.bind()
         # A loop of single steps would check its dataset for each.
         if ready.steps_left > 1 or not start.step:
@@ -197,27 +206,26 @@ class Epochs(Position[EpochPlan]):
             self.skip_to(start.epoch, ready.first_step)
             ready.is_over = self.cursor.epoch != start.epoch
         cursor = self.cursor
-        super()._begin(ready)
+        self.ready, ready.epoch = ready, cursor.epoch
         if look:
             self._looks = look._replace(earlier=look.earlier + 1)
+            # Several looks skip the rest of an epoch, or may part the ranks, so a loop is refused.
+            # Only the request for a second batch tells a loop from one more look.
+            ready.is_singly = bool(look.earlier and (look.start.step or self.options.can_drift))
         else:
-            self._looks = _Looks(cursor, self.is_resumed, 0)
-        # Only the request for a second batch tells a loop from one more look.
-        ready.is_singly = self._is_moved_by_looks()
+            self._looks = _Looks(cursor, cursor == self.resumed_at, 0)
         if self._bar and ready.is_epoch:
             total = self.plan.length(cursor)
             self._bar.begin(desc=f"epoch {cursor.epoch}", total=total, initial=cursor.step)
         elif self._bar:
             self._bar.begin(total=ready.steps_left)
 
-    def _is_moved_by_looks(self) -> bool:
-        """Whether looks in a row have skipped the rest of an epoch, or may have parted ranks."""
-        looks = self._looks
-        return bool(looks and looks.earlier > 1 and (looks.start.step or self.options.can_drift))
-
     def _take_up_changes(self, will_keep: bool) -> None:
         if self.engine.take_up_changes(will_keep or self._handed < len(self._batches)):
             self._drop_task(self.cursor)
+        # Other lengths would cut the rows that an epoch has given into other batches.
+        if self._planned_code and not self.cursor.step and self._planned_code.take_change():
+            self._plan_again()
 
     def _enter_epoch(self) -> None:
         self._take_up_changes(will_keep=False)
@@ -230,8 +238,11 @@ class Epochs(Position[EpochPlan]):
 
     def _plan_again(self) -> None:
         self.engine.discard()
+        self.fingerprints.clear()
         self._drop_task(self.cursor)
         if not isinstance(self.node, Source):
+            assert isinstance(self.plan, StreamPlan)
+            self.plan.make_again(self.cursor)
             return
         if self.options.lengths:
             self.options.lengths.forget()
@@ -256,6 +267,8 @@ class Epochs(Position[EpochPlan]):
         if self.check_task:
             self.check_task(self, taken[0])
             self.check_task = None
+        if self._planned_code and not cursor.step:
+            self._planned_code.note_first_task()
         self.timeline.note(taken[0])
         return taken
 

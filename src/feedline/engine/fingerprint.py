@@ -18,7 +18,7 @@ import numpy as np
 
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.compare import checksum
-from feedline.batch.structure import leaves
+from feedline.batch.structure import layout_of, leaves
 from feedline.common.tensors import from_tensor, is_tensor
 from feedline.datasets.appended import Grown
 from feedline.datasets.cache.node import Cached
@@ -39,15 +39,17 @@ _MAPPED_ROWS, _LISTED_ROWS, _READ_ROWS = 32, 16, 4
 _VALUES_IN_A_ROW, _VALUES_OF_ROWS = 64, 2**18
 _FILES, _BYTES_AT_AN_END = 4, 2**16
 _Mapped = Dense | RaggedRows | Windows
+_Text = str | os.PathLike
 _OF_FILES: "weakref.WeakKeyDictionary[Node, str | None]" = weakref.WeakKeyDictionary()
 
 
-def fingerprint(root: Node) -> dict[str, str]:
+def fingerprint(data: Any) -> dict[str, str]:
     """A checksum for each kind of leaf, under a key that also says how many it covers.
 
-    Only equal keys are compared, so data that could be sampled only once is not refused.
+    data: a node, or a dataset of the user's.
     """
-    found = _spread(list(_leaves(root)), _LEAVES)
+    each_leaf = _leaves(data) if isinstance(data, Node) else _held_by(data, _WRAPPERS)
+    found = _spread(list(each_leaf), _LEAVES)
     reads = sum(isinstance(leaf, Files | StreamedFiles) for _, leaf in found)
     by_kind = collections.defaultdict(list)
     for kind, leaf in found:
@@ -59,8 +61,13 @@ def fingerprint(root: Node) -> dict[str, str]:
     return {f"{len(by_kind[kind])} {kind}": state.fingerprint(by_kind[kind]) for kind in kinds}
 
 
-def require_same_rows(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
-    if changed := [key.partition(" ")[2] for key in now if saved.get(key, now[key]) != now[key]]:
+def changed_kinds(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Only equal keys are compared, so data that could be sampled only once is not refused."""
+    return [key.partition(" ")[2] for key in now if saved.get(key, now[key]) != now[key]]
+
+
+def refuse_changed(changed: Sequence[str]) -> None:
+    if changed:
         where = " and ".join(f"attribute {k[1:]!r}" if k[0] == "." else k for k in changed)
         raise ValueError(
             f"the data has changed since the state was saved: the dataset's {where} gave other "
@@ -87,7 +94,7 @@ def _leaves(root: Node) -> Iterator[tuple[str, Any]]:
         elif node.inputs:
             waiting += node.inputs
         elif isinstance(node, UserSource):
-            yield from _held_by(node.data, "lists", _WRAPPERS)
+            yield from _held_by(node.data, _WRAPPERS)
         elif isinstance(node, Objects):
             yield "lists", node.values
         elif isinstance(node, Files | StreamedFiles):
@@ -98,18 +105,18 @@ def _leaves(root: Node) -> Iterator[tuple[str, Any]]:
             yield "parts", node
 
 
-def _held_by(data: Any, kind: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _held_by(data: Any, depth: int) -> Iterator[tuple[str, Any]]:
     """In a user's dataset and those that it wraps, the attributes with a value for each row."""
     with contextlib.suppress(Exception):  # It is the user's object, and may raise at any look.
         if isinstance(data, FollowsEpochs):
             yield from _leaves(data._node)
         elif _is_column(data):
-            yield kind, data
+            yield "lists", data
         elif depth and hasattr(type(data), "__getitem__") and not has_own_set_epoch(data):
             attributes, rows = sorted(vars(data).items()), len(data)
             for name, each in ((n, e) for n, value in attributes for e in _with_items(value, rows)):
                 if not _is_column(each):
-                    yield from _held_by(each, kind, depth - 1)
+                    yield from _held_by(each, depth - 1)
                 elif getattr(each, "ndim", 1) and len(each) == rows and _tells_rows_apart(each):
                     yield f".{name[:16]}", each
 
@@ -127,9 +134,13 @@ def _is_column(value: Any) -> bool:
 
 
 def _tells_rows_apart(column: Any) -> bool:
-    """A dataset's own cache or counters begin empty, and fill up as it is read."""
+    """A dataset's own cache, flags and counters change as it is read, and have equal values."""
     rows = _listed(column)
-    return all(row is not None for row in rows) and len(set(map(_of_value, rows))) > 1
+    return all(row is not None for row in rows) and _are_distinct(rows)
+
+
+def _are_distinct(rows: list[Any]) -> bool:
+    return len(set(map(_of_value, rows))) > max(1, 0.75 * len(rows))
 
 
 def _checksum(leaf: Any, files: int) -> str | None:
@@ -140,11 +151,21 @@ def _checksum(leaf: Any, files: int) -> str | None:
         return _OF_FILES[leaf]
     if isinstance(leaf, Factory):
         # Only the order of the names counts, which a listing of a folder may give otherwise.
-        names = [str(each) for each in leaf.parts or () if isinstance(each, str | os.PathLike)]
+        names = [str(each) for each in leaf.parts or () if isinstance(each, _Text)]
         return checksum(sorted(range(len(names)), key=names.__getitem__)) if names else None
     if isinstance(leaf, Source):
         return _of_rows(leaf, _MAPPED_ROWS if isinstance(leaf, _Mapped) else _READ_ROWS)
-    return _of_value(_listed(leaf))
+    rows = _listed(leaf)
+    names = list(map(_name_of, rows))
+    return _of_value(names if _are_distinct(names) else rows)
+
+
+def _name_of(row: Any) -> list[Any]:
+    """The text and numbers of a row with text. Its dataset may keep what it loads beside them."""
+    layout = layout_of(row)
+    fields = layout.values(row) if layout else row if type(row) is list else ()
+    has_text = any(isinstance(each, _Text) for each in fields)
+    return [each for each in fields if has_text and isinstance(each, _Text | int | float)]
 
 
 def _of_files(leaf: Files | StreamedFiles, count: int) -> str | None:
@@ -152,7 +173,8 @@ def _of_files(leaf: Files | StreamedFiles, count: int) -> str | None:
     files = leaf.reader.files if isinstance(leaf, Files) else leaf.files
     if isinstance(leaf, Files) and not files:  # Each row is a file, whose name `describe` covers.
         return None if "file" in leaf.reader.schema.values() else _of_rows(leaf, _READ_ROWS)
-    files = _spread(files, count)
+    # Each end of a remote file costs a page, or the whole file if its server ignores ranges.
+    files = _spread(files, 1 if files[0].remote else count)
     starts = [(file, 0) for file in files]
     # A zip member would have to be inflated up to its end.
     starts += [(file, file.size - _BYTES_AT_AN_END) for file in files if type(file) is File]
@@ -190,8 +212,8 @@ def _of_value(value: Any) -> str:
 
 
 def _abridged(value: Any) -> Any:
-    if isinstance(value, str | os.PathLike):
-        text = os.fsdecode(value)
+    if isinstance(value, _Text):
+        text = re.sub(r"^(\w+://\S*?)\?\S*$", r"\1", os.fsdecode(value))  # A signature expires.
         return os.path.basename(text) if os.path.isabs(text) else re.sub(r"^\S*/", "", text)
     value = from_tensor(value.detach().cpu()) if is_tensor(value) else value
     if isinstance(value, np.ndarray):

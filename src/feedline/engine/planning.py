@@ -97,15 +97,14 @@ def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -
     tally, has_filter = engine.tally, last_filter(node) is not None
     # Ranks that read apart stay level only by counting. Otherwise each reads it all.
     apart = producer.epoch_size is not None and batching.world_size <= producer.most_ranks
-    shard = (batching.rank, batching.world_size) if apart else (0, 1)
+    shard = batching.shard if apart else (0, 1)
     how = PassOptions(options.seed, 0, options.shuffle, shard)
     reading = Reading(producer, how, copies=step.ready_batches)
     unit = batching.batch_size if apart else batching.stride
     if has_filter:
         sizes = BlockSizes(FILTERED_BLOCK)
-    elif options.budget or (
-        unit == 1 and not step.ready_batches
-    ):  # Other bounds can go on only from a state that is taken at each batch.
+    elif options.budget or (unit == 1 and not step.ready_batches):
+        # Another Budget can go on only from a state that is taken at each batch.
         sizes = BlockSizes(1)
     else:
         allowed = _MOST_UNITS if executor.prefetch is None else executor.prefetch // 4

@@ -55,6 +55,7 @@ _SPENT: dict[int, set[object]] = {}
 
 
 def note_spent(data: Any, settings: object) -> None:
+    """A plain list is left out: it takes no weak reference, so another may get its id unseen."""
     if type(data).__weakrefoffset__:
         if id(data) not in _SPENT:
             weakref.finalize(data, _SPENT.pop, id(data))

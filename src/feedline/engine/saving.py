@@ -1,14 +1,13 @@
 """Saves a `Loader`'s position as a state, and puts a loader where a state says."""
 
 import copy
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from feedline.datasets.source import Source
 from feedline.engine.changes import Change, data_offsets, reconciled
 from feedline.engine.epochs import Epochs
-from feedline.engine.fingerprint import fingerprint, require_same_rows
+from feedline.engine.fingerprint import changed_kinds, fingerprint, refuse_changed
 from feedline.engine.planning import PlanOptions
 from feedline.engine.skipping import SkipCount
 from feedline.engine.timeline import Timeline
@@ -18,8 +17,6 @@ from feedline.streams.node import StreamNode
 
 Build = Callable[[Source | StreamNode, PlanOptions], Epochs]
 """Makes a position at the start of the data, with an engine of its own."""
-_FINGERPRINTS: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
-"""By plan, which `refresh` replaces: when the fingerprint was taken, and what it was."""
 
 
 def save(position: Epochs, cursor: Cursor) -> dict[str, Any]:
@@ -47,10 +44,35 @@ def _entries(position: Epochs, cursor: Cursor) -> dict[str, Any]:
 
 def _fingerprint(position: Epochs, cursor: Cursor) -> Any:
     """It is taken again once an epoch has begun, as the user may change the data between them."""
-    plan, moment = position.plan, cursor.epoch + bool(cursor.step)
-    if plan not in _FINGERPRINTS or _FINGERPRINTS[plan][0] != moment:
-        _FINGERPRINTS[plan] = moment, fingerprint(position.node)
-    return _FINGERPRINTS[plan][1]
+    if unread := _unread_rows(position):
+        return unread
+    epochs_begun = cursor.epoch + bool(cursor.step)
+    if epochs_begun not in position.fingerprints:
+        position.fingerprints = {epochs_begun: fingerprint(position.node)}
+    return position.fingerprints[epochs_begun]
+
+
+def _unread_rows(position: Epochs) -> Any:
+    """The fingerprint of a loaded state, while no batch has followed it."""
+    if not position.loaded or position.sought or not position.is_resumed:
+        return None
+    entries, _ = position.loaded
+    return None if entries.get("unchecked") else entries.get("rows")
+
+
+def require_loaded_rows(position: Epochs) -> None:
+    """For the start of a pass. Until then, a program may still prepare its dataset's epoch."""
+    if rows := _unread_rows(position):
+        refuse_changed(_changed_kinds(rows, position.node, position.cursor))
+
+
+def _changed_kinds(rows: Any, node: Source | StreamNode, cursor: Cursor) -> list[str]:
+    """Programs shuffle their own lists between epochs, and no row is lost by that."""
+    with state.reading("rows"):
+        kinds = changed_kinds(rows, fingerprint(node))
+    if cursor.position or isinstance(node, StreamNode) or node.traits.moves_rows:
+        return kinds
+    return [kind for kind in kinds if kind != "lists" and not kind.startswith(".")]
 
 
 def shard_of(saved: Any) -> list[int] | None:
@@ -70,8 +92,8 @@ def load(old: Epochs, node: Source | StreamNode, saved: Any, changed: bool, buil
     if changed:
         entries["unchecked"] = True
     elif entries.get("rows"):
-        with state.reading("rows"):
-            require_same_rows(entries["rows"], fingerprint(node))
+        kinds = _changed_kinds(entries["rows"], node, state.cursor_of(entries))
+        refuse_changed([kind for kind in kinds if not kind.startswith(".")])
     change = Change.of(entries)
     draws_alike = _draws_by_index(entries) == old.engine.options.code.draws_by_index
     if not rewritten and change == options.change and draws_alike:
@@ -122,7 +144,7 @@ def take_over(position: Epochs, old: Epochs) -> None:
         if not old.loaded:  # Its earlier epochs were counted for the wrong number of ranks.
             position.timeline = Timeline(plan, position.options.batching)
     position.jump_to(cursor)
-    take_copied(position, None, is_resumed)
+    position.resumed_at = cursor if is_resumed else None
     _retire(old)
 
 

@@ -44,9 +44,10 @@ class SkipCount:
                 unnamed -= 1
             elif (count := count + 1) > limit:
                 last = found[key]
+                path = f" ({last.path})" if last.path else ""
                 raise RuntimeError(
                     f"more samples are bad than fl.Skip({limit}) allows. The latest is "
-                    f"sample {last.id}{f' ({last.path})' * bool(last.path)}, with {last.error}. "
+                    f"sample {last.id}{path}, with {last.error}. "
                     "The others are in loader.stats().skipped"
                 )
         self._count, self._unnamed = count, unnamed

@@ -28,6 +28,10 @@ class Batching(NamedTuple):
     def stride(self) -> int:
         return self.batch_size * self.world_size
 
+    @property
+    def shard(self) -> tuple[int, int]:
+        return self.rank, self.world_size
+
     def steps(self, rows: int) -> int:
         return rows // self.stride if self.last == "drop" else -(-rows // self.stride)
 

@@ -1,6 +1,7 @@
 """Which share of each step this process takes."""
 
 import itertools
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -38,9 +39,9 @@ class Ranks:
         is_auto = isinstance(shard, str) and shard == "auto"
         self._follows_job = is_auto and not of_device
         self._is_unsaid = shard is None and not of_device
-        self._is_assumed = False
+        self._is_assumed = self._has_begun = False
         self.shard = of_device or (0, 1)
-        self._number = next(_AUTO_LOADERS) if self._follows_job else None
+        self._name = f"loader {next(_AUTO_LOADERS)}" if self._follows_job else ""
         """Ranks run the same program, so this names the same loader on each."""
         if self._follows_job:
             self._follow(of_job())
@@ -51,6 +52,10 @@ class Ranks:
                     f"shard={self.shard}, but the sharding gives this host {of_device}. "
                     "Leave shard out"
                 )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A rank that is spawned gets copies of some loaders, and counts its own from 0."""
+        vars(self).update(state, _name=f"copy of {state['_name']}", _has_begun=False)
 
     def resolve(self, will_read: bool) -> tuple[int, int]:
         """The share as it is now."""
@@ -63,15 +68,18 @@ class Ranks:
             )
         return self.shard
 
-    def require_one_split(self, data: Iterable[object]) -> None:
+    def require_one_split(self, data: Callable[[], Iterable[object]]) -> None:
         """Refuses to give all ranks the same rows, or to split the user's objects a second time."""
-        if self._is_unsaid and (job := of_job()).world_size > 1:
+        # A launcher's variables are read only once, as that takes as long as several batches.
+        find_job = _of_framework if self._has_begun else of_job
+        if self._is_unsaid and (job := find_job()).world_size > 1:
             raise ValueError(
                 f"this process is one of {job.world_size} ranks, going by {job.origin}, but the "
                 "loader has no shard. Pass shard='auto' to split the data among them, or "
                 "shard=(0, 1) if this rank is to load all of it"
             )
-        for each in data if self._follows_job and self.shard[1] > 1 else ():
+        self._has_begun = True
+        for each in data() if self._follows_job and self.shard[1] > 1 else ():
             if sign := sign_of_split(each, self.shard[1]):
                 raise ValueError(
                     f"{sign} seems to hold one rank's share already, so shard='auto' would lose "
@@ -79,19 +87,15 @@ class Ranks:
                     "data, shard=(rank, world_size)"
                 )
 
-    def require_same_data(self, place: object, describe: Callable[[], str]) -> None:
-        """Compares the data at a place with that of the first rank to come there. None waits."""
-        torch = sys.modules.get("torch.distributed")
-        world: Any = torch and torch.is_available() and torch.group.WORLD
-        if self._follows_job and self.shard[1] > 1 and hasattr(world, "get_group_store"):
-            key, own = f"feedline/{self._number}/{place}", describe()
-            if world.get_group_store().compare_set(key, "", own).decode() != own:
-                raise ValueError(
-                    f"rank {self.shard[0]} has other data or another seed than another rank, so "
-                    "shard='auto' would repeat some rows and lose others. If the data is split "
-                    "already, pass shard=(0, 1). Otherwise give all ranks the same seeds, also for "
-                    "splits. If the rows are the same after all, pass shard=(rank, world_size)"
-                )
+    def require_same_data(self, place: object, describe: Callable[[], dict[str, str]]) -> None:
+        """`place` names the loader's settings too, in case only one rank has built some loader."""
+        if self._follows_job and differs_from_first_rank(f"{self._name}/{place}", describe):
+            raise ValueError(
+                f"rank {self.shard[0]} has other data or another seed than another rank, so "
+                "shard='auto' would repeat some rows and lose others. If the data is split "
+                "already, pass shard=(0, 1). Otherwise give all ranks the same seeds, also for "
+                "splits. If the rows are the same after all, pass shard=(rank, world_size)"
+            )
 
     def assume(self, shard: Any) -> None:
         """Takes a saved state's word for the share, until the job's ranks have been started."""
@@ -101,6 +105,20 @@ class Ranks:
     def _follow(self, job: Job) -> None:
         if job.origin:  # A job that has ended leaves the share as it was.
             self.shard, self._is_assumed = _checked(job[:2], job.origin), False
+
+
+def differs_from_first_rank(name: str, describe: Callable[[], dict[str, str]]) -> bool:
+    """Compares the checksums that this rank and the first to give the name both have.
+
+    They meet in the store of torch's process group, so no rank waits for another.
+    """
+    torch = sys.modules.get("torch.distributed")
+    world: Any = torch and torch.is_available() and torch.group.WORLD
+    if not hasattr(world, "get_group_store") or world.size() == 1:
+        return False
+    own, store = describe(), world.get_group_store()
+    first = json.loads(store.compare_set(f"feedline/{name}", "", json.dumps(own)))
+    return any(first.get(key, checksum) != checksum for key, checksum in own.items())
 
 
 def _given(shard: Any) -> tuple[int, int]:
@@ -126,12 +144,20 @@ def _checked(shard: Any, origin: str) -> tuple[int, int]:
 
 
 def of_job() -> Job:
+    return job if (job := _of_framework()).origin else _of_launcher()
+
+
+def _of_framework() -> Job:
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
         return Job(torch.get_rank(), torch.get_world_size(), "torch.distributed")
     jax = sys.modules.get("jax")
     if jax and _has_jax_job():
         return Job(jax.process_index(), jax.process_count(), "jax.distributed")
+    return Job()
+
+
+def _of_launcher() -> Job:
     if job := next(filter(None, map(_from_variables, _LAUNCHERS)), None):
         return job
     # Lightning's launcher sets no RANK. On later nodes its local rank stands in until `fit`, which

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from feedline.plan.batching import Batching
 from feedline.plan.stream_position import RecordPosition, RowPosition
 from feedline.plan.task import SPARES, Cursor, Rows, StepTask
 from feedline.streams.filter_stage import FilterStage
-from feedline.streams.node import PassOptions
+from feedline.streams.node import PassOptions, Producer
 from feedline.streams.read_ahead import ReadAhead
 from feedline.streams.reading import Reading
 from feedline.streams.row_buffer import RowBuffer
@@ -200,6 +200,20 @@ class StreamPlan:
         if self._own_parts:
             return _Step(range(have), [slot % max(have, 1) for slot in filler], have, after)
         return _Step(range(batching.rank, taken, batching.world_size), filler, taken, after)
+
+    def make_again(self, cursor: Cursor) -> None:
+        """Has the filters, and the maps ahead of joins, run again on what was read ahead.
+
+        A join keeps no records as they were read, so they must be read again. Within a pass over
+        the user's iterable that could take long or lose records, and what it has made then stays.
+        """
+        self._expected, producer, at = None, self._reading.producer, _position(cursor)
+        leaves = [each for each in producer.walk() if not each.inputs]
+        users = [each for each in leaves if isinstance(each, Producer) and not each.opens_ahead]
+        is_start = not (at.record.index or at.skip)
+        can_restart = is_start and not any(isinstance(each.iterable, Iterator) for each in users)
+        if producer.inputs and (can_restart or not users):
+            self._reader.stop()
 
     def release(self, cursor: Cursor) -> None:
         self._reader.release(_position(cursor).record)

@@ -113,12 +113,16 @@ class DataLoader(torch_data.DataLoader[T]):  # type: ignore[misc]
         """For trainers, which end epochs early. The next pass begins the next epoch."""
         self._feedline_run.end_epoch(self)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], changed: bool = False) -> None:
         """The next iterator goes on from there, and sets the global generators as saved.
 
         state_dict: what `state_dict()` gave on this rank.
+        changed: vouches that rows whose values have changed are still in their places.
         """
-        self._feedline_run.load(self, state.unpack(state_dict, self._identity()))
+        entries = state.unpack(state_dict, self._identity())
+        if checks.flag("changed", changed):
+            entries.pop("fingerprint", None)
+        self._feedline_run.load(self, entries)
 
     def _identity(self) -> dict[str, Any]:
         """What a state records of the loader, which must be the one that the run reads."""

@@ -2,8 +2,11 @@
 
 from typing import Any, Protocol
 
+from torch.utils.data import IterableDataset
+
 from feedline.compat.torch.epoch_start import EpochStart
 from feedline.engine.engine import LoaderEngine
+from feedline.engine.fingerprint import fingerprint
 from feedline.engine.position import Position, Taken
 from feedline.plan.task import Cursor
 
@@ -28,7 +31,9 @@ class Epoch(Position[TorchPlan]):
 
     def __init__(self, plan: TorchPlan, engine: LoaderEngine, start: EpochStart, given: int):
         super().__init__(plan, engine, Cursor(0, given, given))
-        self.start = start
+        self.start, self._has_raised = start, False
+        self._fingerprint: dict[str, str] | None = None
+        """The dataset's, once a state has been saved in this epoch."""
 
     @property
     def has_left_engine(self) -> bool:
@@ -36,17 +41,19 @@ class Epoch(Position[TorchPlan]):
 
     @property
     def was_a_look(self) -> bool:
-        return self.ready.is_dropped and self.ready.is_look
+        return self.ready.is_dropped and self.ready.is_look and not self._has_raised
 
-    def saved(self, cursor: Cursor) -> dict[str, Any]:
-        given = cursor.position
-        return {"given": given, **self.start.saved(), **self.plan.saved(given)}
+    def saved(self, cursor: Cursor, dataset: Any) -> dict[str, Any]:
+        if self._fingerprint is None:
+            self._fingerprint = {} if isinstance(dataset, IterableDataset) else fingerprint(dataset)
+        entries = {"given": cursor.position, "fingerprint": self._fingerprint}
+        return entries | self.start.saved() | self.plan.saved(cursor.position)
 
     def _take(self, cursor: Cursor) -> Taken:
         try:
             return self.plan.take(cursor)
         except Exception as error:  # As in PyTorch, the next call gives the next batch.
-            self._start = self.plan.after_error(cursor)
+            self._start, self._has_raised = self.plan.after_error(cursor), True
             if isinstance(error, TypeError) and "cannot be sent to worker" in str(error):
                 error.add_note(
                     "With this DataLoader: open it in worker_init_fn, or pass num_workers=0"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from feedline.compat.torch import replay
 from feedline.compat.torch.keys import Keys, batches_of_keys
 from feedline.compat.torch.sources import EpochSetup
+from feedline.streams.iterables import has_state
 
 
 class EpochStart(NamedTuple):
@@ -28,11 +29,12 @@ class EpochStart(NamedTuple):
 
 def first_keys(loader: Any) -> Iterator[Keys]:
     """Each batch's keys. The first are drawn at once, while the generators are as they were."""
+    keys = batches_of_keys(loader)
+    drawn = list(itertools.islice(keys, 1))
     # A sampler whose own state is from the end of a pass gives nothing, and then starts over.
-    for _ in range(2):
+    if not drawn and any(map(has_state, replay.holders(loader)[1:])):
         keys = batches_of_keys(loader)
-        if drawn := list(itertools.islice(keys, 1)):
-            break
+        drawn += itertools.islice(keys, 1)
     return itertools.chain(drawn, keys)
 
 
@@ -41,7 +43,7 @@ def resumed_keys(loader: Any, state: Mapping[str, Any]) -> Iterator[Keys]:
     samplers = state["samplers"]
     # A sampler's own state may still have told how far it had come in the pass before.
     without_own = [{key: each[key] for key in each.keys() - {"own"}} for each in samplers]
-    for states in [samplers, without_own][: 1 + (samplers != without_own)]:
+    for states in [samplers] if samplers == without_own else [samplers, without_own]:
         replay.restore_own(loader, states, epochs_too=True)
         with replay.with_globals(state["at the start"]):
             keys = itertools.islice(first_keys(loader), state["given"] - 1, None)

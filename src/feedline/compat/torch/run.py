@@ -19,6 +19,7 @@ from feedline.compat.torch.sampler_plan import END, SamplerPlan
 from feedline.compat.torch.sources import EpochSetup
 from feedline.datasets.epochs import FollowsEpochs, _needs_the_number
 from feedline.engine import refusals
+from feedline.engine.fingerprint import changed_kinds, fingerprint, refuse_changed
 from feedline.engine.passes import Pass, Ready
 from feedline.execute.context import current
 from feedline.plan.randomness import derive
@@ -56,6 +57,7 @@ class Run:
         self.loaded: dict[str, Any] | None = None
         """The entries of a state, until an iterator has begun from it."""
         self._next_epoch, self._keeps_init_seeds, self._draws_by_index = 0, True, False
+        self._was_told_epoch = False
         self._seeds: list[int] = []
         """The latest epoch's seed, once persistent workers have had one."""
         self._worker_seed: int | None = None
@@ -91,6 +93,8 @@ class Run:
         if self._shard[1] == 1:
             self._shard = sharding.checked_shard(loader)
         if loaded := self.loaded:
+            if loaded["given"] and (rows := loaded.get("fingerprint")):
+                refuse_changed(changed_kinds(rows, fingerprint(loader.dataset)))
             replay.set_globals(loaded["generators"])
         if loaded and (given := loaded["given"]):
             seed, pipe_seed, number = loaded["seed"], loaded["pipe seed"], self._next_epoch
@@ -121,6 +125,7 @@ class Run:
 
     def set_epoch(self, loader: Any, epoch: int) -> None:
         """The next pass is that epoch, unless a loaded state says otherwise."""
+        self._was_told_epoch = True
         if self._before_look and self._before_look[0] == epoch:
             self._undo_look(loader)
         if not self.loaded:
@@ -128,6 +133,7 @@ class Run:
 
     def end_epoch(self, loader: Any) -> None:
         if self.loaded and self.loaded["given"]:
+            self.loaded.pop("fingerprint", None)  # No row of that epoch will be read.
             self.begin(loader, None).ready.is_dropped = True
         self._before_look = None
 
@@ -145,7 +151,7 @@ class Run:
         }
         latest, unused = self.latest, self._unused
         if before_latest and latest and (before := latest.before_latest()):
-            entries |= latest.saved(before)
+            entries |= latest.saved(before, loader.dataset)
             if not before.position:  # The epoch will begin again, and must draw the same order.
                 seeds = [entries["seed"], entries["pipe seed"]]
                 entries |= {"generators": entries["at the start"], "drawn seeds": seeds}
@@ -155,7 +161,7 @@ class Run:
         if unused and is_waiting and unused.earlier == cursor:
             drawn = list(unused.seeds)
         elif latest and cursor.position:
-            return entries | latest.saved(cursor)
+            return entries | latest.saved(cursor, loader.dataset)
         has_own = isinstance(loader.dataset, IterableDataset) and has_exact_state(loader.dataset)
         return entries | {
             "given": 0,
@@ -218,7 +224,8 @@ class Run:
             self._followers = [each for each in inner if isinstance(each, FollowsEpochs)]
         told = [each.epoch for each in replay.holders(loader) if replay.has_epoch(each)]
         told += [n for each in self._followers if (n := each._epoch.number) is not None]
-        for data in () if told or self._next_epoch or self.loaded else self._followers:
+        is_known = told or self._next_epoch or self.loaded or self._was_told_epoch
+        for data in () if is_known else self._followers:
             if _needs_the_number(data._node) and refusals.is_spent(data, Run):
                 raise ValueError(
                     "an earlier DataLoader gave one epoch of this mix, and this one would repeat "

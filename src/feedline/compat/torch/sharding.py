@@ -1,11 +1,13 @@
 """Refuses to give all ranks the same rows, or to let them be split twice."""
 
+import itertools
 from typing import Any
 
 from torch.utils import data as torch_data
 
 from feedline.compat.torch import datapipes
-from feedline.plan.ranks import of_job
+from feedline.engine.fingerprint import fingerprint
+from feedline.plan.ranks import differs_from_first_rank, of_job
 from feedline.plan.split_signs import sign_of_split
 
 # These know nothing of ranks.
@@ -14,6 +16,7 @@ _PLAIN_SAMPLERS = (
     torch_data.RandomSampler,
     torch_data.WeightedRandomSampler,
 )
+_QUESTIONS = itertools.count()
 
 
 def checked_shard(loader: Any) -> tuple[int, int]:
@@ -32,7 +35,7 @@ def checked_shard(loader: Any) -> tuple[int, int]:
 
 
 def may_be_split(loader: Any) -> bool:
-    """False only in one process, or if a plain sampler ranges over data that shows no split."""
+    """False only in one process, or if a plain sampler ranges over the same data on all ranks."""
     if (world_size := of_job().world_size) == 1:
         return False
     dataset, batches = loader.dataset, loader.batch_sampler
@@ -41,7 +44,10 @@ def may_be_split(loader: Any) -> bool:
     if type(sampler) not in _PLAIN_SAMPLERS or loader.shard or _shows_split(loader, world_size):
         return True
     whole = [dataset, dataset.dataset] if isinstance(dataset, torch_data.Subset) else [dataset]
-    return any(abs(len(sampler) * world_size - len(each)) < world_size for each in whole)
+    if any(abs(len(sampler) * world_size - len(each)) < world_size for each in whole):
+        return True
+    name = f"prepared {next(_QUESTIONS)}/{loader.batch_size, type(sampler).__name__}"
+    return differs_from_first_rank(name, lambda: {"rows": str(len(sampler))} | fingerprint(dataset))
 
 
 def _shows_split(loader: Any, world_size: int) -> bool:
