@@ -39,7 +39,7 @@ _MAPPED_ROWS, _LISTED_ROWS, _READ_ROWS = 32, 16, 4
 _VALUES_IN_A_ROW, _VALUES_OF_ROWS = 64, 2**18
 _FILES, _BYTES_AT_AN_END = 4, 2**16
 _Mapped = Dense | RaggedRows | Windows
-_Text = str | os.PathLike
+_TEXT = (str, os.PathLike)
 _OF_FILES: "weakref.WeakKeyDictionary[Node, str | None]" = weakref.WeakKeyDictionary()
 
 
@@ -151,21 +151,21 @@ def _checksum(leaf: Any, files: int) -> str | None:
         return _OF_FILES[leaf]
     if isinstance(leaf, Factory):
         # Only the order of the names counts, which a listing of a folder may give otherwise.
-        names = [str(each) for each in leaf.parts or () if isinstance(each, _Text)]
+        names = [str(each) for each in leaf.parts or () if isinstance(each, _TEXT)]
         return checksum(sorted(range(len(names)), key=names.__getitem__)) if names else None
     if isinstance(leaf, Source):
         return _of_rows(leaf, _MAPPED_ROWS if isinstance(leaf, _Mapped) else _READ_ROWS)
     rows = _listed(leaf)
-    names = list(map(_name_of, rows))
-    return _of_value(names if _are_distinct(names) else rows)
+    named = list(map(_name_of, rows))
+    return _of_value(named if _are_distinct(named) else rows)
 
 
 def _name_of(row: Any) -> list[Any]:
     """The text and numbers of a row with text. Its dataset may keep what it loads beside them."""
     layout = layout_of(row)
     fields = layout.values(row) if layout else row if type(row) is list else ()
-    has_text = any(isinstance(each, _Text) for each in fields)
-    return [each for each in fields if has_text and isinstance(each, _Text | int | float)]
+    has_text = any(isinstance(each, _TEXT) for each in fields)
+    return [each for each in fields if has_text and isinstance(each, (*_TEXT, int, float))]
 
 
 def _of_files(leaf: Files | StreamedFiles, count: int) -> str | None:
@@ -212,7 +212,7 @@ def _of_value(value: Any) -> str:
 
 
 def _abridged(value: Any) -> Any:
-    if isinstance(value, _Text):
+    if isinstance(value, _TEXT):
         text = re.sub(r"^(\w+://\S*?)\?\S*$", r"\1", os.fsdecode(value))  # A signature expires.
         return os.path.basename(text) if os.path.isabs(text) else re.sub(r"^\S*/", "", text)
     value = from_tensor(value.detach().cpu()) if is_tensor(value) else value

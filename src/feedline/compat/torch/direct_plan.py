@@ -45,7 +45,7 @@ class DirectPlan:
     def take(self, cursor: Cursor) -> Taken:
         began, task, turn, state = perf_counter(), self._task, self._turn, current.state
         given = self._given = cursor[1] + 1
-        turn.position, turn._spot = turn.position + self._world_size, None
+        turn.position, turn._spot = turn.position + self._world_size, -1
         self._previous, self._latest = self._latest, None
         if (keys := next(self._keys, None)) is None:
             return no_batches()
