@@ -1,6 +1,7 @@
 """Datasets and streams follow the seed and the epoch inside a wrapper or another loader."""
 
 import copy
+import inspect
 import io
 import json
 import pickle
@@ -243,6 +244,42 @@ def test_where_it_shows_itself_it_is_refused_before_the_first_batch(wrap):
         next(iter(torch_data.DataLoader(wrap(draws()), 4)))
 
 
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("make", [draws, mixed])
+def test_so_is_a_source_or_a_stream_around_a_wrapper(make, wrapper):
+    wrapped = WRAPPERS[wrapper](make())
+    is_stream = isinstance(wrapped, Iterating)
+    data = fl.stream(lambda: wrapped) if is_stream else fl.source(wrapped)
+    loader = torch_data.DataLoader(Iterating(data) if is_stream else data, 4)
+    with pytest.raises(RuntimeError, match="the same in every pass.*set_epoch"):
+        flat(loader), flat(loader)
+    epochs = [data.set_epoch(epoch) or flat(loader) for epoch in (1, 2, 1)]
+    assert epochs[0] == epochs[2] != epochs[1]
+
+
+def test_steady_data_is_not_blamed_for_what_the_loop_reads_beside_it():
+    random = fl.Loader(nested(draws()), 4, workers=0)
+    for steady in fl.stream(lambda: range(3)), numbers(3).map(int):
+        for _ in range(4):
+            torch.rand(1)
+            assert [n for n in steady if flat(random)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, nested, lambda data: fl.source(nested(data))])
+def test_a_row_that_pytorchs_sampler_repeats_has_new_draws_each_time(wrap):
+    wrapped = wrap(data := draws())
+    told = wrapped if isinstance(wrapped, fl.Dataset) else data
+    loader = torch_data.DataLoader(wrapped, 4, sampler=[3, 3, 5] * 4)
+    epochs = [told.set_epoch(epoch) or flat(loader) for epoch in (0, 1, 0)]
+    assert len(set(np.ravel(epochs))) == 24 and epochs[0] == epochs[2]
+
+
+def test_inspecting_data_is_not_taken_for_a_loader():
+    data = draws()
+    assert "map" in dict(inspect.getmembers(data))
+    assert data[0] == flat(fl.Loader(data, 4))[0]
+
+
 def test_a_loop_that_reads_every_row_again_and_again_is_refused():
     data = draws()
     with pytest.raises(RuntimeError, match="set_epoch"):
@@ -314,10 +351,13 @@ def test_pytorchs_workers_follow_set_epoch_and_draw_anew_without_it(tmp_path):
             run(noisy(), num_workers=2, **lasting)
             run(fl.source(ConcatDataset([noisy()])), num_workers=1)
             run(stream, wrapper=Iterating(), num_workers=1, **lasting)
+            # The second worker gets row 0 only after the first has delivered it.
+            rows = [0] * 4 + [*range(1, 17)] + [0] * 4
+            run(noisy(), True, num_workers=2, sampler=rows, prefetch_factor=1)
             run(fl.mix({"a": noisy(), "b": noisy()}), num_workers=1)
     """
     done = run_script(tmp_path, program, check=False)
     runs = list(map(json.loads, done.stdout.splitlines()))
     assert runs[:3] == [by_hand(draws())] * 3, done.stderr
-    assert [len(set(np.ravel(run))) for run in runs[3:]] == [3 * ROWS] * 4
+    assert [len(set(np.ravel(run))) for run in runs[3:]] == [3 * ROWS] * 5
     assert "mix would give the same in every pass" in done.stderr

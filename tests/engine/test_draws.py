@@ -66,6 +66,17 @@ def test_so_are_draws_that_begin_in_a_later_epoch():
             [flat(loader) for _ in range(200)]
 
 
+@pytest.mark.parametrize("row", [2777, 5555])
+def test_and_a_single_draw_while_the_loop_draws_from_another_generator(row):
+    data = numbers(9999).map(lambda n: random.random() if n == row else 0.0)
+    seen = []
+    refusal = pytest.raises(ValueError, match="global random generators")
+    with fl.Loader(data, 4, **THREADS) as loader, refusal:
+        for batch in loader:
+            seen += (batch * DRAWS["torch"]()).tolist()
+    assert not any(seen)
+
+
 @pytest.mark.parametrize("how", [{}, THREADS])
 def test_the_loops_own_draws_never_get_pure_data_refused(how):
     def make():

@@ -10,6 +10,7 @@ import numpy as np
 
 _EMPTY_HASH = hashlib.blake2b(digest_size=8)  # Copying one is quicker than making one.
 
+
 class States(NamedTuple):
     """A snapshot of the global generators. `torch` is None until it is imported."""
 

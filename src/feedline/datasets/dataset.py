@@ -1,5 +1,6 @@
 """The dataset as users hold it, and the functions that make one."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -15,7 +16,7 @@ from feedline.datasets import hdf5, indexing, scan
 from feedline.datasets.cache.node import skipped_by_caches
 from feedline.datasets.cache.original import DatasetOriginal
 from feedline.datasets.column import whole_column
-from feedline.datasets.epochs import FollowsEpochs
+from feedline.datasets.epochs import FollowsEpochs, refuse, torch_worker
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
 from feedline.datasets.maps import RandomMap, map_of
@@ -26,7 +27,6 @@ from feedline.datasets.source import Source
 from feedline.datasets.stored import Fields, Windows, array_column, is_array_like
 from feedline.datasets.user import UserSource
 from feedline.datasets.windows import RowWindows
-from feedline.execute.context import current
 from feedline.plan.state import abridge
 from feedline.plan.task import Rows, Skipped
 
@@ -56,20 +56,21 @@ class Dataset(FollowsEpochs):
         if isinstance(index, slice | list):
             raise TypeError(f"a dataset takes one index; for several, use .select({index!r})")
         index = row_index(index, length := len(self))
-        rows = Rows.by_hand(np.array([index], np.int64), *self._next_read(length))
-        return next(iter(samples_of(self._node.take(rows))))
+        rows = Rows.by_hand(np.array([index], np.int64), *self._next_read(index, length))
+        return self._noting_wrapped(lambda: next(iter(samples_of(self._node.take(rows)))))
 
     @property
-    def __getitems__(self) -> None:
-        """PyTorch's loader asks for this before it reads a batch, which gives it away.
+    def __getitems__(self) -> Callable[[Any], Any] | None:
+        """What PyTorch's loader calls for a batch: a refusal, if it would repeat epoch 0.
 
-        A method here would bypass the `__getitem__` of any wrapper that passes attributes on.
+        A method that read rows would bypass the `__getitem__` of a wrapper that passes it on.
         """
-        self._epoch.is_probed = current.state.turn is None
+        varying = None if torch_worker() else self._unmanaged()
+        return functools.partial(refuse, varying) if varying else None
 
     def __iter__(self) -> Iterator[Any]:
         # Python's fallback would take an IndexError in user code for the end of the data.
-        return scan.iterate(self._node, *self._next_read(), self._count_pass)
+        return self._counted_pass(scan.iterate(self._node, *self._next_read()))
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self)} rows: {abridge(self._node.describe())}>"

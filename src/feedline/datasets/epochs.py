@@ -2,15 +2,20 @@
 
 import itertools
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
 
 from feedline.common import checks
 from feedline.datasets.node import Node
 from feedline.execute.context import current
 from feedline.plan.randomness import derive
 
+T = TypeVar("T")
 _SPARE_READS = 8
 _MOST_PASSES = 20
+_MOST_COUNTERS = 2**25
 _WORKERS_READS = itertools.count()
 
 
@@ -21,84 +26,124 @@ class FollowsEpochs:
         self._node, self._epoch = node, _Epoch()
 
     def set_epoch(self, epoch: int) -> None:
-        """Under another library's loader, draw and mix as in this epoch from now on.
+        """Under another library's loader, draw and mix as in this epoch. Call it before each pass.
 
-        Feedline's loaders need no such call, even if the data is wrapped in something else.
+        A row that is read again before the next call gets new draws. Feedline's loaders need no
+        such call, even if the data is wrapped in something else.
 
         epoch: the epoch's number, from 0.
         """
-        self._epoch.set(checks.whole("the epoch", epoch))
+        may_draw = self._node.traits.varies or self._node.traits.user_code
+        rows = len(self) if may_draw and isinstance(self, Sized) else 0
+        self._epoch.set(checks.whole("the epoch", epoch), rows)
 
-    def _next_read(self, length: int | None = None) -> tuple[int, int]:
-        """The epoch and the `Rows.salt` for one of `length` rows or, with None, for a pass."""
-        state, traits = current.state, self._node.traits
-        if not (traits.varies or traits.user_code or length is None):
+    def _next_read(self, index: int | None = None, length: int = 1) -> tuple[int, int]:
+        """The epoch and the `Rows.salt` for one of `length` rows or, with no index, for a pass."""
+        state, traits, epoch = current.state, self._node.traits, self._epoch
+        if not (traits.varies or traits.user_code or index is None):
             return 0, 0
         if state.turn:
-            state.varied = traits.varies or state.varied
-            return state.turn.next_read(is_pass=length is None)
-        varies, told = traits.varies, self._epoch.number
-        if told is not None or not (varies or traits.user_code):
-            return told or 0, 0
-        torch_data = sys.modules.get("torch.utils.data")
-        worker = torch_data and torch_data.get_worker_info()
-        if worker and not (varies and _needs_the_number(self._node)):
+            state.varied = self._node if traits.varies else state.varied
+            return state.turn.next_read(is_pass=index is None)
+        if epoch.number is not None:
+            return epoch.number, 0 if index is None else epoch.earlier_reads(index)
+        varying, worker = self._unmanaged(), torch_worker()
+        if worker and not (varying and _needs_the_number(varying)):
             # Each epoch's workers have new seeds, or else they are persistent and count on.
             return 0, derive(worker.seed, "foreign", next(_WORKERS_READS))
-        if varies and (worker or self._epoch.is_foreign(length)):
-            raise RuntimeError(
-                f"{varies} would give the same in every pass, as only Feedline's loaders tell the "
-                "data its epoch. Call the data's set_epoch(epoch) before each pass, or load it "
-                "with fl.Loader or feedline.compat.torch.DataLoader. set_epoch(0) keeps it fixed"
-            )
+        epoch.torch_state = epoch.torch_state or _torch_state()
+        if varying and (worker or epoch.is_repeated(None if index is None else length)):
+            refuse(varying)
         return 0, 0
 
-    def _count_pass(self) -> None:
+    def _unmanaged(self) -> Node | None:
+        """The data that changes with the epoch, if neither our loader nor `set_epoch` gives one."""
+        if current.state.turn or self._epoch.number is not None:
+            return None
+        return self._node if self._node.traits.varies else self._epoch.wrapped
+
+    def _noting_wrapped(self, read: Callable[[], T]) -> T:
+        """`read()`, in which the user's code may read data that changes with the epoch."""
+        if (state := current.state).turn:
+            return read()
+        state.varied = None
+        result = read()
+        self._epoch.wrapped = state.varied or self._epoch.wrapped
+        return result
+
+    def _counted_pass(self, samples: Iterator[T]) -> Iterator[T]:
+        yield from self._noting_wrapped(lambda: list(itertools.islice(samples, 1)))
+        yield from samples
         self._epoch.passes += current.state.turn is None
 
 
+def refuse(varying: Node, *_: object) -> NoReturn:
+    raise RuntimeError(
+        f"{varying.traits.varies} would give the same in every pass, as only Feedline's loaders "
+        "tell the data its epoch. Call the data's set_epoch(epoch) before each pass, with 0 each "
+        "time to keep it fixed, or load it with fl.Loader or feedline.compat.torch.DataLoader"
+    )
+
+
 class _Epoch:
-    """The epoch that `set_epoch` gave. Until then, the signs that another loader is reading."""
+    """The epoch that `set_epoch` gave, and the reads so far.
 
-    __slots__ = ("_cell", "_torch_state", "is_probed", "passes", "rows")
+    `set` puts both into shared memory, for the workers of another library's loader.
+    """
 
-    def __init__(self, number: int | None = None, cell: Any = None) -> None:
-        self._cell, self._torch_state = cell, None
-        self.is_probed, self.passes, self.rows = False, 0, 0
-        if number is not None:
-            self.set(number)
+    __slots__ = ("_number", "_reads", "passes", "rows", "torch_state", "wrapped")
+
+    def __init__(self, number: Any = None, reads: Any = None) -> None:
+        self._number, self._reads, self.passes, self.rows = number, reads, 0, 0
+        self.torch_state: bytes | None = None
+        """That of torch's global generator at the first read."""
+        self.wrapped: Node | None = None
+        """Data that changes with the epoch, and that the user's code was seen to read."""
 
     def __reduce__(self) -> Any:
-        """A worker that `multiprocessing` starts shares the number. Any other copy has its own."""
+        """A worker that `multiprocessing` starts shares the memory. Any other copy has its own."""
         spawn = sys.modules.get("multiprocessing.context")
         is_shared = spawn and spawn.get_spawning_popen()
-        return _Epoch, (None, self._cell) if is_shared else (self.number,)
+        return _Epoch, (self._number, self._reads) if is_shared else (self.number,)
 
     @property
     def number(self) -> int | None:
-        return None if self._cell is None else int(self._cell.value)
+        number: int | None = self._number if self._reads is None else self._number.value
+        return number
 
-    def set(self, number: int) -> None:
-        if self._cell is None:  # In shared memory, to reach another loader's persistent workers.
+    def set(self, number: int, rows: int) -> None:
+        if self._reads is None:
             from multiprocessing import sharedctypes
 
-            self._cell = sharedctypes.RawValue("q")
-        self._cell.value = number
+            self._number = sharedctypes.RawValue("q")
+            self._reads = sharedctypes.RawArray("H", min(rows + 1, _MOST_COUNTERS))
+        self._number.value = number
+        np.frombuffer(self._reads, np.uint16).fill(0)
 
-    def is_foreign(self, length: int | None) -> bool:
+    def earlier_reads(self, index: int) -> int:
+        """Counts a read of this row, and returns how many there have been since `set`."""
+        if self._reads is None:
+            return 0
+        count: int = self._reads[slot := index % len(self._reads)]
+        self._reads[slot] = count + 1
+        return count
+
+    def is_repeated(self, length: int | None) -> bool:
         """Counts a read of one of `length` rows, or with None the start of a pass.
 
         A wrapper hides a loader that has no workers. It shows only in that the rows come again,
         and that torch's generator has moved, as PyTorch's loader draws from it for each pass.
         """
-        was_probed, self.is_probed = self.is_probed, False
-        if self._torch_state is None:
-            self._torch_state = _torch_state()
         self.rows += length is not None
         passes = self.passes + 1 if length is None else (self.rows - _SPARE_READS) / length
-        if passes > 1.5 and self._torch_state != _torch_state():
+        if passes > 1.5 and self.torch_state != _torch_state():
             return True
-        return was_probed or (passes > _MOST_PASSES and self.rows + self.passes > 1000)
+        return passes > _MOST_PASSES and self.rows + self.passes > 1000
+
+
+def torch_worker() -> Any:
+    torch_data = sys.modules.get("torch.utils.data")
+    return torch_data and torch_data.get_worker_info()
 
 
 def _torch_state() -> Any:

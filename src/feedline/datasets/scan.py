@@ -43,16 +43,12 @@ class _Scan(NamedTuple):
     kept: frozen_draws.KeptGenerators
 
 
-def require_steady(node: Node, operation: str) -> None:
+def require_steady(node: Node | None, operation: str) -> None:
     """Refuses an operation that reads the rows once, if they change from epoch to epoch."""
-    refuse_varying(node.traits.varies, operation, node.traits.moves_rows)
-
-
-def refuse_varying(varies: str | None, operation: str, moves_rows: bool = False) -> None:
-    if varies:
+    if node is not None and (varies := node.traits.varies):
         fix = f"Call {operation} before the part that changes"
         if operation == "Budget":
-            fix = "Use fl.concat" if moves_rows else "Give the lengths as an array"
+            fix = "Use fl.concat" if node.traits.moves_rows else "Give the lengths as an array"
         raise ValueError(
             f"{operation} cannot follow {varies}: it reads the rows once, and these "
             f"change every epoch. {fix}" + (", or use select(ids)" if operation == "filter" else "")
@@ -132,7 +128,7 @@ def _read_chunk(context: WorkerContext, chunk: range) -> Any:
         return made(0)
     states, current.state.varied = kept.states(), None
     result = made(0)
-    refuse_varying(current.state.varied, operation)
+    require_steady(current.state.varied, operation)
     has_drawn = any(draws) or states != kept.states()
     if has_drawn and frozen_draws.outline(result) != frozen_draws.outline(made(1)):
         raise frozen_draws.refusal(operation)
@@ -204,7 +200,7 @@ def _visit_each(
     return np.array(results, np.int64)
 
 
-def iterate(source: Source, epoch: int, salt: int, at_end: Callable[[], None]) -> Iterator[Any]:
+def iterate(source: Source, epoch: int, salt: int) -> Iterator[Any]:
     """Every sample in order, for a plain `for` loop. User code runs only for those asked for."""
     size, length = 1 if source.traits.user_code else 64, len(source)
     chunks = (np.arange(n, min(n + size, length), dtype=np.int64) for n in range(0, length, size))
@@ -212,7 +208,6 @@ def iterate(source: Source, epoch: int, salt: int, at_end: Callable[[], None]) -
     executor.start()
     for samples in ordered_map(executor, _take_in_epoch, chunks):
         yield from samples
-    at_end()
 
 
 def _take_in_epoch(context: WorkerContext, ids: Any) -> Iterable[Any]:

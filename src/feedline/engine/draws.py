@@ -13,7 +13,7 @@ from feedline.execute.context import Seed, UserCode
 from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.execute.seed_hooks import SeedHooks
 
-_WATCHED_EVERY = 64
+_CHECKED_EVERY = 64
 _Work = Callable[[Seed], Outcome]
 
 
@@ -24,14 +24,20 @@ class Draws:
         self._node, self._options = node, options
         self._hooks: SeedHooks | None = None
         self._context: WorkerContext | None = None
-        self._epoch, self._tasks = 0, itertools.count(1)
+        self._epoch = 0
+        self._states: generators.States | None = None
+        """On threads: the global generators after the latest task."""
+        self._moves = [itertools.count() for _ in range(4)]
+        """How many tasks have seen each of the three move, and how many have had seed hooks."""
 
     def __reduce__(self) -> Any:
         return Draws, (self._node, self._options)
 
     def run(self, code: UserCode, context: WorkerContext, epoch: int, work: _Work) -> Outcome:
         if context.executor == "thread":
-            return code.run(context, self._watched(work) if code.is_seeded else work)
+            return code.run(
+                context, self._watched(work, context.workers) if code.is_seeded else work
+            )
         if context is not self._context or (epoch != self._epoch and self._may_have_hooks()):
             self.forget()  # The user may have swapped a transform.
         self._context, self._epoch = context, epoch
@@ -61,19 +67,20 @@ class Draws:
         generators.seed(key)
         self.hooks().seed(key)
 
-    def _watched(self, work: _Work) -> _Work:
+    def _watched(self, work: _Work, workers: int) -> _Work:
         """Threads share the generators with each other and with the loop, so none can be seeded.
 
         A draw may be the loop's, so it only leads to a second run, whose results tell. That is
-        costly, so after the first few tasks only some are watched.
+        costly, so a generator that keeps moving without effect is followed up only now and then.
         """
-        number = next(self._tasks)
-        if number.bit_count() > 1 and number % _WATCHED_EVERY:
-            return work
 
         def twice_if_drawn(seed: Seed) -> Outcome:
-            before, outcome = generators.capture(), work(seed)
-            if not (any(before.changed(generators.capture())) or self.hooks().found):
+            before, outcome = self._states or generators.capture(), work(seed)
+            self._states = now = generators.capture()
+            moved = [*before.changed(now), bool(self.hooks().found)]
+            counts = map(next, itertools.compress(self._moves, moved))
+            # One draw shows in the task of each worker, and only one of those made it.
+            if not [n for n in counts if n < 4 * workers or n % _CHECKED_EVERY == 0]:
                 return outcome
             if all(map(same, outcome.results, work(seed).results)):
                 return outcome

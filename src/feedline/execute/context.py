@@ -77,8 +77,8 @@ class _State:
     running: "tuple[UserCode, WorkerContext] | None" = None
     marker: memoryview = dataclasses.field(default_factory=blank_marker)
     turn: Turn | None = None
-    varied: str | None = None
-    """Names what changes with the epoch in the wrapped data that was read last. Scans look here."""
+    varied: Any = None
+    """The node of the latest wrapped data that changes with the epoch. Scans look here."""
 
 
 class _Current(threading.local):

@@ -1,7 +1,7 @@
 """One pass over the samples of a stream or a dataset. Joins read their inputs with it."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -31,8 +31,9 @@ class SamplePosition(NamedTuple):
 class SampleIterator:
     """Maps run on a block of records at a time, so resuming runs them again on one block only."""
 
-    def __init__(self, node: Node, options: PassOptions) -> None:
-        self._node, self._options = node, options
+    def __init__(self, node: Node, options: PassOptions, wrap: Callable[[Any], Any] = iter) -> None:
+        """`wrap` is given the pass's generator, and returns an iterator over the same items."""
+        self._node, self._options, self._wrap = node, options, wrap
         self.position = SamplePosition(RecordPosition(options.cycle), 0)
         self._samples: Iterator[tuple[SamplePosition, Any]] | None = None
         self._first: str | None = None
@@ -42,7 +43,7 @@ class SampleIterator:
 
     def __next__(self) -> Any:
         if self._samples is None:
-            self._samples = _samples(self._node, self._options, *self.position)
+            self._samples = self._wrap(_samples(self._node, self._options, *self.position))
             self.position, sample = next(self._samples)
             self._first = None if self.position.block.index else self.position.block.read.first
         else:

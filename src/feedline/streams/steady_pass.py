@@ -28,7 +28,7 @@ def steady_chunks(stream: StreamNode, start: Any, workers: MapWorkers | None) ->
                 current.state.varied = None
                 if not (chunk := list(itertools.islice(samples, scan.CHUNK))):
                     return
-                scan.refuse_varying(current.state.varied, "cache")
+                scan.require_steady(current.state.varied, "cache")
                 has_drawn = any(before.changed(generators.capture())) or states != kept.states()
                 yield chunk, None if has_drawn else samples.state_dict()
 

@@ -35,10 +35,7 @@ class Stream(FollowsEpochs):
     def __iter__(self) -> Iterator[Any]:
         """One pass, as an unshuffled epoch with seed 0 would have it."""
         epoch, salt = self._next_read()
-        options = PassOptions(0, epoch, salt=salt)
-        if self._node.traits.varies and self._epoch.number is None and not salt:
-            return _CountedPass(self, options)
-        return SampleIterator(self._node, options)
+        return SampleIterator(self._node, PassOptions(0, epoch, salt=salt), self._counted_pass)
 
     def __repr__(self) -> str:
         size = self._node.producer.epoch_size
@@ -138,21 +135,6 @@ class Stream(FollowsEpochs):
 
         original = StreamOriginal(self._node, workers, skip_limit(on_error))
         return Dataset(cached(original, path, key))
-
-
-class _CountedPass(SampleIterator):
-    """Tells the stream that it has been read through, so that it can refuse to repeat itself."""
-
-    def __init__(self, stream: Stream, options: PassOptions) -> None:
-        super().__init__(stream._node, options)
-        self._stream = stream
-
-    def __next__(self) -> Any:
-        try:
-            return SampleIterator.__next__(self)
-        except StopIteration:
-            self._stream._count_pass()
-            raise
 
 
 def stream_of_rows(source: Source, epoch_size: int | None = None) -> Stream:
