@@ -224,7 +224,7 @@ class Loader:
         """A copy's is built at first use, as a dataset that holds its loader is not yet whole."""
         node, options, copied = vars(self).pop("_copied")
         position = self._new_position(node, options)
-        saving.take_copied(position, *copied)
+        saving.take_copied(position, copied)
         return position
 
     def __repr__(self) -> str:

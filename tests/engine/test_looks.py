@@ -1,5 +1,6 @@
 """`next(iter(loader))` changes nothing that is trained on, nor does building a loader again."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -50,6 +51,15 @@ def test_a_look_before_each_epoch_is_undone_though_its_batch_was_changed(how):
         for _ in range(3):
             next(iter(loader))[:] = -1
             assert lists(loader) == lists(untouched)
+
+
+@pytest.mark.parametrize("sequel", SEQUELS)
+@pytest.mark.parametrize("taken", [1, 2])
+def test_a_copy_goes_on_as_its_original_after_a_loop_was_left(taken, sequel):
+    loader = make(workers=0)
+    list(itertools.islice(loader, taken))
+    twin = copy.deepcopy(copy.deepcopy(loader))
+    assert SEQUELS[sequel](twin) == SEQUELS[sequel](loader)
 
 
 def test_a_look_does_not_use_up_a_generator():

@@ -150,7 +150,7 @@ class Keeping(Holder):
 
     def __init__(self, signature):
         self.rows = [[f"https://host/{n}.jpg?signature={signature}", None] for n in IDS]
-        self.loaded = np.zeros(len(IDS))
+        self.loaded = np.random.default_rng(ord(signature)).random(len(IDS))  # as from np.empty
 
     def __getitem__(self, index):
         self.rows[index][1], self.loaded[index] = np.full(3, index), index + 1
@@ -163,6 +163,32 @@ def test_what_a_dataset_has_loaded_or_signed_is_no_change():
     list(new.steps(3))
     new.load_state_dict(old.state_dict())
     assert flat(new) == flat(old) == IDS[22:].tolist()
+
+
+def arrow_dataset(paths):
+    import datasets
+
+    return datasets.Dataset.from_dict({"path": paths})
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda paths: np.array(paths, np.bytes_),
+        lambda paths: np.array([[path, "label"] for path in paths]),
+        arrow_dataset,
+    ],
+)
+def test_paths_are_known_however_a_dataset_holds_them(column):
+    def data(ids, folder):
+        return Holder(paths=column([f"/{folder}/{n}.jpg" for n in ids]))
+
+    state = stopped(data(IDS, "first")).state_dict()
+    moved, resorted = (stopped(each) for each in (data(IDS, "moved"), data(RESORTED, "first")))
+    moved.load_state_dict(state), resorted.load_state_dict(state)
+    assert sum(moved) == 34
+    with pytest.raises(ValueError, match="data has changed.*attribute 'paths'"):
+        sum(resorted)
 
 
 def test_with_changed_corrected_values_go_on_in_the_same_places():

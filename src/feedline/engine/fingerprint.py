@@ -18,7 +18,8 @@ import numpy as np
 
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.compare import checksum
-from feedline.batch.structure import layout_of, leaves
+from feedline.batch.structure import layout_of
+from feedline.common.objects import is_a
 from feedline.common.tensors import from_tensor, is_tensor
 from feedline.datasets.appended import Grown
 from feedline.datasets.cache.node import Cached
@@ -36,10 +37,10 @@ from feedline.streams.factory import Factory
 
 _LEAVES, _KEYS, _WRAPPERS = 32, 5, 4
 _MAPPED_ROWS, _LISTED_ROWS, _READ_ROWS = 32, 16, 4
-_VALUES_IN_A_ROW, _VALUES_OF_ROWS = 64, 2**18
+_VALUES_IN_A_ROW, _VALUES_OF_ROWS, _CHARACTERS = 64, 2**18, 4096
 _FILES, _BYTES_AT_AN_END = 4, 2**16
 _Mapped = Dense | RaggedRows | Windows
-_TEXT = (str, os.PathLike)
+_TEXT = (str, bytes, os.PathLike)
 _OF_FILES: "weakref.WeakKeyDictionary[Node, str | None]" = weakref.WeakKeyDictionary()
 
 
@@ -114,11 +115,14 @@ def _held_by(data: Any, depth: int) -> Iterator[tuple[str, Any]]:
             yield "lists", data
         elif depth and hasattr(type(data), "__getitem__") and not has_own_set_epoch(data):
             attributes, rows = sorted(vars(data).items()), len(data)
+            columns = []
             for name, each in ((n, e) for n, value in attributes for e in _with_items(value, rows)):
                 if not _is_column(each):
                     yield from _held_by(each, depth - 1)
                 elif getattr(each, "ndim", 1) and len(each) == rows and _tells_rows_apart(each):
-                    yield f".{name[:16]}", each
+                    columns.append((f".{name[:16]}", each))
+            # Beside the names of its rows, an array may be a cache that began with any values.
+            yield from [pair for pair in columns if _names_rows(_listed(pair[1]))] or columns
 
 
 def _with_items(value: Any, rows: int) -> list[Any]:
@@ -130,13 +134,22 @@ def _with_items(value: Any, rows: int) -> list[Any]:
 
 def _is_column(value: Any) -> bool:
     is_array = isinstance(value, np.ndarray) or is_tensor(value) or hasattr(type(value), "iloc")
-    return is_array or type(value) in (list, tuple, range)
+    return is_array or type(value) in (list, tuple, range) or _is_arrow_dataset(value)
+
+
+def _is_arrow_dataset(value: Any) -> bool:
+    """Hugging Face's."""
+    return is_a(value, "Dataset") and type(value).__module__.startswith("datasets.")
 
 
 def _tells_rows_apart(column: Any) -> bool:
     """A dataset's own cache, flags and counters change as it is read, and have equal values."""
     rows = _listed(column)
     return all(row is not None for row in rows) and _are_distinct(rows)
+
+
+def _names_rows(rows: list[Any]) -> bool:
+    return _are_distinct(list(map(_name_of, rows)))
 
 
 def _are_distinct(rows: list[Any]) -> bool:
@@ -151,19 +164,17 @@ def _checksum(leaf: Any, files: int) -> str | None:
         return _OF_FILES[leaf]
     if isinstance(leaf, Factory):
         # Only the order of the names counts, which a listing of a folder may give otherwise.
-        names = [str(each) for each in leaf.parts or () if isinstance(each, _TEXT)]
+        names = [os.fsdecode(each) for each in leaf.parts or () if isinstance(each, _TEXT)]
         return checksum(sorted(range(len(names)), key=names.__getitem__)) if names else None
     if isinstance(leaf, Source):
         return _of_rows(leaf, _MAPPED_ROWS if isinstance(leaf, _Mapped) else _READ_ROWS)
     rows = _listed(leaf)
-    named = list(map(_name_of, rows))
-    return _of_value(named if _are_distinct(named) else rows)
+    return _of_value(list(map(_name_of, rows)) if _names_rows(rows) else rows)
 
 
 def _name_of(row: Any) -> list[Any]:
     """The text and numbers of a row with text. Its dataset may keep what it loads beside them."""
-    layout = layout_of(row)
-    fields = layout.values(row) if layout else row if type(row) is list else ()
+    fields = [each for each in _fields(row) if not isinstance(each, bytes)] or [row]
     has_text = any(isinstance(each, _TEXT) for each in fields)
     return [each for each in fields if has_text and isinstance(each, (*_TEXT, int, float))]
 
@@ -202,23 +213,38 @@ def _of_columns(columns: Columns) -> str:
 
 def _listed(column: Any) -> list[Any]:
     ids = _spread(range(len(column)), _LISTED_ROWS)
+    if _is_arrow_dataset(column):  # In this format it decodes nothing, and runs no transform.
+        return list(column.with_format("arrow")[ids].to_pylist())
     if hasattr(column, "iloc"):
         return list(np.asarray(column.iloc[ids]).tolist())
     return [column[index] for index in ids]
 
 
 def _of_value(value: Any) -> str:
-    return checksum([_abridged(each) for each in leaves(value)])
+    return checksum(list(_abridged(value)))
 
 
-def _abridged(value: Any) -> Any:
-    if isinstance(value, _TEXT):
-        text = re.sub(r"^(\w+://\S*?)\?\S*$", r"\1", os.fsdecode(value))  # A signature expires.
-        return os.path.basename(text) if os.path.isabs(text) else re.sub(r"^\S*/", "", text)
+def _abridged(value: Any) -> Iterator[Any]:
+    """A row's text, numbers and arrays, with only a sample of what is long."""
     value = from_tensor(value.detach().cpu()) if is_tensor(value) else value
     if isinstance(value, np.ndarray):
-        return value.flat[np.array(_spread(range(value.size), _VALUES_IN_A_ROW), np.int64)]
-    return value
+        value = value.flat[np.array(_spread(range(value.size), _VALUES_IN_A_ROW), np.int64)]
+        value = value.tolist() if value.dtype.kind in "OSU" else value
+    if isinstance(value, _TEXT):
+        text = os.fsdecode(value)[:_CHARACTERS]
+        text = re.sub(r"^(\w+://\S*?)\?\S*$", r"\1", text)  # A URL's signature expires.
+        yield os.path.basename(text) if os.path.isabs(text) else re.sub(r"^\S*/", "", text)
+    elif fields := _fields(value):
+        for each in fields:
+            yield from _abridged(each)
+    else:
+        yield value
+
+
+def _fields(value: Any) -> list[Any]:
+    layout = layout_of(value)
+    fields = layout.values(value) if layout else value if isinstance(value, list) else ()
+    return _spread(fields, _VALUES_IN_A_ROW)
 
 
 def _spread(items: Sequence[Any], most: int) -> list[Any]:

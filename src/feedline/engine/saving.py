@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.datasets.source import Source
 from feedline.engine.changes import Change, data_offsets, reconciled
@@ -110,18 +110,31 @@ def _draws_by_index(entries: Mapping[str, Any]) -> bool:
     return bool(entries.get("draws by index"))
 
 
-def copied(position: Epochs) -> tuple[Any, bool]:
-    """What `take_copied` needs to make another position begin its next pass at the same place."""
+class Copied(NamedTuple):
+    """What makes another position begin its next pass at the same place."""
+
+    entries: dict[str, Any] | None
+    is_resumed: bool
+    left_after: int
+    """The batches of a loop that was left, so that the next one begins a new epoch."""
+
+
+def copied(position: Epochs) -> Copied:
     cursor = position.next_start(is_epoch=False)
     has_history = position.options.change or position.engine.options.code.draws_by_index
     is_fresh = cursor == position.plan.first and not has_history
-    return None if is_fresh else _entries(position, cursor), cursor == position.resumed_at
+    return Copied(
+        None if is_fresh else _entries(position, cursor),
+        cursor == position.resumed_at,
+        0 if cursor == position.next_start() else position.ready.delivered,
+    )
 
 
-def take_copied(position: Epochs, saved: Any, is_resumed: bool) -> None:
-    if saved is not None:
-        _restore(position, saved, False)
-    position.resumed_at = position.cursor if is_resumed else None
+def take_copied(position: Epochs, original: Copied) -> None:
+    if original.entries is not None:
+        _restore(position, original.entries, False)
+    position.resumed_at = position.cursor if original.is_resumed else None
+    position.ready.handed = original.left_after
 
 
 def take_over(position: Epochs, old: Epochs) -> None:
