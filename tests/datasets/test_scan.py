@@ -162,3 +162,11 @@ def test_code_that_seeds_what_it_draws_from_may_be_cached():
 def test_so_may_a_stream_whose_draws_do_not_reach_its_records():
     loader = torch.utils.data.DataLoader(range(600), None)  # It draws a seed for each pass.
     assert list(fl.stream(lambda: loader).cache()) == list(range(600))
+
+
+def test_a_filter_may_follow_wrapped_draws_that_it_ignores_but_not_a_wrapped_mix():
+    wrapped = cropped(drawing("wrapped"))
+    assert len(wrapped.filter(lambda row: row["id"] % 2)) == 300
+    mixed = fl.mix({"a": numbers(9), "b": numbers(9)})
+    with pytest.raises(ValueError, match="filter cannot follow mix"):
+        fl.source(Function(9, mixed.__getitem__)).filter(lambda _: True)

@@ -1,5 +1,6 @@
 """What user code draws from generators other than `random_map`'s is repeatable, or refused."""
 
+import itertools
 import os
 import random
 
@@ -90,6 +91,12 @@ def test_the_loops_own_draws_never_get_pure_data_refused(how):
         resumed.load_state_dict(through_json(loader.state_dict()))
         seen += [(batch.tolist(), draw_from_each()) for batch in resumed]
     assert seen == list(zip(np.arange(900).reshape(-1, 3).tolist(), expected))
+
+
+def test_nor_is_code_that_differs_from_run_to_run_for_another_reason():
+    count = itertools.count()
+    with fl.Loader(numbers(400).map(lambda _: next(count)), 4, **THREADS) as loader:
+        assert len([draw_from_each() for _ in loader]) == 100
 
 
 def test_a_draw_that_does_not_reach_the_samples_is_allowed_on_threads():

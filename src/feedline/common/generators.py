@@ -23,6 +23,9 @@ class States(NamedTuple):
         torch_moved = self.torch is not None and _bytes(self.torch) != _bytes(now.torch)
         return [self.python != now.python, self.numpy != now.numpy, torch_moved]
 
+    def are_outdated(self) -> bool:
+        return any(self.changed(capture()))
+
 
 def _bytes(tensor: Any) -> Any:
     return tensor.numpy().tobytes()

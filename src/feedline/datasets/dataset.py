@@ -65,7 +65,7 @@ class Dataset(FollowsEpochs):
 
         A method that read rows would bypass the `__getitem__` of a wrapper that passes it on.
         """
-        varying = None if torch_worker() else self._unmanaged()
+        varying = None if torch_worker() else self._without_epoch()
         return functools.partial(refuse, varying) if varying else None
 
     def __iter__(self) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -47,8 +47,8 @@ class FollowsEpochs:
             return state.turn.next_read(is_pass=index is None)
         if epoch.number is not None:
             return epoch.number, 0 if index is None else epoch.earlier_reads(index)
-        varying, worker = self._unmanaged(), torch_worker()
-        if worker and not (varying and _needs_the_number(varying)):
+        varying, worker = self._without_epoch(), torch_worker()
+        if worker and not (varying and needs_the_epoch(varying)):
             # Each epoch's workers have new seeds, or else they are persistent and count on.
             return 0, derive(worker.seed, "foreign", next(_WORKERS_READS))
         epoch.torch_state = epoch.torch_state or _torch_state()
@@ -56,8 +56,8 @@ class FollowsEpochs:
             refuse(varying)
         return 0, 0
 
-    def _unmanaged(self) -> Node | None:
-        """The data that changes with the epoch, if neither our loader nor `set_epoch` gives one."""
+    def _without_epoch(self) -> Node | None:
+        """The data that needs an epoch, if neither our loader nor `set_epoch` gives it one."""
         if current.state.turn or self._epoch.number is not None:
             return None
         return self._node if self._node.traits.varies else self._epoch.wrapped
@@ -72,9 +72,12 @@ class FollowsEpochs:
         return result
 
     def _counted_pass(self, samples: Iterator[T]) -> Iterator[T]:
-        yield from self._noting_wrapped(lambda: list(itertools.islice(samples, 1)))
-        yield from samples
-        self._epoch.passes += current.state.turn is None
+        def pieces() -> Iterator[Iterable[T]]:
+            yield self._noting_wrapped(lambda: list(itertools.islice(samples, 1)))
+            yield samples
+            self._epoch.passes += current.state.turn is None
+
+        return itertools.chain.from_iterable(pieces())
 
 
 def refuse(varying: Node, *_: object) -> NoReturn:
@@ -151,7 +154,7 @@ def _torch_state() -> Any:
     return torch and torch.get_rng_state().numpy().tobytes()
 
 
-def _needs_the_number(root: Node) -> bool:
+def needs_the_epoch(root: Node) -> bool:
     """Whether more than random draws depend on the epoch: a mix, or a source with `set_epoch`."""
     return any(n.traits.varies == "mix" or (n.traits.varies and not n.inputs) for n in root.walk())
 
@@ -160,3 +163,6 @@ def has_own_set_epoch(data: object) -> bool:
     """Not counting ours, which a wrapper may pass on. Our data follows the loader by itself."""
     method = getattr(data, "set_epoch", None)
     return method is not None and not isinstance(getattr(method, "__self__", None), FollowsEpochs)
+
+
+_needs_the_number = needs_the_epoch

@@ -12,6 +12,7 @@ from feedline.batch.columns import Columns, samples_of
 from feedline.common import checks, generators
 from feedline.common.skip import is_samples_fault
 from feedline.datasets import frozen_draws
+from feedline.datasets.epochs import needs_the_epoch
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.execute.context import current
@@ -128,9 +129,11 @@ def _read_chunk(context: WorkerContext, chunk: range) -> Any:
         return made(0)
     states, current.state.varied = kept.states(), None
     result = made(0)
-    require_steady(current.state.varied, operation)
-    has_drawn = any(draws) or states != kept.states()
+    if (wrapped := current.state.varied) and needs_the_epoch(wrapped):
+        require_steady(wrapped, operation)
+    has_drawn = wrapped or any(draws) or states != kept.states()
     if has_drawn and frozen_draws.outline(result) != frozen_draws.outline(made(1)):
+        require_steady(wrapped, operation)
         raise frozen_draws.refusal(operation)
     return result
 
@@ -144,13 +147,13 @@ def read(
 ) -> Any:
     """The samples of consecutive rows, as a scan that took them together would make them.
 
-    Whether they drew from the global generators is appended to `draws`.
+    Each `attempt` has other draws. Whether they used the global generators is appended to `draws`.
     """
     if not source.traits.user_code:
         columns = source.take(rows)
         return columns if is_located else list(samples_of(columns))
     with seeded(int(rows.ids[0]), attempt) as key:
-        samples = list(samples_of(source.take(rows)))
+        samples = list(samples_of(source.take(rows._replace(salt=attempt))))
         if draws is not None:
             draws.append(generators.drawn_since(key))
     return samples

@@ -14,6 +14,7 @@ from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.execute.seed_hooks import SeedHooks
 
 _CHECKED_EVERY = 64
+_CONFIRMING_RUNS = 16
 _Work = Callable[[Seed], Outcome]
 
 
@@ -34,13 +35,15 @@ class Draws:
         return Draws, (self._node, self._options)
 
     def run(self, code: UserCode, context: WorkerContext, epoch: int, work: _Work) -> Outcome:
-        if context.executor == "thread":
+        is_thread = context.executor == "thread"
+        is_new_pool = context is not self._context and not is_thread
+        if is_new_pool or (epoch != self._epoch and self._may_have_hooks()):
+            self.forget()  # The user may have swapped a transform.
+        self._context, self._epoch = context, epoch
+        if is_thread:
             return code.run(
                 context, self._watched(work, context.workers) if code.is_seeded else work
             )
-        if context is not self._context or (epoch != self._epoch and self._may_have_hooks()):
-            self.forget()  # The user may have swapped a transform.
-        self._context, self._epoch = context, epoch
         if self._hooks and not self._hooks.found:
             return code.run(context, work)
         try:
@@ -59,9 +62,8 @@ class Draws:
 
     def hooks(self) -> SeedHooks:
         """Found late, since `worker_init` or a source's factory may make the transforms."""
-        if self._hooks is None:
-            self._hooks = SeedHooks(opened(self._node), self._options)
-        return self._hooks
+        self._hooks = hooks = self._hooks or SeedHooks(opened(self._node), self._options)
+        return hooks
 
     def _seed(self, key: int) -> None:
         generators.seed(key)
@@ -74,6 +76,11 @@ class Draws:
         costly, so a generator that keeps moving without effect is followed up only now and then.
         """
 
+        def moves_generators(seed: Seed) -> bool:
+            before = generators.capture()
+            work(seed)
+            return before.are_outdated()
+
         def twice_if_drawn(seed: Seed) -> Outcome:
             before, outcome = self._states or generators.capture(), work(seed)
             self._states = now = generators.capture()
@@ -83,6 +90,10 @@ class Draws:
             if not [n for n in counts if n < 4 * workers or n % _CHECKED_EVERY == 0]:
                 return outcome
             if all(map(same, outcome.results, work(seed).results)):
+                return outcome
+            # Results may differ for another reason, such as the clock. Code that draws does so in
+            # every run, while the loop must soon wait for this task.
+            if not (moved[-1] or all(moves_generators(seed) for _ in range(_CONFIRMING_RUNS))):
                 return outcome
             problem = (
                 "your code draws from the global random generators, or from those of "

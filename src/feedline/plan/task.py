@@ -51,7 +51,8 @@ class Rows(NamedTuple):
     @classmethod
     def by_hand(cls, ids: Ids, epoch: int = 0, salt: int = 0) -> "Rows":
         """The rows as an unshuffled epoch with seed 0 would ask for them."""
-        return cls(ids, np.full(len(ids), epoch, np.int64), ids, 0, None, False, salt)
+        epochs = np.full(len(ids), epoch, np.int64) if epoch else np.zeros(len(ids), np.int64)
+        return cls(ids, epochs, ids, 0, None, False, salt)
 
     def pick(self, which: slice | Ids) -> "Rows":
         ids, epochs, positions, seed, records, shuffled, salt = self

@@ -7,6 +7,7 @@ later ones. Only the reader has the stream's global generators.
 import collections
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Generator, Iterator
 from typing import Any, TypeAlias
 
@@ -27,6 +28,7 @@ from feedline.streams.filter import Filtered, last_filter
 from feedline.streams.node import StreamNode
 from feedline.streams.reading import Block
 
+_WATCH_KEY = generators.derive(0, "watch")  # A block that draws is thrown away, so any will do.
 _Made: TypeAlias = tuple[Block, list[Any] | None]
 
 
@@ -195,11 +197,13 @@ def _make(context: WorkerContext, item: tuple[int, Rows]) -> list[Any] | _Refusa
         with contextlib.suppress(Exception):
             return None if job.has_generators else list(samples_made_of(job.nodes[number], rows))
         return None
-    before = None if context.executor == "thread" else generators.capture()
+    is_watched, has_torch = context.executor != "thread", "torch" in sys.modules
+    if is_watched:
+        generators.seed(_WATCH_KEY)
     current.state.varied = None
     try:
         samples: list[Any] = job.code.run(context, make)
     except Exception as error:
         return _Refusal(f"a worker failed with {error!r}")
-    has_drawn = before and any(before.changed(generators.capture()))
+    has_drawn = is_watched and generators.drawn_since(_WATCH_KEY, has_torch)
     return _Refusal(None) if has_drawn or (job.is_scan and current.state.varied) else samples

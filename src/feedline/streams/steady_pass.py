@@ -29,7 +29,7 @@ def steady_chunks(stream: StreamNode, start: Any, workers: MapWorkers | None) ->
                 if not (chunk := list(itertools.islice(samples, scan.CHUNK))):
                     return
                 scan.require_steady(current.state.varied, "cache")
-                has_drawn = any(before.changed(generators.capture())) or states != kept.states()
+                has_drawn = before.are_outdated() or states != kept.states()
                 yield chunk, None if has_drawn else samples.state_dict()
 
     kept, done = frozen_draws.KeptGenerators(stream), 0
