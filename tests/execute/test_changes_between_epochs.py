@@ -219,6 +219,15 @@ def test_scans_and_the_maps_of_streams_get_the_settings_too(modules):
                 assert flat(loader) == [module.SCALE * n for n in (1, 2, 3)]
 
 
+def test_a_variable_that_is_defined_after_the_first_epoch_is_followed(modules):
+    module = modules(my_data="IS_ON = False\ndef scaled(n):\n    return SCALE if IS_ON else n")
+    with fl.Loader(Function(1, module.scaled), 1, workers=1) as loader:
+        assert flat(loader) == [0]
+        module.IS_ON = True
+        for module.SCALE in 1, 2:
+            assert flat(loader) == [module.SCALE]
+
+
 def test_worker_init_runs_again_on_the_changed_copy():
     def init(worker):
         fl.worker_info().dataset.bonus = 100

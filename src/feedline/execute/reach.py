@@ -8,7 +8,6 @@ import os
 import random
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -36,7 +35,6 @@ _LINKS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_GLOBALS_USED: "weakref.WeakKeyDictionary[types.CodeType, list[str]]" = weakref.WeakKeyDictionary()
 
 
 class Part(NamedTuple):
@@ -208,19 +206,21 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def globals_used(function: types.FunctionType) -> list[str]:
-    """The variables of its module that a function of the user's names.
-
-    cloudpickle sends only those with a function, so they are the ones that survive a round trip.
-    """
+    """The variables of its module that a function of the user's names."""
     if not is_users(function.__globals__.get("__name__")):
         return []
-    if (names := _GLOBALS_USED.get(code := function.__code__)) is None:
-        import cloudpickle
+    return _sent_with(function.__code__, tuple(function.__globals__))
 
-        blanks = {name: None for name in list(function.__globals__) if not name.startswith("__")}
-        cells = tuple(types.CellType() for _ in code.co_freevars)
-        # A function of `__main__` is always sent by value.
-        copy = types.FunctionType(code, {**blanks, "__name__": "__main__"}, closure=cells)
-        sent = cloudpickle.loads(cloudpickle.dumps(copy)).__globals__
-        names = _GLOBALS_USED[code] = [name for name in sent if name in blanks]
-    return names
+
+@functools.lru_cache(1024)
+def _sent_with(code: types.CodeType, variables: tuple[str, ...]) -> list[str]:
+    """cloudpickle sends only the variables that a function uses, so those survive a round trip."""
+    import cloudpickle
+
+    # A function of `__main__` is always sent by value.
+    blanks = dict.fromkeys(variables) | {"__name__": "__main__"}
+    copy = types.FunctionType(
+        code, blanks, closure=tuple(types.CellType() for _ in code.co_freevars)
+    )
+    sent = cloudpickle.loads(cloudpickle.dumps(copy)).__globals__
+    return [name for name in sent if not name.startswith("__")]

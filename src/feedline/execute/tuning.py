@@ -138,8 +138,8 @@ class Tuner:
         self.name, self.workers = "inline", 0
         self.generation = 0
         """Counts the times that the workers' unfinished tasks became void."""
-        self.checks_all = False
-        """Whether each check for changes also pickles the job and reads its arrays whole."""
+        self.checked_whole: object = None
+        """A part of the job that each check for changes also pickles, reading all its arrays."""
         self._imported: set[str] = set()
         """The user's modules that its code imports only once it runs."""
         self._reset()
@@ -244,8 +244,8 @@ class Tuner:
         pickled = pickle_job(job, self._lazy_handles, parts)
         self._ledger.note_sent(job)
         self._inventory = Inventory(parts, self._user_code)
-        if self.checks_all:
-            self._inventory.watch(functools.partial(checksums, job))
+        if self.checked_whole is not None:
+            self._inventory.watch(functools.partial(checksums, self.checked_whole))
         return pickled
 
     def submit(self, task: Task) -> Future:

@@ -136,9 +136,9 @@ def pickle_job(
     return pickler
 
 
-def checksums(job: object) -> list[int]:
-    """Those of the job's pickle and of its arrays. An array of over 1 GiB is sampled evenly."""
-    pickler = pickle_job(job, None)
+def checksums(value: object) -> list[int]:
+    """Those of the value's pickle and of its arrays. An array of over 1 GiB is sampled evenly."""
+    (pickler := JobPickler(None)).dump(value)
     sums = [zlib.crc32(pickler.file.getvalue())]
     for array in pickler.arrays:
         if getattr(array, "mode", None) != "r" and not mapping_of(array):
