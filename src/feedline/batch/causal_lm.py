@@ -1,7 +1,8 @@
 """Packed rows as the inputs of a causal language model."""
 
 import copy
-from collections.abc import Container, Mapping, Sequence
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,24 @@ from feedline.common.tensors import Alloc, Array, Ids, empty
 
 ROW_FIELDS = "tokens", "segment_ids", "position_ids"
 """Those that every packed row has."""
+_ROW_KEYS = frozenset(ROW_FIELDS)
 IGNORED = -100
 _INT64 = np.dtype(np.int64)
+
+
+class Setting(int):
+    """A number among tensors, which `{k: v.to(device) for k, v in batch.items()}` leaves as it is.
+
+    As a tensor on a GPU, it would make the model wait for the device whenever it is read.
+    """
+
+    def to(self, *more: Any, **options: Any) -> Self:
+        return self
+
+    cuda = cpu = pin_memory = to
+
+
+_OFF = Setting(False)
 
 
 class CausalLM(Collate):
@@ -28,6 +45,7 @@ class CausalLM(Collate):
     The batch also has what a transformers model needs to keep the documents apart in
     `model(**batch)`: `use_cache=False`, and their bounds for flash attention, which are the int32
     `cu_seq_lens_q` and `cu_seq_lens_k`, and the ints `max_length_q` and `max_length_k`.
+    Those and `use_cache`, which is the int 0, have a `to` method that returns them unchanged.
 
     flatten: give one row without padding.
     bare: leave out `use_cache`, and without `flatten` the bounds, for a model of your own.
@@ -60,7 +78,7 @@ class CausalLM(Collate):
         return [self._inputs(rows, alloc) for rows in batches]
 
     def _inputs(self, rows: Any, alloc: Alloc) -> dict[Any, Any]:
-        if not (isinstance(rows, Mapping) and all(name in rows for name in ROW_FIELDS)):
+        if not (isinstance(rows, Mapping) and rows.keys() >= _ROW_KEYS):
             found = f"the fields {list(rows)}" if isinstance(rows, Mapping) else "no named fields"
             raise ValueError(
                 f"CausalLM takes packed rows, with the fields {list(ROW_FIELDS)}, but these "
@@ -71,38 +89,42 @@ class CausalLM(Collate):
                 "with an attention_mask, a model lets packed documents attend to each other. "
                 "Leave it out of carry"
             )
-        rows = dict(rows)
-        tokens, segments, positions = map(rows.pop, ROW_FIELDS)
-        given = {
-            "input_ids": tokens,
-            "labels": rows.pop("labels", tokens),
-            "position_ids": positions,
-        }
-        batch: dict[Any, Any]
-        if self._flatten:
-            lengths = np.count_nonzero(segments, axis=1)  # Padding ends its row.
-            batch = {
-                name: _flat(each, lengths, name, _INT64, alloc) for name, each in given.items()
-            }
-            for name, each in rows.items():
+        others = dict(rows)
+        tokens, segments, positions = map(others.pop, ROW_FIELDS)
+        labels = others.pop("labels", tokens)
+        as_dtype: Callable[..., Array] = cast
+        if self._flatten:  # Padding ends its row.
+            as_dtype = functools.partial(_flat, np.count_nonzero(segments, axis=1))
+            for name, each in others.items():
                 if getattr(each, "shape", ())[:2] == segments.shape:
-                    rows[name] = _flat(each, lengths, name, each.dtype, alloc)
+                    others[name] = as_dtype(each, each.dtype, name, alloc)
+        input_ids = as_dtype(tokens, _INT64, "input_ids", alloc)
+        if labels is tokens:
+            labels = empty(alloc, input_ids.shape, _INT64)
+            labels[...] = input_ids
         else:
-            batch = {name: cast(each, _INT64, name, alloc) for name, each in given.items()}
-        if batch["labels"] is batch["input_ids"]:
-            batch["labels"] = empty(alloc, tokens.shape, _INT64)
-            batch["labels"][...] = tokens
-        positions = batch["position_ids"]
-        starts = np.flatnonzero(positions.reshape(-1) == 0)  # Padding has position 0 too.
-        batch["labels"].reshape(-1)[starts] = IGNORED
+            labels = as_dtype(labels, _INT64, "labels", alloc)
+        position_ids = as_dtype(positions, _INT64, "position_ids", alloc)
+        # Padding has position 0 too. The narrower array is the quicker to search.
+        starts = ((position_ids if self._flatten else positions).ravel() == 0).nonzero()[0]
+        labels.put(starts, IGNORED)
+        batch: dict[Any, Any] = {
+            "input_ids": input_ids,
+            "labels": labels,
+            "position_ids": position_ids,
+        }
         if self._flatten:
-            batch |= _bounds(starts, positions.size)
+            bounds = _bounds(starts, labels.size)
+            batch |= _flash_arguments(bounds, int((bounds[1:] - bounds[:-1]).max(initial=0)))
         elif not self._bare:  # Padding follows every document of its row, so it can join the last.
-            batch |= _bounds(starts[segments.reshape(-1)[starts] != 0], positions.size)
+            bounds = _bounds(starts.compress(segments.take(starts)), labels.size)
+            batch |= _flash_arguments(bounds, Setting(labels.shape[1]))
         if not self._bare:  # With a key-value cache, transformers does not look for documents.
-            batch["use_cache"] = False
-        others = (name for name in rows if self._wanted is None or name in self._wanted)
-        return batch | {name: rows[name] for name in others if name not in batch}
+            batch["use_cache"] = _OFF
+        for name, each in others.items():
+            if self._wanted is None or name in self._wanted:
+                batch.setdefault(name, each)
+        return batch
 
 
 def _evenly_labelled(rows: list[Any]) -> list[Any]:
@@ -115,11 +137,13 @@ def _evenly_labelled(rows: list[Any]) -> list[Any]:
     ]
 
 
-def _bounds(starts: Ids, size: int) -> dict[str, Any]:
-    """The arguments of flash attention, for documents that start there among `size` tokens."""
+def _bounds(starts: Ids, size: int) -> Array:
     bounds = np.empty(len(starts) + 1, np.int32)
     bounds[:-1], bounds[-1] = starts, size
-    longest = int((bounds[1:] - bounds[:-1]).max(initial=0))
+    return bounds
+
+
+def _flash_arguments(bounds: Array, longest: int) -> dict[str, Any]:
     return {
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": bounds.copy(),
@@ -128,7 +152,7 @@ def _bounds(starts: Ids, size: int) -> dict[str, Any]:
     }
 
 
-def _flat(rows: Array, lengths: Ids, name: Any, dtype: np.dtype[Any], alloc: Alloc) -> Array:
+def _flat(lengths: Ids, rows: Array, dtype: np.dtype[Any], name: Any, alloc: Alloc) -> Array:
     """The first values of each row, as one row."""
     widen = rows.dtype != dtype and rows.dtype.kind in "iu" and rows.itemsize <= 4
     values = (rows if widen else cast(rows, dtype, name)).reshape(-1, *rows.shape[2:])
