@@ -37,7 +37,9 @@ def test_labels_are_the_tokens_unless_the_documents_have_their_own():
 @pytest.mark.parametrize("device", [None, "cpu", "meta"])
 def test_a_padded_batch_is_delivered_with_what_keeps_its_documents_apart(device):
     batch = fl.Loader(rows(), 2, collate=fl.CausalLM(), framework="torch", device=device).peek()
-    assert batch["use_cache"] is False and batch["max_length_q"] == batch["max_length_k"] == 5
+    batch = {name: each.to(device or "cpu", non_blocking=True) for name, each in batch.items()}
+    numbers = [batch[name] for name in ("use_cache", "max_length_q", "max_length_k")]
+    assert numbers == [False, 5, 5] and all(isinstance(each, int) for each in numbers)
     for bounds in batch["cu_seq_lens_q"], batch["cu_seq_lens_k"]:
         assert (str(bounds.dtype), bounds.device.type) == ("torch.int32", device or "cpu")
         assert device == "meta" or bounds.tolist() == [0, 5, 6, 10]

@@ -45,7 +45,7 @@ class CausalLM(Collate):
     The batch also has what a transformers model needs to keep the documents apart in
     `model(**batch)`: `use_cache=False`, and their bounds for flash attention, which are the int32
     `cu_seq_lens_q` and `cu_seq_lens_k`, and the ints `max_length_q` and `max_length_k`.
-    Those and `use_cache`, which is the int 0, have a `to` method that returns them unchanged.
+    Without `flatten`, every value has a `to` method, which leaves the numbers as they are.
 
     flatten: give one row without padding.
     bare: leave out `use_cache`, and without `flatten` the bounds, for a model of your own.

@@ -46,6 +46,8 @@ class Torch(Backend):
     def on_host(self, value: Any) -> Any:
         array: Any = value
         if type(value) is not np.ndarray:
+            if isinstance(value, int):
+                return value
             if isinstance(value, torch.Tensor):  # It may have been made ahead, in inference mode.
                 return value.clone() if value.is_inference() else value
             if (array := numbers_in(value)) is None:
