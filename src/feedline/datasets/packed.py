@@ -1,5 +1,0 @@
-"""Forwards to `pack/node.py`."""
-
-from feedline.datasets.pack.node import Packed
-
-__all__ = ["Packed"]
