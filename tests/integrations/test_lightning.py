@@ -1,6 +1,7 @@
 """Under Lightning's Trainer, with a checkpoint at any step."""
 
 import functools
+import gc
 import itertools
 import json
 import logging
@@ -183,6 +184,42 @@ def test_loaders_that_are_made_anew_resume(fit, make, every, estimates):
     options = {"reload_dataloaders_every_n_epochs": every, "estimates": estimates}
     whole = assert_resumes_anywhere(fit, make, **options)
     assert make is sized_stream or whole.seen == alone(make())
+
+
+SHARED = {
+    "unsized stream": lambda: fl.stream(lambda: np.arange(12.0), window=6),
+    "sized stream": lambda: fl.stream(lambda: np.arange(50.0), epoch_size=12, window=6),
+    "mix": lambda: fl.mix({"a": fl.arrays(np.arange(50.0))}, epoch_size=12),
+}
+
+
+def maker_on_one_object(kind):
+    data = SHARED[kind]()
+    return lambda: DataLoader(data, 4) if kind == "mix" else fl.Loader(data, 4, **OPTIONS)
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_loaders_that_are_made_anew_on_one_object_go_on_through_it(fit, kind):
+    options = {"reload_dataloaders_every_n_epochs": 1}
+    whole = assert_resumes_anywhere(fit, maker_on_one_object(kind), **options)
+    assert whole.seen == alone(maker_on_one_object(kind)())
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_a_trial_run_of_one_epoch_does_not_keep_the_real_one_from_starting(fit, kind):
+    make = maker_on_one_object(kind)
+    trial = fit(make, max_epochs=1).seen
+    gc.collect()
+    assert fit(make).seen[:3] == trial
+
+
+@pytest.mark.parametrize("make", [indexable, sized_stream, unsized_stream])
+def test_a_look_at_the_end_of_each_epoch_changes_no_batch(fit, make, monkeypatch):
+    def look(model):
+        next(iter(model.trainer.train_dataloader))
+
+    monkeypatch.setattr(Recorder, "on_train_epoch_end", look)
+    assert fit(make, saves=0).seen == alone(make())
 
 
 @pytest.mark.parametrize("estimates", [False, True])
@@ -426,6 +463,15 @@ def test_a_hook_may_choose_the_epoch_itself(fit, monkeypatch):
     assert [rows for _, rows in fit(indexable).seen] == [batch.tolist() for batch in seventh] * 3
 
 
+@pytest.mark.parametrize("make", [indexable, sized_stream, unsized_stream])
+def test_a_hook_may_set_the_epoch_that_lightning_has_set(fit, make, monkeypatch):
+    def set_again(model):
+        model.trainer.train_dataloader.sampler.set_epoch(model.current_epoch)
+
+    monkeypatch.setattr(Recorder, "on_train_epoch_start", set_again)
+    assert fit(make, saves=0).seen == alone(make())
+
+
 def test_other_loaders_than_the_checkpoints_are_refused_unless_its_states_are_ignored(fit):
     path = fit(indexable).saved[0][0]
     with pytest.raises(ValueError, match="states of 1 training loaders, but there are 2"):
@@ -483,7 +529,8 @@ def test_the_standalone_package_is_served_whatever_is_imported_first(tmp_path, h
         print(*fit(loader(), 2), *fit(loader(), 4, "2", [LoaderState()]), *fit(loader(), 7, "4"))
     """
     imported, seen = run_script(tmp_path, source).stdout.splitlines()
-    assert imported == "feedline feedline.integrations feedline.integrations.lightning"
+    modules = "", "._lightning_resume", "._rank_states", ".lightning"
+    assert imported.split() == ["feedline", *(f"feedline.integrations{each}" for each in modules)]
     assert seen == "0 1 2 3 4 0 1"
 
 

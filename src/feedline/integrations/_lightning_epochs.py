@@ -1,7 +1,9 @@
-"""Moves an `fl.Loader` through Lightning's epochs, which it learns of by `sampler.set_epoch`."""
+"""Moves our loaders through Lightning's epochs, which it tells only to `sampler.set_epoch`."""
 
+import contextlib
 import math
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch.utils.data import SequentialSampler
@@ -10,8 +12,20 @@ from feedline.integrations._lightning_resume import holds_a_batch, only_validate
 from feedline.loader import Loader
 
 
-def follow(trainer: Any, loader: Loader) -> None:
+def follow(trainer: Any, loader: Any, earlier: Iterable[Any]) -> None:
+    """`earlier` are the training loaders until now, which a reload is about to replace."""
+    if not isinstance(loader, Loader):
+        if not loader._feedline_run.latest:  # A new stand-in would begin a mix at its first rows.
+            loader._feedline_run.set_epoch(loader, trainer.current_epoch)
+        return
     loader._sampler = (_OverfitSampler if trainer.overfit_batches else _Sampler)(trainer, loader)
+    position = loader._steered()
+    is_new, stream = position.cursor == position.plan.first, position.cursor.stream
+    if trainer.current_epoch and is_new and stream and stream.epoch_size:
+        for old in earlier:  # Such a stream's epochs go on from each other.
+            if isinstance(old, Loader) and old.dataset is loader.dataset:
+                with contextlib.suppress(ValueError):  # Another seed asks for another order.
+                    loader.load_state_dict(old.state_dict())
 
 
 class _Sampler:
@@ -19,6 +33,8 @@ class _Sampler:
 
     def __init__(self, trainer: Any, loader: Loader) -> None:
         self._trainer, self._loader = weakref.ref(trainer), weakref.ref(loader)
+        self._ahead = 0
+        """How far the loader's count of epochs is ahead of Lightning's."""
 
     def __bool__(self) -> bool:
         return True
@@ -50,9 +66,11 @@ class _Sampler:
             if has_begun:
                 iter(loop._data_fetcher)
         elif not (has_begun or position.is_resumed):
-            # A loader that was just set up again has given only the batch that was read ahead.
-            is_probed = holds_a_batch(loop) and loop._last_train_dl_reload_epoch == number
-            loader.set_epoch(cursor.epoch + (cursor.step > is_probed) if number else 0)
+            # This undoes a look, such as Lightning's reading ahead as it sets a loader up again.
+            # An epoch with one batch to train on seems a look too, but must not come again.
+            epoch = max(first, number + self._ahead, position.next_start().epoch)
+            loader.set_epoch(epoch if number else 0)
+        self._ahead = position.next_start().epoch - number
         _count_batches(trainer, loader)
 
 

@@ -1,6 +1,7 @@
 """Takes loader states from Lightning's fit loop, and makes it go on at their next batch."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from feedline.integrations import _rank_states
@@ -33,6 +34,10 @@ def require_private_parts(trainer: Any, *more: str) -> None:
             f"Feedline's loaders need the fit loop's {missing[0]}, which {package.__name__} "
             f"{package.__version__} lacks. They work with Lightning 2.5.5 to 2.6: install one"
         )
+
+
+def is_our_state(state: Any) -> bool:
+    return isinstance(state, Mapping) and ("feedline" in state or "feedline dataloader" in state)
 
 
 def holds_a_batch(loop: Any) -> bool:
@@ -133,18 +138,20 @@ def _load(trainer: Any, resumed: Resumed, changed: bool) -> None:
         )
     is_over = resumed.is_epoch_over or only_validates(trainer.fit_loop)
     for loader, state in zip(loaders, saved):
-        is_stand_in = "feedline dataloader" in state
-        if changed and "feedline" in state:
-            loader.load_state_dict(state, changed=True)
-            if len(loaders) == 1 and loader.epoch > state["epoch"] and not is_over:
+        if not is_our_state(state):
+            if not is_over:  # It would go on with the epoch that is over, and give nothing.
+                loader.load_state_dict(state)
+            continue
+        # A subclass of the stand-in may take the state alone, as other loaders do.
+        loader.load_state_dict(state, **({"changed": True} if changed else {}))
+        if hasattr(loader, "_end_epoch"):
+            if is_over:  # Lightning may have left the stand-in's epoch unfinished.
+                loader._end_epoch()
+        elif len(loaders) == 1:
+            if loader.epoch > state["epoch"] and changed and not is_over:
                 _count_from_zero(trainer.fit_loop.epoch_loop.batch_progress.current)
-        # Another library's loader would go on with the epoch that is over, and give nothing.
-        elif "feedline" in state or is_stand_in or not is_over:
-            loader.load_state_dict(state)
-        if "feedline" in state and len(loaders) == 1 and not resumed.is_exact:
-            _undo_read_ahead(trainer.fit_loop, loader, state)
-        if is_stand_in and is_over and hasattr(loader, "_end_epoch"):
-            loader._end_epoch()  # Lightning may have left that epoch unfinished.
+            if not resumed.is_exact:
+                _undo_read_ahead(trainer.fit_loop, loader, state)
 
 
 def _undo_read_ahead(loop: Any, loader: Any, state: dict[str, Any]) -> None:

@@ -8,11 +8,11 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
-if TYPE_CHECKING:
-    from feedline.integrations._lightning_resume import Resumed
+from feedline.integrations import _lightning_resume as resume
+from feedline.integrations import _rank_states
 
 __all__ = ["LoaderState"]  # noqa: F822
 _KEY = "feedline"
@@ -33,7 +33,7 @@ class _LoaderState:
 
     _is_added = False
     """Whether it comes from the entry point, and not from the user."""
-    _resumed: "Resumed | None" = None
+    _resumed: resume.Resumed | None = None
     _at_train_end: list[Any] | None = None
     _changed, _restore = False, True
 
@@ -47,17 +47,15 @@ class _LoaderState:
         loop = trainer.fit_loop
         if stage == "fit" and (source := getattr(loop, "_data_source", None)):
             source.dataloader = functools.partial(_requested, trainer, source)
-            if trainer.overfit_batches and (source := _validation_source(loop)):
+            validation = getattr(loop.epoch_loop, "val_loop", None)
+            if trainer.overfit_batches and (source := getattr(validation, "_data_source", None)):
                 source.dataloader = functools.partial(_requested, trainer, source)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._resumed:  # No step has followed, so the loaders have not been given them yet.
             checkpoint[_KEY] = self._resumed.states
-        elif self._serves(trainer):
-            from feedline.integrations import _lightning_resume, _rank_states
-
-            if states := self._at_train_end or _lightning_resume.states(trainer):
-                checkpoint[_KEY] = _rank_states.gathered(states)
+        elif self._serves(trainer) and (states := self._at_train_end or resume.states(trainer)):
+            checkpoint[_KEY] = _rank_states.gathered(states)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         loop = checkpoint.get("loops", {}).get("fit_loop")
@@ -67,20 +65,16 @@ class _LoaderState:
         # A hook of the user's may keep something else under that key.
         if not (is_ours := isinstance(states, list) and any(type(own) is list for own in states)):
             states = [loop.get("state_dict", {}).get("combined_loader", [])]
-        if any(map(_is_our_state, states[0])) or (states[0] and not self._is_added):
-            from feedline.integrations import _lightning_resume
-
-            resumed = _lightning_resume.take_over(trainer, loop, states, is_ours)
+        if any(map(resume.is_our_state, states[0])) or (states[0] and not self._is_added):
+            resumed = resume.take_over(trainer, loop, states, is_ours)
             self._resumed = resumed if self._restore else None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         resumed, self._resumed, self._at_train_end = self._resumed, None, None
         if resumed or self._serves(trainer):
-            from feedline.integrations import _lightning_resume
-
-            _lightning_resume.require_private_parts(trainer)
-            if resumed:
-                _lightning_resume.restore(trainer, resumed, self._changed)
+            resume.require_private_parts(trainer)
+        if resumed:
+            resume.restore(trainer, resumed, self._changed)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         for loader in filter(_is_our_loader, _flattened(trainer.train_dataloader)):
@@ -88,12 +82,9 @@ class _LoaderState:
                 loader._end_epoch()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        if self._serves(trainer):
-            from feedline.integrations import _lightning_resume
-
-            # Lightning now drops the batch that it read ahead, but a checkpoint may still follow.
-            if _lightning_resume.holds_a_batch(trainer.fit_loop):
-                self._at_train_end = _lightning_resume.states(trainer)
+        # Lightning now drops the batch that it read ahead, but a checkpoint may still follow.
+        if self._serves(trainer) and resume.holds_a_batch(trainer.fit_loop):
+            self._at_train_end = resume.states(trainer)
 
     def _is_in_charge(self, trainer: Any) -> bool:
         """There may be several: Lightning appends ours to the user's list for each Trainer."""
@@ -106,18 +97,13 @@ class _LoaderState:
         return is_wanted and self._is_in_charge(trainer)
 
 
-def _validation_source(loop: Any) -> Any:
-    return getattr(getattr(loop.epoch_loop, "val_loop", None), "_data_source", None)
-
-
 def _requested(trainer: Any, source: Any) -> Any:
-    """What the source gives. Each `fl.Loader` in it follows this Trainer's epochs from now on."""
+    """What the source gives. Each of our loaders in it follows this Trainer's epochs."""
     loaders = type(source).dataloader(source)
-    for each in _flattened(loaders):
-        if (module := sys.modules.get("feedline.loader")) and isinstance(each, module.Loader):
-            from feedline.integrations import _lightning_epochs
+    for each in filter(_is_our_loader, _flattened(loaders)):
+        from feedline.integrations import _lightning_epochs
 
-            _lightning_epochs.follow(trainer, each)
+        _lightning_epochs.follow(trainer, each, _flattened(trainer.train_dataloader))
     return loaders
 
 
@@ -133,10 +119,6 @@ def _flattened(loaders: Any) -> Iterator[Any]:
 
 def _is_our_loader(loader: Any) -> bool:
     return hasattr(type(loader), "_state_before_latest")
-
-
-def _is_our_state(state: Any) -> bool:
-    return isinstance(state, Mapping) and ("feedline" in state or "feedline dataloader" in state)
 
 
 def _callbacks() -> list[Any]:
