@@ -113,6 +113,22 @@ def test_accumulation_ends_with_each_epoch_and_the_run_resumes(kind, stop, regis
     assert run(True) == (seen[stop:], steps[stop:])
 
 
+def test_a_prepared_loader_for_evaluation_changes_no_shuffle_after_a_resume(tmp_path):
+    def epochs(first):
+        accelerator, seen = accelerate.Accelerator(cpu=True), []
+        train, test = (prepare(accelerator, DataLoader(ROWS, 4, each)) for each in (True, False))
+        if first:
+            accelerator.load_state(tmp_path)
+        for epoch in range(first, 4):
+            seen.append(flat(train))
+            assert flat(test) == ROWS
+            if not epoch:
+                accelerator.save_state(tmp_path)
+        return seen
+
+    assert epochs(0)[1:] == epochs(1)
+
+
 def test_a_state_from_an_unprepared_loader_goes_on_with_its_own_order():
     batches = iter(loader := KINDS["shuffled"]())
     next(batches)

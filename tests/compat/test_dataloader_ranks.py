@@ -28,8 +28,10 @@ def test_fabric_and_accelerate_give_each_sample_once_and_a_new_order(tmp_path):
         assert [sorted(a + b) for a, b in zip(one, other)] == [list(range(24))] * 2, name
         assert len(one[0]) == 12 and one[0] != one[1], name
         assert ranks[0][name]["ours"] == (name != "accelerate plain")
+    assert any("split already" in seen.get("refusal", "") for seen in ranks)
     for seen in ranks:
         assert seen["resumed"] == seen["rest"] and list(map(len, seen["rest"])) == [9, 12]
+        assert list(map(sorted, seen["gathered"])) == [list(range(n)) for n in (7, 11, 12)]
 
 
 class Everything(data.IterableDataset):

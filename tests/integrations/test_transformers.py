@@ -330,6 +330,56 @@ def test_evaluating_during_training_changes_no_batch(tmp_path):
     assert [metrics[f"eval_{name}_loss"] for name in "abc"] == pytest.approx([3, 1.5, 8])
 
 
+@on_each_kind
+def test_loaders_of_a_subclass_may_be_built_again_for_each_evaluation_and_run(data, tmp_path):
+    class Plain(returning_a_plain_loader(Trainer)):
+        def get_eval_dataloader(self, eval_dataset=None):
+            return fl.Loader(self.eval_dataset, 2, shuffle=True, framework="torch")
+
+    options = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "no", "max_steps": 10}
+    args = arguments(tmp_path, **options)
+    trainer = Plain(model := Model(), args, train_dataset=data(), eval_dataset=cases.rows(4))
+    for _ in range(3):
+        trainer.train()
+    assert model.seen == model.seen[:10] * 3 and sorted(flat(model.seen[:10])) == list(range(20))
+
+
+def test_a_callback_may_end_an_epoch_of_a_sharded_stream_of_unknown_length(tmp_path):
+    class EndEpoch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 2
+
+    class Sharded(Trainer):
+        def get_train_dataloader(self):
+            return fl.Loader(self.train_dataset, 2, shuffle=True, shard=(0, 2), framework="torch")
+
+    args = arguments(tmp_path, max_steps=5, save_strategy="no")
+    trainer = Sharded(model := Model(), args, train_dataset=cases.stream(), callbacks=[EndEpoch])
+    trainer.train()
+    by_hand = trainer.get_train_dataloader()
+    first = list(by_hand.steps(2))
+    by_hand.set_epoch(1)
+    assert model.seen == [batch["x"].tolist() for batch in (*first, *by_hand.steps(3))]
+
+
+def test_a_search_for_the_batch_size_loses_no_row_and_resumes(tmp_path):
+    class Small(Model):
+        def forward(self, x, labels):
+            if len(x) > 2:
+                raise RuntimeError("CUDA out of memory.")
+            return super().forward(x, labels)
+
+    def seen(checkpoint=None):
+        options = {"per_device_train_batch_size": 4, "auto_find_batch_size": True, "save_steps": 7}
+        args = arguments(tmp_path, num_train_epochs=1, **options)
+        Trainer(model := Small(), args, train_dataset=cases.rows()).train(checkpoint)
+        return model.seen
+
+    whole = seen()
+    assert sorted(flat(whole)) == list(range(20))
+    assert seen(str(tmp_path / "checkpoint-7")) == whole[7:]
+
+
 @pytest.mark.parametrize("data", [cases.rows(7), cases.stream(7), cases.stream(7, epoch_size=7)])
 def test_evaluation_counts_each_sample_once(data, tmp_path):
     expected = {"predictions": list(range(7)), "labels": [0, 1, 2, 0, 1, 2, 0], "loss": 3}

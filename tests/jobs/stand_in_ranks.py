@@ -58,6 +58,14 @@ accelerator.wait_for_everyone()
 accelerator, loader = checkpointed()
 accelerator.load_state(folder / "checkpoint")
 seen["resumed"] = epochs(loader)
+try:  # The rank that comes second finds that the first has other rows.
+    accelerator.prepare(DataLoader(ROWS[fabric.global_rank :: 2], 3))
+except ValueError as error:
+    seen["refusal"] = str(error)
+seen["gathered"] = []
+for rows in range(7), range(11), range(12):
+    loader = prepare(accelerator, DataLoader(rows, 3, sampler=DistributedSampler(rows)))
+    seen["gathered"] += epochs(map(accelerator.gather_for_metrics, loader), 1)
 (folder / f"{fabric.global_rank}.json").write_text(json.dumps(seen))
 accelerator.wait_for_everyone()
 torch.distributed.destroy_process_group()

@@ -8,31 +8,28 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import send_to_device
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from feedline.compat.torch import epoch_seeded, replay
 from feedline.compat.torch.dataloader import DataLoader
 from feedline.datasets.epochs import FollowsEpochs
+from feedline.integrations._prepared import Prepared
 
 _END = object()
 
 
-class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
-    """While it is looped over, it is the active loader of Accelerate's `GradientState`.
+class PreparedStandIn(Prepared, DataLoaderShard):  # type: ignore[misc]
+    """Accelerate's base forwards attributes, and has `skip_first_batches` keep device and epoch."""
 
-    The base forwards attributes, and makes `skip_first_batches` keep the device and the epoch.
-    """
-
-    _left_out_of_workers = _is_accelerate_prepared = True
+    _is_accelerate_prepared = True
     rng_types = synchronized_generator = torch_device_mesh = None
     _drop_last = True  # So that `gather_for_metrics` cuts no rows off a skipping loader.
     use_stateful_dataloader = False  # Accelerate would keep one rank's state.
 
     def __init__(self, accelerator: Any, loader: DataLoader[Any]) -> None:
-        self.base_dataloader = self.loader = loader
-        self._run, self._gradients = loader._feedline_run, accelerator.gradient_state
-        loader._is_replaced = False
-        self.end_of_dataloader = self._is_ahead = False
+        super().__init__(accelerator, loader)
+        self.base_dataloader, self._run = loader, loader._feedline_run
+        loader._is_replaced = self._is_ahead = False
         self._iteration, self._own_state = 0, None
         self.device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
@@ -49,10 +46,10 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
         accelerator.register_save_state_pre_hook(self._save_file)
         accelerator.register_load_state_pre_hook(self._load_file)
 
-    def __bool__(self) -> bool:
-        return True
-
     def __iter__(self) -> Iterator[Any]:
+        # `load_state` has set the global generators. An evaluation would set them back again.
+        if self._own_state and (loaded := self._run.loaded) and not loaded["given"]:
+            loaded["generators"] = replay.global_states()
         self._own_state = None
         return self._while_active(self._with_ends(iter(self.loader)))
 
@@ -97,18 +94,13 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
             break
 
     def _while_active(self, batches: Iterator[tuple[Any, bool]]) -> Iterator[Any]:
-        self.end_of_dataloader = self._is_ahead = False
-        self._gradients._add_dataloader(self)
-        moves = self.device is not None and self.device.type != "cpu"
-        try:
+        self._is_ahead, moves = False, self.device is not None and self.device.type != "cpu"
+        with self._active():
             for batch, is_last in batches:
                 if is_last:
                     self._end()
                 yield send_to_device(batch, self.device, self._non_blocking) if moves else batch
             self._end()
-        finally:
-            if self._gradients.initialized:
-                self._gradients._remove_dataloader(self)
 
     def _with_ends(self, batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
         """Each batch, and whether it is known to be the last."""
@@ -117,7 +109,7 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
             with contextlib.suppress(TypeError, NotImplementedError):
                 length = len(loader) - (self._run.loaded or {"given": 0})["given"]
         # Only `accumulate` needs to know the last batch in time, so only it pays for reading ahead.
-        if length is not None or self._gradients.num_steps == 1:
+        if length is not None or self._accelerator.gradient_accumulation_steps == 1:
             yield from ((batch, count == length) for count, batch in enumerate(batches, 1))
             return
         batch = next(batches, _END)
@@ -126,6 +118,16 @@ class PreparedStandIn(DataLoaderShard):  # type: ignore[misc]
             self._is_ahead = ahead is not _END
             yield batch, ahead is _END
             batch = ahead
+
+    def _places(self) -> list[int] | None:
+        """A `DistributedSampler` levels the ranks with a copy at the end of some."""
+        sampler, size = self.loader.sampler, self.loader.batch_size
+        is_levelled = type(sampler) is DistributedSampler and size and self.end_of_dataloader
+        if not is_levelled or sampler.total_size <= len(sampler.dataset):
+            return None
+        own = range(sampler.rank, sampler.total_size, sampler.num_replicas)
+        last = enumerate(own[(len(self) - 1) * size :][:size], self._rank * size)
+        return [place if at < len(sampler.dataset) else -1 for place, at in last]
 
     def _end(self) -> None:
         """The epoch moves on now, so that a state has it and the user's `set_epoch` comes later."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from feedline.integrations._prepared import PreparedLoader
 from feedline.integrations._sampler_order import SamplerOrder
-from feedline.integrations.accelerate import PreparedLoader
 from feedline.loader import Loader
 
 _STATE_FILE = "feedline_state_{}.json"
@@ -29,13 +29,17 @@ class TrainingLoader(PreparedLoader):
         """Whether batches come without end, as the trainer's epochs are not the loader's."""
         self.is_restored = False
         self.turns_taken = 0
+        loader._steered()  # A second `train` is meant to begin as the first did.
 
     def __iter__(self) -> Iterator[Any]:
         return self.steps() if self._runs_on else super().__iter__()
 
     def set_epoch(self, epoch: int) -> None:
-        if not self._runs_on and self._length() is not None:
-            # The batch sampler reads a stream through the epochs before.
+        if self._runs_on:
+            return
+        if self._length() is None:  # A callback may have ended the last pass, on every rank.
+            self.loader.set_epoch(self.loader._current().next_start().epoch)
+        else:  # The batch sampler reads a stream through the epochs before.
             steered = self.loader if self._args.ignore_data_skip else self.loader.batch_sampler
             steered.set_epoch(epoch)
 

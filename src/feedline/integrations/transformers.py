@@ -12,9 +12,9 @@ from feedline.common import checks
 from feedline.common.generators import BorrowedGenerators
 from feedline.datasets.dataset import Dataset
 from feedline.integrations import _packed_models
+from feedline.integrations._prepared import PreparedLoader
 from feedline.integrations._sampler_order import SamplerOrder
 from feedline.integrations._training_loader import TrainingLoader
-from feedline.integrations.accelerate import PreparedLoader
 from feedline.loader import Loader
 from feedline.streams.stream import Stream
 
@@ -91,6 +91,7 @@ class FeedlineMixin:
         """The predictions for an `fl.Loader` are gathered in the data's order, each once."""
         if not isinstance(dataloader, Loader):
             return self._base.evaluation_loop(dataloader, *more, **options)
+        dataloader._steered()  # Each evaluation is meant to have the same rows.
         prepared, args = PreparedLoader(self.accelerator, dataloader), self.args
         self.gather_function = lambda data: self.accelerator.gather_for_metrics(
             data, use_gather_object=args.eval_use_gather_object and isinstance(data, list)
