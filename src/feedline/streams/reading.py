@@ -118,7 +118,7 @@ class Reading:
     def _rows(self, cycle: int, ids: Ids, records: list[Any]) -> Rows:
         # Ranks with their own parts count alike, but must not draw alike.
         positions = ids + (self.rank << 44) if self.rank else ids
-        epochs = np.full_like(ids, cycle)
+        epochs = np.full(len(ids), cycle, np.int64)
         return Rows(ids, epochs, positions, self.seed, records, self.shuffle, self.options.salt)
 
     def position_after(self, start: RecordPosition, records: int) -> RecordPosition:

@@ -113,19 +113,28 @@ class RowBuffer:
         self._dropped += count * times
         while self._cycle_ends and self._cycle_ends[0] <= self._dropped:
             self._cycle_ends.popleft()
-        positions, blocks = [], self._blocks
+        positions, blocks, block_end = [], self._blocks, 0
         for _ in range(times):
             self._skip += count
             skipped: list[Skipped] = []
-            while blocks and blocks[0].error is None and self._skip >= len(blocks[0].rows.ids):
-                if epoch_size and self._is_read_ahead(blocks[0]):
-                    break
-                done = blocks.popleft()
-                self._record, self._skip = done.block.end, self._skip - len(done.rows.ids)
-                skipped += done.skipped
-            record = blocks[0].block.start if self._skip and blocks else self._record
+            if self._skip >= block_end:
+                skipped = self._drop_blocks(epoch_size)
+                is_inside = self._skip and blocks
+                record = blocks[0].block.start if is_inside else self._record
+                block_end = len(blocks[0].rows.ids) if is_inside else 0
             positions.append((RowPosition(record, self._skip, epoch_size), skipped))
         return positions
+
+    def _drop_blocks(self, epoch_size: int | None) -> list[Skipped]:
+        """Removes the blocks whose rows are all gone. Gives the records that they skipped."""
+        blocks, skipped = self._blocks, list[Skipped]()
+        while blocks and blocks[0].error is None and self._skip >= len(blocks[0].rows.ids):
+            if epoch_size and self._is_read_ahead(blocks[0]):
+                break
+            done = blocks.popleft()
+            self._record, self._skip = done.block.end, self._skip - len(done.rows.ids)
+            skipped += done.skipped
+        return skipped
 
     def _is_read_ahead(self, first: BlockRows) -> bool:
         """Whether the block's end is known only by reading on, which a position must not show."""
