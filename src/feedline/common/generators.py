@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pickle
 import random
 import sys
 from typing import Any, NamedTuple, Self
@@ -54,6 +55,19 @@ def restore(states: States) -> None:
     np.random.set_state(states.numpy)
     if states.torch is not None:
         _torch_generator().set_state(states.torch)
+
+
+def state_of(generator: Any) -> bytes:
+    """A hash of the state of any generator of `random`, NumPy or torch."""
+    if isinstance(generator := getattr(generator, "bit_generator", generator), random.Random):
+        state: Any = generator.getstate()
+    elif isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+    elif isinstance(generator, np.random.BitGenerator):
+        state = generator.state
+    else:
+        state = _bytes(generator.get_state())
+    return hashlib.blake2b(pickle.dumps(state), digest_size=16).digest()
 
 
 def derive(seed: int, purpose: str, *numbers: int) -> int:

@@ -10,11 +10,12 @@ import zlib
 from typing import Any
 
 from feedline.batch.structure import leaves
+from feedline.common.generators import state_of
 from feedline.common.tensors import from_tensor, is_tensor
 from feedline.datasets.node import Node
 from feedline.datasets.user import opened
 from feedline.execute.reach import is_generator, reach
-from feedline.execute.seed_hooks import generators_of, has_seed_hook, states_of
+from feedline.execute.seed_hooks import generators_of, has_seed_hook
 
 
 class KeptGenerators:
@@ -33,7 +34,7 @@ class KeptGenerators:
         return [*filter(is_generator, values), *hooked]
 
     def states(self) -> list[bytes]:
-        return states_of(self._found)
+        return list(map(state_of, self._found))
 
 
 def outline(result: Any) -> int:

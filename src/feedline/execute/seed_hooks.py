@@ -3,13 +3,11 @@
 Albumentations' transforms have `set_random_seed`, and MONAI's have `set_random_state`.
 """
 
-import contextlib
 import inspect
-import pickle
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from feedline.common.generators import derive
+from feedline.common.generators import derive, state_of
 from feedline.execute.reach import is_generator, reach
 
 
@@ -28,22 +26,6 @@ def generators_of(owner: object) -> list[Any]:
     return [value for place in places for value in list(place.values()) if is_generator(value)]
 
 
-def states_of(generators: Iterable[Any]) -> list[bytes]:
-    states = []
-    for each in generators:
-        with contextlib.suppress(NotImplementedError):  # The system's generator has no state.
-            state = each.get_state().numpy() if hasattr(each, "manual_seed") else each
-            states.append(pickle.dumps(state))
-    return states
-
-
-class _Hooked(NamedTuple):
-    """One object, and the numbers that set its seed apart from the others'."""
-
-    owner: Any
-    numbers: tuple[int, int]
-
-
 class SeedHooks:
     """Seeds all such objects that the roots reach. They are looked for once."""
 
@@ -53,9 +35,9 @@ class SeedHooks:
 
     def seed(self, key: int) -> None:
         if not self._before:
-            attributes = (getattr(each.owner, "__dict__", {}) for each in self.found)
+            attributes = (getattr(owner, "__dict__", {}) for owner, _, _ in self.found)
             self._before = [(own, _seed_attributes(own)) for own in attributes]
-        for owner, numbers in self.found:
+        for owner, *numbers in self.found:
             seed = derive(key, "hook", *numbers) >> 33
             if hasattr(owner, "set_random_seed"):
                 owner.set_random_seed(seed)
@@ -73,22 +55,22 @@ def _seed_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     return {k: value for k, value in attributes.items() if k == "seed" or is_generator(value)}
 
 
-def _hooked(roots: Iterable[object]) -> list[_Hooked]:
-    """Each pipeline, followed by its members.
+def _hooked(roots: Iterable[object]) -> list[tuple[Any, int, int]]:
+    """Each pipeline and then its members, each with two numbers that set its seed apart.
 
     The members get seeds of their own, as Albumentations would give all the same one. Pipelines
     that the user has seeded alike, such as an image's and its mask's, stay alike.
     """
     owners = _reached(*roots)
     members = {id(owner): _reached(owner) for owner in owners}
-    found: dict[int, _Hooked] = {}
+    found: dict[int, tuple[Any, int, int]] = {}
     groups: dict[object, int] = {}
     for owner in sorted(owners, key=lambda each: -len(members[id(each)])):
         if id(owner) not in found:
             own = filter(is_generator, getattr(owner, "__dict__", {}).values())
-            group = groups.setdefault(tuple(states_of(own)) or id(owner), len(groups))
+            group = groups.setdefault(tuple(map(state_of, own)) or id(owner), len(groups))
             for number, member in enumerate(members[id(owner)]):
-                found.setdefault(id(member), _Hooked(member, (group, number)))
+                found.setdefault(id(member), (member, group, number))
     return list(found.values())
 
 

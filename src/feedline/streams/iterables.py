@@ -110,7 +110,8 @@ def _begun(iterable: Any, iterator: Iterator[Any]) -> tuple[list[Any], Iterator[
 
 def onward(iterator: Iterator[Any]) -> Iterator[Any]:
     """The iterator, safe to slice repeatedly. Slicing calls `__iter__`, where some start over."""
-    return iterator if inspect.isgenerator(iterator) else map(next, itertools.repeat(iterator))
+    is_built_in = type(iterator).__module__ in ("builtins", "itertools")
+    return iterator if is_built_in else map(next, itertools.repeat(iterator))
 
 
 def unshared(records: Iterator[Any], always: bool) -> Iterator[Any]:

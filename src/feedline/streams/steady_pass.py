@@ -41,15 +41,14 @@ def steady_chunks(stream: StreamNode, start: Any, workers: MapWorkers | None) ->
             yield chunk, state
         else:
             return
-    # One pass at a time, as an iterable may keep its position in itself.
-    outlines: list[int] = []
+    # It has drawn, so a pass with other draws must give the same. The passes run one at a time,
+    # as an iterable may keep its position in itself.
     with contextlib.closing(chunks(1)) as second:
-        for other, _ in itertools.islice(second, done, None):
-            outlines.append(frozen_draws.outline(other))
-            if len(outlines) == 1 and outlines != [frozen_draws.outline(chunk)]:
-                break
-    if outlines[:1] != [frozen_draws.outline(chunk)]:
-        raise frozen_draws.refusal("cache")
+        others = (frozen_draws.outline(each) for each, _ in itertools.islice(second, done, None))
+        outlines = [next(others, None)]
+        if outlines[0] != frozen_draws.outline(chunk):
+            raise frozen_draws.refusal("cache")
+        outlines += others
     with contextlib.closing(chunks(0)) as third:
         for pair, outline in itertools.zip_longest(itertools.islice(third, done, None), outlines):
             if pair is None or frozen_draws.outline(pair[0]) != outline:
