@@ -276,6 +276,18 @@ def test_unchanged_data_is_never_sent_again(executor, reloads, modules, tmp_path
     assert not reloads
 
 
+def test_a_list_that_set_epoch_makes_is_watched_too():
+    class Listing(Function):
+        def set_epoch(self, epoch):
+            self.epoch, self.seen = epoch, [*getattr(self, "seen", [0])]
+
+    data = Listing(1, lambda index: data.seen[0])
+    with fl.Loader(data, 1, workers=1) as loader:
+        assert flat(loader) == flat(loader) == [0]
+        data.seen[0] = 1
+        assert flat(loader) == [1]
+
+
 def test_an_unchanged_dataset_keeps_what_was_prefetched_for_the_next_epoch(tmp_path):
     def read(index):
         with open(tmp_path / "reads", "a") as file:

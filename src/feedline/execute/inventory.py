@@ -64,6 +64,12 @@ class Inventory:
         except Exception:  # An attribute is gone, or a new item cannot be compared with the old.
             return True
 
+    def accept_atoms(self) -> None:
+        """New numbers and text count as unchanged. They lead nowhere, so no search is needed."""
+        with contextlib.suppress(Exception):  # `has_changed` then says so.
+            pairs = zip(list(self._now()), self._values, strict=True)
+            self._values = [new if type(new) in ATOMS else old for new, old in pairs]
+
     def _now(self) -> Iterable[Any]:
         return itertools.chain(*self._filled, map(operator.call, self._readers))
 

@@ -57,7 +57,7 @@ def _engine(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
 
 
-def _state(generator: Any) -> bytes:
+def state_of(generator: Any) -> bytes:
     if isinstance(generator := _engine(generator), random.Random):
         state: Any = generator.getstate()
     elif isinstance(generator, np.random.RandomState):
@@ -79,10 +79,23 @@ def _seed(generator: Any) -> bytes | None:
 
 @dataclasses.dataclass
 class _Copy:
+    """A worker's copy of one generator."""
+
     generator: Any
-    start: bytes
     latest: bytes
-    is_reseeded: bool
+    """Its state when it was last looked at."""
+    draw: Draw
+
+    def has_moved(self) -> bool:
+        before, self.latest = self.latest, state_of(self.generator)
+        return before != self.latest
+
+    def go_on(self) -> bool:
+        """If it begins as a retired copy did, it goes on where that left off."""
+        if state := Copies.left_off.get(self.draw[:2]):
+            _engine(self.generator).__setstate__(state)
+            self.latest = state_of(self.generator)
+        return bool(state)
 
 
 class Copies:
@@ -90,11 +103,11 @@ class Copies:
 
     current: "Copies | None" = None
     left_off: ClassVar[dict[tuple[_Key, bytes], Any]] = {}
-    """The last states of the copies that a change of the job has replaced, by where each began."""
+    """The last states of the copies that a change of the job has retired, by where each began."""
 
     def __init__(self, job: Any, worker: int) -> None:
         self._job, self._worker, self._has_run = job, worker, False
-        self._copies: dict[_Key, _Copy] = {}
+        self.found: dict[_Key, _Copy] = {}
         self.find()
         Copies.current = self
 
@@ -102,70 +115,47 @@ class Copies:
     def retire(cls) -> None:
         """Lets go of the current job, for a changed one."""
         old, cls.current = cls.current, None
-        for key, copy in old._copies.items() if old else ():
-            cls.left_off[key, copy.start] = _engine(copy.generator).__reduce__()[2]
+        for copy in old.found.values() if old else ():
+            cls.left_off[copy.draw[:2]] = _engine(copy.generator).__reduce__()[2]
 
-    def find(self, is_workers_init: bool = False) -> list[_Key]:
-        """A generator that is new, or has been reseeded, begins with the state that it has now.
-
-        Gives those that are new, or after `worker_init` all.
-        """
-        known, self._copies, new = self._copies, {}, []
+    def find(self, is_workers_init: bool = False) -> dict[_Key, _Copy]:
+        """One that is new or reseeded begins with its present state. Gives those known before."""
+        known, self.found = self.found, {}
         for key, generator in _kept_by(self._job):
-            state, copy = _state(generator), known.get(key)
-            if is_workers_init or not copy:
-                new.append(key)
+            state, copy = state_of(generator), known.get(key)
             if not (copy and copy.generator is generator and copy.latest == state):
-                copy = _Copy(generator, state, state, bool(copy) or is_workers_init)
+                draw = Draw(key, state, self._worker, bool(copy) or is_workers_init)
+                copy = _Copy(generator, state, draw)
             elif is_workers_init and not isinstance(generator, np.random.Generator):
-                copy.is_reseeded = True  # Its `seed` may have set the state that it had already.
-            self._copies[key] = copy
-        return new
-
-    def go_on(self, keys: list[_Key]) -> bool:
-        """Those that begin as a retired copy did go on where it left off. False if none does."""
-        starts = [(key, self._copies[key].start) for key in keys]
-        for key, start in (repeats := list(filter(self.left_off.__contains__, starts))):
-            _engine(generator := self._copies[key].generator).__setstate__(
-                self.left_off[key, start]
-            )
-            self._copies[key].latest = _state(generator)
-        return bool(repeats)
+                copy.draw = copy.draw._replace(is_reseeded=True)  # perhaps to the state that it had
+            self.found[key] = copy
+        return known
 
     def with_draws(self, outcome: Outcome, again: Callable[[], Outcome]) -> Outcome:
         """A generator that the first task made counts as drawn from.
 
         again: runs the task once more, for when it has repeated a retired copy's draws.
         """
-        moved = self._moved()
+        moved = [key for key, copy in self.found.items() if copy.has_moved()]
         if not self._has_run:
-            known, self._has_run = self._copies, True
-            self.find()
-            made = [key for key, copy in self._copies.items() if copy is not known.get(key)]
-            for copy in map(self._copies.__getitem__, made):
-                copy.start = _seed(copy.generator) or copy.start
+            known, self._has_run = self.find(), True
+            made = {key: copy for key, copy in self.found.items() if copy is not known.get(key)}
+            for copy in made.values():
+                copy.draw = copy.draw._replace(start=_seed(copy.generator) or copy.draw.start)
+            if sum(copy.go_on() for copy in made.values()):
+                outcome = self.with_draws(again(), again)
             moved += made
-            if self.go_on(made):
-                outcome = again()
-                self._moved()
-        copies = ((key, self._copies[key]) for key in moved if key in self._copies)
-        outcome.draws = [Draw(k, copy.start, self._worker, copy.is_reseeded) for k, copy in copies]
+        outcome.draws = [self.found[key].draw for key in moved if key in self.found]
         return outcome
-
-    def _moved(self) -> list[_Key]:
-        """Those that were drawn from since the last call."""
-        moved = []
-        for key, copy in self._copies.items():
-            if (state := _state(copy.generator)) != copy.latest:
-                copy.latest = state
-                moved.append(key)
-        return moved
 
 
 def after_set_up(is_workers_init: bool = False) -> None:
     """Call this after code that may make or reseed generators, such as `worker_init`."""
     if copies := Copies.current:
-        copies.go_on(copies.find(is_workers_init))
+        known = copies.find(is_workers_init)
+        for key, copy in copies.found.items():
+            if is_workers_init or key not in known:  # `set_epoch` means the seed that it gives.
+                copy.go_on()
 
 
 @dataclasses.dataclass
@@ -209,7 +199,7 @@ class Ledger:
         self._reseeded: set[_Key] = set()
 
     def note_sent(self, job: Any) -> None:
-        self._sent.update((key, _state(generator)) for key, generator in _kept_by(job))
+        self._sent.update((key, state_of(generator)) for key, generator in _kept_by(job))
 
     def check(self, draws: Sequence[Draw], task: Task, pool: Executor) -> None:
         """Raises `RepeatedDraws` if the task's results may hold a draw that others hold too."""

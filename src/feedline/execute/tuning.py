@@ -188,8 +188,10 @@ class Tuner:
 
     def overlook_changes(self) -> None:
         """Takes the job as it is now for unchanged. For our own calls, such as `set_epoch`."""
-        if self._inventory and not self._is_outdated and self._inventory.has_changed():
-            self._inventory = Inventory(self._parts(), self._user_code)
+        if self._inventory and not self._is_outdated:
+            self._inventory.accept_atoms()
+            if self._inventory.has_changed():
+                self._inventory = Inventory(self._parts(), self._user_code)
 
     def _begin(self) -> None:
         workers, timeout = self._options.workers, self._options.timeout
@@ -236,17 +238,15 @@ class Tuner:
     def _job_for_workers(self, is_copied: bool = True) -> Any:
         """The job, or its pickle if they are processes. Changes are counted from now."""
         self._is_outdated, job, parts = False, self._job, self._parts()
-        if not is_copied or self._kind == "thread":
-            self._inventory = Inventory(parts, self._user_code)
-            return job
-        from feedline.execute.process.pickling import checksums, pickle_job
+        if is_copied := is_copied and self._kind != "thread":
+            from feedline.execute.process.pickling import checksums, pickle_job
 
-        pickled = pickle_job(job, self._lazy_handles, parts)
-        self._ledger.note_sent(job)
-        self._inventory = Inventory(parts, self._user_code)
-        if self.checked_whole is not None:
+            job = pickle_job(job, self._lazy_handles, parts)
+            self._ledger.note_sent(self._job)
+        self._inventory = Inventory(parts, self._user_code)  # Pickling may have filled caches.
+        if is_copied and self.checked_whole is not None:
             self._inventory.watch(functools.partial(checksums, self.checked_whole))
-        return pickled
+        return job
 
     def submit(self, task: Task) -> Future:
         if self.is_measuring:
