@@ -6,8 +6,6 @@ did, and that the code does not reseed it before drawing.
 
 import collections
 import dataclasses
-import hashlib
-import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from feedline.common.generators import state_of
 from feedline.execute.protocol import Executor, Outcome, Task, WorkerContext
 from feedline.execute.reach import is_generator, reach
 
@@ -55,18 +54,6 @@ def _kept_by(job: Any) -> Iterator[tuple[_Key, Any]]:
 def _engine(generator: Any) -> Any:
     """The object that holds a generator's state."""
     return getattr(generator, "bit_generator", generator)
-
-
-def state_of(generator: Any) -> bytes:
-    if isinstance(generator := _engine(generator), random.Random):
-        state: Any = generator.getstate()
-    elif isinstance(generator, np.random.RandomState):
-        state = generator.get_state(legacy=False)
-    elif isinstance(generator, np.random.BitGenerator):
-        state = generator.state
-    else:
-        state = generator.get_state().numpy()
-    return hashlib.blake2b(pickle.dumps(state), digest_size=16).digest()
 
 
 def _seed(generator: Any) -> bytes | None:
