@@ -141,7 +141,7 @@ def after_set_up(is_workers_init: bool = False) -> None:
     if copies := Copies.current:
         known = copies.find(is_workers_init)
         for key, copy in copies.found.items():
-            if is_workers_init or key not in known:  # `set_epoch` means the seed that it gives.
+            if is_workers_init or key not in known:  # A seed from `set_epoch` is left as it is.
                 copy.go_on()
 
 
@@ -179,7 +179,7 @@ class Ledger:
     """In the loader: who began with each state of each generator."""
 
     def __init__(self, shares_with_loader: bool) -> None:
-        """`shares_with_loader`: whether this process draws too, from wherever its copy stands."""
+        """`shares_with_loader`: whether batches are also made inline, from the original."""
         self._shares_with_loader = shares_with_loader
         self._workers: dict[tuple[_Key, bytes], int] = {}
         self._sent: set[tuple[_Key, bytes]] = set()

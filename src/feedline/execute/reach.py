@@ -23,6 +23,7 @@ LONG = 256
 """Of a container with more items, only this many are searched, evenly spaced."""
 _MANY_OBJECTS = 20_000
 _FEW_ITEMS = 8
+"""Takes the place of LONG once a search has met _MANY_OBJECTS, which bounds its cost."""
 _STANDARD_LIBRARY = os.path.dirname(random.__file__)
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -85,7 +86,7 @@ def examine(
     if issubclass(kind, type | types.ModuleType):
         return _namespace(value, path)
     below = _items(value, path, most) if issubclass(kind, CONTAINERS) else []
-    if kind in CONTAINERS or _is_closed(value):
+    if kind in CONTAINERS or _is_opaque(value):
         return Part(value, path), below
     is_ours = kind.__module__.startswith("feedline.")
     if is_ours and not callable(value):
@@ -123,7 +124,7 @@ def is_generator(value: object) -> bool:
     return is_one and not isinstance(value, random.SystemRandom)
 
 
-def _is_closed(value: Any) -> bool:
+def _is_opaque(value: Any) -> bool:
     """Whether to pass over an object's attributes, as for a logger, which caches in them."""
     kind: Any = type(value)
     if getattr(kind, "_left_out_of_workers", False) is True or is_generator(value):
@@ -136,7 +137,7 @@ def _is_closed(value: Any) -> bool:
 
 def _pickled_state(value: Any) -> Any:
     kind: Any = type(value)
-    # The pickle of such an object holds only what it has read from these.
+    # An image recipe is pickled without the user's operations, but follows their changes.
     if hasattr(kind, "made_from") and value.made_from is not None:
         return value.made_from
     if kind.__reduce__ is object.__reduce__:

@@ -176,7 +176,8 @@ class Tuner:
         keeps_results: whether the caller holds results that it has yet to use, or is about to.
             If not, and there are no workers, nothing can be out of date and nothing is checked.
         """
-        # Short passes end with a task only now and then, so one such end keeps the inventory.
+        # The inventory is dropped only after two such calls in a row. A task may span several short
+        # passes, and a new inventory at the end of each task would cost more than the checks.
         is_needed, self._kept_results = keeps_results or self._kept_results, keeps_results
         if not (is_needed or self._pool):
             self._inventory = None
@@ -187,7 +188,7 @@ class Tuner:
         return self._is_outdated
 
     def overlook_changes(self) -> None:
-        """Takes the job as it is now for unchanged. For our own calls, such as `set_epoch`."""
+        """Treats the job as unchanged. For what our own calls do to it, as `set_epoch` does."""
         if self._inventory and not self._is_outdated:
             self._inventory.accept_atoms()
             if self._inventory.has_changed():
@@ -266,7 +267,7 @@ class Tuner:
         return outcome
 
     def vetted(self, task: Task, outcome: Outcome) -> Outcome:
-        """A worker's outcome, or the error that it must not be used. Either may now be void."""
+        """Checks a worker's reports. If that changes `generation`, the task must be run again."""
         if outcome.imported and not self._imported.issuperset(outcome.imported):
             new = set(outcome.imported) - self._imported
             self._imported |= new
