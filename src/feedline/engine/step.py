@@ -182,7 +182,7 @@ class Step:
             if self._batches % _MEASURED_EVERY == 0 and isinstance(columns, Iterator):
                 columns = _timed(columns, pulling := [0.0])
             taken = time.perf_counter()
-            batch = self._collator._batches(columns, (0, len(rows.ids)), alloc)[0]
+            batch = self._collator._one_batch(columns, len(rows.ids), alloc)
         spent = time.perf_counter() - taken
         self._batches += 1
         if pulling:
