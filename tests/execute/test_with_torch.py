@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from support import Function, flat
@@ -9,6 +10,7 @@ from support import Function, flat
 from feedline.compat.torch import DataLoader
 from feedline.execute.inventory import Inventory
 from feedline.execute.reach import reach
+from feedline.execute.tuning import Tuner
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -60,4 +62,30 @@ def test_the_stand_ins_workers_may_reseed_a_generator_or_share_a_shuffle():
     loader.close()
     loader = DataLoader(Shuffled(), 2, num_workers=2)
     assert sorted(flat(loader)) == list(range(20))
+    loader.close()
+
+
+def test_the_stand_in_sees_any_write_as_forked_workers_would(monkeypatch):
+    values, records = np.zeros((9000, 900)), [{"box": [0]} for _ in range(9000)]
+    data = Function(1, lambda index: values[777, 7] + records[777]["box"][0])
+    loader, reloads, reload = DataLoader(data, num_workers=1), [], Tuner._reload
+    monkeypatch.setattr(Tuner, "_reload", lambda tuner: reloads.append(1) or reload(tuner))
+    assert flat(loader) == flat(loader) == flat(loader) == [0] and not reloads
+    values[777, 7] = 1
+    assert flat(loader) == [1]
+    records[777]["box"][0] = 10
+    assert flat(loader) == flat(loader) == [11] and len(reloads) == 2
+    loader.close()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_change_leaves_a_workers_generator_as_in_pytorch(persistent):
+    def init(worker):
+        torch.utils.data.get_worker_info().dataset.rng = torch.Generator().manual_seed(worker)
+
+    data = Function(2, lambda index: torch.rand((), generator=data.rng))
+    loader = DataLoader(data, num_workers=1, worker_init_fn=init, persistent_workers=persistent)
+    generator = torch.Generator().manual_seed(0)
+    draws = [[torch.rand((), generator=generator).item() for _ in "ab"] for _ in range(3)]
+    assert [flat(loader) for data.size in range(3)] == (draws if persistent else draws[:1] * 3)
     loader.close()

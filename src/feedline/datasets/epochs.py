@@ -163,6 +163,3 @@ def has_own_set_epoch(data: object) -> bool:
     """Not counting ours, which a wrapper may pass on. Our data follows the loader by itself."""
     method = getattr(data, "set_epoch", None)
     return method is not None and not isinstance(getattr(method, "__self__", None), FollowsEpochs)
-
-
-_needs_the_number = needs_the_epoch

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from time import perf_counter
 from typing import Any
 
 from feedline.compat.torch import replay
@@ -35,7 +34,7 @@ class DirectPlan:
         if setup.pipes:
             setup.pipes.apply(source.pipes, 0, 1)
         self._read, self._collate = source.reader(), local_collate(options, Pool().alloc)
-        self._keys, self._length, self._stages = keys, length, engine.tally.stages
+        self._keys, self._length = keys, length
         self._turn, self._world_size = setup.turn(given - 1), setup.shard[1]
         self._given, self._latest = given, next(keys) if given else None
         self._previous: Keys | None = None
@@ -43,7 +42,7 @@ class DirectPlan:
         self._task = StepTask(END, END, 1, NO_ROWS, [0, 0], 0)
 
     def take(self, cursor: Cursor) -> Taken:
-        began, task, turn, state = perf_counter(), self._task, self._turn, current.state
+        task, turn, state = self._task, self._turn, current.state
         given = self._given = cursor[1] + 1
         turn.position, turn._spot = turn.position + self._world_size, -1
         self._previous, self._latest = self._latest, None
@@ -57,7 +56,6 @@ class DirectPlan:
         task.start, task.cuts[1] = cursor, count
         is_last = given == self._length and not self._has_more()
         task.end = END if is_last else _new_tuple(Cursor, (0, given, given, None))
-        self._stages["read"] += perf_counter() - began
         return task, [batch]
 
     def upcoming(self, most: int) -> list[Any]:

@@ -46,7 +46,13 @@ class Engines:
         return epoch
 
     def stats(self, loader: Any) -> Stats:
-        return self._lent[-1][1].stats() if self._lent else _engine_for(loader).tally.stats()
+        if not self._lent:
+            return _engine_for(loader).tally.stats()
+        _, epoch = self._lent[-1]
+        if is_direct(epoch.engine):  # All of the wait is reading, which spares each batch a clock.
+            stages, waited = epoch.engine.tally.stages, epoch.engine.tally.waited
+            stages["read"] = waited - stages["deliver"]
+        return epoch.stats()
 
     def close(self) -> None:
         for _, epoch in self._lent:
@@ -104,4 +110,8 @@ def _engine_for(loader: Any) -> LoaderEngine:
         if _pins(loader)
         else Delivery(framework, None, None)
     )
-    return build_engine(node, EngineOptions(step, code, where, delivery))
+    engine = build_engine(node, EngineOptions(step, code, where, delivery))
+    if isinstance(node, TorchSource) and not loader.persistent_workers:
+        # PyTorch would fork new workers for each epoch, and they would see every change.
+        engine.executor.checked_whole = node.dataset, collate, loader.worker_init_fn
+    return engine

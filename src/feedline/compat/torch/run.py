@@ -17,7 +17,7 @@ from feedline.compat.torch.epoch_start import EpochStart, first_keys, resumed_ke
 from feedline.compat.torch.round_robin import RoundRobin
 from feedline.compat.torch.sampler_plan import END, SamplerPlan
 from feedline.compat.torch.sources import EpochSetup
-from feedline.datasets.epochs import FollowsEpochs, _needs_the_number
+from feedline.datasets.epochs import FollowsEpochs, needs_the_epoch
 from feedline.engine import refusals
 from feedline.engine.fingerprint import changed_kinds, fingerprint, refuse_changed
 from feedline.engine.passes import Pass, Ready
@@ -226,7 +226,7 @@ class Run:
         told += [n for each in self._followers if (n := each._epoch.number) is not None]
         is_known = told or self._next_epoch or self.loaded or self._was_told_epoch
         for data in () if is_known else self._followers:
-            if _needs_the_number(data._node) and refusals.is_spent(data, Run):
+            if needs_the_epoch(data._node) and refusals.is_spent(data, Run):
                 raise ValueError(
                     "an earlier DataLoader gave one epoch of this mix, and this one would repeat "
                     "its rows. Keep one loader for all epochs, or call the data's set_epoch(epoch)"

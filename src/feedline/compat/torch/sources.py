@@ -22,7 +22,7 @@ from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields
 from feedline.datasets.user import UserSource
 from feedline.execute.context import Turn, current
-from feedline.execute.kept_generators import after_set_up
+from feedline.execute.kept_generators import Copies, after_set_up
 from feedline.execute.protocol import WorkerContext
 from feedline.execute.watch import IDLE, SAMPLE
 from feedline.plan.randomness import derive
@@ -121,7 +121,9 @@ class TorchSource(UserSource):
         return is_anew
 
     def _set_up(self, setup: EpochSetup, number: int) -> None:
-        count, init, _ = self.workers
+        count, init, persistent = self.workers
+        if not persistent:  # As in PyTorch, `worker_init_fn` begins its generators anew each epoch.
+            Copies.left_off.clear()
         seed = setup.worker_seed + number
         self._info = torch_worker._worker_info = torch_worker.WorkerInfo(
             id=number, num_workers=count, seed=seed, dataset=self.dataset
