@@ -93,6 +93,14 @@ def test_a_loop_after_several_looks_is_refused_where_rows_would_be_lost(shard, s
     assert lists(loader) == lists(untouched)
 
 
+def test_several_looks_cost_no_epoch_of_a_loop_that_counts_them():
+    loader = make()
+    look(loader), look(loader)
+    with pytest.raises(RuntimeError, match="follows 2 that took one batch"):
+        SEQUELS["loops"](loader)
+    assert SEQUELS["loops"](loader) == SEQUELS["loops"](make())
+
+
 def test_a_state_counts_the_one_batch_of_a_loop_that_was_stopped():
     stopped, resumed = make(), make()
     first = look(stopped)

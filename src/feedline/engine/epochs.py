@@ -34,6 +34,8 @@ class _Looks(NamedTuple):
     was_resumed: bool
     earlier: int
     """How many looks came just before the pass."""
+    is_counted: bool = False
+    """Whether the program has read the epoch since, as for `range(loader.epoch, n)`."""
 
 
 class Epochs(Position[EpochPlan]):
@@ -78,6 +80,8 @@ class Epochs(Position[EpochPlan]):
     @property
     def epoch(self) -> int:
         look = self._look() if self.ready.is_dropped else None
+        if look:
+            self._looks = look._replace(is_counted=True)
         return (look.start if look and not look.earlier else self.cursor).epoch
 
     def length(self) -> int:
@@ -209,9 +213,10 @@ class Epochs(Position[EpochPlan]):
         self.ready, ready.epoch = ready, cursor.epoch
         if look:
             self._looks = look._replace(earlier=look.earlier + 1)
-            # Several looks skip the rest of an epoch, or may part the ranks, so a loop is refused.
+            # After several looks a loop is refused if it would lose rows or part the ranks.
             # Only the request for a second batch tells a loop from one more look.
-            ready.is_singly = bool(look.earlier and (look.start.step or self.options.can_drift))
+            does_harm = look.start.step or look.is_counted or self.options.can_drift
+            ready.is_singly = bool(look.earlier and does_harm)
         else:
             self._looks = _Looks(cursor, cursor == self.resumed_at, 0)
         if self._bar and ready.is_epoch:
