@@ -1,13 +1,12 @@
 """The executor that picks another, and its number of workers, by the options or by measuring."""
 
-import dataclasses
 import functools
 import math
 import os
 import sys
 import time
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from feedline.batch.compare import same
 from feedline.common import checks
@@ -18,7 +17,6 @@ from feedline.execute.machine import spare_memory, usable_cpus
 from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.process.lazy_handles import LazyHandles
 from feedline.execute.protocol import (
-    WAITING_BELOW,
     Executor,
     Future,
     Outcome,
@@ -28,71 +26,26 @@ from feedline.execute.protocol import (
 )
 from feedline.execute.reach import Part, reach
 from feedline.execute.threads import Threads
+from feedline.execute.timing import (
+    INLINE_SECONDS,
+    Measuring,
+    Window,
+    time_inline,
+    time_trial,
+    time_workers,
+)
 
-# Loading time, in seconds, that must pass inline before workers are worth their start.
-_INLINE_SECONDS = {"thread": 0.02, "process": 0.25}
-_NEGLIGIBLE_SHARE = 0.02
 # Workers are kept if the wait with them is below this share of the wait inline. Threads cost
 # little and overlap the user's step, so a tie goes to them.
 _WORTH_KEEPING = {"thread": 1.05, "process": 0.92}
 _RETRY_FACTOR = {"thread": 4, "process": 20}
 # The first try has at most this many workers. Their number then doubles for as long as it helps.
 _FIRST_WORKERS = {Cost.COPYING: 2, Cost.CPU: 8, Cost.WAITING: 8}
-_MOST_WORKERS_PER_CORE = 16
 
 
 def has_processes() -> bool:
     """Whether this system has worker processes. Without them, the user's code runs inline."""
     return os.name == "posix"
-
-
-@dataclasses.dataclass
-class _Window:
-    """The sums of some tasks, as their consumer experienced them."""
-
-    tasks: int = 0
-    items: int = 0
-    waited: float = 0.0
-    reading: float = 0.0
-    """A further wait, for a stream's records. Workers cannot shorten it, but may lengthen it."""
-    busy: float = 0.0
-    items_ahead: float = math.inf
-    elapsed: float = 0.0
-    """All the time that passed, the consumer's own included."""
-
-    def add(self, other: "_Window") -> None:
-        self.tasks += other.tasks
-        self.items += other.items
-        self.waited += other.waited
-        self.reading += other.reading
-        self.busy += other.busy
-        self.elapsed += other.elapsed
-        self.items_ahead = other.items_ahead
-
-    @property
-    def cost(self) -> float:
-        return (self.waited + self.reading) / self.items
-
-    @property
-    def is_negligible(self) -> bool:
-        return self.waited < _NEGLIGIBLE_SHARE * self.elapsed
-
-    @property
-    def useful_workers(self) -> int:
-        """How many workers it would take to keep this rank's cores busy."""
-        busy = max(self.busy / self.tasks, 1 / _MOST_WORKERS_PER_CORE)
-        return int(usable_cpus() / busy) if busy < WAITING_BELOW else usable_cpus()
-
-    @property
-    def waiting_workers(self) -> float:
-        """How many workers would hide this inline wait behind the loop, if it is for I/O."""
-        if self.busy >= WAITING_BELOW * self.tasks:
-            return 0
-        return min(self.useful_workers, self.waited / max(self.elapsed - self.waited, 1e-9))
-
-
-# The measurements are generators, which `observe` resumes with one task's timing.
-_Measuring: TypeAlias = Generator[None, _Window, Any]
 
 
 class _OnWorkers(NamedTuple):
@@ -290,7 +243,7 @@ class Tuner:
         assert self._measuring is not None
         timing = len(outcome.results), waited, reading, outcome.busy, items_ahead
         try:
-            self._measuring.send(_Window(1, *timing, self.clock() - self._observed))
+            self._measuring.send(Window(1, *timing, self.clock() - self._observed))
         except StopIteration:
             self._set_measuring(None)
         except Exception as error:
@@ -330,7 +283,7 @@ class Tuner:
         if self._inline and executor.workers:
             self._inline.free_buffers()
 
-    def _set_measuring(self, measuring: _Measuring | None) -> None:
+    def _set_measuring(self, measuring: Measuring | None) -> None:
         self._measuring, self.is_measuring = measuring, measuring is not None
         self._probes.clear()
         self._observed = self.clock()
@@ -363,12 +316,12 @@ class Tuner:
         if pool:
             pool.close()
 
-    def _measure(self) -> _Measuring:
+    def _measure(self) -> Measuring:
         """Times inline, tries workers once they seem worth it, and keeps the faster."""
-        seconds = _INLINE_SECONDS[self._kind]
+        seconds = INLINE_SECONDS[self._kind]
         yield  # The first task also pays for imports and cold caches.
         while True:
-            inline = yield from self._time_inline(seconds)
+            inline = yield from time_inline(self._kind, seconds)
             if inline.is_negligible:
                 self.reason = "loading takes too little of the time for workers to pay"
                 continue
@@ -385,7 +338,7 @@ class Tuner:
             self._use(pool)
             yield from self._use_when_ready(pool)
             enough = _WORTH_KEEPING[self._kind] * inline.cost
-            trial = yield from self._time_trial(enough)
+            trial = yield from time_trial(pool, enough)
             self.reason = (
                 f"a batch meant a wait of {inline.cost * 1e3:.3g} ms inline, and "
                 f"{trial.cost * 1e3:.3g} ms with {pool.workers} {self._kind} workers"
@@ -395,11 +348,11 @@ class Tuner:
             self._stop_pool()
             seconds *= _RETRY_FACTOR[self._kind]  # The loss may have been noise.
 
-    def _grow(self, pool: WorkerPool, best: _Window | None) -> _Measuring:
+    def _grow(self, pool: WorkerPool, best: Window | None) -> Measuring:
         """Doubles the workers for as long as the consumer waits, and more of them help."""
         while True:
             while best is None or best.is_negligible:
-                best = yield from self._time_workers()
+                best = yield from time_workers(pool)
             count = pool.workers
             pool.resize(max(count, min(2 * count, best.useful_workers)))
             yield from self._use_when_ready(pool)
@@ -407,44 +360,17 @@ class Tuner:
                 return
             # The new workers must bring at least a quarter of the gain that they could.
             enough = best.cost * (1 - (1 - count / pool.workers) / 4)
-            best = yield from self._time_trial(enough)
+            best = yield from time_trial(pool, enough)
             if best.cost >= enough:
                 pool.resize(count)
                 return self._use(pool)
 
-    def _use_when_ready(self, pool: WorkerPool) -> _Measuring:
+    def _use_when_ready(self, pool: WorkerPool) -> Measuring:
         while not pool.ready(wait=False):
             yield
         self._use(pool)
 
-    def _time_inline(self, seconds: float) -> _Measuring:
-        window = _Window()
-        while window.waited < seconds:
-            window.add((yield))
-            # An epoch that is long, or of unknown length, is reason enough to start sooner.
-            is_long = window.cost * window.items_ahead > 8 * seconds
-            if self._kind == "process" and window.waited > seconds / 5 and is_long:
-                break
-        return window
-
-    def _time_trial(self, enough: float) -> _Measuring:
-        """A loss is timed again, as large buffers may still have been faulting their pages in."""
-        trial = yield from self._time_workers()
-        return trial if trial.cost < enough else (yield from self._time_workers())
-
-    def _time_workers(self) -> _Measuring:
-        """The first window only fills the queue and warms its buffers. Slow tasks get fewer."""
-        in_flight, least_seconds = 2 * self.workers + 1, max(_INLINE_SECONDS[self._kind], 0.1)
-        for fewest, most, seconds in (1, 3, 0.0), (2, 4, least_seconds):
-            window = _Window()
-            while (
-                window.tasks < (fewest if window.elapsed > 1 else most) * in_flight
-                or window.elapsed < seconds
-            ):
-                window.add((yield))
-        return window
-
-    def _verify(self, pool: Executor, task: Task) -> _Measuring:
+    def _verify(self, pool: Executor, task: Task) -> Measuring:
         """Compares one item, for what no search finds: the state of a library or of native code."""
         generation, pending = self.generation, [pool.submit(task), pool.submit(task)]
         while generation == self.generation and not all(each.done() for each in pending):
