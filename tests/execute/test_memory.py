@@ -88,7 +88,7 @@ def test_buffers_that_were_used_inline_are_freed_once_workers_take_over(monkeypa
     script_waits(monkeypatch)
 
     def sample(index):
-        return np.full(2**16, index, np.uint8)
+        return np.full(2**16, index % 256, np.uint8)
 
     with fl.Loader(Function(10**4, sample), 1) as loader:
         steps = loader.steps()
