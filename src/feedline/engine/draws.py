@@ -37,7 +37,9 @@ class Draws:
     def run(self, code: UserCode, context: WorkerContext, epoch: int, work: _Work) -> Outcome:
         is_thread = context.executor == "thread"
         is_new_pool = context is not self._context and not is_thread
-        if is_new_pool or (epoch != self._epoch and self._may_have_hooks()):
+        if is_new_pool:
+            self._hooks = None
+        elif epoch != self._epoch:
             self.forget()  # The user may have swapped a transform.
         self._context, self._epoch = context, epoch
         if is_thread:
@@ -53,12 +55,10 @@ class Draws:
                 self._hooks.restore()
 
     def forget(self) -> None:
-        """The next batch looks for seed hooks again."""
-        self._hooks = None
-
-    def _may_have_hooks(self) -> bool:
+        """The next batch looks for seed hooks again, if there may be any."""
         is_imported = "albumentations" in sys.modules or "monai" in sys.modules
-        return is_imported or bool(self._hooks and self._hooks.found)
+        if is_imported or (self._hooks and self._hooks.found):
+            self._hooks = None
 
     def hooks(self) -> SeedHooks:
         """Found late, since `worker_init` or a source's factory may make the transforms."""

@@ -39,7 +39,8 @@ class _SamplerTask(StepTask):
         assert setup is not None
         with source.as_worker(context):
             try:
-                context.job.code.run(context, lambda seed: source.enter(setup, context))
+                if not source.is_in(setup):
+                    context.job.code.run(context, lambda seed: source.enter(setup, context))
             except Exception as error:
                 return Outcome([], error)
             return StepTask.run(self, context)

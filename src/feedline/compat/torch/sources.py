@@ -103,9 +103,12 @@ class TorchSource(UserSource):
             if is_borrowed:
                 torch_worker._worker_info = outer
 
+    def is_in(self, setup: EpochSetup) -> bool:
+        return self.setup is not None and self.setup.serial == setup.serial
+
     def enter(self, setup: EpochSetup, context: WorkerContext) -> bool:
         """Prepares the epoch. Returns whether the worker was set up anew for it."""
-        if self.setup and self.setup.serial == setup.serial:
+        if self.is_in(setup):
             return False
         workers = self.workers
         is_anew = self.setup is None or setup.is_resumed or not workers.persistent
@@ -167,7 +170,7 @@ class TorchSource(UserSource):
         return functools.partial(_together if self._reads_batches() else _each, self.dataset)
 
     def _reads_batches(self) -> bool:
-        with Turn(0, 0):  # Feedline's datasets take this question for a sign of another loader.
+        with Turn(0, 0):  # Outside a turn, Feedline's datasets give a method that refuses.
             return self._is_batched and bool(getattr(self.dataset, "__getitems__", None))
 
     def describe(self) -> str:
