@@ -73,9 +73,9 @@ def test_a_page_that_another_thread_is_fetching_is_not_fetched_again(store):
 def test_a_process_has_a_bounded_number_of_requests_in_flight(store):
     data = [store.put(f"{number}", 10) for number in range(40)]
     files = Listing(f"{store.url}/{{0..39}}", None).files()
-    store.gather(33, seconds=1)
+    store.gather(32, seconds=60, linger=0.3)
     assert list(concurrently(lambda file: file.read(0, 10), files, width=40)) == data
-    assert 16 < store.most_in_flight <= 32
+    assert store.most_in_flight == 32
 
 
 def test_chunks_start_small_and_stop_when_closed(store, uncached):

@@ -82,9 +82,12 @@ class WebStore(http.server.ThreadingHTTPServer):
     def handle_error(self, *arguments):
         pass  # Clients may hang up.
 
-    def gather(self, count, which=lambda request: True, seconds=10):
-        """Forgets the requests so far, and holds these back until `count` are in flight."""
-        self.requests, self.most_in_flight = [], 0
+    def gather(self, count, which=lambda request: True, seconds=10, linger=0):
+        """Forgets the requests so far, and holds these back until `count` are in flight.
+
+        They then `linger` for some seconds, in which a client without a bound would send more.
+        """
+        self.requests, self.most_in_flight, self._linger = [], 0, linger
         self._count, self._which, self._seconds, self._in_flight = count, which, seconds, 0
 
     @contextlib.contextmanager
@@ -96,6 +99,7 @@ class WebStore(http.server.ThreadingHTTPServer):
                 self.most_in_flight = max(self.most_in_flight, self._in_flight)
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self.most_in_flight >= self._count, self._seconds)
+                self._changed.wait_for(lambda: False, self._linger)
                 self._count, self._in_flight = 0, self._in_flight - 1
         yield
 
