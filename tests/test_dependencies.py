@@ -9,7 +9,7 @@ import pytest
 import threadpoolctl
 from files import encoded
 from PIL import Image
-from support import ROOT, flat, numbers
+from support import ROOT, flat, numbers, run_script
 
 import feedline as fl
 
@@ -20,6 +20,17 @@ def test_the_makefile_installs_every_extra():
     ]
     listed = re.search(r"EXTRAS_test := \[(.*)\]", (ROOT / "Makefile").read_text())[1]
     assert {*listed.split(","), "cluster"} == set(extras)  # Ray comes with the heavy frameworks.
+
+
+def test_a_loader_of_arrays_imports_no_reader_of_files(tmp_path):
+    program = """
+        import sys
+        import feedline as fl
+
+        fl.Loader(fl.arrays([1, 2]), 2).state_dict()
+        print([n for n in sys.modules if n.startswith(("feedline.formats", "feedline.io"))])
+    """
+    assert run_script(tmp_path, program).stdout == "[]\n"
 
 
 def test_jax_gets_its_batches_and_no_ranks_are_found():

@@ -28,9 +28,6 @@ from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields, Objects, RaggedRows, Windows
 from feedline.datasets.user import UserSource
-from feedline.formats.source import Files
-from feedline.formats.streaming import StreamedFiles
-from feedline.io.file import File, read_many
 from feedline.plan import state
 from feedline.plan.task import Rows
 from feedline.streams.factory import Factory
@@ -51,12 +48,12 @@ def fingerprint(data: Any) -> dict[str, str]:
     """
     each_leaf = _leaves(data) if isinstance(data, Node) else _held_by(data, _WRAPPERS)
     found = _spread(list(each_leaf), _LEAVES)
-    reads = sum(isinstance(leaf, Files | StreamedFiles) for _, leaf in found)
+    reads = sum(kind == "files" for kind, _ in found)
     by_kind = collections.defaultdict(list)
     for kind, leaf in found:
         # Bad data fails at its own step, and must not keep a checkpoint from being saved.
         with contextlib.suppress(Exception):
-            if text := _checksum(leaf, max(1, _FILES // max(reads, 1))):
+            if text := _checksum(kind, leaf, max(1, _FILES // max(reads, 1))):
                 by_kind[kind].append(text)
     kinds = sorted(by_kind, key=lambda kind: (kind.startswith("."), kind))[:_KEYS]
     return {f"{len(by_kind[kind])} {kind}": state.fingerprint(by_kind[kind]) for kind in kinds}
@@ -98,7 +95,8 @@ def _leaves(root: Node) -> Iterator[tuple[str, Any]]:
             yield from _held_by(node.data, _WRAPPERS)
         elif isinstance(node, Objects):
             yield "lists", node.values
-        elif isinstance(node, Files | StreamedFiles):
+        # By name, so that a loader of data in memory need not import the readers of files.
+        elif is_a(node, "Files") or is_a(node, "StreamedFiles"):
             yield "files", node
         elif isinstance(node, Source):
             yield "arrays" if isinstance(node, _Mapped) else "tables", node
@@ -156,8 +154,8 @@ def _are_distinct(rows: list[Any]) -> bool:
     return len(set(map(_of_value, rows))) > max(1, 0.75 * len(rows))
 
 
-def _checksum(leaf: Any, files: int) -> str | None:
-    if isinstance(leaf, Files | StreamedFiles):
+def _checksum(kind: str, leaf: Any, files: int) -> str | None:
+    if kind == "files":
         if leaf not in _OF_FILES:
             _OF_FILES[leaf] = None  # After a failure, the files are not asked again.
             _OF_FILES[leaf] = _of_files(leaf, files)
@@ -179,8 +177,11 @@ def _name_of(row: Any) -> list[Any]:
     return [each for each in fields if has_text and isinstance(each, (*_TEXT, int, float))]
 
 
-def _of_files(leaf: Files | StreamedFiles, count: int) -> str | None:
+def _of_files(leaf: Any, count: int) -> str | None:
     """The stored bytes at both ends of a few files, so that nothing is decoded."""
+    from feedline.formats.source import Files
+    from feedline.io.file import File, read_many
+
     files = leaf.reader.files if isinstance(leaf, Files) else leaf.files
     if isinstance(leaf, Files) and not files:  # Each row is a file, whose name `describe` covers.
         return None if "file" in leaf.reader.schema.values() else _of_rows(leaf, _READ_ROWS)
