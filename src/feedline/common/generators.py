@@ -28,13 +28,19 @@ class States(NamedTuple):
         return any(self.changed(capture()))
 
 
-def _bytes(tensor: Any) -> Any:
-    return tensor.numpy().tobytes()
+def _bytes(tensor: Any) -> bytes:
+    return bytes(tensor.numpy().tobytes())
 
 
 def _torch_generator() -> Any:
     # torch.manual_seed would be 100 times slower, and would reseed CUDA as well.
     return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def torch_state() -> bytes | None:
+    """That of torch's global generator, in a form that compares. None until it is imported."""
+    torch = _torch_generator()
+    return _bytes(torch.get_state()) if torch else None
 
 
 def capture() -> States:
@@ -89,8 +95,7 @@ def drawn_since(key: int, with_torch: bool = True) -> bool:
     """Whether any was drawn from since `seed(key)`. This is quicker than `capture`, but draws."""
 
     def following() -> object:
-        torch = with_torch and _torch_generator()
-        return random.random(), np.random.random(), torch and _bytes(torch.get_state())
+        return random.random(), np.random.random(), with_torch and torch_state()
 
     found = following()
     seed(key)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from feedline.common import checks
+from feedline.common import checks, generators
 from feedline.datasets.node import Node
 from feedline.execute.context import current
 from feedline.plan.randomness import derive
@@ -51,7 +51,7 @@ class FollowsEpochs:
         if worker and not (varying and needs_the_epoch(varying)):
             # Each epoch's workers have new seeds, or else they are persistent and count on.
             return 0, derive(worker.seed, "foreign", next(_WORKERS_READS))
-        epoch.torch_state = epoch.torch_state or _torch_state()
+        epoch.torch_state = epoch.torch_state or generators.torch_state()
         if varying and (worker or epoch.is_repeated(None if index is None else length)):
             refuse(varying)
         return 0, 0
@@ -139,7 +139,7 @@ class _Epoch:
         """
         self.rows += length is not None
         passes = self.passes + 1 if length is None else (self.rows - _SPARE_READS) / length
-        if passes > 1.5 and self.torch_state != _torch_state():
+        if passes > 1.5 and self.torch_state != generators.torch_state():
             return True
         return passes > _MOST_PASSES and self.rows + self.passes > 1000
 
@@ -149,14 +149,14 @@ def torch_worker() -> Any:
     return torch_data and torch_data.get_worker_info()
 
 
-def _torch_state() -> Any:
-    torch = sys.modules.get("torch")
-    return torch and torch.get_rng_state().numpy().tobytes()
-
-
 def needs_the_epoch(root: Node) -> bool:
     """Whether more than random draws depend on the epoch: a mix, or a source with `set_epoch`."""
-    return any(n.traits.varies == "mix" or (n.traits.varies and not n.inputs) for n in root.walk())
+    return is_told_the_epoch(root) or any(node.traits.varies == "mix" for node in root.walk())
+
+
+def is_told_the_epoch(root: Node) -> bool:
+    """Whether it reads a source with `set_epoch`, the only kind of leaf that varies."""
+    return any(node.traits.varies and not node.inputs for node in root.walk())
 
 
 def has_own_set_epoch(data: object) -> bool:

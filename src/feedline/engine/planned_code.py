@@ -1,5 +1,6 @@
 """Notices a change to the user's code whose results a plan holds. The executor follows the rest."""
 
+from feedline.datasets.epochs import is_told_the_epoch
 from feedline.datasets.node import Node
 from feedline.engine.planning import PlanOptions
 from feedline.execute.inventory import Inventory
@@ -23,8 +24,7 @@ class PlannedCode:
             nodes += filter(None, [last_filter(root)])
         elif options.budget and options.budget._field is not None:
             # The loader's own calls of a dataset's `set_epoch` are no change.
-            is_told = any(each.traits.varies and not each.inputs for each in root.walk())
-            nodes = [] if is_told else [root]
+            nodes = [] if is_told_the_epoch(root) else [root]
         code = [n.for_workers() if isinstance(n, StreamNode) else n for n in nodes]
         return cls(code) if any(each.traits.user_code for each in code) else None
 
