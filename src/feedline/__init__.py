@@ -16,9 +16,9 @@ _HOMES = {
     "Ragged": "datasets.ragged",
     "Skip": "common.skip",
     "Weighted": "plan.order",
-    "read": "formats.read",
+    "read": "formats.core.read",
     "split": "batch.split",
-    "table": "formats.frames",
+    "table": "formats.tables.frames",
     "worker_info": "execute.context",
     **{name: name for name in ("audio", "video", "vision")},
     **dict.fromkeys(("Stream", "stream"), "streams.stream"),
@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from feedline.datasets.ragged import Ragged
     from feedline.deliver.transfer import collate, to_device
     from feedline.execute.context import worker_info
-    from feedline.formats.frames import table
-    from feedline.formats.read import read
+    from feedline.formats.core.read import read
+    from feedline.formats.tables.frames import table
     from feedline.loader import Loader
     from feedline.plan.budget import Budget
     from feedline.plan.order import Weighted

@@ -12,7 +12,7 @@ from support import Function, assert_same, flat, through_json
 
 import feedline as fl
 from feedline.engine import saving
-from feedline.formats.source import Files
+from feedline.formats.core.source import Files
 from feedline.io.file import File
 
 IDS = np.arange(40)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import eventually, run_script
 
 import feedline as fl
-from feedline.formats.window import Window
+from feedline.formats.core.window import Window
 
 BLOCK, BLOCKS = 50, 64
 ROWS = BLOCK * BLOCKS

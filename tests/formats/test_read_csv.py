@@ -171,7 +171,7 @@ def test_twenty_thousand_columns_share_their_pattern_searches(tmp_path, monkeypa
     np.savetxt(tmp_path / "a.csv", table, "%.10g", ",", header=",".join(names), comments="")
     searches, search = [], pc.match_substring_regex
     monkeypatch.setattr(
-        "feedline.formats.lazy_arrow.pc.match_substring_regex",
+        "feedline.formats.core.lazy_arrow.pc.match_substring_regex",
         lambda *arguments: searches.append(1) or search(*arguments),
     )
     row = fl.read(tmp_path / "a.csv")[19]

@@ -18,8 +18,8 @@ from feedline.datasets.documents import field_of
 from feedline.datasets.mixed import Mix
 from feedline.datasets.scan import scan
 from feedline.datasets.source import Mapped, Source
-from feedline.formats.media_file import attempt
-from feedline.formats.unread import left_unread
+from feedline.formats.media.media_file import attempt
+from feedline.formats.media.unread import left_unread
 from feedline.io import limits
 from feedline.streams.combine import as_node, as_public
 from feedline.streams.stream import Stream

@@ -4,8 +4,8 @@ import re
 import struct
 from typing import NamedTuple
 
-from feedline.formats.containers import require_size
-from feedline.formats.media_file import MediaFile
+from feedline.formats.media.containers import require_size
+from feedline.formats.media.media_file import MediaFile
 
 _MOST_CHUNKS = 64
 # What FFmpeg, SoX and arecord give as the size when they write to a pipe.

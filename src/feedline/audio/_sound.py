@@ -11,8 +11,8 @@ import numpy as np
 from feedline.audio import _headers as headers
 from feedline.common import checks
 from feedline.common.tensors import Array
-from feedline.formats.containers import require_whole
-from feedline.formats.media_file import MediaFile
+from feedline.formats.media.containers import require_whole
+from feedline.formats.media.media_file import MediaFile
 from feedline.io import limits
 
 _HEAD_BYTES = 512

@@ -15,9 +15,9 @@ from feedline.cli.columns import files_of, image_columns, readable_rows, values,
 from feedline.cli.media import media_columns, without_reading
 from feedline.datasets.dataset import Dataset, source
 from feedline.execute.machine import usable_cpus
-from feedline.formats.reader import WrongFieldCount
-from feedline.formats.source import Files
-from feedline.formats.table import Faults
+from feedline.formats.core.reader import WrongFieldCount
+from feedline.formats.core.source import Files
+from feedline.formats.core.table import Faults
 from feedline.io.concurrency import concurrently
 
 _LISTED_SINGLY = 100

@@ -8,10 +8,10 @@ import numpy as np
 from feedline.batch.columns import samples_of
 from feedline.common.tensors import Ids
 from feedline.datasets.dataset import Dataset
-from feedline.formats.detection import by_name
-from feedline.formats.images import is_image
-from feedline.formats.source import Files
-from feedline.formats.table import Table, pick
+from feedline.formats.core.detection import by_name
+from feedline.formats.core.source import Files
+from feedline.formats.core.table import Table, pick
+from feedline.formats.media.images import is_image
 
 _PIXELS = re.compile(r"uint8\[\d+,\d+(,[134])?\]")
 

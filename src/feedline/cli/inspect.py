@@ -13,8 +13,8 @@ from feedline.cli.columns import files_of, image_columns, readable_rows, values
 from feedline.cli.media import Facts, Kind, media_columns, without_reading
 from feedline.common.tensors import Array
 from feedline.datasets.dataset import Dataset
-from feedline.formats.source import Files
-from feedline.formats.table import Lists, Runs
+from feedline.formats.core.source import Files
+from feedline.formats.core.table import Lists, Runs
 
 _SAMPLE_BLOCKS = 8
 _OPENED_IN_A_BLOCK = 64

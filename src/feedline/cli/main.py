@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from feedline.formats.read import read
-from feedline.formats.registry import all_formats
+from feedline.formats.core.read import read
+from feedline.formats.core.registry import all_formats
 
 _READ_OPTIONS = (
     *("format", "columns", "fill", "window", "storage_options", "encoding", "types"),

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from feedline.audio import _sound as sound
 from feedline.cli.columns import encoded_columns, first_heads
 from feedline.common import checks
-from feedline.formats.detection import by_name
-from feedline.formats.source import Files
-from feedline.formats.unread import left_unread
+from feedline.formats.core.detection import by_name
+from feedline.formats.core.source import Files
+from feedline.formats.media.unread import left_unread
 from feedline.video import _film as film
 
 

@@ -182,7 +182,7 @@ class Dataset(FollowsEpochs):
         into: the field for the bytes. Without it, they replace the name.
         storage_options: options for fsspec, such as credentials.
         """
-        from feedline.formats.named_files import ReadFiles
+        from feedline.formats.media.named_files import ReadFiles
 
         return Dataset(self._node.transformed(ReadFiles(field, root, into, storage_options)))
 

@@ -179,7 +179,7 @@ def _name_of(row: Any) -> list[Any]:
 
 def _of_files(leaf: Any, count: int) -> str | None:
     """The stored bytes at both ends of a few files, so that nothing is decoded."""
-    from feedline.formats.source import Files
+    from feedline.formats.core.source import Files
     from feedline.io.file import File, read_many
 
     files = leaf.reader.files if isinstance(leaf, Files) else leaf.files

@@ -3,13 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feedline.formats.plugins import FileFormat
+    from feedline.formats.core.plugins import FileFormat
 else:
 
     def __getattr__(name: str) -> Any:
         if name != "FileFormat":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from feedline.formats.plugins import FileFormat  # The plugins' own modules import this.
+        from feedline.formats.core.plugins import (
+            FileFormat,  # The plugins' own modules import this.
+        )
 
         return FileFormat
 

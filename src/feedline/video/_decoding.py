@@ -10,8 +10,8 @@ from feedline.common import checks
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.dataset import Dataset
 from feedline.datasets.decoding import Decode, Decoder, EncodedRows, Keys
-from feedline.formats.media_file import attempt
-from feedline.formats.unread import left_unread
+from feedline.formats.media.media_file import attempt
+from feedline.formats.media.unread import left_unread
 from feedline.io import limits
 from feedline.streams.combine import as_node, as_public
 from feedline.streams.stream import Stream

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from feedline.formats.containers import require_whole
-from feedline.formats.media_file import MediaFile
+from feedline.formats.media.containers import require_whole
+from feedline.formats.media.media_file import MediaFile
 from feedline.io import limits
 
 Packet: TypeAlias = Any

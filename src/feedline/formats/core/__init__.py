@@ -1,0 +1,1 @@
+"""What all formats share: detection, options, readers, tables, and their sources of rows."""

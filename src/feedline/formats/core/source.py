@@ -1,0 +1,163 @@
+"""A reader as a source of rows."""
+
+import itertools
+import posixpath
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.columns import Columns, copied, interleave
+from feedline.common.mapped_files import require_unchanged
+from feedline.common.tensors import Ids
+from feedline.datasets.node import Leaf, Origin
+from feedline.datasets.source import Source
+from feedline.execute.options import Cost
+from feedline.formats.core.options import Options
+from feedline.formats.core.reader import Reader
+from feedline.formats.core.table import Table, first_fault, numbered, pick
+from feedline.formats.core.window import Window, plan_blocks
+from feedline.io.file import File
+from feedline.plan.blocks import Blocks
+from feedline.plan.randomness import digest
+from feedline.plan.task import Rows
+
+_SWEEP_ROWS = 256
+
+
+class Files(Source, Leaf):
+    """The rows of the files that `fl.read` found."""
+
+    def __init__(self, format: str, reader: Reader, options: Options, window: int | None) -> None:
+        self._options = options
+        self.format, self.reader, self._window_rows = format, reader, window
+        self._window: Window | None = None
+        blocks = ahead = None
+        if not (reader.seekable or reader.tables):
+            self._firsts, open_blocks = plan_blocks(reader, window)
+            if open_blocks < len(self._firsts) - 1:
+                blocks = Blocks(self._firsts, open_blocks)
+            # Tasks in flight may need both the open blocks and those that replace them.
+            self._window = Window(reader, self._firsts, 2 * open_blocks + 1)
+            ahead = 0.5  # There is room for all blocks, or else `blocks` says for how many.
+        cost = Cost.WAITING if reader.files and reader.files[0].remote else Cost.CPU
+        super().__init__(
+            len(reader),
+            cost=Cost.COPYING if reader.tables else cost,
+            decodes=reader.seekable,
+            blocks=blocks,
+            reads_ahead=ahead,
+            classes=frozenset([] if reader.classes is None else [tuple(reader.classes)]),
+        )
+
+    def take(self, rows: Rows) -> Columns:
+        ids = rows.ids
+        if tables := self.reader.tables:
+            files, places = self.reader.split(ids)
+            numbers, which = numbered(files, len(tables))
+            used = [tables[number] for number in numbers]
+            require_unchanged(
+                getattr(column, "values", column) for t in used for column in t.columns.values()
+            )
+            return self._picked(used, which, places, ids)
+        if self._window is None:
+            places = np.arange(len(ids), dtype=np.int64)
+            return self._picked([self.reader.read(ids)], np.zeros_like(ids), places, ids)
+        blocks = np.searchsorted(self._firsts, ids, side="right") - 1
+        numbers, which = numbered(blocks, len(self._firsts))
+        if len(numbers) <= self._window.capacity:
+            tables = self._window.tables(numbers)
+            return self._picked(tables, which, ids - self._firsts[blocks], ids)
+        # Rows from all over: each part is copied, so that its blocks can go before the next.
+        parts = which // self._window.capacity
+        slots = [np.flatnonzero(parts == part) for part in range(parts.max() + 1)]
+        return interleave([copied(self.take(rows.pick(each))) for each in slots], slots, len(ids))
+
+    def read_ahead(self, rows: Rows) -> None:
+        assert self._window is not None
+        blocks = np.searchsorted(self._firsts, rows.ids, side="right") - 1
+        self._window.read_ahead(list(dict.fromkeys(blocks.tolist())))
+
+    def stop_reading_ahead(self) -> None:
+        if self._window:
+            self._window.stop_reading_ahead()
+
+    def _picked(self, tables: Sequence[Table], which: Ids, rows: Ids, ids: Ids) -> Columns:
+        if fault := first_fault(tables, which, rows):
+            error = ValueError(f"{self.reader.locate(int(ids[fault[0]]))}: {fault[1]}")
+            if self.format == "images":  # An empty or missing file never gets to the decoder.
+                error.add_note(
+                    "To go on without such files, give the Loader on_error=fl.Skip(n). "
+                    "`feedline check PATH` lists them all"
+                )
+            raise error
+        return pick([table.columns for table in tables], which, rows)
+
+    def narrowed(self, field: object) -> Source:
+        if field not in self.reader.schema or len(self.reader.schema) == 1:
+            return self
+        return Files(self.format, self.reader.narrowed(str(field)), self._options, None)
+
+    def sweep(self, most: int | None = None) -> Iterator[tuple[Ids, Table]]:
+        """Reads all rows, bad ones too, or `most` runs evenly spread. Mapped arrays give none."""
+        if self.reader.tables:
+            return
+        cuts = self._firsts if self._window else [*range(0, len(self), _SWEEP_ROWS), len(self)]
+        step = -(-(len(cuts) - 1) // most) if most else 1
+        for first, stop in itertools.islice(itertools.pairwise(cuts), 0, None, step):
+            ids = np.arange(first, stop, dtype=np.int64)
+            yield ids, self.reader.read(ids)
+
+    def locate(self, row: Rows) -> str:
+        return self.reader.locate(int(row.ids[0]))
+
+    def origin(self, row: Rows) -> list[Origin]:
+        if not self.reader.files:  # Each row is a file.
+            return [(self.locate(row), 0)]
+        which, rows = self.reader.split(row.ids)
+        return [(str(self.reader.files[int(which[0])]), int(rows[0]))]
+
+    def file_count(self) -> int:
+        return len(self.reader.files)
+
+    def first_files(self, count: int, nbytes: int | None = None) -> "Files":
+        """`nbytes` is what the reader had then. Only the order of a shuffle depends on it."""
+        if nbytes is None:
+            nbytes = self.reader.nbytes * int(self.reader.firsts[count]) // len(self)
+        reader = self.reader.first_files(count, nbytes)
+        return Files(self.format, reader, self._options, self._window_rows)
+
+    def extent(self) -> list[Any] | None:
+        if not (files := self.reader.files):
+            return None
+        # Files with equally many rows would otherwise hide one that was put in among them.
+        names = repr([(posixpath.basename(str(file)), file.size) for file in files])
+        return [len(files), int(self.reader.nbytes), zlib.crc32(names.encode())]
+
+    def at_extent(self, extent: list[Any]) -> Source | None:
+        count, nbytes, _ = extent
+        if count == self.file_count():
+            return self
+        shorter = self.first_files(count, nbytes) if 0 < count < self.file_count() else None
+        return shorter if shorter and shorter.extent() == extent else None
+
+    def file_names(self) -> str:
+        return f"{extent[2]:08x}" if (extent := self.extent()) else ""
+
+    def input_files(self) -> Iterable[File]:
+        return self.reader.all_files()
+
+    def arguments(self) -> Any:
+        reader = self.reader
+        return self.describe(), list(reader.schema), self._options, reader.arguments()
+
+    def reopen(self) -> None:
+        if self._window:
+            self._window.clear()
+
+    def describe(self) -> str:
+        partitions, schema = self.reader.partitions, self.reader.schema
+        names = schema.keys() - (partitions.unrecorded if partitions else set())
+        columns = ", ".join(sorted(f"{name}: {schema[name]}" for name in names))
+        return f"read({self.format} {digest(self.reader.identity())}, {{{columns}}})"

@@ -1,0 +1,1 @@
+"""Folders of images, recordings and films, and the files that their decoders open."""
