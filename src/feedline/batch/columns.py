@@ -157,6 +157,27 @@ def _copied_slices(columns: Slices) -> Slices:
     return Slices((columns.joined(),), starts, lengths, columns.form)
 
 
+def picked(columns: Columns, rows: slice | Ids) -> Columns:
+    """The columns of some rows. Arrays are not copied. Iterators must be listed first."""
+    if isinstance(columns, Record):
+        count = len(range(columns.count)[rows] if isinstance(rows, slice) else rows)
+        return Record(columns.layout, [picked(field, rows) for field in columns.fields], count)
+    if isinstance(columns, Slices):
+        return columns.pick(rows)
+    assert isinstance(columns, list)
+    values = columns[rows] if isinstance(rows, slice) else [columns[n] for n in rows.tolist()]
+    return type(columns)(values, columns.dtype) if isinstance(columns, Typed) else values
+
+
+def settled(columns: Columns) -> Columns:
+    """The same values, with all that was left for later done now, so that rows can be picked."""
+    if isinstance(columns, Record):
+        return Record(columns.layout, list(map(settled, columns.fields)), columns.count)
+    if isinstance(columns, DeferredColumn):
+        return columns.slices()
+    return list(columns) if isinstance(columns, Iterator) else columns
+
+
 def cut(columns: Columns, cuts: Sequence[int]) -> list[Columns]:
     """The columns of the rows between each pair of cuts."""
     spans = [slice(*pair) for pair in itertools.pairwise(cuts)]
@@ -168,15 +189,10 @@ def cut(columns: Columns, cuts: Sequence[int]) -> list[Columns]:
             Record(columns.layout, [field[index] for field in fields], span.stop - span.start)
             for index, span in enumerate(spans)
         ]
-    if isinstance(columns, DeferredColumn):
-        columns = columns.slices()
-    if isinstance(columns, Slices):
-        return list(map(columns.pick, spans))
-    if isinstance(columns, Typed):
-        return [Typed(columns[span], columns.dtype) for span in spans]
-    if isinstance(columns, list):
-        return [columns[span] for span in spans]
-    return [itertools.islice(columns, span.stop - span.start) for span in spans]
+    if isinstance(columns, Iterator):
+        return [itertools.islice(columns, span.stop - span.start) for span in spans]
+    columns = settled(columns)
+    return [picked(columns, span) for span in spans]
 
 
 def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Columns:
