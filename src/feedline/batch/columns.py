@@ -36,8 +36,19 @@ class Slices:
     is_regular: bool = False
     """Whether the lengths are equal by design, as those of windows are."""
 
+    @classmethod
+    def from_offsets(cls, flat: Array, offsets: Ids, form: Form = "array") -> "Slices":
+        """Value i is `flat[offsets[i]:offsets[i + 1]]`."""
+        return cls((flat,), offsets[:-1], np.diff(offsets), form)
+
     def __len__(self) -> int:
         return len(self.starts)
+
+    @property
+    def flat(self) -> Array:
+        """The one array that all the values lie in, as those of a `Table` do."""
+        (array,) = self.arrays
+        return array
 
     @property
     def dtype(self) -> np.dtype[Any]:

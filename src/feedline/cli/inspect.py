@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import vision
+from feedline.batch.columns import Slices
 from feedline.cli import grid
 from feedline.cli.columns import files_of, image_columns, readable_rows, values
 from feedline.cli.media import Facts, Kind, media_columns, without_reading
 from feedline.common.tensors import Array
 from feedline.datasets.dataset import Dataset
 from feedline.formats.core.source import Files
-from feedline.formats.core.table import Lists, Runs
+from feedline.formats.core.table import Lists
 
 _SAMPLE_BLOCKS = 8
 _OPENED_IN_A_BLOCK = 64
@@ -129,8 +130,9 @@ def _ragged(columns: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Arra
     for name, column in columns.items():
         if isinstance(column, dict):
             yield from _ragged(column, f"{prefix}{name}.")
-        elif isinstance(column, Runs | Lists) and name != "__key__":
-            in_bytes = isinstance(column, Runs) and column.form != "array"
+        elif isinstance(column, Slices | Lists) and name != "__key__":
+            assert column.lengths is not None
+            in_bytes = isinstance(column, Slices) and column.form != "array"
             yield f"{prefix}{name}{' in bytes' * in_bytes}", column.lengths
 
 

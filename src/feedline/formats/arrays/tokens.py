@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.batch.columns import Slices
 from feedline.common import checks
 from feedline.common.mapped_files import MOST_MAPPED
 from feedline.common.tensors import Ids
@@ -16,7 +17,7 @@ from feedline.formats.core import detection
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader, differing
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, Runs, Table
+from feedline.formats.core.table import Faults, Table
 from feedline.io import limits
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File
@@ -63,7 +64,7 @@ class _Tokens(Reader):
 
     def _table(self, data: Any, starts: Ids, lengths: Ids) -> Table:
         values = np.ndarray(len(data) // self._dtype.itemsize, self._dtype, data)
-        return Table({"tokens": Runs(values, starts, lengths, "array")}, Faults(len(starts)))
+        return Table({"tokens": Slices((values,), starts, lengths)}, Faults(len(starts)))
 
     def read(self, ids: Ids) -> Table:
         (which, rows), size = self.split(ids), self._dtype.itemsize

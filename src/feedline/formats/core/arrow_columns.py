@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.columns import offsets_of
+from feedline.batch.columns import Slices, offsets_of
 from feedline.common.tensors import Array, Ids
 from feedline.formats.core.lazy_arrow import pa, pc, types
 from feedline.formats.core.options import NO_FILL, Options
-from feedline.formats.core.table import Column, Faults, Lists, Runs, Table
+from feedline.formats.core.table import Column, Faults, Lists, Table
 from feedline.io import limits
 
 _EXACT_DIGITS = 15  # Decimals of this many digits come back from a float64 unchanged.
@@ -191,7 +191,7 @@ class _Converter:
             self._misfilled(nulls, example, dtype)
         return values
 
-    def _text(self, array: Any, is_string: bool) -> Runs:
+    def _text(self, array: Any, is_string: bool) -> Slices:
         """Converts text or bytes. Dictionary values are stored once, however many rows use them."""
         words = array.dictionary if types.is_dictionary(array.type) else array
         _, offsets, data = (words := words.cast(pa.large_binary())).buffers()
@@ -212,7 +212,7 @@ class _Converter:
             starts = starts.copy()
             starts[nulls], lengths[nulls] = len(values), len(filler)
             values = np.append(values, np.frombuffer(filler, np.uint8)) if filler else values
-        return Runs(values, starts, lengths, "str" if is_string else "bytes")
+        return Slices((values,), starts, lengths, "str" if is_string else "bytes")
 
     def _list(self, array: Any, kind: Any) -> Column:
         if array.null_count and self._fill is NO_FILL and not self._fills_within():
@@ -222,9 +222,11 @@ class _Converter:
         inner = self._within(lambda items: np.searchsorted(offsets, items, side="right") - 1)
         items = inner.convert(array.flatten(), kind.value_type)
         if isinstance(items, np.ndarray):
-            return Runs(items, offsets[:-1], lengths, "array")
-        if isinstance(items, Runs) and items.form == "array":
-            items = Lists(*items[:3])  # Collation would take a list of arrays for fields.
+            return Slices((items,), offsets[:-1], lengths)
+        if isinstance(items, Slices) and items.form == "array":
+            assert items.lengths is not None
+            # Collation would take a list of arrays for fields.
+            items = Lists(items.flat, items.starts, items.lengths)
         return Lists(items, offsets[:-1], lengths)
 
     def _fixed_list(self, array: Any, kind: Any) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.columns import Columns, copied, interleave
+from feedline.batch.columns import Columns, Slices, copied, interleave
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Ids
 from feedline.datasets.node import Leaf, Origin
@@ -58,7 +58,9 @@ class Files(Source, Leaf):
             numbers, which = numbered(files, len(tables))
             used = [tables[number] for number in numbers]
             require_unchanged(
-                getattr(column, "values", column) for t in used for column in t.columns.values()
+                column.flat if isinstance(column, Slices) else column
+                for t in used
+                for column in t.columns.values()
             )
             return self._picked(used, which, places, ids)
         if self._window is None:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,17 +25,23 @@ _WORTH_PACKING = 4
 _CACHED_BYTES = 2**20
 
 
-class Runs(NamedTuple):
-    """Text, bytes or lists of numbers: row i is `lengths[i]` values from `starts[i]` on."""
+class Runs(Slices):
+    """The former name and attributes of `Slices`, until the parsers use it."""
 
-    values: Array
-    starts: Ids
-    lengths: Ids
-    form: Form
+    def __init__(self, values: Array, starts: Ids, lengths: Ids, form: Form) -> None:
+        super().__init__((values,), starts, lengths, form)
+
+    values: Any = property(lambda self: self.flat)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.flat, self.starts, self.lengths, self.form))
+
+    def _replace(self, values: Array) -> Slices:
+        return Slices((values,), self.starts, self.lengths, self.form)
 
 
 class Lists(NamedTuple):
-    """Lists of values that `Runs` cannot hold. They become Python lists."""
+    """Lists of values that `Slices` cannot hold. They become Python lists."""
 
     items: Any
     starts: Ids
@@ -62,7 +68,7 @@ class JsonValues:
 
 
 Column: TypeAlias = Any
-"""An array, `Runs`, `Lists`, `JsonValues`, a dict of columns, or any other Arrow array."""
+"""An array, `Slices` of one array, `Lists`, `JsonValues`, a dict of columns, or an Arrow array."""
 
 
 class Faults:
@@ -117,6 +123,39 @@ def by_rows(table: Table) -> Table:
     return table._replace(columns={**table.columns, **views})
 
 
+def kind_of(table: Table) -> Hashable:
+    """Equal for tables that can go into one `pick`: it holds their names, dtypes and shapes."""
+    return _kind(table.columns)
+
+
+def _kind(column: Column) -> Hashable:
+    if isinstance(column, np.ndarray):
+        return column.dtype, column.shape[1:]
+    if isinstance(column, dict):
+        return dict, *zip(column, map(_kind, column.values()))
+    if isinstance(column, Slices):
+        return column.form, _kind(column.flat)
+    if isinstance(column, Lists):
+        return Lists, _kind(column.items)
+    return JsonValues if isinstance(column, JsonValues) else object
+
+
+def nbytes_of(table: Table) -> int:
+    """The memory that a table's values take."""
+    return _nbytes(table.columns)
+
+
+def _nbytes(column: Column) -> int:
+    if isinstance(column, dict):
+        return sum(map(_nbytes, column.values()))
+    if isinstance(column, Slices | Lists):
+        values = column.flat if isinstance(column, Slices) else column.items
+        return _nbytes(values) + 2 * column.starts.nbytes
+    if isinstance(column, JsonValues):
+        return sum(map(len, column.texts))
+    return int(getattr(column, "nbytes", 0))
+
+
 def first_fault(tables: Sequence[Table], which: Ids, rows: Ids) -> tuple[int, str] | None:
     found = []
     for number, (_, faults) in enumerate(tables):
@@ -135,17 +174,17 @@ def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
     if isinstance(first, dict):
         fields = [pick([column[key] for column in columns], which, rows) for key in first]
         return Record(Layout(dict, tuple(first)), fields, len(rows))
-    if not isinstance(first, Runs | Lists):
+    if not isinstance(first, Slices | Lists):
         taken = [iter(c.take(rows[which == n]).to_pylist()) for n, c in enumerate(columns)]
         kind = Unstructured if isinstance(first, JsonValues) else Typed
         return kind((next(taken[number]) for number in which.tolist()), None)
-    values, starts, lengths = zip(*(column[:3] for column in columns))
-    firsts, counts = gathered(starts, which, rows), gathered(lengths, which, rows)
-    if isinstance(first, Runs):
-        return Slices(values, firsts, counts, first.form, which)
+    firsts = gathered([column.starts for column in columns], which, rows)
+    counts = gathered([column.lengths for column in columns], which, rows)
+    if isinstance(first, Slices):
+        return Slices(tuple(column.flat for column in columns), firsts, counts, first.form, which)
     offsets = offsets_of(counts)
     places = np.arange(offsets[-1]) + (firsts - offsets[:-1]).repeat(counts)
-    items = list(samples_of(pick(values, which.repeat(counts), places)))
+    items = list(samples_of(pick([c.items for c in columns], which.repeat(counts), places)))
     while isinstance(first, Lists):
         first = first.items
     dtype = first.dtype if isinstance(first, np.ndarray) else None
@@ -160,19 +199,20 @@ def end_to_end(values: Array, lengths: Ids, form: Form) -> Runs:
     return Runs(values, offsets_of(lengths)[:-1], lengths, form)
 
 
-def check_text(text: Runs, faults: Faults, name: str) -> None:
+def check_text(text: Slices, faults: Faults, name: str) -> None:
     """Adds a fault for each row that is not UTF-8. The rows must be contiguous in `text`."""
+    assert text.lengths is not None
     try:
-        if text.values.max(initial=0) < 0x80:
+        if text.flat.max(initial=0) < 0x80:
             return
-        str(text.values.data, "utf-8")
-        if not (text.values[text.starts[text.lengths > 0]] & 0xC0 == 0x80).any():
+        str(text.flat.data, "utf-8")
+        if not (text.flat[text.starts[text.lengths > 0]] & 0xC0 == 0x80).any():
             return
     except UnicodeDecodeError:
         pass
     for row, (start, length) in enumerate(zip(text.starts.tolist(), text.lengths.tolist())):
         try:
-            str(text.values[start : start + length].data, "utf-8")
+            str(text.flat[start : start + length].data, "utf-8")
         except UnicodeDecodeError as error:
             faults.add(row, f"{name} is not UTF-8, at its byte {error.start}")
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from feedline import _native
+from feedline.batch.columns import Slices
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, Runs, Table, end_to_end
+from feedline.formats.core.table import Faults, Table, end_to_end
 from feedline.formats.media.image_classes import class_names, warn_if_not_classes
 from feedline.formats.media.media_file import Objects
 from feedline.io import limits
@@ -87,10 +88,10 @@ class _ClassFolders(Reader):
             columns[self._column] = self._contents(ids, paths, faults)
         if "path" in self.schema:
             text = Ragged.from_list([shown(os.fsdecode(path)) for path in paths])
-            columns["path"] = end_to_end(text.values, np.diff(text.offsets), "str")
+            columns["path"] = Slices.from_offsets(text.values, text.offsets, "str")
         return Table({name: columns[name] for name in self.schema}, faults)
 
-    def _contents(self, ids: Ids, paths: list[bytes], faults: Faults) -> Runs:
+    def _contents(self, ids: Ids, paths: list[bytes], faults: Faults) -> Slices:
         if self._sizes is None:
             return _load(paths, faults)
         sizes = self._sizes[ids]
@@ -154,7 +155,7 @@ class _Zipped:
         return images
 
 
-def _load(paths: list[bytes], faults: Faults) -> Runs:
+def _load(paths: list[bytes], faults: Faults) -> Slices:
     sizes = _native.file_sizes(paths)
     lengths = np.where((sizes > 0) & (sizes <= limits.MOST_BLOCK_BYTES), sizes, 0)
     which = np.arange(len(paths), dtype=np.int64)
