@@ -246,4 +246,4 @@ def open_tar(listing: Listing, options: Options) -> Reader:
     return Shards(listing, options)
 
 
-FORMATS = (Format("tar", open_tar, "tar tgz tzst tbz2 txz", rb".{257}ustar", stream=tar_runs),)
+FORMATS = (Format("tar", open_tar, "tar tgz tzst tbz2 txz", rb".{257}ustar", split=tar_runs),)

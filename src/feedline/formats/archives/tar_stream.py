@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline.formats.archives.tar_members import PICTURES, Members, field_kind, split_name
+from feedline.formats.core.chunks import BadRecord, Chunks, of_samples
 from feedline.formats.core.options import NO_FILL, Options
-from feedline.formats.core.runs import BadRecord, FileRuns, Run
 from feedline.io.file import File
 from feedline.io.listing import Listing
 
@@ -20,7 +20,7 @@ _PARSERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-def tar_runs(listing: Listing, options: Options, start: Any) -> FileRuns:
+def tar_runs(listing: Listing, options: Options, start: Any) -> Chunks:
     """A run's start is the offset of its first header."""
     (file,), start = listing.files(), start or 0
     file = dataclasses.replace(file, is_read_once=True)
@@ -38,13 +38,15 @@ def tar_runs(listing: Listing, options: Options, start: Any) -> FileRuns:
             samples.append(_sample(file, key, fields, options))
             fields = {}
             if member.offset - start >= _RUN_BYTES or len(samples) >= _RUN_SAMPLES:
-                yield Run(start, samples)
+                yield of_samples(start, samples, file)
                 start, samples = member.offset, []
         key, field = name
         if field in fields:
             raise ValueError(f"{file} holds {member.name} twice")
         fields[field] = members.read(member.offset_data, member.size)
-    yield Run(start, [*samples, _sample(file, key, fields, options)] if fields else samples)
+    yield of_samples(
+        start, [*samples, _sample(file, key, fields, options)] if fields else samples, file
+    )
 
 
 def _sample(file: File, key: str, members: dict[str, bytes], options: Options) -> Any:

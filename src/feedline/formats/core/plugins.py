@@ -12,10 +12,10 @@ import numpy as np
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.datasets.ragged import Ragged
+from feedline.formats.core.chunks import by_blocks
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader, differing
 from feedline.formats.core.registry import Format
-from feedline.formats.core.streaming import by_blocks
 from feedline.formats.core.table import Faults, Runs, Table
 from feedline.io.content import Content
 from feedline.io.file import File
@@ -56,7 +56,7 @@ def installed() -> Iterator[Format]:
         suffixes = " ".join(each.lower().lstrip(".") for each in plugin.suffixes)
         magic = plugin.magic and re.escape(plugin.magic)
         opener = functools.partial(_WholeFiles, point.name, plugin)
-        yield Format(point.name, opener, suffixes, magic, stream=by_blocks(opener), is_plugin=True)
+        yield Format(point.name, opener, suffixes, magic, split=by_blocks(opener), is_plugin=True)
 
 
 class _WholeFiles(Reader):

@@ -158,8 +158,8 @@ def read(
     options.require_fit(format, {name: each.options for name, each in formats.items()})
     if package := formats[format].needs:
         checks.needs(package, f"reading {format}")
-    if stream and (read_runs := formats[format].stream):
-        return stream_files(format, read_runs, listing, options, window, epoch_size)
+    if stream and (split := formats[format].split or formats[format].stream):
+        return stream_files(format, split, listing, options, window, epoch_size)
     reader = formats[format].open(listing, options)
     if not len(reader):
         raise ValueError(f"{listing.shown} has no rows")

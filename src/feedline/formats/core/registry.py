@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from feedline import formats
+from feedline.formats.core.chunks import Split
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader
-from feedline.formats.core.runs import ReadRuns
 from feedline.io.listing import Entry, Listing
 
 
@@ -34,8 +34,10 @@ class Format(NamedTuple):
     """The optional package that it is read with."""
     claim: Callable[[Listing], list[Entry] | None] | None = None
     """Given any listing, the data files, if it is of a folder in a layout of this format's."""
-    stream: ReadRuns | None = None
-    """Reads one file from front to back. None if the format opens without a scan anyway."""
+    split: Split | None = None
+    """Cuts one file into chunks, for a stream. None if the format opens without a scan anyway."""
+    stream: Split | None = None
+    """The former name of `split`."""
     is_last_resort: bool = False
     """Whether its files count as unknown, unless it is asked for or no other format is found."""
     is_plugin: bool = False

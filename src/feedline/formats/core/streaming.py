@@ -12,12 +12,11 @@ from feedline.batch.columns import Columns, samples_of
 from feedline.execute.prefetch import Prefetch
 from feedline.execute.protocol import WorkerContext
 from feedline.execute.threads import Threads
+from feedline.formats.core.chunks import BadRecord, Chunk, Chunks, Split
+from feedline.formats.core.chunks import by_blocks as by_blocks
 from feedline.formats.core.options import Options
-from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import all_formats
-from feedline.formats.core.runs import BadRecord, FileRuns, ReadRuns, Run
 from feedline.formats.core.table import Table, pick
-from feedline.formats.text.encoding import warn_of_code_page
 from feedline.io.file import File
 from feedline.io.listing import Listing
 from feedline.plan.randomness import digest
@@ -35,13 +34,13 @@ _ROWS_AT_ONCE = 1024
 
 def stream_files(
     name: str,
-    read_runs: ReadRuns,
+    split: Split,
     listing: Listing,
     options: Options,
     window: int | None,
     epoch_size: int | None,
 ) -> Stream:
-    files = StreamedFiles(name, read_runs, listing, options, window or DEFAULT_WINDOW, epoch_size)
+    files = StreamedFiles(name, split, listing, options, window or DEFAULT_WINDOW, epoch_size)
     return Stream(_Checked(Interleaved(files, _OPEN_FILES, only_if_shuffled=True)))
 
 
@@ -53,21 +52,21 @@ class StreamedFiles(Factory):
     def __init__(
         self,
         name: str,
-        read_runs: ReadRuns,
+        split: Split,
         listing: Listing,
         options: Options,
         window: int,
         epoch_size: int | None,
     ) -> None:
         files = self.files = listing.files()
-        super().__init__(read_runs, list(map(str, files)), epoch_size, window)
+        super().__init__(split, list(map(str, files)), epoch_size, window)
         self.name = f"read({listing.shown})"
         self._format, self._listing, self._options = name, listing, options
-        self._read_runs = read_runs
+        self._split = split
 
     def open(self, options: PassOptions) -> "_Records":
         one = self._listing.only(number := options.part or 0, self.files[number])
-        return _Records(functools.partial(self._read_runs, one, self._options))
+        return _Records(functools.partial(self._split, one, self._options))
 
     def input_files(self) -> list[File]:
         return self.files[: self.file_count()]
@@ -75,7 +74,7 @@ class StreamedFiles(Factory):
     def arguments(self) -> Any:
         entries = self._listing.entries[: self.file_count()]
         # Another package's reader is code that cannot be identified.
-        code = self._read_runs if all_formats()[self._format].is_plugin else self._format
+        code = self._split if all_formats()[self._format].is_plugin else self._format
         # How the files were named decides which `key=value` folders are columns.
         named = self._listing.shown.count("="), [(each.folders, each.is_named) for each in entries]
         return code, self._options, named
@@ -88,14 +87,14 @@ class StreamedFiles(Factory):
 class _Records:
     """One file's samples. A thread fetches the next run while this one goes out."""
 
-    def __init__(self, read_runs: Callable[[Any], FileRuns]) -> None:
-        self._read_runs = read_runs
+    def __init__(self, split: Callable[[Any], Chunks]) -> None:
+        self._split = split
         self._begin(None, 0)
 
     def _begin(self, start: Any, given: int) -> None:
         self._start, self._given = start, given
         self._skip, self._samples = given, iter(())
-        self._queue = Prefetch(Threads(self._read_runs(start), 1, None, who="a file"))
+        self._queue = Prefetch(Threads(self._split(start), 1, None, who="a file"))
         self._stop = weakref.finalize(self, self._queue.close, _close)
         self._queue.ask(_next_run)
 
@@ -109,8 +108,8 @@ class _Records:
             self._queue.ask(_next_run)
             # A run that is read again may be cut differently, so skipping can span several.
             if not self._skip:
-                self._start, self._given = run.start, 0
-            self._samples = iter(run.samples)
+                self._start, self._given = run[0], 0
+            self._samples = iter(run[1])
             self._skip -= sum(1 for _ in itertools.islice(self._samples, self._skip))
         self._given += 1
         return sample
@@ -124,7 +123,8 @@ class _Records:
 
 
 def _next_run(context: WorkerContext, _: None) -> Any:
-    return next(context.job, None)
+    chunk = next(context.job, None)
+    return chunk and (chunk.start, _samples(chunk, chunk.decode()))
 
 
 def _close(context: WorkerContext, _: None) -> None:
@@ -150,32 +150,10 @@ class _Checked(StreamNode):
         return self.inputs[0].describe()
 
 
-def by_blocks(open_reader: Callable[[Listing, Options], Reader]) -> ReadRuns:
-    """For a format whose reader opens a single file quickly, such as by its footer."""
-    return functools.partial(_blocks, open_reader)
-
-
-def _blocks(
-    open_reader: Callable[[Listing, Options], Reader],
-    listing: Listing,
-    options: Options,
-    start: Any,
-) -> FileRuns:
-    reader = open_reader(listing, options)
-    if options.encoding is None:
-        warn_of_code_page(reader.code_page_files)
-    cuts = np.arange(0, len(reader), _ROWS_AT_ONCE) if reader.cuts is None else reader.cuts
-    for first, stop in itertools.pairwise(np.unique([*cuts, len(reader)]).tolist()):
-        if first >= (start or 0):
-            table = reader.read(np.arange(first, stop, dtype=np.int64))
-            yield Run(first, _samples(reader, table, first, stop - first))
-
-
-def _samples(reader: Reader, table: Table, first: int, count: int) -> Iterator[Any]:
-    problems = dict(table.faults)
+def _samples(chunk: Chunk, table: Table) -> Iterator[Any]:
+    problems, count = dict(table.faults), table.faults.count
     for begin in range(0, count, _ROWS_AT_ONCE):
         rows = np.arange(begin, min(begin + _ROWS_AT_ONCE, count), dtype=np.int64)
         samples = samples_of(pick([table.columns], np.zeros_like(rows), rows))
         for row, sample in enumerate(samples, begin):
-            is_bad = row in problems
-            yield BadRecord(f"{reader.locate(first + row)}: {problems[row]}") if is_bad else sample
+            yield BadRecord(f"{chunk.locate(row)}: {problems[row]}") if row in problems else sample

@@ -6,11 +6,11 @@ import numpy as np
 
 from feedline.common import checks
 from feedline.formats.core.arrow_reader import PartReader
+from feedline.formats.core.chunks import by_blocks
 from feedline.formats.core.lazy_arrow import pa, pc
 from feedline.formats.core.options import Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.registry import Format
-from feedline.formats.core.streaming import by_blocks
 from feedline.formats.core.table import Faults, Table
 from feedline.formats.text import csv_types
 from feedline.formats.text.csv_records import parse
@@ -90,8 +90,8 @@ _OPTIONS = (
     *("header", "quoted", "escaped", "keep_blank"),
 )
 FORMATS = (
-    Format("csv", open_csv, "csv", options=_OPTIONS, needs="pyarrow", stream=by_blocks(open_csv)),
+    Format("csv", open_csv, "csv", options=_OPTIONS, needs="pyarrow", split=by_blocks(open_csv)),
     Format(
-        "tsv", open_tsv, "tsv tab", options=_OPTIONS, needs="pyarrow", stream=by_blocks(open_tsv)
+        "tsv", open_tsv, "tsv tab", options=_OPTIONS, needs="pyarrow", split=by_blocks(open_tsv)
     ),
 )

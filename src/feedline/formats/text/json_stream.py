@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.formats.core.chunks import Chunks
 from feedline.formats.core.options import NO_FILL, Options
 from feedline.formats.core.partitions import Partitions
-from feedline.formats.core.runs import FileRuns
 from feedline.formats.text.line_stream import line_runs
 from feedline.io.listing import Listing
 
@@ -16,7 +16,7 @@ _DTYPES = {frozenset({int}): np.int64, frozenset({bool}): np.bool_}
 _DTYPES |= dict.fromkeys((frozenset({float}), frozenset({int, float})), np.float64)
 
 
-def json_runs(listing: Listing, options: Options, start: Any) -> FileRuns:
+def json_runs(listing: Listing, options: Options, start: Any) -> Chunks:
     if options.types:
         raise ValueError("types= does not apply to a stream of JSON Lines. Convert with a map")
     partitions = Partitions(listing, options)

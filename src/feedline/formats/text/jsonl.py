@@ -9,13 +9,12 @@ from typing import Any
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.formats.core.arrow_columns import in_words, to_table
+from feedline.formats.core.chunks import Chunks, by_blocks
 from feedline.formats.core.lazy_arrow import pa
 from feedline.formats.core.options import NO_FILL, Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.reader import Reader, differing
 from feedline.formats.core.registry import Format
-from feedline.formats.core.runs import FileRuns
-from feedline.formats.core.streaming import by_blocks
 from feedline.formats.core.table import Faults, JsonValues, Runs, Table, check_text
 from feedline.formats.text.encoding import Text, decoded, scan_text
 from feedline.formats.text.json_kinds import Kinds, arrow_type, holds_objects, is_odd
@@ -220,7 +219,7 @@ def open_jsonl(listing: Listing, options: Options) -> Lines:
     return _JsonLines(listing, options)
 
 
-def _runs(listing: Listing, options: Options, start: Any) -> FileRuns:
+def _runs(listing: Listing, options: Options, start: Any) -> Chunks:
     """An array has no lines to go by, so such a file is scanned first."""
     (file,) = listing.files()
     text = Text(decoded(file, options.encoding)[0], lambda _: None, trusted=True)
@@ -235,6 +234,6 @@ FORMATS = (
         rb'(?:\xef\xbb\xbf)?(?:\[\s*)?\{\s*"',
         options=("encoding", "types"),
         needs="pyarrow",
-        stream=_runs,
+        split=_runs,
     ),
 )

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from feedline.formats.core.chunks import BadRecord, Chunks, of_samples
 from feedline.formats.core.options import Options
-from feedline.formats.core.runs import BadRecord, FileRuns, Run
 from feedline.formats.text.encoding import Text, decoded
 from feedline.io.fetch import PAGE
 from feedline.io.file import File
@@ -15,7 +15,7 @@ from feedline.io.listing import Listing
 
 def line_runs(
     listing: Listing, options: Options, start: Any, parse: Callable[[str], Any]
-) -> FileRuns:
+) -> Chunks:
     """A run's start is its offset in the text and its line's number. `parse` raises ValueError."""
     (file,), (offset, line) = listing.files(), start or (0, 1)
     file = dataclasses.replace(file, is_read_once=True)
@@ -26,7 +26,7 @@ def line_runs(
     for at, run in Text(content, lambda _: None, trusted=True).runs():
         if (skipped := offset - base - at) < len(run):
             run, at = run[max(skipped, 0) :], max(base + at, offset)
-            yield Run([at, line], _samples(file, run, line, options.keep_blank, parse))
+            yield of_samples([at, line], _samples(file, run, line, options.keep_blank, parse), file)
             line += run.count(b"\n")
 
 

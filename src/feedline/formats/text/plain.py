@@ -1,9 +1,9 @@
 """Text, a row for each line."""
 
 from feedline.common.tensors import Ids
+from feedline.formats.core.chunks import Chunks
 from feedline.formats.core.options import Options
 from feedline.formats.core.registry import Format
-from feedline.formats.core.runs import FileRuns
 from feedline.formats.core.table import Faults, Table, check_text
 from feedline.formats.text.encoding import scan_text
 from feedline.formats.text.line_stream import line_runs
@@ -35,9 +35,9 @@ def open_text(listing: Listing, options: Options) -> Lines:
     return reader
 
 
-def _runs(listing: Listing, options: Options, start: object) -> FileRuns:
+def _runs(listing: Listing, options: Options, start: object) -> Chunks:
     options.chosen(["text"], listing.shown)
     return line_runs(listing, options, start, lambda line: {"text": line})
 
 
-FORMATS = (Format("text", open_text, "txt text", options=("encoding", "keep_blank"), stream=_runs),)
+FORMATS = (Format("text", open_text, "txt text", options=("encoding", "keep_blank"), split=_runs),)
