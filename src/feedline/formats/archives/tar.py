@@ -18,7 +18,7 @@ from feedline.formats.core.options import NO_FILL, Options
 from feedline.formats.core.ranges import read_fields
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, Runs, Table, check_text, end_to_end, numbered, pick
+from feedline.formats.core.table import Faults, Table, check_text, end_to_end, numbered, pick
 from feedline.formats.media.media_file import Extent, Objects
 from feedline.io import limits
 from feedline.io.content import Content
@@ -182,18 +182,16 @@ class Shards(Reader):
         if absent.any() and isinstance(fill, str | bytes):
             filler = np.frombuffer(fill.encode() if isinstance(fill, str) else fill, np.uint8)
             runs.starts[absent], runs.lengths[absent] = len(data), len(filler)
-            return runs._replace(values=np.concatenate([data, filler]))
+            return Slices((np.concatenate([data, filler]),), runs.starts, runs.lengths, runs.form)
         return runs
 
     def place(self, file: int, row: int) -> str:
-        values, starts, lengths, _ = self._keys[file]
-        key = values[starts[row] : starts[row] + lengths[row]].tobytes().decode(errors="replace")
+        key = self._keys[file].pick(slice(row, row + 1)).joined().tobytes().decode(errors="replace")
         return f"{self.files[file]}, row {row} ({key})"
 
 
-def _keys(index: Index) -> Runs:
-    offsets = index.arrays["key offsets"]
-    return Runs(index.arrays["keys"], offsets[:-1], np.diff(offsets), "str")
+def _keys(index: Index) -> Slices:
+    return Slices.from_offsets(index.arrays["keys"], index.arrays["key offsets"], "str")
 
 
 def _fields(found: list[Index]) -> dict[str, list[Array]]:
@@ -231,10 +229,10 @@ def _are_exclusive(fields: list[list[Array]]) -> bool:
     return all(np.all(sum(part[:, 1] >= 0 for part in shard) <= 1) for shard in zip(*fields))
 
 
-def _integers(runs: Runs, absent: Array, fill: Any, faults: Faults) -> Array:
+def _integers(runs: Slices, absent: Array, fill: Any, faults: Faults) -> Array:
     numbers = np.full(len(absent), fill if isinstance(fill, int) else 0, np.int64)
     for row in np.flatnonzero(~absent).tolist():
-        text = runs.values[runs.starts[row] :][: runs.lengths[row]].tobytes()
+        text = runs.flat[runs.starts[row] :][: runs.lengths[row]].tobytes()
         try:
             numbers[row] = int(text)
         except (ValueError, OverflowError):

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from feedline.batch.columns import Slices
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.datasets.ragged import Ragged
@@ -16,7 +17,7 @@ from feedline.formats.core.chunks import by_blocks
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader, differing
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, Runs, Table
+from feedline.formats.core.table import Faults, Table
 from feedline.io.content import Content
 from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
@@ -89,8 +90,8 @@ class _WholeFiles(Reader):
     def _scan(self, file: File, progress: Progress) -> Index:
         facts: dict[str, Any] = {"schema": {}, "bytes": 0}
         for name, column in self._columns(file).items():
-            is_ragged = isinstance(column, Runs)
-            values = column.values if is_ragged else column
+            is_ragged = isinstance(column, Slices)
+            values = column.flat if is_ragged else column
             shape = column.form if is_ragged else list(values.shape[1:])
             facts["schema"][name] = f"{values.dtype} {shape}"
             facts["rows"] = len(column.starts if is_ragged else values)
@@ -108,4 +109,4 @@ def _column(values: Any) -> Any:
     if len(values) and isinstance(values[0], int | float | np.number):
         return np.array(values)
     ragged = Ragged.from_list(list(values))
-    return Runs(ragged.values, ragged.offsets[:-1], np.diff(ragged.offsets), ragged._form)
+    return Slices.from_offsets(ragged.values, ragged.offsets, ragged._form)

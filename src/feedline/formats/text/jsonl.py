@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.batch.columns import Slices
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.formats.core.arrow_columns import in_words, to_table
@@ -15,7 +16,7 @@ from feedline.formats.core.options import NO_FILL, Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.reader import Reader, differing
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, JsonValues, Runs, Table, check_text
+from feedline.formats.core.table import Faults, JsonValues, Table, check_text
 from feedline.formats.text.encoding import Text, decoded, scan_text
 from feedline.formats.text.json_kinds import Kinds, arrow_type, holds_objects, is_odd
 from feedline.formats.text.json_records import is_array, parse, parse_all, scan_array
@@ -159,7 +160,7 @@ class _JsonLines(Lines):
         table, columns = None, {}
         if self._types and faults.codes is None and not (self._converted or self._plain):
             ends = lines.starts + lines.lengths
-            table = parse_all(lines.values, lines.starts, ends, pa.schema(self._types))
+            table = parse_all(lines.flat, lines.starts, ends, pa.schema(self._types))
         if table is None:
             records = self._records(lines, faults)
             columns = {name: self._plain_column(name, records) for name in self._plain}
@@ -171,8 +172,8 @@ class _JsonLines(Lines):
             columns |= to_table(table, added, self._options, faults).columns
         return Table({name: columns[name] for name in self.schema}, faults)
 
-    def _records(self, lines: Runs, faults: Faults) -> list[dict[str, Any]]:
-        data, records = lines.values.tobytes(), []
+    def _records(self, lines: Slices, faults: Faults) -> list[dict[str, Any]]:
+        data, records = lines.flat.tobytes(), []
         for row, (start, length) in enumerate(zip(lines.starts.tolist(), lines.lengths.tolist())):
             try:
                 record = parse(data[start : start + length])

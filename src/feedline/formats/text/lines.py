@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from feedline.batch.columns import Slices
 from feedline.common.tensors import Ids
 from feedline.formats.core.ranges import read_ranges
 from feedline.formats.core.reader import Reader
-from feedline.formats.core.table import Runs, end_to_end
+from feedline.formats.core.table import end_to_end
 from feedline.formats.text.encoding import Text, in_code_page, reopened
 from feedline.io import limits
 from feedline.io.file import File
@@ -68,7 +69,7 @@ class Lines(Reader):
         self.nbytes = sum(index.facts["bytes"] for index in indexes)
         self.nbytes += _INDEX_BYTES_PER_LINE * len(self)
 
-    def lines(self, ids: Ids) -> Runs:
+    def lines(self, ids: Ids) -> Slices:
         return end_to_end(*read_ranges(self._contents, self._ranges, *self.split(ids)), "str")
 
     def place(self, file: int, row: int) -> str:
