@@ -25,21 +25,6 @@ _WORTH_PACKING = 4
 _CACHED_BYTES = 2**20
 
 
-class Runs(Slices):
-    """The former name and attributes of `Slices`, until the parsers use it."""
-
-    def __init__(self, values: Array, starts: Ids, lengths: Ids, form: Form) -> None:
-        super().__init__((values,), starts, lengths, form)
-
-    values: Any = property(lambda self: self.flat)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.flat, self.starts, self.lengths, self.form))
-
-    def _replace(self, values: Array) -> Slices:
-        return Slices((values,), self.starts, self.lengths, self.form)
-
-
 class Lists(NamedTuple):
     """Lists of values that `Slices` cannot hold. They become Python lists."""
 
@@ -195,8 +180,8 @@ def gathered(arrays: Sequence[Array], which: Ids, rows: Ids) -> Array:
     return _native.gather(tuple(arrays), which, rows, None, (0, len(rows)), heap)[0]
 
 
-def end_to_end(values: Array, lengths: Ids, form: Form) -> Runs:
-    return Runs(values, offsets_of(lengths)[:-1], lengths, form)
+def end_to_end(values: Array, lengths: Ids, form: Form) -> Slices:
+    return Slices((values,), offsets_of(lengths)[:-1], lengths, form)
 
 
 def check_text(text: Slices, faults: Faults, name: str) -> None:

@@ -15,11 +15,11 @@ from feedline.formats.core.arrow_reader import (
     opened,
     schema_bytes,
 )
+from feedline.formats.core.chunks import by_blocks
 from feedline.formats.core.lazy_arrow import pa
 from feedline.formats.core.options import Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.registry import Format
-from feedline.formats.core.streaming import by_blocks
 from feedline.formats.tables.arrow_shards import Shards
 from feedline.formats.tables.saved_datasets import claim_saved, without_caches
 from feedline.io import limits
@@ -193,7 +193,7 @@ FORMATS = (
         "arrow arrows feather ipc",
         rb"ARROW1|\xff\xff\xff\xff",
         needs="pyarrow",
-        stream=by_blocks(open_arrow),
+        split=by_blocks(open_arrow),
         claim=claim_saved,
     ),
 )

@@ -13,11 +13,11 @@ from feedline.formats.core.arrow_reader import (
     opened,
     schema_bytes,
 )
+from feedline.formats.core.chunks import by_blocks
 from feedline.formats.core.lazy_arrow import pa, pc, pq
 from feedline.formats.core.options import Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.registry import Format
-from feedline.formats.core.streaming import by_blocks
 from feedline.formats.tables.arrow_shards import Shards, schema_of
 from feedline.formats.tables.lakehouse import claim_live_files
 from feedline.io import limits
@@ -177,7 +177,7 @@ FORMATS = (
         "parquet pq parq",
         b"PAR1",
         needs="pyarrow",
-        stream=by_blocks(open_parquet),
+        split=by_blocks(open_parquet),
         claim=claim_live_files,
     ),
 )
