@@ -11,10 +11,11 @@ import numpy as np
 from feedline.batch.columns import Columns, offsets_of
 from feedline.batch.structure import copy_record, rough_size
 from feedline.common import checks, generators
+from feedline.common.tensors import Ids
 from feedline.datasets.maps import apply
 from feedline.datasets.node import Leaf
 from feedline.datasets.scan import integers_of
-from feedline.datasets.source import Source
+from feedline.datasets.source import Earlier, Source
 from feedline.datasets.stored import is_array_like
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
@@ -26,12 +27,21 @@ _KEPT_BYTES = 256 * 2**20
 class FlatMap(Source, Leaf):
     """Stores only how many rows each sample makes, and calls the function again to read one."""
 
-    def __init__(self, parent: Source, function: Callable[[Any], Any], workers: Any) -> None:
-        self.function, self._kept = function, _Kept()
-        counts = integers_of(
-            parent, "flat_map", lambda sample: len(expanded(function(sample))), function, workers
-        )
-        self.firsts = offsets_of(counts)
+    def __init__(
+        self,
+        parent: Source,
+        function: Callable[[Any], Any],
+        workers: Any,
+        firsts: Ids | None = None,
+    ) -> None:
+        """`firsts` is each sample's first row, if that is known without a scan."""
+
+        def count(sample: Any) -> int:
+            return len(expanded(function(sample)))
+
+        if firsts is None:
+            firsts = offsets_of(integers_of(parent, "flat_map", count, function, workers))
+        self.function, self.firsts, self._kept = function, firsts, _Kept()
         blocks = parent.traits.blocks
         blocks = blocks and blocks._replace(firsts=self.firsts[blocks.firsts])
         super().__init__(int(self.firsts[-1]), parent, user_code=True, blocks=blocks)
@@ -80,6 +90,11 @@ class FlatMap(Source, Leaf):
         fewer.firsts = self.firsts[: len(parent) + 1]
         Source.__init__(fewer, int(fewer.firsts[-1]), parent, user_code=True, blocks=None)
         return fewer
+
+    def on_earlier(self, *inputs: Earlier) -> Earlier:
+        ((parent, same),) = inputs
+        known = self.firsts[: same + 1] if same == len(parent) else None
+        return Earlier(FlatMap(parent, self.function, 0, known), int(self.firsts[same]))
 
     def reopen(self) -> None:
         self._kept = _Kept()

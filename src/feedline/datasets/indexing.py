@@ -12,7 +12,7 @@ from feedline.batch.columns import Columns, Record, interleave, offsets_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
 from feedline.common.tensors import Ids
-from feedline.datasets.source import Source
+from feedline.datasets.source import Earlier, Source
 from feedline.datasets.stored import only_field
 from feedline.plan.blocks import SCATTERED_READS, Blocks, BlockShuffle
 from feedline.plan.randomness import derive, digest
@@ -49,6 +49,16 @@ class Sliced(_Reindexed):
     def parent_ids(self, ids: Ids) -> Ids:
         return self.kept.start + ids * self.kept.step
 
+    def on_earlier(self, *inputs: Earlier) -> Earlier | None:
+        ((parent, same),), step = inputs, self.kept.step
+        start, stop = (min(each, len(parent)) for each in (self.kept.start, self.kept.stop))
+        # A cut among rows that have moved would take rows from one part of a split to another.
+        moved = range(same + 1, len(parent))
+        if step < 0 or (moved and (step > 1 or start in moved or stop in moved)):
+            return None
+        unmoved = range(start, min(stop, same), step)
+        return Earlier(Sliced(parent, range(start, stop, step)), len(unmoved))
+
     def describe(self) -> str:
         kept = self.kept
         return f"{self.inputs[0].describe()}.select({kept.start}:{kept.stop}:{kept.step})"
@@ -57,17 +67,35 @@ class Sliced(_Reindexed):
 class Selected(_Reindexed):
     """The rows of a list of ids."""
 
-    def __init__(self, parent: Source, ids: Ids) -> None:
+    def __init__(
+        self, parent: Source, ids: Ids, find: Callable[[Source], Ids] | None = None
+    ) -> None:
+        """`find` is the scan that gave the ids, if they are a filter's."""
         blocks = parent.traits.blocks
         if blocks and (ids[1:] < ids[:-1]).any():
             blocks = None
             checks.warn(f"These ids are not in rising order. {SCATTERED_READS}, or sort them")
         blocks = blocks and blocks._replace(firsts=np.searchsorted(ids, blocks.firsts))
         super().__init__(len(ids), parent, blocks=blocks)
-        self.ids = ids
+        self.ids, self._find = ids, find
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A filter's function need not be picklable, and its result is all that a cache checks."""
+        return {**vars(self), "_find": None}
 
     def parent_ids(self, ids: Ids) -> Ids:
         return self.ids[ids]
+
+    def on_earlier(self, *inputs: Earlier) -> Earlier | None:
+        ((parent, same),) = inputs
+        if same == len(parent):
+            ids = self.ids[self.ids < same]
+        elif self._find:
+            ids = self._find(parent)
+        else:
+            return None
+        unmoved = np.logical_and.accumulate(self.ids < same)
+        return Earlier(Selected(parent, ids), int(unmoved.sum()))
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.select({digest(self.ids)})"
@@ -93,6 +121,9 @@ class Permuted(_Reindexed):
             return self._by_blocks.ids(ids)
         return _native.permute(self.key, self._length, ids)
 
+    def on_earlier(self, *inputs: Earlier) -> Earlier | None:
+        return Earlier(Permuted(inputs[0].node, self.seed, self.purpose), 0)
+
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.{self.shown}"
 
@@ -110,6 +141,14 @@ class Concat(Source):
         shown = ", ".join(f"{len(part)} x {part.describe()}" for part in parts)
         self._structure = f"concat({shown})"
         flat = [each for p in parts for each in (p.inputs if isinstance(p, Concat) else [p])]
+        self._groups: list[range] = []
+        """The inputs that each concat has joined, inner ones first. The description shows them."""
+        first = 0
+        for part in parts:
+            inner = part._groups if isinstance(part, Concat) else []
+            self._groups += (range(first + each.start, first + each.stop) for each in inner)
+            first += len(part.inputs) if inner else 1
+        self._groups.append(range(first))
         self.firsts = offsets_of(np.array([len(part) for part in flat], np.int64))
         super().__init__(length := int(self.firsts[-1]), *flat, blocks=_joined_blocks(parts))
         reaches = [share * len(part) for part in flat if (share := part.traits.reads_ahead)]
@@ -127,6 +166,16 @@ class Concat(Source):
     def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         which = np.searchsorted(self.firsts, rows.ids, side="right") - 1
         return which, rows.at(rows.ids - self.firsts[which])
+
+    def on_earlier(self, *inputs: Earlier) -> Earlier:
+        parts, same = {number: each.node for number, each in enumerate(inputs)}, 0
+        for group in self._groups:
+            parts[group.start] = Concat([parts.pop(n) for n in group if n in parts])
+        for then, now in zip(inputs, self.inputs):
+            same += then.same
+            if not then.same == len(then.node) == len(now):
+                break
+        return Earlier(parts[0], same)
 
     def describe(self) -> str:
         return self._structure
@@ -175,6 +224,12 @@ class Zip(Source):
     def sides(self, seed: int) -> list[tuple[Source, int]]:
         """Each side gets its own seed, so that zip(augmented, augmented) gives two views."""
         return [(part, derive(seed, "zip", side)) for side, part in enumerate(self.inputs)]
+
+    def on_earlier(self, *inputs: Earlier) -> Earlier | None:
+        parts, same = zip(*inputs)
+        return (
+            Earlier(Zip(parts, self.align), min(same)) if len(set(map(len, parts))) == 1 else None
+        )
 
     def describe(self) -> str:
         return f"zip({', '.join(part.describe() for part in self.inputs)})"

@@ -9,7 +9,7 @@ from feedline.batch.structure import Layout, layout_of
 from feedline.common.tensors import Ids
 from feedline.datasets.documents import are_stored_tokens, column_of, flat_tokens, lengths_of
 from feedline.datasets.scan import scan
-from feedline.datasets.source import Source
+from feedline.datasets.source import Earlier, Source
 from feedline.datasets.stored import first_windows
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
@@ -66,6 +66,10 @@ class RowWindows(Source):
 
     def routes(self, rows: Rows) -> list[tuple[Source, Rows]]:
         return [(self.inputs[0], Rows.by_hand(self._owners(rows.ids)))]
+
+    def on_earlier(self, *inputs: Earlier) -> Earlier:
+        ((parent, same),) = inputs
+        return Earlier(RowWindows(parent, self.size, self.stride), int(self._firsts[same]))
 
     def describe(self) -> str:
         shown = self.inputs[0].describe()

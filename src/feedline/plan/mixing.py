@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -39,6 +39,14 @@ def checked_weights(names: Sequence[str], weights: Any) -> list[Fraction]:
     return exact
 
 
+def describe_mix(
+    names: Iterable[str], shares: Sequence[Fraction], sources: Iterable[str], run_length: int
+) -> str:
+    """`sources` has each one's size and description."""
+    each = (f"{name!r}: {share} of {text}" for name, share, text in zip(names, shares, sources))
+    return f"mix({', '.join(each)})" + (f" in runs of {run_length}" if run_length > 1 else "")
+
+
 class Schedule:
     """Says which source each position belongs to. A quota is a source's share, rounded.
 
@@ -47,7 +55,7 @@ class Schedule:
     """
 
     def __init__(self, weights: Sequence[Fraction], size: int) -> None:
-        self.size, total = size, sum(weights)
+        self.weights, self.size, total = weights, size, sum(weights)
         edges = itertools.accumulate(weights, initial=Fraction(0))
         self._edges = tuple(math.floor(edge / total * size * _ONE) for edge in edges)
 
