@@ -17,6 +17,10 @@ add_compile_options($<IF:$<BOOL:${MSVC}>,/FIcstdio,-includecstdio>)
 nanobind_add_module(_native NOMINSIZE STABLE_ABI
   native/module.cpp
   native/files.cpp
+  native/formats/csv.cpp
+  native/formats/json.cpp
+  native/formats/lines.cpp
+  native/formats/tar.cpp
   native/gather.cpp
   native/mapping.cpp
   native/fitting.cpp

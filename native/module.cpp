@@ -3,6 +3,10 @@
 
 namespace feedline {
 void bind_files(nb::module_&);
+void bind_csv(nb::module_&);
+void bind_json(nb::module_&);
+void bind_lines(nb::module_&);
+void bind_tar(nb::module_&);
 void bind_gather(nb::module_&);
 void bind_mapping(nb::module_&);
 void bind_fitting(nb::module_&);
@@ -17,6 +21,10 @@ void bind_vision(nb::module_&);
 NB_MODULE(_native, module) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   feedline::bind_files(module);
+  feedline::bind_csv(module);
+  feedline::bind_json(module);
+  feedline::bind_lines(module);
+  feedline::bind_tar(module);
   feedline::bind_gather(module);
   feedline::bind_mapping(module);
   feedline::bind_fitting(module);

@@ -172,3 +172,42 @@ def pack_tokens(
     repeats its last value, and with 2 it is `eos` unless that value is negative. Narrower integers
     are widened into an int64 `out`.
     """
+
+def find_lines(data: _Array, keep_blank: bool, /) -> tuple[_Ids, _Ids, _Ids]:
+    """The lines' starts and lengths, and for each blank one left out, the lines kept before it."""
+
+def find_bad_utf8(data: _Array, starts: _Ids, lengths: _Ids, /) -> list[tuple[int, int]]:
+    """For each range that is not UTF-8, its number and the offset in it of the first bad byte."""
+
+def parse_json(
+    data: _Array,
+    starts: _Ids,
+    lengths: _Ids,
+    names: Sequence[bytes] | None,
+    as_text: bool,
+    most_nesting: int,
+    /,
+) -> tuple[Any, ...]:
+    """Parses JSON records into columns. The result is a `formats.text.json_records.Records`."""
+
+def whole_csv_records(data: _Array, dialect: tuple[int, bool, bool, bool], /) -> tuple[int, bool]:
+    """Where the whole records end, and whether the rest is only cut off within quotes."""
+
+def survey_csv(
+    data: _Array, dialect: tuple[int, bool, bool, bool], keep_blank: bool, has_example: _Array, /
+) -> tuple[Any, ...]:
+    """Counts what the cells can be. The result is a `formats.text.csv_scan.Survey`."""
+
+def parse_csv(
+    pieces: Sequence[tuple[_Array, tuple[int, bool, bool, bool], int, Sequence[int]]],
+    types: Sequence[tuple[str, int, bool]],
+    keep_blank: bool,
+    expected_rows: int,
+    /,
+) -> tuple[int, list[Any], list[tuple[int, int, str, bool]]]:
+    """The number of rows, the columns, and the cells that do not fit their column's type."""
+
+def tar_members(
+    data: _Array, base: int, /
+) -> tuple[list[tuple[int, int, int, str, str, str]], int, bool]:
+    """The members whose headers are in `data`, the next header's offset, and if that is none."""
