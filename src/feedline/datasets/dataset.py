@@ -11,7 +11,7 @@ from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
-from feedline.common.tensors import Array
+from feedline.common.tensors import Array, Ids
 from feedline.datasets import hdf5, indexing, scan
 from feedline.datasets.cache.node import skipped_by_caches
 from feedline.datasets.cache.original import DatasetOriginal
@@ -113,8 +113,12 @@ class Dataset(FollowsEpochs):
         workers: how many workers run that scan, or "auto". With 0, your own thread does.
         """
         checks.function("pred", pred)
-        kept = scan.integers_of(self._node, "filter", lambda x: bool(pred(x)), pred, workers)
-        return Dataset(indexing.Selected(self._node, np.flatnonzero(kept).astype(np.int64)))
+
+        def find(source: Source) -> Ids:
+            kept = scan.integers_of(source, "filter", lambda x: bool(pred(x)), pred, workers)
+            return np.flatnonzero(kept).astype(np.int64)
+
+        return Dataset(indexing.Selected(self._node, find(self._node), find))
 
     def flat_map(self, fn: Callable[[Any], Any], *, workers: Workers = 0) -> "Dataset":
         """Replace each sample with those that `fn` returns or yields.

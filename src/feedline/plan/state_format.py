@@ -105,4 +105,18 @@ def _migrated(state: Mapping[str, Any]) -> dict[str, Any]:
         )
     if isinstance(entries.get("stream"), dict):
         entries["stream"]["drew"] = False
+    if isinstance(entries.get("changed"), dict):
+        with reading("changed"):
+            _trust_files(entries["changed"].get("data", {}))
     return entries | {"draws by index": True}
+
+
+def _trust_files(offsets: Mapping[str, Any]) -> None:
+    """Drops the checksums of files' base names, which a release has compared already.
+
+    They would now be refused where an appended file has the base name of an earlier one.
+    """
+    for extent in offsets.get("files", ()):
+        del extent[2:]
+    for source in offsets.get("sources", {}).values():
+        _trust_files(source)

@@ -11,6 +11,7 @@ from feedline.datasets.cache.original import Chunk, Original
 from feedline.execute.context import UserCode
 from feedline.execute.machine import usable_cpus
 from feedline.execute.options import ExecutorOptions
+from feedline.plan.file_list import FileList
 from feedline.streams.factory import Factory
 from feedline.streams.interleaved import Interleaved
 from feedline.streams.map_stage import MapWorkers, Skipping
@@ -48,6 +49,17 @@ class StreamOriginal(Original):
         if isinstance(producer, Interleaved) and producer._only_if_shuffled:
             return producer.factory
         return producer if isinstance(producer, Factory) else None
+
+    def _files(self) -> FileList:
+        if not (factory := self._factory()):
+            return FileList()
+        return FileList(factory.parts or (), [file.size for file in factory.input_files() or ()])
+
+    def extents(self) -> list[Any]:
+        return [files.identity()] if (files := self._files()).names else []
+
+    def earlier(self, extents: list[Any]) -> Original | None:
+        return self.with_files(count) if (count := self._files().leading(extents[0])) else None
 
     def file_count(self) -> int:
         return factory.file_count() if (factory := self._factory()) else 0

@@ -9,7 +9,7 @@ from feedline.datasets import indexing, mixed
 from feedline.datasets.dataset import Dataset, indexable_source
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
-from feedline.plan.mixing import Schedule, checked_weights
+from feedline.plan.mixing import Schedule, checked_weights, describe_mix
 from feedline.streams import joined
 from feedline.streams.factory import Reiterable, is_streamable
 from feedline.streams.mixed import UNCOUNTED_ROUND, Mix
@@ -110,11 +110,11 @@ def mix(
     total = sum(shares)
     shares = [share / total for share in shares if share]
     described = (
-        f"{name!r}: {share} of {sizes[name]} x {part.describe()}"
+        f"{sizes[name]} x {part.describe()}"
         + (f" by {part.producer.window}" if isinstance(part, StreamNode) else "")
-        for (name, part), share in builtins.zip(parts.items(), shares)
+        for name, part in parts.items()
     )
-    structure = f"mix({', '.join(described)})" + f" in runs of {run_length}" * (run_length > 1)
+    structure = describe_mix(parts, shares, described, run_length)
     schedule = Schedule(shares, (epoch_size or UNCOUNTED_ROUND) // run_length)
     if _are_indexable(nodes):
         named = dict(builtins.zip(parts, nodes))

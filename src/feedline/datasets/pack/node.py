@@ -25,7 +25,7 @@ from feedline.datasets.pack.options import (
     unequal_lengths,
 )
 from feedline.datasets.scan import rows_from, scan
-from feedline.datasets.source import Source
+from feedline.datasets.source import Earlier, Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
@@ -167,6 +167,12 @@ class Packed(Source, CutsDocuments):
         assert part.order is not None
         documents = Rows.by_hand(part.order[part.sizes() > 0])
         return [each for document in documents.singly() for each in self.inputs[0].origin(document)]
+
+    def on_earlier(self, *inputs: Earlier) -> Earlier:
+        """With "concat", the rows that the same documents fill are the same. "fit" moves all."""
+        ((parent, same),), packing = inputs, self.packing
+        tokens = int(self._arranged.offsets[same]) if packing.strategy == "concat" else 0
+        return Earlier(Packed(parent, packing, 0), tokens // packing.length)
 
     def cut_documents(self) -> Mapping[str, int]:
         return {self.packing.too_long: self._too_long}
