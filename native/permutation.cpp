@@ -1,5 +1,7 @@
 // Keyed permutations and random words, addressed by position.
 // Saved states depend on every constant here: treat this file as a stored format.
+#include "permutation.h"
+
 #include <array>
 #include <numeric>
 
@@ -77,11 +79,8 @@ nb::object permute(uint64_t key, int64_t size, nb::handle positions_array) {
                              std::to_string(size)).c_str());
   }
   {
-    WithoutGil unlocked(positions.size);
-    if (size <= kTableLimit)
-      permute_by_table(key, size, values, positions.size);
-    else
-      Feistel(key, size).permute(values, positions.size);
+    WithoutGil unlocked(16 * positions.size);
+    permute_in_place(key, size, values, positions.size);
   }
   return result;
 }
@@ -101,6 +100,13 @@ nb::object random_words(uint64_t key, nb::handle epochs_array, nb::handle positi
 }
 
 }  // namespace
+
+void permute_in_place(uint64_t key, int64_t size, int64_t* values, npy_intp count) {
+  if (size <= kTableLimit)
+    permute_by_table(key, size, values, count);
+  else
+    Feistel(key, size).permute(values, count);
+}
 
 void bind_permutation(nb::module_& module) {
   module.def("permute", permute);
