@@ -11,7 +11,8 @@ from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, samp
 from feedline.batch.structure import layout_of
 from feedline.batch.transpose import transpose
 from feedline.common import checks
-from feedline.common.tensors import from_tensor, heap, is_tensor, to_tensor
+from feedline.common.errors import unskippable
+from feedline.common.tensors import Array, from_tensor, heap, is_tensor, to_tensor
 from feedline.datasets.node import Node, Transform
 from feedline.datasets.stored import array_column
 from feedline.datasets.turns import RowTurns
@@ -77,14 +78,35 @@ class BatchedMap(Map):
     """`map(fn, batched=True)`."""
 
     def apply(self, parent: Node, rows: Rows) -> Columns:
-        columns = _for_user(parent.take(rows), True)
         label = f"map({checks.name_of(self.function)}, batched=True)"
-        try:
-            with RowTurns(current.state.turn, rows, parent, None):
-                result = self.function(columns)
-        except Exception as error:
-            raise checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")
+        result = _on_columns(label, self.function, parent, rows, parent.take(rows))
         return _from_user(result, len(rows.ids), f"the result of {label}")
+
+
+def _on_columns(
+    label: str, function: Callable[[Any], Any], parent: Node, rows: Rows, columns: Columns
+) -> Any:
+    given = _for_user(columns, True)
+    try:
+        with RowTurns(current.state.turn, rows, parent, None):
+            return function(given)
+    except Exception as error:
+        raise checks.blame(error, f"by {label} on samples {checks.brief(rows.ids.tolist())}")
+
+
+def mask_of(pred: Callable[[Any], Any], parent: Node, rows: Rows, columns: Columns) -> Array:
+    """Which of the rows a batched filter keeps. `columns` are the parent's for those rows."""
+    label = f"filter({checks.name_of(pred)}, batched=True)"
+    result = _on_columns(label, pred, parent, rows, columns)
+    mask = np.asarray(result)
+    if mask.dtype != bool or mask.shape != rows.ids.shape:
+        raise unskippable(
+            TypeError(
+                f"{label} returned {checks.brief(result)} for {len(rows.ids)} rows. "
+                "It must return True or False for each row"
+            )
+        )
+    return mask
 
 
 def map_of(function: Callable[..., Any], batched: Any) -> Map:
