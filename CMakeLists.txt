@@ -16,6 +16,8 @@ add_compile_options($<IF:$<BOOL:${MSVC}>,/FIcstdio,-includecstdio>)
 # STABLE_ABI: from Python 3.12 on, one build serves every later version.
 nanobind_add_module(_native NOMINSIZE STABLE_ABI
   native/module.cpp
+  native/blocks.cpp
+  native/columns.cpp
   native/files.cpp
   native/formats/csv.cpp
   native/formats/json.cpp

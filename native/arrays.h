@@ -133,12 +133,16 @@ inline nb::object view(nb::handle owner, char* data, PyArray_Descr* dtype, const
 // Releases the GIL for work that outlasts the wait to get it back.
 class WithoutGil {
  public:
-  explicit WithoutGil(npy_intp bytes_touched) {
-    if (bytes_touched >= 64 * 1024) released_.emplace();
+  explicit WithoutGil(npy_intp bytes_touched)
+      : state_(bytes_touched >= 64 * 1024 ? PyEval_SaveThread() : nullptr) {}
+  WithoutGil(const WithoutGil&) = delete;
+
+  ~WithoutGil() {
+    if (state_) PyEval_RestoreThread(state_);
   }
 
  private:
-  std::optional<nb::gil_scoped_release> released_;
+  PyThreadState* state_;
 };
 
 }  // namespace feedline

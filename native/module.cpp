@@ -2,6 +2,8 @@
 #include "arrays.h"
 
 namespace feedline {
+void bind_blocks(nb::module_&);
+void bind_columns(nb::module_&);
 void bind_files(nb::module_&);
 void bind_csv(nb::module_&);
 void bind_json(nb::module_&);
@@ -20,6 +22,8 @@ void bind_vision(nb::module_&);
 
 NB_MODULE(_native, module) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  feedline::bind_blocks(module);
+  feedline::bind_columns(module);
   feedline::bind_files(module);
   feedline::bind_csv(module);
   feedline::bind_json(module);

@@ -18,7 +18,7 @@ def gather(
     arrays: tuple[_Array, ...],
     which: _Ids | None,
     starts: _Ids,
-    lengths: _Ids | None,
+    lengths: _Ids,
     cuts: Sequence[int],
     alloc: _Alloc,
     widths: Sequence[int] | None = None,
@@ -32,6 +32,48 @@ def gather(
     Without `widths` a batch's runs are joined along the first axis. With it, each run is
     padded to its batch's width with the element whose bytes are `pad`. With `widen`, flat
     contiguous integers of up to 32 bits come out as int64.
+    """
+
+def gather_strings(
+    arrays: tuple[_Array, ...], which: _Ids | None, starts: _Ids, lengths: _Ids, decode: bool
+) -> list[Any]:
+    """Each run that `gather` would copy, as bytes, or with `decode` as the str of its UTF-8."""
+
+def gather_rows(
+    columns: list[tuple[_Array, ...]],
+    which: _Ids | None,
+    rows: _Ids,
+    cuts: Sequence[int],
+    alloc: _Alloc,
+    widen: Sequence[bool],
+) -> list[list[_Array]]:
+    """For each column, copy `column[which][row]` for each row, into one array per pair of cuts.
+
+    `widen` has a flag for each column, which means what it does in `gather`.
+    """
+
+def copy_columns(sources: tuple[_Array, ...], targets: tuple[_Array, ...], /) -> None:
+    """Copies flat arrays of one length a few rows at a time, for targets that share memory."""
+
+def locate(firsts: _Ids, ids: _Ids, /) -> tuple[list[int], _Ids, _Ids]:
+    """The blocks that hold these ids; and for each id its block's index among them, and its row.
+
+    Block b holds the ids from `firsts[b]` up to `firsts[b + 1]`.
+    """
+
+def shuffle_blocks(
+    positions: _Ids,
+    lane_starts: _Ids,
+    cuts: _Ids,
+    firsts: _Ids,
+    shifts: _Ids,
+    key_of: Callable[[int], int],
+    /,
+) -> _Ids:
+    """The ids at these positions of a `BlockShuffle`.
+
+    The line of blocks is divided into lanes, into windows at `cuts`, and into blocks at `firsts`.
+    A window is permuted with `key_of(its start)`. A place plus its block's shift is an id.
     """
 
 def extend_prefetching(samples: list[Any], more: Iterable[Any], /) -> None:

@@ -51,6 +51,7 @@ def test_gather_reads_exactly_the_runs_that_exist(runs, width, part):
 
 def gather(arrays=(SOURCE,), starts=None, lengths=None, cuts=(0, 2), alloc=alloc, **more):
     starts = ids(0, 1) if starts is None else starts
+    lengths = ids(1, 1) if lengths is None else lengths
     return _native.gather(arrays, None, starts, lengths, cuts, alloc, **more)
 
 
@@ -114,7 +115,7 @@ def test_long_rows_are_copied_whole_at_any_alignment(width, total):
     def odd(size):
         return np.zeros(size + 3, np.uint8)[3:]
 
-    gathered = _native.gather((source,), None, ids, None, [0, 1, len(ids)], odd)
+    (gathered,) = _native.gather_rows([(source,)], None, ids, [0, 1, len(ids)], odd, [False])
     assert np.array_equal(np.concatenate(gathered), source[ids])
     assert np.array_equal(_native.stack([source[n] for n in ids], odd), source[ids])
 

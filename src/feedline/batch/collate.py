@@ -8,11 +8,19 @@ from typing import Any, Unpack
 import numpy as np
 
 from feedline import _native
-from feedline.batch.columns import Columns, DeferredColumn, Record, Slices, Typed, samples_of
+from feedline.batch.columns import (
+    Columns,
+    DeferredColumn,
+    Record,
+    Slices,
+    Typed,
+    gather_together,
+    samples_of,
+)
 from feedline.batch.field import Field, Options, Rule, root_rule
 from feedline.batch.incremental_stack import WHOLE_SAMPLE, drain
 from feedline.batch.leaves import Siblings, collate_each, collate_values
-from feedline.batch.slices import collate_slices
+from feedline.batch.slices import collate_slices, conformed, is_dense
 from feedline.batch.structure import Layout, layout_of, with_fields
 from feedline.batch.transpose import transpose
 from feedline.common import checks
@@ -112,16 +120,24 @@ def _record(
     record: Record, cuts: Sequence[int], rule: Rule, alloc: Alloc, stacked: dict[Any, Array]
 ) -> list[Any]:
     layout, count = record.layout, len(cuts) - 1
-    by_index_too = layout.is_named_tuple
     if rule.named_keys:
         _require_named_fields(rule, layout)
+    rules = rule.of_fields(layout)
+    dense = {
+        index: column
+        for index, column in enumerate(record.fields)
+        if type(column) is Slices and is_dense(column, rules[index]) and rules[index].dtype is None
+    }
+    gathered = gather_together(dense, cuts, alloc) if dense else {}
     fields = []
     added: list[tuple[Rule, list[Siblings]]] = []
-    for index, (key, column) in enumerate(zip(layout.keys, record.fields)):
+    for index, (key, column, child) in enumerate(zip(layout.keys, record.fields, rules)):
+        if index in gathered:
+            fields.append(conformed(gathered[index], child, alloc))
+            continue
         if key in stacked:
             fields.append([stacked[key]])
             continue
-        child = rule.child(key, index) if by_index_too else rule.child(key)
         batches, siblings = _field(column, cuts, child, alloc)
         fields.append(batches)
         if any(siblings):

@@ -5,7 +5,7 @@ Collation is then the only copy, and it goes straight into the batch's buffer.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ from feedline.common.tensors import Alloc, Array, Ids, empty, heap, to_tensor
 
 Form: TypeAlias = Literal["array", "tensor", "python", "str", "bytes"]
 """The type that a stored value has when user code sees it."""
+_Seen: TypeAlias = dict[Any, Any]
+"""What was made of some index arrays, by their ids. Columns that shared those go on sharing."""
 _INT64 = np.dtype(np.int64)
 
 
@@ -55,15 +57,22 @@ class Slices:
         """That of the values once they are copied."""
         return dtype_when_read(self.arrays[0].dtype, self.form)
 
-    def pick(self, rows: slice | Ids) -> "Slices":
-        lengths, which = (
-            None if each is None else each[rows] for each in (self.lengths, self.which)
-        )
-        return Slices(self.arrays, self.starts[rows], lengths, self.form, which, self.is_regular)
+    def pick(self, rows: slice | Ids, seen: _Seen | None = None) -> "Slices":
+        seen = {} if seen is None else seen
+        key = id(self.starts), id(self.lengths), id(self.which)
+        if key not in seen:
+            where = self.starts, self.lengths, self.which
+            seen[key] = [None if each is None else each[rows] for each in where]
+        starts, lengths, which = seen[key]
+        return Slices(self.arrays, starts, lengths, self.form, which, self.is_regular)
 
     def gather(self, cuts: Sequence[int], alloc: Alloc, *padding: Any) -> list[Array]:
-        where, widen = (self.which, self.starts, self.lengths), self.dtype != self.arrays[0].dtype
-        return _native.gather(self.arrays, *where, cuts, alloc, *padding, widen=widen)
+        """A copy of the values between each pair of cuts."""
+        arrays, widen = self.arrays, self.form == "python" and self.dtype != self.arrays[0].dtype
+        if self.lengths is None:
+            return _native.gather_rows([arrays], self.which, self.starts, cuts, alloc, [widen])[0]
+        where = self.which, self.starts, self.lengths
+        return _native.gather(arrays, *where, cuts, alloc, *padding, widen=widen)
 
     def joined(self) -> Array:
         """A copy of all values, end to end."""
@@ -71,19 +80,15 @@ class Slices:
 
     def values(self) -> list[Any]:
         """A copy of each value, so that user code may change it."""
+        if self.form in ("str", "bytes") and self.lengths is not None:
+            where = self.which, self.starts, self.lengths
+            return _native.gather_strings(self.arrays, *where, self.form == "str")
         flat: Any = self.joined()
-        if self.form == "tensor":
-            flat = to_tensor(flat)
-        elif self.form == "python":
-            flat = flat.tolist()
-        elif self.form != "array":
-            flat = flat.tobytes()
+        if self.form != "array":
+            flat = to_tensor(flat) if self.form == "tensor" else flat.tolist()
         if self.lengths is None:
             return list(flat)
-        values = [flat[a:b] for a, b in itertools.pairwise(offsets_of(self.lengths).tolist())]
-        if self.form == "str":
-            return [value.decode("utf-8", "surrogatepass") for value in values]
-        return values
+        return [flat[a:b] for a, b in itertools.pairwise(offsets_of(self.lengths).tolist())]
 
 
 @dataclasses.dataclass(slots=True)
@@ -153,11 +158,37 @@ def is_packed(columns: Columns) -> bool:
     return isinstance(columns, Slices | DeferredColumn)
 
 
+def gather_together(
+    columns: Mapping[int, Slices], cuts: Sequence[int], alloc: Alloc
+) -> dict[int, list[Array]]:
+    """Gathers columns without `lengths`. Those that share their index arrays take one call."""
+    groups: dict[object, dict[int, Slices]] = {}
+    for key, column in columns.items():
+        where = id(column.starts), id(column.which), len(column.arrays)
+        groups.setdefault(where, {})[key] = column
+    batches: dict[int, list[Array]] = {}
+    for group in groups.values():
+        arrays, widen = [], []
+        for column in group.values():
+            arrays.append(column.arrays)
+            widen.append(column.form == "python" and column.dtype != column.arrays[0].dtype)
+        made = _native.gather_rows(arrays, column.which, column.starts, cuts, alloc, widen)
+        batches.update(zip(group, made))
+    return batches
+
+
 def copied(columns: Columns) -> Columns:
     """The same values, no longer tied to the arrays that they lay in."""
-    if isinstance(columns, Record):
-        return Record(columns.layout, list(map(copied, columns.fields)), columns.count)
-    return _copied_slices(columns) if isinstance(columns, Slices) else columns
+    if not isinstance(columns, Record):
+        return _copied_slices(columns) if isinstance(columns, Slices) else columns
+    fields, rows = dict(enumerate(columns.fields)), np.arange(columns.count, dtype=np.int64)
+    dense = {n: f for n, f in fields.items() if isinstance(f, Slices) and f.lengths is None}
+    made = gather_together(dense, (0, columns.count), heap)
+    copies = [
+        Slices(tuple(made[n]), rows, None, dense[n].form) if n in made else copied(field)
+        for n, field in fields.items()
+    ]
+    return Record(columns.layout, copies, columns.count)
 
 
 def _copied_slices(columns: Slices) -> Slices:
@@ -165,16 +196,17 @@ def _copied_slices(columns: Slices) -> Slices:
     starts = (
         np.arange(len(columns), dtype=np.int64) if lengths is None else offsets_of(lengths)[:-1]
     )
-    return Slices((columns.joined(),), starts, lengths, columns.form)
+    return Slices((columns.joined(),), starts, lengths, columns.form, None, columns.is_regular)
 
 
-def picked(columns: Columns, rows: slice | Ids) -> Columns:
+def picked(columns: Columns, rows: slice | Ids, seen: _Seen | None = None) -> Columns:
     """The columns of some rows. Arrays are not copied. Iterators must be listed first."""
+    if isinstance(columns, Slices):
+        return columns.pick(rows, seen)
     if isinstance(columns, Record):
         count = len(range(columns.count)[rows] if isinstance(rows, slice) else rows)
-        return Record(columns.layout, [picked(field, rows) for field in columns.fields], count)
-    if isinstance(columns, Slices):
-        return columns.pick(rows)
+        seen = {} if seen is None else seen
+        return Record(columns.layout, [picked(each, rows, seen) for each in columns.fields], count)
     assert isinstance(columns, list)
     values = columns[rows] if isinstance(rows, slice) else [columns[n] for n in rows.tolist()]
     return type(columns)(values, columns.dtype) if isinstance(columns, Typed) else values
@@ -191,62 +223,76 @@ def settled(columns: Columns) -> Columns:
 
 def cut(columns: Columns, cuts: Sequence[int]) -> list[Columns]:
     """The columns of the rows between each pair of cuts."""
-    spans = [slice(*pair) for pair in itertools.pairwise(cuts)]
-    if len(spans) == 1:
+    if len(cuts) == 2:
         return [columns]
+    return _cut(columns, [(slice(*pair), {}) for pair in itertools.pairwise(cuts)])
+
+
+def _cut(columns: Columns, spans: list[tuple[slice, _Seen]]) -> list[Columns]:
     if isinstance(columns, Record):
-        fields = [cut(field, cuts) for field in columns.fields]
+        fields = [_cut(field, spans) for field in columns.fields]
         return [
             Record(columns.layout, [field[index] for field in fields], span.stop - span.start)
-            for index, span in enumerate(spans)
+            for index, (span, _) in enumerate(spans)
         ]
     if isinstance(columns, Iterator):
-        return [itertools.islice(columns, span.stop - span.start) for span in spans]
-    columns = settled(columns)
-    return [picked(columns, span) for span in spans]
+        return [itertools.islice(columns, span.stop - span.start) for span, _ in spans]
+    if isinstance(columns, DeferredColumn):  # Its index array is new, and may get a dead one's id.
+        columns, spans = columns.slices(), [(span, {}) for span, _ in spans]
+    return [picked(columns, span, seen) for span, seen in spans]
 
 
-def interleave(parts: Sequence[Columns], slots: Sequence[Ids], count: int) -> Columns:
+def interleave(
+    parts: Sequence[Any], slots: Sequence[Ids], count: int, seen: _Seen | None = None
+) -> Columns:
     """One column from several: the rows of `parts[p]` go to the rising places `slots[p]`."""
-    if any(isinstance(part, Unstructured) for part in parts):
-        which = np.empty(count, np.int64)
-        which[np.concatenate(slots)] = np.arange(len(parts)).repeat(list(map(len, slots)))
-        return Unstructured(_merged_samples(parts, which), None)
-    first = parts[0]
-    records = [part for part in parts if isinstance(part, Record)]
-    if isinstance(first, Record) and [r.layout for r in records] == [first.layout] * len(parts):
-        fields = zip(*(record.fields for record in records))
-        return Record(first.layout, [interleave(each, slots, count) for each in fields], count)
-
-    def scatter(pieces: Iterable[Any]) -> Ids:
-        whole = np.empty(count, np.int64)
-        for places, piece in zip(slots, pieces):
-            whole[places] = piece
-        return whole
-
-    drawn = [part for part in parts if isinstance(part, DeferredColumn)]
-    if len(drawn) == len(parts) and len({(part.shape[1:], part.dtype) for part in drawn}) == 1:
+    first, kinds, seen = parts[0], set(map(type, parts)), {} if seen is None else seen
+    if kinds == {Record} and all(part.layout == first.layout for part in parts):
+        fields = zip(*(part.fields for part in parts))
+        return Record(first.layout, [interleave(f, slots, count, seen) for f in fields], count)
+    if kinds == {DeferredColumn} and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
 
         def write(out: Array, outer: Ids) -> None:
-            for part, places in zip(drawn, slots):
+            for part, places in zip(parts, slots):
                 part.write(out, outer[places])
 
-        return DeferredColumn((count, *drawn[0].shape[1:]), drawn[0].dtype, write)
-    parts = [part.slices() if isinstance(part, DeferredColumn) else part for part in parts]
-    slices = [part for part in parts if isinstance(part, Slices)]
-    if len(slices) < len(parts) or len(set(map(_kind, slices))) > 1:
-        return _merged_samples(parts, scatter(range(len(parts))))
-    if len({part.arrays[0].dtype for part in slices}) > 1:  # Ints, stored at different widths.
-        slices = list(map(_copied_slices, slices))
-    bases = itertools.accumulate((len(part.arrays) for part in slices), initial=0)
-    return Slices(
-        tuple(array for part in slices for array in part.arrays),
-        scatter(part.starts for part in slices),
-        None if slices[0].lengths is None else scatter(part.lengths for part in slices),
-        slices[0].form,
-        scatter(b if part.which is None else part.which + b for part, b in zip(slices, bases)),
-        all(part.is_regular for part in slices),
-    )
+        return DeferredColumn((count, *first.shape[1:]), first.dtype, write)
+    if kinds <= {Slices, DeferredColumn}:
+        slices = [part if isinstance(part, Slices) else part.slices() for part in parts]
+        if len(set(map(_kind, slices))) == 1:
+            return _interleaved_slices(slices, slots, count, seen)
+        parts = slices
+    merged = _merged_samples(parts, _scattered(range(len(parts)), slots, count))
+    return Unstructured(merged, None) if Unstructured in kinds else merged
+
+
+def _interleaved_slices(
+    parts: list[Slices], slots: Sequence[Ids], count: int, seen: _Seen
+) -> Slices:
+    first = parts[0]
+    if first.form == "python" and len({part.arrays[0].dtype for part in parts}) > 1:
+        parts = list(map(_copied_slices, parts))  # Its ints are stored at different widths.
+    key = tuple([(id(p.starts), id(p.lengths), id(p.which), len(p.arrays)) for p in parts])
+    if key not in seen:
+        bases = itertools.accumulate((len(part.arrays) for part in parts), initial=0)
+        which = (b if part.which is None else part.which + b for part, b in zip(parts, bases))
+        lengths = (part.lengths for part in parts)
+        seen[key] = (
+            _scattered((part.starts for part in parts), slots, count),
+            None if first.lengths is None else _scattered(lengths, slots, count),
+            _scattered(which, slots, count),
+            parts,  # They are kept, so that no other array gets one of the ids in the key.
+        )
+    starts, lengths, which, _ = seen[key]
+    arrays = tuple([array for part in parts for array in part.arrays])
+    return Slices(arrays, starts, lengths, first.form, which, all(p.is_regular for p in parts))
+
+
+def _scattered(pieces: Iterable[Any], slots: Sequence[Ids], count: int) -> Ids:
+    whole = np.empty(count, np.int64)
+    for places, piece in zip(slots, pieces):
+        whole[places] = piece
+    return whole
 
 
 def _kind(part: Slices) -> object:

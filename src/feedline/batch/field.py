@@ -195,6 +195,12 @@ class Rule:
             self._children[names] = Rule((*self.path, names[0]), self._options, own, below)
         return self._children[names]
 
+    def of_fields(self, layout: Layout) -> list["Rule"]:
+        """The rule of each field of a sample."""
+        if layout.is_named_tuple:
+            return list(map(self.child, layout.keys, range(len(layout.keys))))
+        return list(map(self.child, layout.keys))
+
     def children(self, layout: Layout) -> list["Rule"]:
         """The rule of each field of a batch. A mask or lengths uses its source field's rule."""
         owners = {}
@@ -202,10 +208,8 @@ class Rule:
             child = self.child(key)
             owners.update({name: child for name in (child.mask, child.lengths) if name})
         return [
-            owners[key]
-            if key in owners and key not in self.named_keys
-            else self.child(*((key, index) if layout.is_named_tuple else (key,)))
-            for index, key in enumerate(layout.keys)
+            owners[key] if key in owners and key not in self.named_keys else own
+            for key, own in zip(layout.keys, self.of_fields(layout))
         ]
 
     def may_be_absent(self) -> bool:

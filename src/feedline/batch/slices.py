@@ -15,24 +15,41 @@ from feedline.batch.field import Rule
 from feedline.batch.leaves import Siblings, collate_each, conform, describe_axes
 from feedline.batch.structure import RaggedBatch
 from feedline.batch.values import unpadded
-from feedline.common.tensors import Alloc, Ids, heap
+from feedline.common.tensors import Alloc, Array, Ids, heap
+
+
+def is_dense(column: Slices, rule: Rule) -> bool:
+    """Whether a batch is the column's rows, stacked, at most in another dtype or shape."""
+    source = column.arrays[0]
+    if column.lengths is not None or source.dtype.kind in "SU":
+        return False
+    if rule.only_stacks:
+        return True
+    needs_axis = rule.uses_axis and (source.ndim > 1 or rule.shape or rule.own_axis_option())
+    return not (needs_axis or rule.stack is False or rule.named_keys)
+
+
+def conformed(batches: list[Array], rule: Rule, alloc: Alloc) -> list[Array]:
+    """The batches of a dense column, as the rule wants them."""
+    if rule.own or rule.declared or not batches[0].dtype.isnative:
+        return [conform(batch, rule, alloc) for batch in batches]
+    return batches
 
 
 def collate_slices(
     column: Slices, cuts: Sequence[int], rule: Rule, alloc: Alloc
 ) -> tuple[list[Any], list[Siblings]]:
     """Returns the field for each batch, and each batch's masks and lengths if it has any."""
-    source = column.arrays[0]
-    is_text = column.form in ("str", "bytes") or source.dtype.kind in "SU"
-    if rule.stack is False or is_text:
+    if is_dense(column, rule):
+        batches = column.gather(cuts, alloc if rule.dtype is None else heap)
+        return conformed(batches, rule, alloc), []
+    is_string = column.form in ("str", "bytes")
+    if is_string and rule.only_stacks:
+        values = column.values()
+        return [values[a:b] for a, b in itertools.pairwise(cuts)], []
+    is_text = is_string or column.arrays[0].dtype.kind in "SU"
+    if column.lengths is None or rule.stack is False or is_text:
         return collate_each(column.values(), cuts, rule, alloc)
-    if column.lengths is None:
-        if rule.uses_axis and (source.ndim > 1 or rule.shape or rule.own_axis_option()):
-            return collate_each(column.values(), cuts, rule, alloc)
-        if rule.own or rule.declared or not source.dtype.isnative:
-            batches = column.gather(cuts, alloc if rule.dtype is None else heap)
-            return [conform(batch, rule, alloc) for batch in batches], []
-        return column.gather(cuts, alloc), []
 
     longest = np.maximum.reduceat(column.lengths, cuts[:-1]).tolist()
     if rule.shape is not None or rule.axis != (0,) or 0 in longest:

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -72,6 +73,8 @@ class Layout(NamedTuple):
         if not columns:
             return (self.build(()) for _ in range(count))
         rows = zip(*columns)
+        if self.kind is dict:  # No Python code runs for a row.
+            return map(dict, map(zip, itertools.repeat(self.keys), rows))
         return rows if self.kind is tuple else map(self.build, rows)
 
     def __str__(self) -> str:

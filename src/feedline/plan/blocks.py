@@ -5,6 +5,7 @@ next row of lane `p % lanes`, and each lane shuffles the rows of a few blocks at
 R takes the positions r, r + R, ..., so where R divides the lanes it sees only 1/R of the blocks.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from feedline import _native
 from feedline.batch.columns import offsets_of
 from feedline.common.tensors import Ids
 from feedline.plan.randomness import derive, digest
-from feedline.plan.task import runs_of
 
 SCATTERED_READS = (
     "The files are larger than their window, so each row may cost decoding a whole block. "
@@ -53,20 +53,12 @@ class BlockShuffle:
         self._firsts = offsets_of(sizes[order])
         self._shifts = blocks.firsts[order] - self._firsts[:-1]
         most = max(1, min(blocks.window, len(filled) // _BLOCKS_PER_LANE, MOST_LANES))
-        self._lanes = 1 << (most.bit_length() - 1)
+        lanes = 1 << (most.bit_length() - 1)
         rows = int(self._firsts[-1])
-        self._lane_starts = offsets_of((rows - 1 - np.arange(self._lanes)) // self._lanes + 1)
-        self._cuts = np.union1d(self._firsts[:: blocks.window // self._lanes], self._lane_starts)
+        self._lane_starts = offsets_of((rows - 1 - np.arange(lanes)) // lanes + 1)
+        self._cuts = np.union1d(self._firsts[:: blocks.window // lanes], self._lane_starts)
 
     def ids(self, positions: Ids) -> Ids:
-        depths, lanes = np.divmod(positions, self._lanes)
-        by_lane = np.argsort(lanes.astype(np.uint8), kind="stable")
-        places = (self._lane_starts[lanes] + depths)[by_lane]
-        windows = np.searchsorted(self._cuts, places, side="right") - 1
-        for window, run in runs_of(windows):
-            start, stop = self._cuts[window : window + 2].tolist()
-            key = derive(self._key, "window", start)
-            places[run] = start + _native.permute(key, stop - start, places[run] - start)
-        ids = np.empty_like(places)
-        ids[by_lane] = places + self._shifts[np.searchsorted(self._firsts, places, "right") - 1]
-        return ids
+        key_of = functools.partial(derive, self._key, "window")
+        line = self._lane_starts, self._cuts, self._firsts
+        return _native.shuffle_blocks(positions, *line, self._shifts, key_of)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline import _native
 from feedline.batch.columns import Columns, Slices, copied, interleave
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Ids
@@ -16,7 +17,7 @@ from feedline.datasets.source import Source
 from feedline.execute.options import Cost
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader
-from feedline.formats.core.table import Table, first_fault, numbered, pick
+from feedline.formats.core.table import Table, first_fault, pick
 from feedline.formats.core.window import Window, plan_blocks
 from feedline.io.file import File
 from feedline.plan.blocks import Blocks
@@ -54,8 +55,7 @@ class Files(Source, Leaf):
     def take(self, rows: Rows) -> Columns:
         ids = rows.ids
         if tables := self.reader.tables:
-            files, places = self.reader.split(ids)
-            numbers, which = numbered(files, len(tables))
+            numbers, which, places = _native.locate(self.reader.firsts, ids)
             used = [tables[number] for number in numbers]
             require_unchanged(
                 column.flat if isinstance(column, Slices) else column
@@ -66,11 +66,9 @@ class Files(Source, Leaf):
         if self._window is None:
             places = np.arange(len(ids), dtype=np.int64)
             return self._picked([self.reader.read(ids)], np.zeros_like(ids), places, ids)
-        blocks = np.searchsorted(self._firsts, ids, side="right") - 1
-        numbers, which = numbered(blocks, len(self._firsts))
+        numbers, which, places = _native.locate(self._firsts, ids)
         if len(numbers) <= self._window.capacity:
-            tables = self._window.tables(numbers)
-            return self._picked(tables, which, ids - self._firsts[blocks], ids)
+            return self._picked(self._window.tables(numbers), which, places, ids)
         # Rows from all over: each part is copied, so that its blocks can go before the next.
         parts = which // self._window.capacity
         slots = [np.flatnonzero(parts == part) for part in range(parts.max() + 1)]

@@ -1,5 +1,6 @@
 """Decoded rows, and how some of them are picked for a batch."""
 
+import functools
 import itertools
 import json
 from collections.abc import Hashable, Iterator, Sequence
@@ -22,7 +23,6 @@ from feedline.batch.structure import Layout
 from feedline.common.tensors import Array, Ids, heap
 
 _WORTH_PACKING = 4
-_CACHED_BYTES = 2**20
 
 
 class Lists(NamedTuple):
@@ -94,18 +94,21 @@ def by_rows(table: Table) -> Table:
     numbers = {
         name: column
         for name, column in table.columns.items()
-        if isinstance(column, np.ndarray) and column.ndim == 1
+        if isinstance(column, np.ndarray) and column.ndim == 1 and column.itemsize in (1, 2, 4, 8)
     }
     if len(numbers) < _WORTH_PACKING:
         return table
-    fields = [(f"f{place}", column.dtype) for place, column in enumerate(numbers.values())]
-    packed = np.empty(len(next(iter(numbers.values()))), np.dtype(fields, align=True))
-    views = {name: packed[field] for name, (field, _) in zip(numbers, fields)}
-    step = max(_CACHED_BYTES // packed.itemsize, 256)
-    for start in range(0, len(packed), step):
-        for name, view in views.items():
-            view[start : start + step] = numbers[name][start : start + step]
-    return table._replace(columns={**table.columns, **views})
+    names = sorted(numbers, key=lambda name: -numbers[name].itemsize)  # This leaves no gaps.
+    sources = tuple(numbers[name] for name in names)
+    packed = np.empty(len(sources[0]), _record_dtype(tuple(each.dtype for each in sources)))
+    fields = tuple(packed[f"f{place}"] for place in range(len(sources)))
+    _native.copy_columns(sources, fields)
+    return table._replace(columns={**table.columns, **dict(zip(names, fields))})
+
+
+@functools.lru_cache(64)
+def _record_dtype(dtypes: tuple[np.dtype[Any], ...]) -> np.dtype[Any]:
+    return np.dtype([(f"f{place}", dtype) for place, dtype in enumerate(dtypes)], align=True)
 
 
 def kind_of(table: Table) -> Hashable:
@@ -152,19 +155,22 @@ def first_fault(tables: Sequence[Table], which: Ids, rows: Ids) -> tuple[int, st
 
 
 def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
-    """Row `rows[i]` of `columns[which[i]]`, for each i. Array values are not copied."""
+    """Row `rows[i]` of `columns[which[i]]`, for each i. Array values are not copied.
+
+    Dicts of columns must have their names in the same order.
+    """
     first = columns[0]
     if isinstance(first, np.ndarray):
         return Slices(tuple(columns), rows, None, "array", which)
     if isinstance(first, dict):
-        fields = [pick([column[key] for column in columns], which, rows) for key in first]
+        fields = [pick(each, which, rows) for each in zip(*map(dict.values, columns))]
         return Record(Layout(dict, tuple(first)), fields, len(rows))
     if not isinstance(first, Slices | Lists):
         taken = [iter(c.take(rows[which == n]).to_pylist()) for n, c in enumerate(columns)]
         kind = Unstructured if isinstance(first, JsonValues) else Typed
         return kind((next(taken[number]) for number in which.tolist()), None)
-    firsts = gathered([column.starts for column in columns], which, rows)
-    counts = gathered([column.lengths for column in columns], which, rows)
+    where, cuts = list(zip(*((each.starts, each.lengths) for each in columns))), (0, len(rows))
+    (firsts,), (counts,) = _native.gather_rows(where, which, rows, cuts, heap, [False, False])
     if isinstance(first, Slices):
         return Slices(tuple(column.flat for column in columns), firsts, counts, first.form, which)
     offsets = offsets_of(counts)
@@ -177,7 +183,7 @@ def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
 
 
 def gathered(arrays: Sequence[Array], which: Ids, rows: Ids) -> Array:
-    return _native.gather(tuple(arrays), which, rows, None, (0, len(rows)), heap)[0]
+    return Slices(tuple(arrays), rows, None, "array", which).joined()
 
 
 def end_to_end(values: Array, lengths: Ids, form: Form) -> Slices:

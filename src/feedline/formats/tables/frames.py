@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline import _native
 from feedline.batch.columns import Columns, offsets_of
 from feedline.common import checks
 from feedline.common.tensors import Ids
@@ -15,7 +16,7 @@ from feedline.datasets.source import Source
 from feedline.formats.core.arrow_columns import in_words, normal, to_table
 from feedline.formats.core.lazy_arrow import pa
 from feedline.formats.core.options import Options
-from feedline.formats.core.table import Faults, Table, first_fault, numbered, pick
+from feedline.formats.core.table import Faults, Table, first_fault, pick
 from feedline.io import limits
 from feedline.plan.task import Rows
 
@@ -143,9 +144,8 @@ class _TableRows(Source):
 
     def take(self, rows: Rows) -> Columns:
         ids, firsts = rows.ids if self._order is None else self._order[rows.ids], self._batches()[1]
-        batches = np.searchsorted(firsts, ids, side="right") - 1
-        numbers, which = numbered(batches, len(firsts))
-        tables, places = list(map(self._table, numbers)), ids - firsts[batches]
+        numbers, which, places = _native.locate(firsts, ids)
+        tables = list(map(self._table, numbers))
         if fault := first_fault(tables, which, places):
             raise ValueError(f"row {rows.ids[fault[0]]} of the table: {fault[1]}")
         return pick([each.columns for each in tables], which, places)
