@@ -34,7 +34,9 @@ class Slab(NamedTuple):
 
 def over_cap(slabs: int, size: int, workers: int = 1) -> bool:
     """Whether this many slabs, totalling `size` bytes, are more than a pool should hold."""
-    return slabs > 1024 or (slabs > 6 + 2 * workers and size > 512 * 2**20)
+    # A task takes a slab for each of its columns, so the bounds grow with the workers.
+    is_large = size > max(512, 64 * workers) * 2**20
+    return slabs > max(1024, 256 * workers) or (slabs > 6 + 2 * workers and is_large)
 
 
 class _Lease(weakref.ref[Array]):

@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from feedline import _native
 from feedline.common.tensors import Array
 from feedline.execute.buffers import ALIGNMENT
 
+T = TypeVar("T")
 _SLOT_BYTES = 2**34  # The file is sparse, so unused space costs nothing.
 _HEAD = struct.Struct("<QQ")
 # The system's locks belong to the process, so its threads' uses of each slot are counted here.
@@ -45,7 +46,7 @@ class SharedBlockCache:
     def is_shared(self) -> bool:
         return self._descriptor is not None
 
-    def get(self, slot: int, make: Callable[[], Any], wait: bool = True) -> Any:
+    def get(self, slot: int, make: Callable[[], T], wait: bool = True) -> T | None:
         """The slot's value, made if absent. None if a sibling is making it and `wait` is false."""
         import fcntl
 
@@ -80,7 +81,8 @@ class SharedBlockCache:
             finally:
                 fcntl.lockf(file, fcntl.LOCK_UN, 1, start)
         pickled, spans = pickle.loads(root[_head(file, start)[0] :].data)
-        return pickle.loads(pickled, buffers=[root[a:b] for a, b in spans])
+        value: T = pickle.loads(pickled, buffers=[root[a:b] for a, b in spans])
+        return value
 
 
 def _head(file: int, start: int) -> tuple[int, int]:

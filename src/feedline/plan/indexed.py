@@ -1,6 +1,8 @@
 """Cuts the global order of indexable data into steps, and gives one rank its share."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,6 +12,29 @@ from feedline.plan.batching import Batching, EmptyEpoch
 from feedline.plan.lookahead import Lookahead
 from feedline.plan.order import Order
 from feedline.plan.task import START, Cursor, Rows, StepTask, joined
+
+_LATE_ROWS = 4096
+_NO_ROWS = Rows.by_hand(np.empty(0, np.int64))
+
+
+class _LateTask(StepTask):
+    """A task whose rows are found when they are first used, and so by the thread that runs it."""
+
+    _find_rows: Callable[[], Rows]
+
+    def with_rows(self, find_rows: Callable[[], Rows]) -> Self:
+        self._find_rows = find_rows
+        del self.rows
+        return self
+
+    def __getattr__(self, name: str) -> Rows:
+        if name != "rows":
+            raise AttributeError(name)
+        self.rows = self._find_rows()
+        return self.rows
+
+    def __reduce__(self) -> Any:
+        return StepTask, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
 
 class IndexedPlan:
@@ -40,6 +65,11 @@ class IndexedPlan:
         count = min(batches, left)
         stop = position + count * self.stride
         end = Cursor(epoch, stop, step + count) if count < left else Cursor(epoch + 1)
+        cuts = [*range(0, count * self.batch_size + 1, self.batch_size)]
+        upcoming = self._lookahead.after(cursor, stop) if self._lookahead else None
+        if cuts[-1] >= _LATE_ROWS and stop <= size and self.order.is_pure:
+            task = _LateTask(cursor, end, self.stride, _NO_ROWS, cuts, cuts[-1], upcoming=upcoming)
+            return task.with_rows(lambda: self.order.at(epoch, self._share(position, stop)))
         if self.last == "wrap" and stop > size:
             rows, end = self._wrapped(cursor, stop)
             real = len(rows.ids)
@@ -49,8 +79,7 @@ class IndexedPlan:
             if stop > size:
                 positions = self._filled(positions, stop - self.stride, size, count)
             rows = self.order.at(epoch, positions)
-        cuts = [*range(0, count * self.batch_size, self.batch_size), len(rows.ids)]
-        upcoming = self._lookahead.after(cursor, stop) if self._lookahead else None
+        cuts[-1] = len(rows.ids)
         return StepTask(cursor, end, self.stride, rows, cuts, real, upcoming=upcoming)
 
     def length(self, cursor: Cursor) -> int:

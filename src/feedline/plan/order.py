@@ -44,6 +44,8 @@ class Order:
     name = "sequential"
     is_within = False
     """Whether the data is to shuffle itself."""
+    is_pure = False
+    """Whether its ids are arithmetic that any thread may do."""
     steady_from: int | None = 0
     """The epoch from which all have the same size, if that is known."""
 
@@ -80,7 +82,7 @@ class Order:
 class _Shuffled(Order):
     """A permutation for each epoch."""
 
-    name = "shuffled"
+    name, is_pure = "shuffled", True
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         return _native.permute(derive(self.seed, "shuffle", epoch), self.rows, positions)
@@ -94,6 +96,8 @@ class _ShuffledWithin(Order):
 
 class _ShuffledBlocks(Order):
     """A permutation that keeps few blocks open at a time."""
+
+    is_pure = True
 
     def __init__(self, rows: int, seed: int, blocks: Blocks) -> None:
         super().__init__(rows, seed)

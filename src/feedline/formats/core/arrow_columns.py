@@ -1,6 +1,7 @@
 """Converts Arrow arrays to columns of one dtype. Nulls are filled, or recorded as faults."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -78,13 +79,25 @@ def _is_dense(kind: Any) -> bool:
 
 def to_table(arrow: Any, schema: Mapping[str, Any], options: Options, faults: Faults) -> Table:
     """Converts an Arrow table to `schema`'s normalised types, even where a column is all null."""
-    columns = {
-        name: _Converter(options, (name,), faults.add, whole=True).convert(
-            _joined(arrow[name]), kind
-        )
-        for name, kind in schema.items()
-    }
+    columns = {}
+    for name, kind in schema.items():
+        array, dtype = _joined(arrow.column(name)), _stored_dtypes().get(kind.id)
+        is_plain = dtype is not None and len(array) and not array.null_count and array.type == kind
+        if is_plain and options.fill_for((name,)) is not None:
+            # This is the usual column. `to_numpy` would give up the GIL for each, and wait for it.
+            data, start = array.buffers()[1], array.offset
+            columns[name] = np.frombuffer(data, dtype, start + len(array))[start:]
+        else:
+            converter = _Converter(options, (name,), faults.add, whole=True)
+            columns[name] = converter.convert(array, kind)
     return Table(columns, faults)
+
+
+@functools.cache
+def _stored_dtypes() -> dict[int, np.dtype[Any]]:
+    """By the id of their Arrow type, the dtypes that Arrow stores as NumPy does."""
+    dtypes = map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+    return {pa.from_numpy_dtype(dtype).id: dtype for dtype in dtypes}
 
 
 def _joined(chunks: Any) -> Any:

@@ -59,13 +59,13 @@ class PartReader(Reader):
     def read(self, ids: Ids) -> Table:
         faults, first = Faults(len(ids)), int(ids[0])
         low, high = np.searchsorted(self._cuts, [first, first + len(ids)]).tolist()
-        inner = self._first_parts[(low < self._first_parts) & (self._first_parts < high)]
+        inner = self._first_parts[slice(*self._first_parts.searchsorted([low, high]))].tolist()
         tables = []
-        for start, stop in itertools.pairwise(np.unique([low, *inner, high]).tolist()):
+        for start, stop in itertools.pairwise(sorted({low, *inner, high})):
             tables += self._read_or_mark(start, stop, first, faults)
-        if any(table.schema != tables[0].schema for table in tables):
+        if any(table.schema != tables[0].schema for table in tables[1:]):
             tables = [table.cast(self.stored_schema()) for table in tables]
-        return self.finish(pa.concat_tables(tables), faults)
+        return self.finish(pa.concat_tables(tables) if tables[1:] else tables[0], faults)
 
     def stored_schema(self) -> Any:
         return pa.schema(self.types)

@@ -20,7 +20,7 @@ from feedline.batch.columns import (
     samples_of,
 )
 from feedline.batch.structure import Layout
-from feedline.common.tensors import Array, Ids, heap
+from feedline.common.tensors import Alloc, Array, Ids, empty, heap
 
 _WORTH_PACKING = 4
 
@@ -89,7 +89,7 @@ class Table(NamedTuple):
     faults: Faults
 
 
-def by_rows(table: Table) -> Table:
+def by_rows(table: Table, alloc: Alloc) -> Table:
     """Stores the numeric columns row by row, so that picking a row costs one CPU cache miss."""
     numbers = {
         name: column
@@ -100,7 +100,7 @@ def by_rows(table: Table) -> Table:
         return table
     names = sorted(numbers, key=lambda name: -numbers[name].itemsize)  # This leaves no gaps.
     sources = tuple(numbers[name] for name in names)
-    packed = np.empty(len(sources[0]), _record_dtype(tuple(each.dtype for each in sources)))
+    packed = empty(alloc, sources[0].shape, _record_dtype(tuple(each.dtype for each in sources)))
     fields = tuple(packed[f"f{place}"] for place in range(len(sources)))
     _native.copy_columns(sources, fields)
     return table._replace(columns={**table.columns, **dict(zip(names, fields))})

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.common.tensors import Ids
+from feedline.common.tensors import Ids, heap
+from feedline.execute.buffers import Pool, Slab
 from feedline.execute.machine import usable_cpus
 from feedline.execute.prefetch import Prefetch
 from feedline.execute.protocol import WorkerContext
@@ -68,6 +69,8 @@ class Window:
         self.stop_reading_ahead()
         self._kept: collections.OrderedDict[int, Table] = collections.OrderedDict()
         self._decoding: dict[int, threading.Lock] = {}
+        # A block reuses the pages of one that has gone. `capacity` bounds how many there are.
+        self._memory = Pool(lambda size: Slab(0, heap(size).data))
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def tables(self, numbers: Sequence[int]) -> list[Table]:
@@ -96,7 +99,7 @@ class Window:
             # More would push out the blocks that are in use.
             missing = [n for n in numbers[: self.capacity - 1] if not self._touched(n)]
             if missing and self._ahead is None:
-                width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote else -(-usable_cpus() // 2)
+                width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote else usable_cpus()
                 self._ahead = Prefetch(Threads(weakref.ref(self), width, None))
                 self._stop = weakref.finalize(self, self._ahead.close)
             if (queue := self._ahead) is not None:
@@ -138,7 +141,9 @@ class Window:
             return self._reader.read(np.arange(first, stop, dtype=np.int64))
 
         # Shared blocks skip `by_rows`, as pickling would separate the packed columns again.
-        return self._shared.get(number, read, wait) if self._shared.is_shared else by_rows(read())
+        if self._shared.is_shared:
+            return self._shared.get(number, read, wait)
+        return by_rows(read(), self._memory.alloc)
 
 
 def _decode_ahead(context: WorkerContext, number: int) -> None:

@@ -61,6 +61,8 @@ class Shards(PartReader):
     def read_parts(self, file: int, parts: range) -> Any:
         own = self._own[file]
         table = self.read_stored(file, parts, [name for name in self.types if name in own])
+        if table.column_names == list(self.types) and own == self.types:
+            return table
         stored, columns = dict(zip(table.column_names, table.columns)), {}
         for name, kind in self.types.items():
             if name in own:

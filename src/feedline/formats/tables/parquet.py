@@ -24,8 +24,10 @@ from feedline.io import limits
 from feedline.io.file import File
 from feedline.io.index import Index, indexes
 from feedline.io.listing import Listing
+from feedline.plan.blocks import MOST_LANES
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 16}
+_KEPT_FOOTER_BYTES = 2**22
 _MOST_MILLISECONDS = 2**63 // 10**6  # Of the times that 64 bits of nanoseconds can hold.
 
 
@@ -141,17 +143,22 @@ class _Parquet(Shards):
             arrays = index.arrays
             arrays["schema"] = arrays.get("schema_in_microseconds", arrays["schema"])
         super().__init__(files, found, Partitions(listing, options, whole_patterns=True), options)
-        self._footer: tuple[int, Any] = -1, None
+        self._footers: dict[int, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_footer": (-1, None)}
+        return {**vars(self), "_footers": {}}
+
+    def _footer(self, file: int) -> Any:
+        """The latest are kept, as a shuffle reads from several files in turn."""
+        if (footer := self._footers.get(file)) is None:
+            with opened(self.files[file]) as stream:
+                footer = pq.read_metadata(stream)
+            others = min(MOST_LANES, _KEPT_FOOTER_BYTES // footer.serialized_size)
+            self._footers = dict([(file, footer), *self._footers.items()][: others + 1])
+        return footer
 
     def read_stored(self, file: int, parts: range, names: list[str]) -> Any:
-        source, (last_file, footer) = self.files[file], self._footer
-        if last_file != file:
-            with opened(source) as stream:
-                footer = pq.read_metadata(stream)
-            self._footer = file, footer
+        source, footer = self.files[file], self._footer(file)
         ranges = _byte_ranges(footer, parts, _leaves(footer, set(names))) if source.remote else ()
         with opened(source, ranges) as stream:
             parquet = pq.ParquetFile(
