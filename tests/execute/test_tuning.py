@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import sys
 import types
 
@@ -11,7 +12,7 @@ from clocks import Clock, script_waits
 from support import assert_same, eventually, flat, is_running
 
 import feedline as fl
-from feedline.execute import machine, protocol, tuning
+from feedline.execute import machine, protocol, timing, tuning
 from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.tasks import Each
 from feedline.execute.watch import blank_marker
@@ -38,18 +39,110 @@ def counting():
     return fl.source(range(10**9)).map(int)
 
 
-def workers_tried(wait, busy=1.0, step=0.0, executor="auto", tasks=3000):
-    """The numbers of threads that a tuner goes through, if a task means `wait(threads)` seconds."""
-    clock, counts = Clock(), []
+def simulate(wait, busy=1.0, step=0.0, executor="auto", tasks=3000):
+    """The threads and the seconds of each task, if one means a wait of `wait(threads)` seconds.
+
+    busy: the share of its time that a task needs a core for.
+    step: the loop's own seconds for a task. Both may be functions of the threads.
+    """
+    clock, log = Clock(), []
     tuner = tuning.Tuner(None, ExecutorOptions(executor), False, Cost.CPU, clock)
     tuner.start()
     for _ in range(tasks):
+        workers, waited = tuner.workers, wait(tuner.workers)
+        log.append((workers, waited + (step(workers) if callable(step) else step)))
+        clock.now += log[-1][1]
         if tuner.is_measuring:
-            clock.now += step + (waited := wait(tuner.workers))
-            tuner.observe(protocol.Outcome([None], busy=busy), waited)
-        counts.append(tuner.workers)
+            tuner.observe(
+                protocol.Outcome([None], busy=busy(workers) if callable(busy) else busy), waited
+            )
     tuner.close()
-    return [count for count, _ in itertools.groupby(counts)]
+    return log
+
+
+def workers_tried(*arguments, **options):
+    return [n for n, _ in itertools.groupby(n for n, _ in simulate(*arguments, **options))]
+
+
+def seconds(log):
+    return sum(taken for _, taken in log)
+
+
+@pytest.fixture
+def sixteen_cores(limits, monkeypatch):
+    monkeypatch.setattr(timing, "usable_cpus", lambda: 16)
+    monkeypatch.setattr(tuning, "usable_cpus", lambda: 16)
+
+
+CURVES = {
+    "peak at 2": {0: 1, 1: 1, 2: 1.8, 4: 1.4, 8: 1.2, 16: 1.1},
+    "peak at 4": {0: 1.8, 1: 1.8, 2: 3.2, 4: 5, 8: 4.2, 16: 3.5},
+    "peak behind a shoulder": {0: 1.6, 1: 1.6, 2: 3, 4: 2, 8: 2, 16: 2},
+    "plateau": {0: 1, 1: 1, 2: 2, 4: 3.6, 8: 3.7, 16: 3.7},
+    "linear": {0: 1, 1: 1, 2: 2, 4: 4, 8: 7.8, 16: 15},
+    "inline is best": {0: 1, 1: 0.8, 2: 0.7, 4: 0.6, 8: 0.5, 16: 0.5},
+}
+"""The tasks in 20 ms, by the number of threads."""
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+@pytest.mark.parametrize("is_cold", [False, True])
+@pytest.mark.parametrize("name", CURVES)
+def test_the_default_is_near_the_best_fixed_number(sixteen_cores, name, is_cold, noise):
+    rates = CURVES[name]
+    for seed in range(3):
+        rng, calls = random.Random(seed), itertools.count()
+
+        def disturbance(rng=rng, calls=calls):
+            """Cold, the first tasks are thrice as slow, so that more workers seem to help."""
+            cold = 1 + 2 * is_cold * max(0, 1 - next(calls) / 300)
+            return cold * rng.uniform(1 - noise, 1 + noise)
+
+        def rate(workers):
+            return rates[max(count for count in rates if count <= workers)]
+
+        def busy(workers):
+            """Cold caches hide what inline work costs, but threads are seen to wait for locks."""
+            return min(1, rate(workers) / rate(0) / max(workers, 1)) if is_cold else 1
+
+        log = simulate(lambda workers: 0.02 / rate(workers) * disturbance(), busy, tasks=6000)
+        assert seconds(log[1000:]) < 1.12 * 5000 * 0.02 / max(rates.values())
+
+
+def test_workers_are_not_added_if_the_loop_loses_what_the_wait_gains(sixteen_cores):
+    waits, steps = {0: 0.03, 4: 0.01, 8: 0.004, 16: 0.001}, {0: 0.01, 4: 0.01, 8: 0.01, 16: 0.02}
+    assert simulate(waits.get, step=steps.get, tasks=1000)[-1][0] == 8
+
+
+def test_workers_are_stopped_if_they_only_move_the_wait_into_the_loop():
+    log = simulate(lambda workers: 0.01 * (not workers), step=lambda workers: 0.01 + 0.02 * workers)
+    assert seconds(log) < 1.1 * 0.02 * len(log)
+
+
+def test_pauses_between_short_epochs_do_not_mislead(sixteen_cores):
+    rates = CURVES["linear"]
+    for length in 5, 23, 90, 150, 400:
+        calls = itertools.count(1)
+        log = simulate(
+            lambda workers: 0.02 / rates[workers],
+            step=lambda _, calls=calls, length=length: 0.002 * length * (next(calls) % length == 0),
+        )
+        assert sum(workers == 16 for workers, _ in log) > 0.8 * len(log), length
+
+
+@pytest.mark.parametrize(("step", "threads"), [(0.0, 16), (0.4, 12), (1.0, 8)])
+def test_slow_batches_get_their_threads_without_a_search(sixteen_cores, step, threads):
+    assert workers_tried(lambda n: 2.25 / max(n, 1), step=step, tasks=5) == [0, threads]
+
+
+def test_the_threads_follow_work_that_changes(sixteen_cores):
+    calls = itertools.count()
+
+    def wait(workers):
+        return 0.02 / CURVES["peak at 2" if next(calls) < 1000 else "linear"][workers]
+
+    log = simulate(wait, tasks=12_000)
+    assert (log[999][0], log[-1][0]) == (2, 16)
 
 
 def test_a_loop_that_hardly_waits_stays_inline():
@@ -69,7 +162,7 @@ def test_work_that_waits_gets_up_to_16_workers_for_each_core(executor, counts):
 
 def test_a_doubling_that_does_not_help_is_taken_back():
     waits = {1: 0.04, 2: 0.02, 4: 0.019}
-    assert workers_tried(waits.get, 0.0, executor="thread") == [1, 2, 4, 2]
+    assert workers_tried(waits.get, 0.0, executor="thread", tasks=400) == [1, 2, 4, 2]
 
 
 def test_workers_that_lose_are_stopped_and_tried_again_ever_more_rarely():

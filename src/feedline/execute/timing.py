@@ -11,6 +11,8 @@ from feedline.execute.protocol import WAITING_BELOW, Executor
 # Loading time, in seconds, that must pass inline before workers are worth their start.
 INLINE_SECONDS = {"thread": 0.02, "process": 0.25}
 _NEGLIGIBLE_SHARE = 0.02
+_STEP_NOISE = 0.1
+_KEPT_STEPS = 256
 _MOST_WORKERS_PER_CORE = 16
 
 
@@ -27,6 +29,8 @@ class Window:
     items_ahead: float = math.inf
     elapsed: float = 0.0
     """All the time that passed, the consumer's own included."""
+    steps: list[float] = dataclasses.field(default_factory=list)
+    """The consumer's own time for an item, in each of the latest tasks."""
 
     def add(self, other: "Window") -> None:
         self.tasks += other.tasks
@@ -36,10 +40,23 @@ class Window:
         self.busy += other.busy
         self.elapsed += other.elapsed
         self.items_ahead = other.items_ahead
+        self.steps.append((other.elapsed - other.waited - other.reading) / other.items)
+        del self.steps[:-_KEPT_STEPS]
 
     @property
     def cost(self) -> float:
+        """The wait for an item."""
         return (self.waited + self.reading) / self.items
+
+    @property
+    def step(self) -> float:
+        """The consumer's usual time for an item, which pauses between epochs do not change."""
+        return sorted(self.steps)[(len(self.steps) - 1) // 2]
+
+    def cost_beside(self, other: "Window") -> float:
+        """The wait, and any clear change in the consumer's own time, as workers may slow it."""
+        change, noise = self.step - other.step, _STEP_NOISE * min(self.step, other.step)
+        return self.cost + math.copysign(max(abs(change) - noise, 0), change)
 
     @property
     def is_negligible(self) -> bool:
@@ -74,10 +91,10 @@ def time_inline(kind: str, seconds: float) -> Measuring:
     return window
 
 
-def time_trial(pool: Executor, enough: float) -> Measuring:
+def time_trial(pool: Executor, before: Window, enough: float) -> Measuring:
     """A loss is timed again, as large buffers may still have been faulting their pages in."""
     trial = yield from time_workers(pool)
-    return trial if trial.cost < enough else (yield from time_workers(pool))
+    return trial if trial.cost_beside(before) < enough else (yield from time_workers(pool))
 
 
 def time_workers(pool: Executor) -> Measuring:
@@ -88,6 +105,7 @@ def time_workers(pool: Executor) -> Measuring:
         while (
             window.tasks < (fewest if window.elapsed > 1 else most) * in_flight
             or window.elapsed < seconds
+            or window.tasks % pool.workers  # Workers that began together finish in waves.
         ):
             window.add((yield))
     return window

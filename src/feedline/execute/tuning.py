@@ -32,15 +32,17 @@ from feedline.execute.timing import (
     Window,
     time_inline,
     time_trial,
-    time_workers,
 )
+from feedline.execute.worker_count import WorkerSearch
 
 # Workers are kept if the wait with them is below this share of the wait inline. Threads cost
 # little and overlap the user's step, so a tie goes to them.
 _WORTH_KEEPING = {"thread": 1.05, "process": 0.92}
 _RETRY_FACTOR = {"thread": 4, "process": 20}
-# The first try has at most this many workers. Their number then doubles for as long as it helps.
+# The first try has at most this many workers. `WorkerSearch` goes on from there.
 _FIRST_WORKERS = {Cost.COPYING: 2, Cost.CPU: 8, Cost.WAITING: 8}
+# A search over items that take this many seconds would outlast a short run.
+_SLOW_ITEM = 0.1
 
 
 def has_processes() -> bool:
@@ -172,7 +174,7 @@ class Tuner:
                 self.close()
                 raise
         if self._pool and not workers and self._kind != "ray":
-            self._set_measuring(self._grow(self._pool, None))
+            self._set_measuring(self._search(self._pool, None, None))
 
     def _reload(self) -> None:
         self.generation += 1
@@ -327,6 +329,10 @@ class Tuner:
                 continue
             self.reason = f"trying {self._kind} workers"
             first, needed = _FIRST_WORKERS[self._cost], inline.waiting_workers
+            if self._kind == "thread" and inline.cost > _SLOW_ITEM:
+                # Threads start at once, so they begin as twice the number that would hide the wait.
+                hiding = math.ceil(inline.cost / max(inline.step, 1e-9))
+                first = max(first, min(2 * hiding, 4 * first))
             pool = self._start_pool(min(inline.useful_workers, first))
             while not pool.ready(wait=False):
                 yield
@@ -338,32 +344,24 @@ class Tuner:
             self._use(pool)
             yield from self._use_when_ready(pool)
             enough = _WORTH_KEEPING[self._kind] * inline.cost
-            trial = yield from time_trial(pool, enough)
+            trial = yield from time_trial(pool, inline, enough)
             self.reason = (
                 f"a batch meant a wait of {inline.cost * 1e3:.3g} ms inline, and "
                 f"{trial.cost * 1e3:.3g} ms with {pool.workers} {self._kind} workers"
             )
-            if trial.cost < enough:
-                return (yield from self._grow(pool, trial))
+            if trial.cost_beside(inline) < enough:
+                return (yield from self._search(pool, trial, inline))
             self._stop_pool()
             seconds *= _RETRY_FACTOR[self._kind]  # The loss may have been noise.
 
-    def _grow(self, pool: WorkerPool, best: Window | None) -> Measuring:
-        """Doubles the workers for as long as the consumer waits, and more of them help."""
-        while True:
-            while best is None or best.is_negligible:
-                best = yield from time_workers(pool)
-            count = pool.workers
-            pool.resize(max(count, min(2 * count, best.useful_workers)))
-            yield from self._use_when_ready(pool)
-            if pool.workers == count:
-                return
-            # The new workers must bring at least a quarter of the gain that they could.
-            enough = best.cost * (1 - (1 - count / pool.workers) / 4)
-            best = yield from time_trial(pool, enough)
-            if best.cost >= enough:
-                pool.resize(count)
-                return self._use(pool)
+    def _search(self, pool: WorkerPool, timing: Window | None, inline: Window | None) -> Measuring:
+        def resize(workers: int) -> Measuring:
+            if workers != pool.workers:
+                pool.resize(workers)
+                self._use(pool)
+                yield from self._use_when_ready(pool)
+
+        return WorkerSearch(pool, resize, inline).run(timing)
 
     def _use_when_ready(self, pool: WorkerPool) -> Measuring:
         while not pool.ready(wait=False):
