@@ -18,6 +18,7 @@ nanobind_add_module(_native NOMINSIZE STABLE_ABI
   native/module.cpp
   native/blocks.cpp
   native/columns.cpp
+  native/documents.cpp
   native/files.cpp
   native/formats/csv.cpp
   native/formats/json.cpp

@@ -4,6 +4,7 @@
 namespace feedline {
 void bind_blocks(nb::module_&);
 void bind_columns(nb::module_&);
+void bind_documents(nb::module_&);
 void bind_files(nb::module_&);
 void bind_csv(nb::module_&);
 void bind_json(nb::module_&);
@@ -24,6 +25,7 @@ NB_MODULE(_native, module) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   feedline::bind_blocks(module);
   feedline::bind_columns(module);
+  feedline::bind_documents(module);
   feedline::bind_files(module);
   feedline::bind_csv(module);
   feedline::bind_json(module);

@@ -103,6 +103,14 @@ def stack_padded(
 ) -> _Array:
     """Stack arrays of one dtype, each padded to `shape`."""
 
+def join_documents(
+    data: _Array, starts: _Ids, lengths: _Ids, allowed: _Array, /
+) -> tuple[bytes, _Ids]:
+    """Some ranges of `data`, each followed by one or more bytes 0xFF, and their numbers.
+
+    They are those that are UTF-8 and not empty, if `allowed[code]` for each character past ASCII.
+    """
+
 def map_file(descriptor: int, offset: int, size: int, shared: bool, /) -> NDArray[np.uint8]:
     """Writable bytes of a file; writes stay in this process unless `shared`."""
 
