@@ -1,8 +1,6 @@
 """A reader as a source of rows."""
 
 import itertools
-import posixpath
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +19,7 @@ from feedline.formats.core.table import Table, first_fault, pick
 from feedline.formats.core.window import Window, plan_blocks
 from feedline.io.file import File
 from feedline.plan.blocks import Blocks
+from feedline.plan.file_list import FileList
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
 
@@ -129,21 +128,27 @@ class Files(Source, Leaf):
         return Files(self.format, reader, self._options, self._window_rows)
 
     def extent(self) -> list[Any] | None:
-        if not (files := self.reader.files):
-            return None
-        # Files with equally many rows would otherwise hide one that was put in among them.
-        names = repr([(posixpath.basename(str(file)), file.size) for file in files])
-        return [len(files), int(self.reader.nbytes), zlib.crc32(names.encode())]
+        """The reader's `nbytes`, on which a shuffle depends, comes after the count of the files."""
+        count, *identity = self._file_list().identity()
+        return [count, int(self.reader.nbytes), *identity] if count else None
 
     def at_extent(self, extent: list[Any]) -> Source | None:
-        count, nbytes, _ = extent
-        if count == self.file_count():
+        count, nbytes, *identity = extent
+        if count == len(self.reader.files):
             return self
-        shorter = self.first_files(count, nbytes) if 0 < count < self.file_count() else None
-        return shorter if shorter and shorter.extent() == extent else None
+        if not self._file_list().leading([count, *identity]):
+            return None
+        if nbytes is None:  # Caches of format 2 lack it.
+            nbytes = self.reader.nbytes * int(self.reader.firsts[count]) // len(self)
+        reader = self.reader.first_files(count, nbytes)
+        return Files(self.format, reader, self._options, self._window_rows)
+
+    def _file_list(self) -> FileList:
+        files = self.reader.files
+        return FileList(list(map(str, files)), [file.size for file in files])
 
     def file_names(self) -> str:
-        return f"{extent[2]:08x}" if (extent := self.extent()) else ""
+        return str(extent[2]) if (extent := self.extent()) else ""
 
     def input_files(self) -> Iterable[File]:
         return self.reader.all_files()
