@@ -1,14 +1,14 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/* native/*.* native/*/*.*)
 PACKAGED := README.md LICENSE $(wildcard licenses/*) $(shell find src -name '*.py' -o -name '*.pyi')
-EXTRAS_test := [tables,delta,images,bands,audio,video,compression,hdf5,remote]
+EXTRAS_test := [tables,delta,images,bands,audio,video,compression,hdf5,tokens,remote]
 EXTRAS_all := $(EXTRAS_test:]=,cluster])
-EXTRAS_bench := [tables,images,audio,video,compression,remote]
+EXTRAS_bench := [tables,images,audio,video,compression,tokens,remote]
 EXTRAS_bench-images := [images]
 EXTRAS_torchvision := [images,tables]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
 	state stream_columns stream_state streams
-OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/test_frozen.py \
+OLDEST := tests/formats tests/io tests/text tests/native tests/test_dependencies.py tests/test_frozen.py \
 	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
 # The test files that use neither PyTorch nor JAX, and are not heavy as a whole.
 NO_FRAMEWORK = $(shell grep -LE '(import |from |framework=.)(torch|jax)|"torch"|iterable_kinds|^pytestmark.*heavy' \

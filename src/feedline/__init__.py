@@ -19,6 +19,7 @@ _HOMES = {
     "read": "formats.core.read",
     "split": "batch.split",
     "table": "formats.tables.frames",
+    "tokenize": "text.transform",
     "worker_info": "execute.context",
     **{name: name for name in ("audio", "video", "vision")},
     **dict.fromkeys(("Stream", "stream"), "streams.stream"),
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from feedline.plan.order import Weighted
     from feedline.streams.combine import concat, mix, zip
     from feedline.streams.stream import Stream, stream
+    from feedline.text.transform import tokenize
 else:
 
     def __getattr__(name: str) -> Any:
@@ -81,6 +83,7 @@ __all__ = [
     "stream",
     "table",
     "to_device",
+    "tokenize",
     "video",
     "vision",
     "windows",

@@ -1,0 +1,1 @@
+"""Turns text into the ids of a Hugging Face tokenizer."""

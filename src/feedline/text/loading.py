@@ -1,0 +1,78 @@
+"""Finds a tokenizer by name, and calls the tokenizers of Hugging Face's libraries in one way."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline.common import checks
+
+Encode = Callable[[str], Any]
+"""Gives a text's ids, as a list or an array."""
+
+
+def tokenizers() -> Any:
+    return checks.needs("tokenizers", "fl.tokenize", "'feedline[tokens]'")
+
+
+def load(name: str | os.PathLike[str]) -> Any:
+    """The tokenizer.json of a file, a folder or a model on the hub. It neither pads nor cuts."""
+    kind, path = tokenizers().Tokenizer, os.path.expanduser(name)
+    try:
+        if os.path.isdir(path):
+            tokenizer = kind.from_file(os.path.join(path, "tokenizer.json"))
+        elif os.path.exists(path) or path.endswith(".json") or not isinstance(name, str):
+            tokenizer = kind.from_file(path)
+        else:
+            tokenizer = kind.from_pretrained(name)
+    except Exception as error:  # The library raises bare Exceptions.
+        raise ValueError(
+            f"cannot load a tokenizer.json from {os.fspath(name)!r}: {error}. If the model has "
+            "none, pass the tokenizer that transformers' AutoTokenizer loads"
+        ) from error
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0
+        tokenizer.padding = tokenizer.truncation = None
+    else:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+    return tokenizer
+
+
+def _is_from_transformers(tokenizer: Any) -> bool:
+    library = sys.modules.get("transformers")
+    return library is not None and isinstance(tokenizer, library.PreTrainedTokenizerBase)
+
+
+def own_encoding(tokenizer: Any, special: bool) -> Encode:
+    """What the tokenizer gives for one text. This defines the right ids."""
+    if _is_from_transformers(tokenizer):
+        return lambda text: tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+    if not any(kind.__module__.partition(".")[0] == "tokenizers" for kind in type(tokenizer).mro()):
+        raise TypeError(
+            "tokenizer must be one of tokenizers or transformers, or its name or path, not "
+            f"{checks.brief(tokenizer)}. Call any other in a map"
+        )
+    compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return lambda text: compiled.encode(text, add_special_tokens=special).ids
+
+
+def native_encoding(tokenizer: Any, special: bool) -> Encode:
+    """`own_encoding` for a `tokenizers.Tokenizer`, on the calling thread and without the GIL."""
+    if hasattr(tokenizer, "compile"):
+        encode = tokenizer.compile().encode
+        return lambda text: np.from_dlpack(encode(text, add_special_tokens=special).ids_dlpack)
+    # `encode` holds the GIL, and a longer batch would go to the library's pool of threads.
+    return lambda text: tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+
+
+def native_part(tokenizer: Any) -> Any:
+    """The object of the `tokenizers` library that does all of the work, if one does."""
+    if not _is_from_transformers(tokenizer):
+        return tokenizer if type(tokenizer).__module__.partition(".")[0] == "tokenizers" else None
+    base = sys.modules["transformers"].PreTrainedTokenizerFast
+    methods = "__call__", "_encode_plus", "_batch_encode_plus"
+    if all(getattr(type(tokenizer), name, None) is getattr(base, name, None) for name in methods):
+        return tokenizer.backend_tokenizer
+    return None

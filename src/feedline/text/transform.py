@@ -1,0 +1,106 @@
+"""`fl.tokenize`, and its transform."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any, overload
+
+from feedline.batch.columns import Columns, Record, Slices, samples_of
+from feedline.batch.structure import Layout
+from feedline.batch.transpose import transpose
+from feedline.common import checks
+from feedline.common.errors import unskippable
+from feedline.datasets.dataset import Dataset
+from feedline.datasets.node import Node, Transform
+from feedline.plan.task import Rows
+from feedline.streams.combine import as_node, as_public
+from feedline.streams.stream import Stream
+from feedline.text import loading
+from feedline.text.encoder import Encoder, encoder_of, text_column
+
+
+@overload
+def tokenize(ds: Dataset, tokenizer: Any, field: Any = "text", **options: Any) -> Dataset: ...
+@overload
+def tokenize(ds: Stream, tokenizer: Any, field: Any = "text", **options: Any) -> Stream: ...
+@overload
+def tokenize(
+    ds: object, tokenizer: Any, field: Any = "text", **options: Any
+) -> Dataset | Stream: ...
+def tokenize(  # type: ignore[misc]
+    ds: Any,
+    tokenizer: Any,
+    field: Any = "text",
+    *,
+    into: str = "tokens",
+    add_special_tokens: bool = False,
+) -> Dataset | Stream:
+    """The dataset or stream with one field's text turned into the tokenizer's own ids, lazily.
+
+    The ids are lists of ints in samples, and int64 in batches.
+
+    ds: the dataset or stream.
+    tokenizer: a tokenizer of `tokenizers` or `transformers`, a model's name on the Hugging Face
+        Hub, or the path of a tokenizer.json or of its folder.
+    field: the key or tuple index of the text. Samples that are strings are the text themselves.
+    into: the key of the ids, which take the place of the text. A tuple keeps its index.
+    add_special_tokens: add what the tokenizer puts around a text, such as [CLS] and [SEP].
+    """
+    node, into = as_node(ds), checks.field_name("into", into)
+    special = checks.flag("add_special_tokens", add_special_tokens)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = loading.load(tokenizer)
+    return as_public(node.transformed(Tokenize(encoder_of(tokenizer, special), field, into)))
+
+
+class Tokenize(Transform):
+    """Replaces one field's text with its ids."""
+
+    def __init__(self, encoder: Encoder, field: Any, into: str) -> None:
+        self._encoder, self._field, self._into = encoder, field, into
+        self.name = f"tokenize({encoder.digest}, {field!r}, {into!r})"
+        self.user_code, self.decodes = encoder.user_code, not encoder.user_code
+        self.writes = field if field == into else None
+
+    def arguments(self) -> Any:
+        return self._encoder.tokenizer if self.user_code else self.name
+
+    def apply(self, parent: Node, rows: Rows) -> Columns:
+        columns = parent.take(rows)
+        if not isinstance(columns, Record | Slices):
+            samples = list(samples_of(columns))
+            columns = transpose(samples, "tokenize", True) or samples
+        if not isinstance(columns, Record):
+            return self._ids(columns, parent, rows)
+        kind, keys = columns.layout
+        if self._field not in keys:
+            problem = f"tokenize has field={self._field!r}, but the fields are {list(keys)}"
+            raise unskippable(KeyError(problem))
+        place, fields = keys.index(self._field), list(columns.fields)
+        if issubclass(kind, Mapping):
+            if self._into in keys and self._into != self._field:
+                problem = f"the samples have a field {self._into!r} already. Give another into="
+                raise unskippable(ValueError(problem))
+            keys = (*keys[:place], self._into, *keys[place + 1 :])
+        fields[place] = self._ids(fields[place], parent, rows)
+        return Record(Layout(kind, keys), fields, columns.count)
+
+    def _ids(self, texts: Columns, parent: Node, rows: Rows) -> Slices:
+        blame = functools.partial(_blame, parent, rows)
+        if not (isinstance(texts, Slices) and texts.form == "str"):
+            values = list(samples_of(texts))
+            for row, value in enumerate(values):
+                if not isinstance(value, str):
+                    raise blame(row, TypeError(f"it holds {checks.brief(value)}, not text"))
+            texts = text_column(values)
+        return self._encoder.encode(texts, blame)
+
+
+def _blame(parent: Node, rows: Rows, row: int, error: Exception) -> Exception:
+    problem = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        problem = f"it has a lone surrogate or is not UTF-8, at its byte {error.start}"
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    failure = kind(f"cannot tokenize {parent.name_row(rows, row)}: {problem}")
+    failure.add_note("Filter such samples out first, or pass on_error=fl.Skip(n)")
+    return failure
