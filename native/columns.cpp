@@ -105,18 +105,18 @@ bool scattered(const std::vector<Place>& places, size_t parts) {
 class Records {
  public:
   explicit Records(std::vector<Column>& columns) {
+    Shape offsets;
     for (Column& column : columns) {
       if (!column.holds_numbers() || column.contiguous) continue;
       if ((column.offset_in_record = offset_from(fields_.empty() ? column : *fields_[0], column))) {
         fields_.push_back(&column);
-        touched_.push_back(*column.offset_in_record);
+        offsets.push_back(*column.offset_in_record);
       }
     }
-    // Asking for these offsets of a record brings all the cache lines of its fields.
-    std::sort(touched_.begin(), touched_.end());
-    for (size_t i = 1; i + 1 < touched_.size();)
-      touched_[i + 1] - touched_[i - 1] <= kCacheLine ? void(touched_.erase(touched_.begin() + i))
-                                                      : void(++i);
+    std::sort(offsets.begin(), offsets.end());
+    for (size_t i = 0; i < offsets.size(); ++i)
+      if (i == 0 || i + 1 == offsets.size() || offsets[i + 1] - touched_.back() > kCacheLine)
+        touched_.push_back(offsets[i]);
   }
 
   void copy(const std::vector<Place>& places, const Shape& cuts) const {
@@ -162,7 +162,7 @@ class Records {
   }
 
   std::vector<const Column*> fields_;
-  Shape touched_;
+  Shape touched_;  // asking for these offsets of a record brings all the lines of its fields
 };
 
 // One column for all the batches, so that what it has in the cache serves as many rows as it can.
@@ -205,7 +205,7 @@ nb::list gather_rows(nb::list arrays, nb::handle which_array, nb::handle rows_ar
                      const Shape& cuts, nb::handle alloc, const std::vector<bool>& widen) {
   require(arrays.size() > 0 && widen.size() == arrays.size(),
           "there must be at least one column, and one flag for each");
-  // `alloc` may run any code, so the arrays are held through a list of our own.
+  // `alloc` may change the list, so the arrays are held through a tuple.
   const nb::tuple held(arrays);
   std::vector<Column> columns;
   columns.reserve(held.size());

@@ -28,7 +28,7 @@ struct Sources {
       require(same_dtype(stored, PyArray_DESCR(array)) &&
                   std::equal(shape.begin() + 1, shape.end(), first.begin() + 1, first.end()),
               "the sources must agree in dtype and row shape");
-      contiguous = contiguous && blocks.back().dense_from == 0;
+      contiguous = contiguous && (blocks.back().dense_from == 0 || PyArray_SIZE(array) == 0);
     }
     if (widen) widener = widener_of(stored);
     require(!widen || (widener && contiguous), "only contiguous narrow integers are widened");

@@ -16,11 +16,18 @@ from feedline import _native  # noqa: E402
 with open(_native.__file__, "rb") as library:
     code = library.read()
 assert b"__asan_report" in code and b"__ubsan_handle" in code, _native.__file__
-names = "native", "vision", "pack", "huffman", "operations", "targets"
+names = "native", "table_kernels", "vision", "pack", "huffman", "operations", "targets"
 files = [str(next(ROOT.glob(f"tests/*/test_{name}.py"))) for name in names]
 chosen = " or ".join(
     [
-        *("native.py", "huffman.py", "operations.py", "targets.py", "(keeps and ragged)"),
+        *(
+            "native.py",
+            "kernels.py",
+            "huffman.py",
+            "operations.py",
+            "targets.py",
+            "(keeps and ragged)",
+        ),
         *("damaged", "warns_of", "any_shape", "only_the_crop", "exif"),
     ]
 )

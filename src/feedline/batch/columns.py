@@ -43,6 +43,13 @@ class Slices:
         """Value i is `flat[offsets[i]:offsets[i + 1]]`."""
         return cls((flat,), offsets[:-1], np.diff(offsets), form)
 
+    @classmethod
+    def from_strings(cls, strings: Sequence[Any], form: Form) -> "Slices":
+        """Copies strings or bytes into one array. Either may be given, whatever the form."""
+        encoded = [s.encode("utf-8", "surrogatepass") if isinstance(s, str) else s for s in strings]
+        offsets = offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+        return cls.from_offsets(np.frombuffer(b"".join(encoded), np.uint8), offsets, form)
+
     def __len__(self) -> int:
         return len(self.starts)
 

@@ -44,15 +44,13 @@ class Ragged:
         if isinstance(rows, str | bytes):
             raise TypeError(f"from_list takes a list of rows, not {checks.brief(rows)}")
         rows = list(rows)
-        if rows and all(isinstance(row, str) for row in rows):
-            ragged = cls.from_list([row.encode("utf-8", "surrogatepass") for row in rows])
-            ragged._form = "str"
+        if rows and any(all(isinstance(row, kind) for row in rows) for kind in (str, bytes)):
+            text = Slices.from_strings(rows, "str" if isinstance(rows[0], str) else "bytes")
+            ragged = cls(text.flat, np.append(text.starts, len(text.flat)))
+            ragged._form = text.form
             return ragged
-        if rows and all(isinstance(row, bytes) for row in rows):
-            values: Any = b"".join(rows)
-        else:
-            rows = _numeric_rows(rows)
-            values = np.concatenate(rows) if rows else np.empty(0)
+        rows = _numeric_rows(rows)
+        values = np.concatenate(rows) if rows else np.empty(0)
         return cls(values, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
 
     def __len__(self) -> int:

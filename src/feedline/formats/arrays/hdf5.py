@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.batch.columns import Slices
 from feedline.common.tensors import Array, Ids, is_plain
 from feedline.datasets.hdf5 import open_file, take_rows
-from feedline.datasets.ragged import Ragged, describe_rows
+from feedline.datasets.ragged import describe_rows
+from feedline.formats.arrays.agreement import common_length, common_schema
 from feedline.formats.core.options import Options
-from feedline.formats.core.reader import Reader, differing
+from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
 from feedline.formats.core.table import Column, Faults, Table, check_text, end_to_end
 from feedline.io import limits
@@ -98,11 +100,7 @@ def _columns(file: File) -> dict[str, _Column]:
 
 
 def _length(file: File, columns: dict[str, _Column]) -> int:
-    lengths = {name: column.shape[0] for name, column in columns.items()}
-    first = next(iter(lengths.values()))
-    if len(alike := [name for name in lengths if lengths[name] == first]) < len(lengths):
-        found = ", ".join(f"{name!r} has {n} rows" for name, n in list(lengths.items())[:20])
-        raise ValueError(f"in {file}, {found}. Choose some, as in columns={alike[:20]}")
+    first = common_length(file, {name: column.shape for name, column in columns.items()})
     for name, column in columns.items():
         if column.kind is None:
             raise ValueError(
@@ -120,16 +118,10 @@ class _Hdf5(Reader):
 
     def __init__(self, files: Sequence[File], options: Options) -> None:
         each = list((concurrently if files[0].remote else map)(_columns, files))
-        names = options.chosen(each[0], str(files[0]))
-        for file, columns in zip(files, each):
-            for name in options.columns or {**each[0], **columns}:
-                one, other = (c[name].kind if name in c else "absent" for c in (each[0], columns))
-                if one != other:
-                    how = f"{name!r} is {one} in one and {other} in the other"
-                    raise differing(files[0], file, how)
+        kinds = [{name: str(column.kind) for name, column in own.items()} for own in each]
+        self.schema = names = common_schema(files, kinds, options)
         each = [{name: columns[name] for name in names} for columns in each]
         super().__init__(files, map(_length, files, each))
-        self.schema = {name: str(each[0][name].kind) for name in names}
         self._dtypes = {name: each[0][name].dtype for name in names}
         every = [column for columns in each for column in columns.values()]
         self.nbytes = sum(column.row_bytes * column.shape[0] for column in every)
@@ -175,8 +167,7 @@ class _Hdf5(Reader):
             rows = [nothing if row is None else row for row in values]
             lengths = np.fromiter(map(len, rows), np.int64, len(rows))
             return end_to_end(np.concatenate(rows, dtype=nothing.dtype), lengths, "array")
-        ragged = Ragged.from_list([row or b"" for row in values])
-        check_text(text := end_to_end(ragged.values, np.diff(ragged.offsets), "str"), faults, name)
+        check_text(text := Slices.from_strings([row or b"" for row in values], "str"), faults, name)
         return text
 
 

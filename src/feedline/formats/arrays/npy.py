@@ -16,8 +16,9 @@ import numpy as np
 from feedline.common.mapped_files import MOST_MAPPED, Version, map_file
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import describe_rows
+from feedline.formats.arrays.agreement import common_length, common_schema
 from feedline.formats.core.options import Options
-from feedline.formats.core.reader import Reader, differing
+from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
 from feedline.formats.core.table import Faults, Table
 from feedline.io import limits
@@ -90,14 +91,7 @@ class _Arrays(Reader):
     def __init__(self, shards: Sequence[Mapping[str, _Part]], options: Options) -> None:
         files = [next(iter(shard.values())).content.file for shard in shards]
         schemas = list(map(_schema, shards))
-        chosen = options.chosen(schemas[0], str(files[0]))
-        for file, schema in zip(files, schemas):
-            for name in options.columns or {**schemas[0], **schema}:
-                one, other = (each.get(name, "absent") for each in (schemas[0], schema))
-                if one != other:
-                    how = f"{name!r} is {one} in one and {other} in the other"
-                    raise differing(files[0], file, how, "join columns with fl.zip")
-        self.schema = {name: schemas[0][name] for name in chosen}
+        self.schema = common_schema(files, schemas, options, "join columns with fl.zip")
         self._shards = [
             {key: part for key, part in shard.items() if self.schema.keys() & _names(key, part)}
             for shard in shards
@@ -184,14 +178,8 @@ def _schema(shard: Mapping[str, _Part]) -> dict[str, str]:
 
 
 def _length(shard: Mapping[str, _Part]) -> int:
-    lengths = {key: part.shape[0] if part.shape else None for key, part in shard.items()}
-    first = next(iter(shard))
-    if len(set(lengths.values())) > 1 or (length := lengths[first]) is None:
-        alike = [key for key, length in lengths.items() if length == lengths[first]]
-        found = ", ".join(f"{key!r} has {length or 'no'} rows" for key, length in lengths.items())
-        fix = f". Choose some, as in columns={alike}" if len(alike) < len(lengths) else ""
-        raise ValueError(f"in {shard[first].content.file}, {found}{fix}")
-    return length
+    file = next(iter(shard.values())).content.file
+    return common_length(file, {key: part.shape for key, part in shard.items()})
 
 
 def _npy(content: Content, name: str) -> _Part:

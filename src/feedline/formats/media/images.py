@@ -12,7 +12,6 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Slices
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.ragged import Ragged
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
@@ -40,7 +39,7 @@ class _ClassFolders(Reader):
         """`column` holds the files, and messages call them `what`."""
         entries, self._column = listing.entries, column
         super().__init__([], [len(entries)])
-        self._paths = Ragged.from_list([os.fsencode(entry.path) for entry in entries])
+        self._paths = Slices.from_strings([os.fsencode(entry.path) for entry in entries], "bytes")
         self._remote = entries[0].remote
         if any(entry.remote is not self._remote for entry in entries):
             raise ValueError(f"{what} must all be local, or all on one kind of server")
@@ -55,7 +54,7 @@ class _ClassFolders(Reader):
             files = zipped or listing.files()
             self._sizes = np.array([file.size for file in files], np.int64)
         if self._remote:
-            self._versions = Ragged.from_list([file.version for file in files])
+            self._versions = Slices.from_strings([file.version for file in files], "str")
         # Corpora of speech often have folders that are not classes.
         is_labelled = (
             column == "image" or options.classes or "label" in (options.columns or ["label"])
@@ -80,15 +79,14 @@ class _ClassFolders(Reader):
 
     def read(self, ids: Ids) -> Table:
         faults = Faults(len(ids))
-        paths: list[bytes] = self._paths._take(ids).values()
+        paths: list[bytes] = self._paths.pick(ids).values()
         columns: dict[str, Any] = {"label": self.labels[ids]}
         if self.schema.get(self._column) == "file" and self._sizes is None:
             columns[self._column] = Objects(list(map(os.fsdecode, paths)))
         elif self._column in self.schema:
             columns[self._column] = self._contents(ids, paths, faults)
         if "path" in self.schema:
-            text = Ragged.from_list([shown(os.fsdecode(path)) for path in paths])
-            columns["path"] = Slices.from_offsets(text.values, text.offsets, "str")
+            columns["path"] = Slices.from_strings([shown(os.fsdecode(p)) for p in paths], "str")
         return Table({name: columns[name] for name in self.schema}, faults)
 
     def _contents(self, ids: Ids, paths: list[bytes], faults: Faults) -> Slices:
@@ -101,25 +99,23 @@ class _ClassFolders(Reader):
         if self._zipped:
             images = self._zipped.read(ids, lengths > 0, faults)
         else:
-            versions = self._versions._take(ids).values()
+            versions = self._versions.pick(ids).values()
             images = read_many(
                 (File(os.fsdecode(path), length, version, self._remote), 0, length)
                 for path, length, version in zip(paths, lengths.tolist(), versions)
             )
-        lengths = np.array(list(map(len, images)), np.int64)
-        return end_to_end(np.frombuffer(b"".join(images), np.uint8), lengths, "bytes")
+        return Slices.from_strings(images, "bytes")
 
     def locate(self, index: int) -> str:
-        return shown(os.fsdecode(self._paths[index]))
+        return shown(os.fsdecode(self._paths.pick(np.array([index], np.int64)).values()[0]))
 
     def all_files(self) -> Iterable[File]:
         if self._zipped:
             return self._zipped.archives
-        every = np.arange(len(self), dtype=np.int64)
-        paths = map(os.fsdecode, self._paths._take(every).values())
+        paths = map(os.fsdecode, self._paths.values())
         if self._sizes is None:
             return map(file_or_absent, paths)
-        listed = zip(paths, self._sizes.tolist(), self._versions._take(every).values())
+        listed = zip(paths, self._sizes.tolist(), self._versions.values())
         return (File(path, size, version, self._remote) for path, size, version in listed)
 
     def arguments(self) -> Any:

@@ -56,6 +56,12 @@ def test_all_columns_give_the_rows_asked_for(sizes, batch_sizes):
             assert batch.dtype == dtype and np.array_equal(batch, expected[first:][: len(batch)])
 
 
+def test_an_empty_array_counts_as_contiguous():
+    wanted = (np.empty(0, "u2"),), None, ids(0), ids(0)
+    assert _native.gather(*wanted, [0, 1], heap, widen=True)[0].dtype == np.int64
+    assert _native.gather_strings(*wanted, True) == [""]
+
+
 @pytest.mark.parametrize("rows", [0, 1, 64, 333])
 def test_columns_are_copied_into_records(rows):
     names, records = ("d", "a", "c", "b"), np.zeros(rows, RECORD)
