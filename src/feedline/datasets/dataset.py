@@ -11,12 +11,13 @@ from feedline.batch.columns import samples_of
 from feedline.batch.structure import Layout
 from feedline.common import checks
 from feedline.common.skip import Skip, skip_limit
-from feedline.common.tensors import Array, Ids
+from feedline.common.tensors import Array
 from feedline.datasets import hdf5, indexing, scan
 from feedline.datasets.cache.node import skipped_by_caches
 from feedline.datasets.cache.original import DatasetOriginal
 from feedline.datasets.column import whole_column
 from feedline.datasets.epochs import FollowsEpochs, refuse, torch_worker
+from feedline.datasets.filter import filtered
 from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import flatten
 from feedline.datasets.maps import RandomMap, map_of
@@ -106,19 +107,17 @@ class Dataset(FollowsEpochs):
         """
         return Dataset(self._node.transformed(RandomMap(fn, self._node)))
 
-    def filter(self, pred: Callable[[Any], Any], *, workers: Workers = 0) -> "Dataset":
+    def filter(
+        self, pred: Callable[[Any], Any], batched: bool = False, *, workers: Workers = 0
+    ) -> "Dataset":
         """Keep the samples for which `pred` is true. Reads every sample once, now.
 
         pred: a function of one sample.
+        batched: give `pred` columns instead, as `map` does, and take back a boolean for each row.
         workers: how many workers run that scan, or "auto". With 0, your own thread does.
         """
-        checks.function("pred", pred)
-
-        def find(source: Source) -> Ids:
-            kept = scan.integers_of(source, "filter", lambda x: bool(pred(x)), pred, workers)
-            return np.flatnonzero(kept).astype(np.int64)
-
-        return Dataset(indexing.Selected(self._node, find(self._node), find))
+        pred, batched = checks.function("pred", pred), checks.flag("batched", batched)
+        return Dataset(filtered(pred, batched, workers, self._node))
 
     def flat_map(self, fn: Callable[[Any], Any], *, workers: Workers = 0) -> "Dataset":
         """Replace each sample with those that `fn` returns or yields.

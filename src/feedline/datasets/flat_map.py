@@ -1,7 +1,6 @@
 """A dataset in which each sample of another has become any number of rows."""
 
 import collections
-import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -83,13 +82,6 @@ class FlatMap(Source, Leaf):
                 if items and not has_drawn:
                     self._kept.put(keys[n], items)
         return found
-
-    def on_first_rows(self, parent: Source) -> "FlatMap":
-        """The same on a parent that has only the first of the rows, without another scan."""
-        fewer = copy.copy(self)
-        fewer.firsts = self.firsts[: len(parent) + 1]
-        Source.__init__(fewer, int(fewer.firsts[-1]), parent, user_code=True, blocks=None)
-        return fewer
 
     def on_earlier(self, *inputs: Earlier) -> Earlier:
         ((parent, same),) = inputs

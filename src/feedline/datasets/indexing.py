@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,34 +68,30 @@ class Selected(_Reindexed):
     """The rows of a list of ids."""
 
     def __init__(
-        self, parent: Source, ids: Ids, find: Callable[[Source], Ids] | None = None
+        self, parent: Source, ids: Ids, again: Callable[[Source], Source] | None = None
     ) -> None:
-        """`find` is the scan that gave the ids, if they are a filter's."""
+        """If the ids are a filter's, `again` applies that to another dataset."""
         blocks = parent.traits.blocks
         if blocks and (ids[1:] < ids[:-1]).any():
             blocks = None
             checks.warn(f"These ids are not in rising order. {SCATTERED_READS}, or sort them")
         blocks = blocks and blocks._replace(firsts=np.searchsorted(ids, blocks.firsts))
         super().__init__(len(ids), parent, blocks=blocks)
-        self.ids, self._find = ids, find
+        self.ids, self._again = ids, again
 
     def __getstate__(self) -> dict[str, Any]:
         """A filter's function need not be picklable, and its result is all that a cache checks."""
-        return {**vars(self), "_find": None}
+        return {**vars(self), "_again": None}
 
     def parent_ids(self, ids: Ids) -> Ids:
         return self.ids[ids]
 
     def on_earlier(self, *inputs: Earlier) -> Earlier | None:
         ((parent, same),) = inputs
+        unmoved = int(np.logical_and.accumulate(self.ids < same).sum())
         if same == len(parent):
-            ids = self.ids[self.ids < same]
-        elif self._find:
-            ids = self._find(parent)
-        else:
-            return None
-        unmoved = np.logical_and.accumulate(self.ids < same)
-        return Earlier(Selected(parent, ids), int(unmoved.sum()))
+            return Earlier(Selected(parent, self.ids[self.ids < same]), unmoved)
+        return Earlier(self._again(parent), unmoved) if self._again else None
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.select({digest(self.ids)})"
@@ -132,7 +128,38 @@ def _even_cuts(rows: int, parts: int) -> Ids:
     return np.array([rows * part // parts for part in range(parts + 1)], np.int64)
 
 
-class Concat(Source):
+class Routed(Source):
+    """Each of its rows is a row of one of its inputs."""
+
+    @abc.abstractmethod
+    def _route(self, rows: Rows) -> tuple[Ids, Rows]:
+        """Each row's input, and its place there."""
+
+    def _asked(self, number: int, rows: Rows) -> Rows:
+        """What one input is asked for, given its share of those places."""
+        return rows
+
+    def take(self, rows: Rows) -> Columns:
+        return self._taken(*self._route(rows))
+
+    def _taken(self, which: Ids, rows: Rows) -> Columns:
+        groups, parts = grouped(which), self.inputs
+        if len(groups) == 1:
+            return parts[groups[0][0]].take(self._asked(groups[0][0], rows))
+        taken = [parts[n].take(self._asked(n, rows.pick(places))) for n, places in groups]
+        return interleave(taken, [places for _, places in groups], len(which))
+
+    def shares(self, rows: Rows) -> Iterator[tuple[int, Ids, Rows]]:
+        """Each input's number, the places of its rows among these, and what it is asked for."""
+        which, within = self._route(rows)
+        for number, places in grouped(which):
+            yield number, places, self._asked(number, within.pick(places))
+
+    def routes(self, rows: Rows) -> Iterable[tuple[Source, Rows]]:
+        return ((self.inputs[number], asked) for number, _, asked in self.shares(rows))
+
+
+class Concat(Routed):
     """Datasets end to end. It takes over the inputs of a nested one, so depth costs nothing."""
 
     keeps_samples = True
@@ -155,13 +182,6 @@ class Concat(Source):
         self.traits = self.traits._replace(
             reads_ahead=min(reaches) / length if any(reaches) else None
         )
-
-    def take(self, rows: Rows) -> Columns:
-        return take_from_each(self.inputs, *self._route(rows))
-
-    def routes(self, rows: Rows) -> Iterable[tuple[Source, Rows]]:
-        which, rows = self._route(rows)
-        return ((self.inputs[n], rows.pick(places)) for n, places in grouped(which))
 
     def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         which = np.searchsorted(self.firsts, rows.ids, side="right") - 1
@@ -245,20 +265,6 @@ def _aligned_blocks(each: Sequence[Blocks]) -> Blocks:
         return blocks.window * (len(firsts) - 1) // touched
 
     return Blocks(firsts, max(1, min(map(room, each))))
-
-
-def take_from_each(
-    parts: Sequence[Source],
-    which: Ids,
-    rows: Rows,
-    asked: Callable[[int, Rows], Rows] = lambda number, rows: rows,
-) -> Columns:
-    """Takes row i from `parts[which[i]]`. `asked(number, rows)` may change a part's rows first."""
-    groups = grouped(which)
-    if len(groups) == 1:
-        return parts[groups[0][0]].take(asked(groups[0][0], rows))
-    taken = [parts[n].take(asked(n, rows.pick(places))) for n, places in groups]
-    return interleave(taken, [places for _, places in groups], len(which))
 
 
 def grouped(which: Ids) -> list[tuple[int, Ids]]:

@@ -1,6 +1,6 @@
 """Indexable datasets mixed in fixed proportions."""
 
-import copy
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -10,10 +10,11 @@ import numpy as np
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.structure import Layout, with_fields
 from feedline.common.tensors import Ids
-from feedline.datasets.indexing import grouped, take_from_each
+from feedline.datasets.indexing import Routed, grouped
 from feedline.datasets.ragged import Ragged
-from feedline.datasets.source import Source, order_of
-from feedline.plan.mixing import Schedule
+from feedline.datasets.source import NO_IDS, Earlier, Source
+from feedline.datasets.source_offsets import continued, offsets
+from feedline.plan.mixing import Schedule, describe_mix
 from feedline.plan.order import Order
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows, runs_of
@@ -28,7 +29,7 @@ class Start(NamedTuple):
     """How many rows the schedule would have taken from it by then."""
     cycle: int = 0
     position: int = 0
-    delivered: Ids = np.empty(0, np.int64)
+    delivered: Ids = NO_IDS
     """Later rows that a `Budget` had delivered already, as offsets from the position."""
 
     def seed(self, of_mix: int) -> int:
@@ -41,8 +42,10 @@ class Start(NamedTuple):
         return counts + (delivered - np.arange(len(delivered))).searchsorted(counts, "right")
 
 
-class Mix(Source):
+class Mix(Routed):
     """Each source goes through cycles of its own, which it sees as its epochs."""
+
+    keeps_samples = True
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Mix(Source):
 
     def take(self, rows: Rows) -> Columns:
         which, within = self._route(rows)
-        columns = take_from_each(self.inputs, which, within, self._asked)
+        columns = self._taken(which, within)
         if self._label is None:
             return columns
         names = self._names._take(which)
@@ -85,12 +88,6 @@ class Mix(Source):
             layout = Layout(dict, (*columns.layout.keys, self._label))
             return Record(layout, [*columns.fields, names], columns.count)
         return _labelled(columns, self._label, names)
-
-    def shares(self, rows: Rows) -> Iterator[tuple[int, Ids, Rows]]:
-        """Each source's number, the places of its rows among these, and what it is asked for."""
-        which, within = self._route(rows)
-        for number, places in grouped(which):
-            yield number, places, self._asked(number, within.pick(places))
 
     def labelled(self, source: Source, number: int) -> Source:
         """A dataset's rows in their order, with the field that the mix adds to that source's."""
@@ -120,14 +117,61 @@ class Mix(Source):
             counts[self._schedule.places(seed, epoch, np.array([run], np.int64))[0]] += begun
         return counts
 
-    def continued(
-        self, parts: Sequence[Source], starts: Sequence["Start"], left_out: Mapping[str, Any]
-    ) -> "Mix":
-        """This mix, with each source going on from where another mix has left it."""
-        mix = copy.copy(self)
-        mix.inputs, mix.starts, mix.left_out = tuple(parts), starts, left_out
-        mix._orders, mix._is_continued = {}, True
+    def offsets(self, seed: int, epoch: int, position: int, delivered: Ids) -> dict[str, Any]:
+        epochs, ids = self.places(epoch, position + delivered)
+        which, counts = self.counts(Rows(ids, epochs, ids, seed))
+        given, sources = self.given(seed, epoch, position), dict(self.left_out)
+        for index, (name, part, start) in enumerate(zip(self.names, self.inputs, self.starts)):
+            offset = start.offsets(given[index : index + 1])
+            (cycle,), (at,) = part.places(start.cycle, start.position + offset)
+            later = (
+                np.concatenate([start.delivered, start.offsets(counts[which == index])]) - offset
+            )
+            own = offsets(part, start.seed(seed), int(cycle), int(at), np.sort(later[later >= 0]))
+            sources[name] = {"number": start.number, **own}
+        return {"at": [epoch, position], "sources": sources}
+
+    def resume_from(self, saved: Mapping[str, Any], seed: int) -> Source:
+        others, parts, starts = dict(saved["sources"]), [], []
+        unused = itertools.count(max(each["number"] for each in others.values()) + 1)
+        for name, part, given in zip(self.names, self.inputs, self.given(seed, *saved["at"])):
+            own = others.pop(name, None)
+            start = Start(own["number"] if own else next(unused), int(given))
+            if own:
+                part, cycle, at, delivered = continued(part, own, start.seed(seed), repr(name))
+                start = start._replace(cycle=cycle, position=at, delivered=delivered)
+            parts.append(part)
+            starts.append(start)
+        mix = self.with_inputs(parts)
+        mix.starts, mix.left_out, mix._orders, mix._is_continued = starts, others, {}, True
         return mix
+
+    def extent(self) -> dict[str, Any]:
+        shares = dict(zip(self.names, map(str, self._schedule.weights)))
+        return {"shares": shares, "runs": [self._schedule.size, self.run_length]}
+
+    def at_extent(self, extent: Mapping[str, Any]) -> Source | None:
+        parts, names = dict(zip(self.names, self.inputs)), sorted(extent["shares"])
+        if not parts.keys() >= set(names):
+            return None
+        size, run_length = extent["runs"]
+        schedule = Schedule([Fraction(extent["shares"][name]) for name in names], size)
+        return self._remade({name: parts[name] for name in names}, schedule, run_length)
+
+    def on_earlier(self, *inputs: Earlier) -> Earlier:
+        parts = {name: each.node for name, each in zip(self.names, inputs)}
+        return Earlier(mix := self._remade(parts, self._schedule, self.run_length), len(mix))
+
+    def _remade(self, parts: Mapping[str, Source], schedule: Schedule, run_length: int) -> "Mix":
+        sources = (f"{len(part)} x {part.describe()}" for part in parts.values())
+        structure = describe_mix(parts, schedule.weights, sources, run_length)
+        return Mix(parts, schedule, self._label, structure, run_length)
+
+    def sides(self, seed: int) -> list[tuple[Source, int]]:
+        return []
+
+    def narrowed(self, field: Any) -> Source:
+        return self
 
     def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         """Each row's source, and its cycle and position there."""
@@ -141,7 +185,7 @@ class Mix(Source):
 
     def _asked(self, number: int, rows: Rows) -> Rows:
         if (order := self._orders.get((number, rows.seed))) is None:
-            order = order_of(self.inputs[number], self.starts[number].seed(rows.seed), True)
+            order = self.inputs[number].order(self.starts[number].seed(rows.seed), True, None)
             self._orders[number, rows.seed] = order
         ids = rows.ids
         if rows.shuffled:
@@ -151,13 +195,9 @@ class Mix(Source):
         shuffled = rows.shuffled and order.is_within
         return Rows(ids, rows.epochs, rows.positions, order.seed, None, shuffled, rows.salt)
 
-    def routes(self, rows: Rows) -> Iterator[tuple[Source, Rows]]:
-        return ((self.inputs[number], asked) for number, _, asked in self.shares(rows))
-
     def locate(self, row: Rows) -> str:
-        which, within = self._route(row)
-        number = int(which[0])
-        sample = self.inputs[number].name_row(self._asked(number, within), 0)
+        ((number, _, asked),) = self.shares(row)
+        sample = self.inputs[number].name_row(asked, 0)
         return f"from {self._names[number]!r}, {sample}"
 
     def describe(self) -> str:

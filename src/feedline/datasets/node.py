@@ -178,17 +178,5 @@ class Transform(abc.ABC):
 class Leaf:
     """The base of nodes that hold or read data themselves."""
 
-    def file_count(self) -> int:
-        """How many files or parts it reads, if more could be appended."""
-        return 0
-
-    def file_names(self) -> str:
-        """A checksum of those, without their folders. Cache files record it."""
-        return ""
-
-    def first_files(self, count: int) -> "Leaf":
-        """The node as it was when it had only that many of them."""
-        raise NotImplementedError
-
     def reopen(self) -> None:
         """Forgets what the node has opened or kept."""

@@ -16,8 +16,6 @@ from feedline.batch.tables import is_table
 from feedline.common import checks, generators
 from feedline.common.objects import is_a
 from feedline.datasets.epochs import has_own_set_epoch
-from feedline.datasets.indexing import Zip
-from feedline.datasets.mixed import Mix
 from feedline.datasets.node import Leaf, Node, Traits
 from feedline.datasets.source import Source
 from feedline.datasets.turns import RowTurns
@@ -106,11 +104,8 @@ def begin_epoch(source: Source, epoch: int, seed: int) -> None:
     """Calls `set_epoch` on this process's copies, whose length may depend on it."""
     if isinstance(source, UserSource) and source.traits.varies:
         source.begin_epoch(epoch, seed)
-    elif source.traits.varies and not isinstance(source, Mix):  # A mix has cycles of its own.
-        sides = (
-            source.sides(seed) if isinstance(source, Zip) else [(s, seed) for s in source.inputs]
-        )
-        for side, its_seed in sides:
+    elif source.traits.varies:
+        for side, its_seed in source.sides(seed):
             begin_epoch(side, epoch, its_seed)
 
 

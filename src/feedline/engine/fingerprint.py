@@ -21,8 +21,6 @@ from feedline.batch.compare import checksum
 from feedline.batch.structure import layout_of
 from feedline.common.objects import is_a
 from feedline.common.tensors import from_tensor, is_tensor
-from feedline.datasets.appended import Grown
-from feedline.datasets.cache.node import Cached
 from feedline.datasets.epochs import FollowsEpochs, has_own_set_epoch
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
@@ -80,17 +78,11 @@ def _leaves(root: Node) -> Iterator[tuple[str, Any]]:
     waiting = [root]
     while waiting:
         node = waiting.pop()
-        if isinstance(node, Cached):
-            # A stream's cache has no original, and a pickled cache has lost it.
-            is_own = node.describe() == node.inputs[0].describe()
-            waiting += [node.original] if node.original else node.inputs if is_own else []
-        elif isinstance(node, Grown):
-            waiting.append(node.inputs[1])
-        elif isinstance(node, Fields):  # As in its description, the order of names does not count.
+        if isinstance(node, Fields):  # As in its description, the order of names does not count.
             named = sorted(zip(map(str, node.layout.keys), node.inputs), key=lambda pair: pair[0])
             waiting += [each for _, each in named]
         elif node.inputs:
-            waiting += node.inputs
+            waiting += node.built_on if isinstance(node, Source) else node.inputs
         elif isinstance(node, UserSource):
             yield from _held_by(node.data, _WRAPPERS)
         elif isinstance(node, Objects):

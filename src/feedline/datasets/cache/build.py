@@ -37,7 +37,7 @@ def cached(original: Original, path: Any, key: reuse.Key) -> Cached:
     for node in source.walk() if source else ():
         if isinstance(node, Leaf) and node.traits.reads_ahead:
             node.reopen()  # Frees the decoded blocks.
-    return Cached(kept, source, skipped, path and str(path))
+    return Cached(kept, source or original, skipped, path and str(path))
 
 
 def _in_file(path: Any, original: Original, key: reuse.Key) -> CacheFile:
@@ -82,8 +82,7 @@ def _build(path: Path, original: Original, key: reuse.Key, old: CacheFile | None
         "structure": original.structure,
         "skipped": skipped,
         "ends": [end],
-        "files": 0 if end is None else original.file_count(),
-        "file names": original.file_names(),
+        "extents": [] if end is None else original.extents(),
     }
     mode = permissions.mode_for(path, original.identity.sources())
     try:

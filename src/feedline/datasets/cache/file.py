@@ -51,6 +51,10 @@ def open_cache(path: Path) -> CacheFile | None:
         )
     with contextlib.suppress(OSError, ValueError):
         facts |= json.loads(_label_path(version).read_bytes())
+    # Format 2 has a checksum of the names of a stream's files, and None for a dataset's.
+    facts.setdefault(
+        "extents", [[facts["files"], facts["file names"]]] if facts.get("files") else []
+    )
     skipped = [Skipped(*each) for each in facts.get("skipped", ())]
     return CacheFile(version, restored(facts["columns"], arrays), skipped, facts, dict(arrays))
 

@@ -12,13 +12,10 @@ import numpy as np
 from feedline.batch.compare import same
 from feedline.common import checks
 from feedline.datasets import scan
-from feedline.datasets.appended import earlier
 from feedline.datasets.cache.identity import Identity
-from feedline.datasets.flat_map import FlatMap
 from feedline.datasets.flatten import chunks_of
-from feedline.datasets.indexing import Selected
-from feedline.datasets.node import Leaf, Node
-from feedline.datasets.source import Mapped, Source
+from feedline.datasets.node import Node
+from feedline.datasets.source import Source
 from feedline.plan.task import Rows, Skipped
 
 IMPORTED_AT = time.time()
@@ -53,16 +50,12 @@ class Original(abc.ABC):
         """From an earlier chunk's `end` on, or else from the beginning."""
 
     @abc.abstractmethod
-    def file_count(self) -> int:
-        """How many files it reads, if rows of further files would simply follow theirs. Else 0."""
+    def extents(self) -> list[Any]:
+        """Identifies its files, as JSON. It is empty if no more can be appended."""
 
     @abc.abstractmethod
-    def file_names(self) -> str:
-        """A checksum of those files' names. It shows if a file was added before the last."""
-
-    @abc.abstractmethod
-    def with_files(self, count: int) -> "Original":
-        """As it was when it had only that many files."""
+    def earlier(self, extents: list[Any]) -> "Original | None":
+        """As it was with those files, if the samples that it had then are still its first."""
 
     def chunks_with_advice(self, start: Any) -> Generator[Chunk, None, None]:
         """As `chunks`, with a warning if work that a key would spare takes long."""
@@ -133,27 +126,17 @@ class DatasetOriginal(Original):
             self.source, "cache", _chunk, self._workers, first=start or 0, skips=skips
         )
 
-    def file_count(self) -> int:
-        *steps, leaf = self.source.walk()
-        keeps_order = all(isinstance(each, Mapped | FlatMap) or _is_filter(each) for each in steps)
-        return leaf.file_count() if keeps_order and isinstance(leaf, Leaf) else 0
+    def extents(self) -> list[Any]:
+        return self.source.extents()
 
-    def file_names(self) -> str:
-        *_, leaf = self.source.walk()
-        return leaf.file_names() if isinstance(leaf, Leaf) else ""
-
-    def with_files(self, count: int) -> Original:
-        before = earlier(self.source, lambda leaf: leaf.first_files(count))
-        assert before is not None
-        return DatasetOriginal(before.node, self._workers, self.limit)
+    def earlier(self, extents: list[Any]) -> Original | None:
+        if (before := self.source.earlier(list(extents))) and before.is_leading:
+            return DatasetOriginal(before.node, self._workers, self.limit)
+        return None
 
 
 def _chunk(rows: Rows, samples: Any) -> Chunk:
     return Chunk(samples, int(rows.ids[-1]) + 1)
-
-
-def _is_filter(node: Node) -> bool:
-    return isinstance(node, Selected) and bool(np.all(node.ids[1:] > node.ids[:-1]))
 
 
 def plain(sample: Any) -> Any:

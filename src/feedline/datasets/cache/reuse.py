@@ -36,8 +36,9 @@ def before_append(path: Path, stored: CacheFile, original: Original) -> Original
     difference = f"it was made from {facts['structure']}, and this is {structure}"
     if facts["structure"] == structure:
         difference = f"it has {stored.length} rows, and the source has {original.length}"
-    if 0 < (count := facts.get("files", 0)) < original.file_count():
-        if is_whole(stored, before := original.with_files(count)) and _has_files(stored, before):
+    if extents := facts["extents"]:
+        before = original.earlier(extents)
+        if before and is_whole(stored, before) and _has_same_bytes(stored, before):
             return before
         difference += ". Files can be added only after the last one, and with the others unchanged"
     raise ValueError(
@@ -46,10 +47,10 @@ def before_append(path: Path, stored: CacheFile, original: Original) -> Original
     )
 
 
-def _has_files(stored: CacheFile, original: Original) -> bool:
-    if (names := stored.facts["file names"]) is not None:
-        return bool(names == original.file_names())
-    # For a dataset, format 2 has a CRC-32 of the files' bytes instead.
+def _has_same_bytes(stored: CacheFile, original: Original) -> bool:
+    """Format 2 has no names of a dataset's files, but a CRC-32 of their bytes."""
+    if stored.facts["extents"][0][1] is not None:
+        return True
     *_, leaf = original.node.walk()
     total = 0
     for piece in (piece for file in leaf.input_files() or () for piece in file.chunks()):
@@ -115,7 +116,8 @@ def accepted(path: Path, stored: CacheFile, original: Original, key: Key) -> Cac
     if key is not None and "key" not in stored.facts:
         if stored.facts["cache"] < 3 and ".pack(" in original.structure:
             _require_packed_labels(path, stored, original)
-        stored = with_key(path, stored, {"key": key, "file names": original.file_names()})
+        extents = stored.facts["extents"] and original.extents()
+        stored = with_key(path, stored, {"key": key, "extents": extents})
         check(path, stored, original, key)  # Another process may have given it another key.
     return stored
 
