@@ -67,7 +67,7 @@ def test_it_resumes_far_into_a_long_text_and_still_knows_the_line(tmp_path, name
     list(first.steps(8))
     second.load_state_dict(through_json(first.state_dict()))
     assert next(second.steps(1))["text"] == [f"{n} {'x' * 300}" for n in range(8000, 9000)]
-    with pytest.raises(ValueError, match="line 18001 is not UTF-8.*encoding="):
+    with pytest.raises(ValueError, match="line 18001: the line is not UTF-8.*encoding="):
         list(second)
 
 
@@ -101,7 +101,7 @@ def test_a_state_of_other_files_is_refused(tmp_path):
     ("name", "content", "problem"),
     [
         ("a.jsonl", '{"cls": 0}\n{"cls": \n{"cls": 2}\n', "a.jsonl, line 2"),
-        ("a.jsonl", '{"cls": 0}\n{"cls": null}\n{"cls": 2}\n', "line 2.*'cls'.*Give fill"),
+        ("a.jsonl", '{"cls": 0}\n{"cls": null}\n{"cls": 2}\n', "line 2.*'cls' is null.*fill="),
         ("a.tar", tar([("a.cls", b"0"), ("b.cls", b"?"), ("c.cls", b"2")]), "sample b.*'cls'"),
         ("a.csv", "cls,b\n0,1\n,1\n2,1\n", "a.csv, row 1"),
     ],

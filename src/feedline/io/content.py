@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import zlib
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from feedline.io import limits
 from feedline.io.compression import (
@@ -174,7 +174,9 @@ class Content:
 
     def _inflate(self, inflater: Any, stored: memoryview) -> tuple[bytes, int, Any]:
         if not inflater:
-            return bytes(stored), len(stored), None
+            whole = stored.obj
+            is_whole = type(whole) is bytes and len(whole) == len(stored)
+            return cast(bytes, whole) if is_whole else bytes(stored), len(stored), None
         fed = stored[:FEED_BYTES]
         if inflater.eof:
             if padding := len(fed) - len(bytes(fed).lstrip(b"\0")):

@@ -3,22 +3,21 @@
 import collections
 import copy
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from feedline.batch.columns import Slices
+from feedline.batch.columns import Slices, offsets_of
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.ragged import Ragged
-from feedline.formats.archives.tar_members import PICTURES, Members, field_kind, split_name
-from feedline.formats.archives.tar_stream import tar_runs
-from feedline.formats.core.options import NO_FILL, Options
+from feedline.formats.archives.tar_fields import KEY, PICTURES, field_kind, split_tar, to_column
+from feedline.formats.archives.tar_members import Archive
+from feedline.formats.core.options import Options
 from feedline.formats.core.ranges import read_fields
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, Table, check_text, end_to_end, numbered, pick
+from feedline.formats.core.table import Faults, Table, end_to_end, numbered, pick
 from feedline.formats.media.media_file import Extent, Objects
 from feedline.io import limits
 from feedline.io.content import Content
@@ -26,39 +25,15 @@ from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
-_KEY = "__key__"
 _WORTH_SEEKING = 2**17
-_FILL_ADVICE = ". Give fill, or choose columns"
 _MAYBE_NO_SAMPLE = rb"__/|(?i:readme)|LICEN[SC]E|NOTICE|CHANGELOG"
 
 
-def _samples(members: Members, file: File) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:
-    """Each run of neighbours with one key, and the start and length of each of its fields."""
-    stored: dict[str, tuple[int, int]] = {}
-    key, fields = "", dict[str, tuple[int, int]]()
-    for member in members:
-        if member.isreg() and not member.issparse():
-            stored[member.name] = member.offset_data, member.size
-        if member.isdir() or not (split := split_name(member.name)):
-            continue
-        if (place := stored.get(member.linkname if member.islnk() else member.name)) is None:
-            raise ValueError(f"{member.name} in {file} is not a plain file. Pack with tar -h")
-        if split[0] != key:
-            if fields:
-                yield key, fields
-            key, fields = split[0], {}
-        if split[1] in fields:
-            raise ValueError(f"{file} holds {member.name} twice")
-        fields[split[1]] = place
-    if fields:
-        yield key, fields
-
-
 def _scan(file: File, progress: Progress) -> Index:
-    members, keys, count = Members(file, progress), list[str](), 0
+    archive, keys, count = Archive(file, progress), list[str](), 0
     rows: dict[str, int] = {}
     fields: dict[str, dict[int, tuple[int, int]]] = {}
-    for key, sample in _samples(members, file):
+    for _, key, sample in archive.samples():
         # A key that comes back adds to its sample, unless it repeats a field: then it is another.
         if key not in rows or any(rows[key] in fields.get(field, ()) for field in sample):
             rows[key] = len(keys)
@@ -76,7 +51,7 @@ def _scan(file: File, progress: Progress) -> Index:
     for field, places in fields.items():
         ranges = arrays[f".{field}"] = np.full((len(keys), 2), -1, np.int64)
         ranges[list(places)] = list(places.values())
-    return Index({"compression": members.compression, "rules": 2}, arrays)
+    return Index({"compression": archive.compression, "rules": 2}, arrays)
 
 
 def _indexes(files: list[File]) -> list[Index]:
@@ -109,12 +84,12 @@ class Shards(Reader):
             )
         elif self._dotted and options.fill is not None:
             checks.warn(f"In {listing.shown}, {next(iter(self._dotted.values()))}")
-        chosen = options.chosen([_KEY, *ranges], listing.shown)
+        chosen = options.chosen([KEY, *ranges], listing.shown)
         if options.columns is None and options.fill is None and not self._dotted:
             chosen = self._in_every_shard(ranges)
-        self._ranges = {name: ranges[name] for name in chosen if name != _KEY}
+        self._ranges = {name: ranges[name] for name in chosen if name != KEY}
         self.schema = {name: field_kind(name) for name in chosen}
-        self.schema.update({_KEY: "string"} if _KEY in chosen else {})
+        self.schema.update({KEY: "string"} if KEY in chosen else {})
         sizes = (int(part[:, 1].sum()) for each in self._ranges.values() for part in each)
         self.nbytes = sum(sizes) + 64 * len(self)
 
@@ -127,13 +102,13 @@ class Shards(Reader):
             if len(part) and part[:, 1].max() < 0
         }
         if not lacking or len(lacking) == len(ranges):
-            return [_KEY, *ranges]
+            return [KEY, *ranges]
         name, file = next(iter(lacking.items()))
         checks.warn(
             f"{file} has no .{name} members, so the columns {list(lacking)[:20]} are left out. "
             f"To keep them, give fill, as in fill={{{name!r}: ''}}; or choose with columns="
         )
-        return [_KEY, *(name for name in ranges if name not in lacking)]
+        return [KEY, *(name for name in ranges if name not in lacking)]
 
     def forget_others(self, name: str) -> None:
         self._ranges = {key: each for key, each in self._ranges.items() if key == name}
@@ -162,28 +137,17 @@ class Shards(Reader):
             columns[name] = Objects(
                 [Extent(self.files[f], *self._ranges[name][f][row].tolist()) for f, row in places]
             )
-        if _KEY in self.schema:
+        if KEY in self.schema:
             numbers, which = numbered(which, len(self.files))
             keys = pick([self._keys[number] for number in numbers], which, rows)
             assert isinstance(keys, Slices) and keys.lengths is not None
-            columns[_KEY] = end_to_end(keys.joined(), keys.lengths, "str")
+            columns[KEY] = end_to_end(keys.joined(), keys.lengths, "str")
         return Table({name: columns[name] for name in self.schema}, faults)
 
     def _column(self, name: str, data: Array, lengths: Ids, faults: Faults) -> Any:
-        absent, fill, kind = lengths < 0, self._options.fill_for((name,)), self.schema[name]
-        runs = end_to_end(data, np.maximum(lengths, 0), "str" if kind == "string" else "bytes")
-        if kind == "string":
-            check_text(runs, faults, f"its .{name}")
-        if absent.any() and (fill is NO_FILL or (kind == "int64" and not isinstance(fill, int))):
-            cause = f": {self._dotted[name]}" if name in self._dotted else _FILL_ADVICE
-            faults.add(absent, f"column {name!r} has no member{cause}")
-        if kind == "int64":
-            return _integers(runs, absent, fill, faults)
-        if absent.any() and isinstance(fill, str | bytes):
-            filler = np.frombuffer(fill.encode() if isinstance(fill, str) else fill, np.uint8)
-            runs.starts[absent], runs.lengths[absent] = len(data), len(filler)
-            return Slices((np.concatenate([data, filler]),), runs.starts, runs.lengths, runs.form)
-        return runs
+        starts = offsets_of(np.maximum(lengths, 0))[:-1]
+        fill, cause = self._options.fill_for((name,)), self._dotted.get(name)
+        return to_column(name, data, starts, lengths, fill, faults, cause)
 
     def place(self, file: int, row: int) -> str:
         key = self._keys[file].pick(slice(row, row + 1)).joined().tobytes().decode(errors="replace")
@@ -229,19 +193,4 @@ def _are_exclusive(fields: list[list[Array]]) -> bool:
     return all(np.all(sum(part[:, 1] >= 0 for part in shard) <= 1) for shard in zip(*fields))
 
 
-def _integers(runs: Slices, absent: Array, fill: Any, faults: Faults) -> Array:
-    numbers = np.full(len(absent), fill if isinstance(fill, int) else 0, np.int64)
-    for row in np.flatnonzero(~absent).tolist():
-        text = runs.flat[runs.starts[row] :][: runs.lengths[row]].tobytes()
-        try:
-            numbers[row] = int(text)
-        except (ValueError, OverflowError):
-            faults.add(row, f"its class is {text[:40]!r}, not an integer")
-    return numbers
-
-
-def open_tar(listing: Listing, options: Options) -> Reader:
-    return Shards(listing, options)
-
-
-FORMATS = (Format("tar", open_tar, "tar tgz tzst tbz2 txz", rb".{257}ustar", split=tar_runs),)
+FORMATS = (Format("tar", Shards, "tar tgz tzst tbz2 txz", rb".{257}ustar", split=split_tar),)

@@ -13,7 +13,7 @@ from feedline.formats.core.table import Table
 from feedline.formats.text.encoding import warn_of_code_page
 from feedline.io.listing import Listing
 
-_ROWS_AT_ONCE = 1024
+CHUNK_BYTES = 2**20
 
 
 class Chunk(NamedTuple):
@@ -47,9 +47,13 @@ def _blocks(
     reader = open_reader(listing, options)
     if options.encoding is None:
         warn_of_code_page(reader.code_page_files)
-    cuts = np.arange(0, len(reader), _ROWS_AT_ONCE) if reader.cuts is None else reader.cuts
-    for first, stop in itertools.pairwise(np.unique([*cuts, len(reader)]).tolist()):
-        if first >= (start or 0):
+    rows, start = len(reader), start or 0
+    wanted = max(rows * CHUNK_BYTES // max(reader.nbytes, 1), 1)
+    cuts = np.arange(0, rows, wanted) if reader.cuts is None else np.unique(reader.cuts)
+    # Small parts are joined, since each chunk costs some time in Python.
+    cuts = cuts[(np.diff(cuts // wanted, prepend=-1) > 0) & (start < cuts) & (cuts < rows)]
+    for first, stop in itertools.pairwise([start, *cuts.tolist(), rows]):
+        if first < stop:
             yield _block(reader, first, stop)
 
 
@@ -62,22 +66,6 @@ def _block(reader: Reader, first: int, stop: int) -> Chunk:
 
 
 class BadRecord(NamedTuple):
-    """Takes the place of a sample that cannot be read."""
+    """Takes the place of a sample that cannot be read, to be an error at its own step."""
 
     problem: str
-
-
-def of_samples(start: Any, samples: Any, where: object) -> Chunk:
-    """For the formats that still parse one record at a time. Its one column is the samples."""
-    from feedline.formats.core.table import Faults
-    from feedline.formats.media.media_file import Objects
-
-    def decode() -> Table:
-        found = list(samples)
-        faults = Faults(len(found))
-        for row, sample in enumerate(found):
-            if type(sample) is BadRecord:
-                faults.add(row, sample.problem)
-        return Table(Objects(found), faults)  # type: ignore[arg-type]
-
-    return Chunk(start, decode, lambda row: str(where))

@@ -9,8 +9,10 @@ from typing import Any
 
 from feedline.common import checks
 from feedline.common.tensors import Ids
+from feedline.formats.core.arrow_columns import to_table
 from feedline.formats.core.lazy_arrow import pa
 from feedline.formats.core.options import Options
+from feedline.formats.core.table import Table
 from feedline.io.listing import Entry, Listing
 from feedline.io.urls import plain
 
@@ -52,6 +54,14 @@ class Partitions:
     def column(self, name: str, files: Ids) -> Any:
         """An Arrow array of the value of each of these files, numbered as in the listing."""
         return self._values[name].take(files)
+
+    def added_to(self, table: Table, names: Collection[str], files: Ids, options: Options) -> Table:
+        """The columns `names`, from `table` or from the folders of its rows' `files`."""
+        columns = table.columns
+        if added := {name: kind for name, kind in self.types.items() if name in names}:
+            arrow = pa.table({name: self.column(name, files) for name in added})
+            columns = columns | to_table(arrow, added, options, table.faults).columns
+        return Table({name: columns[name] for name in names}, table.faults)
 
 
 def _columns(

@@ -158,7 +158,7 @@ def read(
     options.require_fit(format, {name: each.options for name, each in formats.items()})
     if package := formats[format].needs:
         checks.needs(package, f"reading {format}")
-    if stream and (split := formats[format].split or formats[format].stream):
+    if stream and (split := formats[format].split):
         return stream_files(format, split, listing, options, window, epoch_size)
     reader = formats[format].open(listing, options)
     if not len(reader):

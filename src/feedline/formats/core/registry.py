@@ -36,8 +36,6 @@ class Format(NamedTuple):
     """Given any listing, the data files, if it is of a folder in a layout of this format's."""
     split: Split | None = None
     """Cuts one file into chunks, for a stream. None if the format opens without a scan anyway."""
-    stream: Split | None = None
-    """The former name of `split`."""
     is_last_resort: bool = False
     """Whether its files count as unknown, unless it is asked for or no other format is found."""
     is_plugin: bool = False

@@ -1,26 +1,29 @@
 """Reads CSV and TSV, in parts of about 256 KiB that end at record boundaries."""
 
-from typing import Any
+import functools
 
 import numpy as np
 
+from feedline import _native
+from feedline.batch.columns import offsets_of
 from feedline.common import checks
-from feedline.formats.core.arrow_reader import PartReader
+from feedline.common.tensors import Array, Ids
+from feedline.formats.core.arrow_columns import in_words
 from feedline.formats.core.chunks import by_blocks
-from feedline.formats.core.lazy_arrow import pa, pc
 from feedline.formats.core.options import Options
 from feedline.formats.core.partitions import Partitions
+from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
 from feedline.formats.core.table import Faults, Table
-from feedline.formats.text import csv_types
-from feedline.formats.text.csv_records import parse
 from feedline.formats.text.csv_scan import csv_indexes, dialect_of
-from feedline.formats.text.csv_schema import column_positions, column_types
+from feedline.formats.text.csv_types import column_positions, column_types
 from feedline.formats.text.encoding import in_code_page, reopened
+from feedline.formats.text.parsed import to_column
+from feedline.io.fetch import changed
 from feedline.io.listing import Listing
 
 
-class _Delimited(PartReader):
+class _Delimited(Reader):
     """Reads CSV or TSV files, with one type for each column across all of them."""
 
     partitions: Partitions
@@ -28,6 +31,10 @@ class _Delimited(PartReader):
     def __init__(self, listing: Listing, options: Options, usual: str) -> None:
         files = listing.files()
         found = csv_indexes(files, usual, options)
+        rows = [index.arrays["rows"] for index in found]
+        super().__init__(files, map(np.sum, rows))
+        self.cuts, self._part_firsts = offsets_of(np.concatenate(rows)), list(map(offsets_of, rows))
+        self.nbytes = sum(int(index.arrays["bytes"].sum()) for index in found)
         self._dialects = list(map(dialect_of, found))
         self._positions = list(map(column_positions, found))
         self._contents = [reopened(file, index.facts) for file, index in zip(files, found)]
@@ -38,60 +45,63 @@ class _Delimited(PartReader):
         for message in warnings.values():
             checks.warn(message)
         stored = dict.fromkeys(name for positions in self._positions for name in positions)
-        self.partitions = Partitions(listing, options, stored)
+        self._options, self.partitions = options, Partitions(listing, options, stored)
         types = self.partitions.types
         chosen = options.chosen([*stored, *types], listing.shown) if stored else []
         self._columns = column_types(files, found, [n for n in chosen if n in stored], options)
-        types = types | {name: pa.type_for_alias(c.kind) for name, c in self._columns.items()}
-        super().__init__(files, found, {name: types[name] for name in chosen}, options)
-
-    def read_parts(self, file: int, parts: range) -> Any:
-        ranges, positions = self._ranges[file], self._positions[file]
-        start, stop = int(ranges[parts[0], 0]), int(ranges[parts[-1]].sum())
-        data = self._contents[file].read(start, stop - start)
-        table = parse(data, self._dialects[file], self.options.keep_blank).table
-
-        def column(name: str) -> Any:
-            if name in positions:
-                return table.column(positions[name])
-            if name in self._columns:
-                return pa.nulls(table.num_rows, pa.string())
-            return self.partitions.column(name, np.full(table.num_rows, file))
-
-        return pa.table({name: column(name) for name in self.types})
+        self.schema = {
+            n: self._columns[n].kind if n in stored else in_words(types[n]) for n in chosen
+        }
 
     def forget_others(self, name: str) -> None:
-        super().forget_others(name)
         self._columns = {key: each for key, each in self._columns.items() if key == name}
 
-    def stored_schema(self) -> Any:
-        return pa.schema({**self.types, **dict.fromkeys(self._columns, pa.string())})
+    def read(self, ids: Ids) -> Table:
+        options, (files, rows), faults = self._options, self.split(ids), Faults(len(ids))
+        pieces = []
+        for file in range(files[0], files[-1] + 1):
+            if len(own := rows[slice(*np.searchsorted(files, [file, file + 1]))]):
+                dialect, data = self._dialects[file], self._records(file, own[0], own[-1] + 1)
+                fields = [self._positions[file].get(name, -1) for name in self._columns]
+                pieces.append((data, dialect.syntax, len(dialect.names), fields))
+        # An empty string is an ordinary value, unless the user gives a string as the fill.
+        types = [
+            (kind, ord(mark), isinstance(options.fill_for((name,)), str))
+            for name, (kind, mark) in self._columns.items()
+        ]
+        count, values, misfits = _native.parse_csv(pieces, types, options.keep_blank, len(ids))
+        if count != len(ids):
+            raise changed(str(self.files[files[0]]))
+        names = list(self._columns)
+        for number, row, cell, is_too_large in misfits:
+            problem = f"is {cell[:40]!r}, which is no {types[number][0]}"
+            problem = "has an integer beyond int64" if is_too_large else problem
+            faults.add(row, f"column {names[number]!r} {problem}")
+        columns = {
+            name: to_column(name, parsed, parsed[0], options, faults)
+            for name, parsed in zip(names, values)
+        }
+        return self.partitions.added_to(Table(columns, faults), self.schema, files, options)
 
-    def finish(self, arrow: Any, faults: Faults) -> Table:
-        columns = dict(zip(arrow.column_names, arrow.columns))
-        columns |= csv_types.convert(columns, self._columns, faults)
-        for name, column in self._columns.items():
-            # An empty string is an ordinary value, unless the user gives a string as the fill.
-            if column.kind == "string" and isinstance(fill := self.options.fill_for((name,)), str):
-                columns[name] = pc.if_else(pc.equal(columns[name], ""), fill, columns[name])
-        return super().finish(pa.table(columns), faults)
+    def _records(self, file: int, first: int, stop: int) -> Array:
+        """The text of the parts that hold these rows of the file."""
+        ranges, (low, high) = (
+            self._ranges[file],
+            self._part_firsts[file].searchsorted([first, stop]),
+        )
+        start, end = int(ranges[low, 0]), int(ranges[high - 1].sum())
+        return np.frombuffer(self._contents[file].read(start, end - start), np.uint8)
 
 
-def open_csv(listing: Listing, options: Options) -> PartReader:
-    return _Delimited(listing, options, ",")
-
-
-def open_tsv(listing: Listing, options: Options) -> PartReader:
-    return _Delimited(listing, options, "\t")
-
-
+_open_csv = functools.partial(_Delimited, usual=",")
+_open_tsv = functools.partial(_Delimited, usual="\t")
 _OPTIONS = (
     *("encoding", "types", "delimiter", "decimal"),
     *("header", "quoted", "escaped", "keep_blank"),
 )
 FORMATS = (
-    Format("csv", open_csv, "csv", options=_OPTIONS, needs="pyarrow", split=by_blocks(open_csv)),
+    Format("csv", _open_csv, "csv", options=_OPTIONS, needs="pyarrow", split=by_blocks(_open_csv)),
     Format(
-        "tsv", open_tsv, "tsv tab", options=_OPTIONS, needs="pyarrow", split=by_blocks(open_tsv)
+        "tsv", _open_tsv, "tsv tab", options=_OPTIONS, needs="pyarrow", split=by_blocks(_open_tsv)
     ),
 )

@@ -26,6 +26,11 @@ class Dialect(NamedTuple):
     spaced: bool = False
     """Whether a space follows each delimiter."""
 
+    @property
+    def syntax(self) -> tuple[int, bool, bool, bool]:
+        """What the kernels need of it."""
+        return ord(self.delimiter), self.quoted, self.escaped, self.spaced
+
 
 def sniff(
     start: bytes, file: object, usual: str, quoted: bool, options: Options
@@ -61,7 +66,7 @@ def sniff(
     return Dialect(delimiter, quoted, options.escaped, names, lines, spaced), doubt
 
 
-def double_plain_backslashes(data: bytes, delimiter: str) -> bytes:
+def _double_plain_backslashes(data: bytes, delimiter: str) -> bytes:
     """Escapes the backslashes that escape nothing, as in C:\\data, which parsers would drop."""
     pattern = rf'(\\["\\{re.escape(delimiter)}])|\\'.encode()
     return re.sub(pattern, lambda found: found[1] or rb"\\", data)
@@ -69,7 +74,7 @@ def double_plain_backslashes(data: bytes, delimiter: str) -> bytes:
 
 def _rows(start: bytes, dialect: Dialect) -> list[Row]:
     if dialect.escaped:
-        start = double_plain_backslashes(start, dialect.delimiter)
+        start = _double_plain_backslashes(start, dialect.delimiter)
     lines = start.decode(errors="replace").split("\n")
     # Long values are cut, as the csv module refuses them and only the layout matters here.
     kept = re.escape(dialect.delimiter + "\\" * dialect.escaped)

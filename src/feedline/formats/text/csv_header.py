@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.formats.text.csv_evidence import MISSING
-
+_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N", "NaN", "nan", "NAN")
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 # Kinds of text that are common in values and rare in column names.
 _VALUE_PATTERNS = [
@@ -117,8 +116,8 @@ def _columns(row: Row, below: list[Row]) -> Iterator[tuple[str, tuple[str, ...]]
 
 def _has_word_above_numbers(row: Row, below: list[Row]) -> bool:
     for cell, column in _columns(row, below):
-        if re.search(r"[^\W\d]", cell) and not (cell in MISSING or _NUMBER.fullmatch(cell)):
-            numeric = [bool(_NUMBER.fullmatch(each)) for each in column if each not in MISSING]
+        if re.search(r"[^\W\d]", cell) and not (cell in _MISSING or _NUMBER.fullmatch(cell)):
+            numeric = [bool(_NUMBER.fullmatch(each)) for each in column if each not in _MISSING]
             if sum(numeric) > len(numeric) / 2:
                 return True
     return False

@@ -3,25 +3,54 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from feedline.formats.core.arrow_reader import first_line
-from feedline.formats.core.lazy_arrow import pa, pc
+from feedline import _native
+from feedline.common.tensors import Array, Ids
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import WrongFieldCount
 from feedline.formats.text.csv_dialect import Dialect, sniff
 from feedline.formats.text.csv_evidence import EvidenceCounter
-from feedline.formats.text.csv_records import ESCAPE_ADVICE, BadQuotes, Parsed, parse, parts
-from feedline.formats.text.encoding import Text, scan_text
+from feedline.formats.text.encoding import Text, first_bad_byte, scan_text
+from feedline.io import limits
 from feedline.io.file import File
 from feedline.io.index import Index, indexes
 
+# Changing any of the next three values changes the shuffle order.
+_PART_BYTES = 2**18
+_WIDE_COLUMNS, _WIDE_BYTES_PER_COLUMN = 4096, 512
+_ESCAPE_ADVICE = "pass escaped=True if a backslash escapes the character after it"
+_NEWLINE = re.compile(b"\n")
 _SCAN_VERSION = 2
 """Indexes from before this one lack the counts that warnings need, so they are not used."""
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
+
+
+class Survey(NamedTuple):
+    """What the kernel finds in one part."""
+
+    end: int
+    """Where it stopped, which is short of the part's end at a record with wrong quotes."""
+    rows: int
+    newlines: int
+    counts: Ids
+    examples: list[tuple[int, int, str, int]]
+    ragged_rows: list[tuple[int, str, int]]
+    """The offset, text and number of fields of each row that has the wrong number."""
+    first_blank: int | None
+    """The number of rows before the first that was left out for having no value."""
+    last_label: str
+    """The last row's first cell."""
+
+
+class BadQuotes(ValueError):
+    """The file's quotation marks do not follow CSV's quoting rules."""
+
+    may_be_escaped = False
+    """Whether backslash escapes would explain it."""
 
 
 def csv_indexes(files: list[File], usual: str, options: Options) -> list[Index]:
@@ -54,34 +83,45 @@ def _scan(
     text: Text, usual: str, quoted: bool | None, options: Options, problems: list[str] | None = None
 ) -> Index:
     """Indexes a file. Rows with the wrong field count raise, or go into `problems` if given."""
-    file, runs = text.content.file, text.runs()
+    file, runs = text.file, text.runs()
     if problems:
         problems.clear()  # An earlier scan guessed the encoding or the quoting wrong.
-    offset, head = next(runs, (0, b""))
-    dialect, doubt = sniff(head, file, usual, quoted is not False, options)
+    offset, run = next(runs, (0, np.empty(0, np.uint8)))
+    dialect, doubt = sniff(head := run.tobytes(), file, usual, quoted is not False, options)
     warnings = {"header": doubt} if doubt else {}
-    body = (head.split(b"\n", dialect.lines)[dialect.lines :] or [b""])[0]
-    runs = itertools.chain([(offset + len(head) - len(body), body)], runs)
+    skipped = len(head) - sum(map(len, head.split(b"\n", dialect.lines)[dialect.lines :]))
+    parts = _parts(itertools.chain([(offset + skipped, run[skipped:])], runs), dialect)
     may_be_unquoted = quoted is None and dialect.delimiter == "\t"
     counter, places, rows = EvidenceCounter(len(dialect.names)), [], []
-    first_blank, last_label = None, ""
+    line, first_blank, last_label = dialect.lines + 1, None, ""
+
+    def survey(part: tuple[int, Array]) -> tuple[int, Array, Survey, int | None]:
+        start, data = part
+        found = _native.survey_csv(data, dialect.syntax, options.keep_blank, counter.has_example)
+        return start, data, Survey(*found), first_bad_byte(data)
+
     try:
-        for start, data, line in parts(runs, dialect, file) if dialect.names else ():
-            table, ragged_rows, blank = _parse_at(data, dialect, options.keep_blank, line, file)
-            for row, problem in _with_messages(ragged_rows, data, line, file):
-                if may_be_unquoted and '"' in row.text:
+        for start, data, found, bad_byte in text.map(survey, parts) if dialect.names else ():
+            if bad_byte is not None:
+                line += _newlines(data[:bad_byte])
+                raise ValueError(f"line {line} of {file} is not UTF-8, though the rest is. Mend it")
+            for row, problem in _with_messages(found.ragged_rows, data, line, file, dialect):
+                if may_be_unquoted and '"' in row:
                     raise BadQuotes
                 if problems is None:
-                    raise _wrong_field_count(problem, row.text, dialect)
+                    raise _wrong_field_count(problem, row, dialect)
                 problems.append(problem)
-            if may_be_unquoted and _hides_rows(data, table.num_rows, dialect):
+            if found.end < len(data):
+                line += _newlines(data[: found.end])
+                raise _bad_quotes(data[found.end :], dialect, f"line {line} of {file}")
+            if may_be_unquoted and _hides_rows(data, found, dialect):
                 raise BadQuotes
-            if blank is not None and first_blank is None and table.num_columns > 1:
-                first_blank = counter.rows + pc.index(blank, True).as_py()
-            counter.add(table)
+            if found.first_blank is not None and first_blank is None and dialect.names[1:]:
+                first_blank = counter.rows + found.first_blank
+            counter.add(found.rows, found.counts, found.examples)
             places.append((start, len(data)))
-            rows.append(table.num_rows)
-            last_label = table[0][-1].as_py()[:40] if table.num_rows else last_label
+            rows.append(found.rows)
+            line, last_label = line + found.newlines, found.last_label if found.rows else last_label
     except BadQuotes as error:
         if not may_be_unquoted:
             raise
@@ -89,7 +129,7 @@ def _scan(
         if error.may_be_escaped:
             index.facts["warnings"]["escapes"] = (
                 f"The quotation marks and backslashes of {file} are kept as part of the text. "
-                f"Pass quoted=False if that is right, or {ESCAPE_ADVICE}"
+                f"Pass quoted=False if that is right, or {_ESCAPE_ADVICE}"
             )
         return index
     # Spreadsheets often end in empty rows, and leaving those out moves no other row.
@@ -109,48 +149,77 @@ def _scan(
     return Index(facts, {"ranges": ranges, "rows": counts, "bytes": sizes})
 
 
-def _hides_rows(data: bytes, rows: int, dialect: Dialect) -> bool:
+def _parts(runs: Iterable[tuple[int, Array]], dialect: Dialect) -> Iterator[tuple[int, Array]]:
+    """Runs of whole records, each with its offset. One with wrong quotes comes last."""
+    width = len(dialect.names)
+    least = width * _WIDE_BYTES_PER_COLUMN if width > _WIDE_COLUMNS else 0
+    held, start, enough = np.empty(0, np.uint8), 0, least
+    for offset, lines in itertools.chain(_shorter(runs), [(0, held)]):
+        held, start = (np.concatenate([held, lines]), start) if len(held) else (lines, offset)
+        if len(lines) and len(held) < enough:
+            continue
+        end, is_cut_off = _native.whole_csv_records(held, dialect.syntax)
+        if end:
+            yield start, held[:end]
+            held, start = held[end:], start + end
+        enough = max(2 * len(held), least)
+        if len(held) and not (len(lines) and is_cut_off and len(held) < limits.MOST_LINE_BYTES):
+            yield start, held
+            return
+
+
+def _shorter(runs: Iterable[tuple[int, Array]]) -> Iterator[tuple[int, Array]]:
+    for offset, run in runs:
+        start = 0
+        while start < len(run):
+            newline = _NEWLINE.search(run.data, start + _PART_BYTES)
+            stop = newline.end() if newline else len(run)
+            yield offset + start, run[start:stop]
+            start = stop
+
+
+def _newlines(data: Array) -> int:
+    return int(np.count_nonzero(data == ord("\n")))
+
+
+def _hides_rows(data: Array, found: Survey, dialect: Dialect) -> bool:
     """Whether two stray quotation marks in TSV join lines that each have all their fields."""
-    tabs = len(dialect.names) - 1
-    if not (tabs and b'"' in data):
+    tabs, most_lines = len(dialect.names) - 1, found.newlines + (data[-1] != ord("\n"))
+    if not (tabs and most_lines > found.rows and ord('"') in data):
         return False
-    lines = [line for line in data.split(b"\n") if line.strip()]
-    return len(lines) > rows and all(line.count(b"\t") == tabs for line in lines)
+    lines = [line for line in data.tobytes().split(b"\n") if line.strip()]
+    return len(lines) > found.rows and all(line.count(b"\t") == tabs for line in lines)
 
 
-def _parse_at(data: bytes, dialect: Dialect, keep_blank: bool, line: int, file: File) -> Parsed:
-    """Parses the records that start at `line`, and names the line in any error."""
-    try:
-        data.decode()
-        return parse(data, dialect, keep_blank)
-    except UnicodeDecodeError as error:
-        line += data.count(b"\n", 0, error.start)
-        raise ValueError(
-            f"line {line} of {file} is not UTF-8, though the rest is. Mend it"
-        ) from None
-    except pa.ArrowInvalid as error:
-        raise ValueError(
-            f"{file} cannot be read from line {line} on: {first_line(error)}"
-        ) from None
+def _bad_quotes(rest: Array, dialect: Dialect, place: str) -> BadQuotes:
+    """The error for the first record of `rest`."""
+    end, is_cut_off = _native.whole_csv_records(rest, dialect._replace(escaped=True).syntax)
+    may_be_escaped = not dialect.escaped and b'\\"' in rest[: None if is_cut_off else end].tobytes()
+    fix = (
+        _ESCAPE_ADVICE if may_be_escaped else "pass quoted=False if such marks are part of the text"
+    )
+    error = BadQuotes(
+        f"in the record on {place}, a quotation mark is not closed, or text follows it. "
+        f"Mend that, or {fix}"
+    )
+    error.may_be_escaped = may_be_escaped
+    return error
 
 
 def _with_messages(
-    ragged_rows: list[Any], data: bytes, line: int, file: File
-) -> Iterator[tuple[Any, str]]:
-    """Yields each row with a message that gives its line. Arrow counts records, not lines."""
-    start = end = 0
-    for row in ragged_rows:
-        pattern = re.compile(b"(?m)^" + re.escape(row.text.encode()) + rb"\r*$")
-        if found := pattern.search(data, end):
-            line += data.count(b"\n", start, found.start())
-            start, end = found.span()
-        counts = f"{row.actual_columns} fields, and the header has {row.expected_columns}"
-        yield row, f"line {line} of {file} has {counts}: {row.text[:60]!r}"
+    ragged_rows: list[tuple[int, str, int]], data: Array, line: int, file: File, dialect: Dialect
+) -> Iterator[tuple[str, str]]:
+    """Yields each row's text with a message that gives its line."""
+    counted = 0
+    for offset, row, fields in ragged_rows:
+        line, counted = line + _newlines(data[counted:offset]), offset
+        counts = f"{fields} fields, and the header has {len(dialect.names)}"
+        yield row, f"line {line} of {file} has {counts}: {row[:60]!r}"
 
 
 def _wrong_field_count(problem: str, row: str, dialect: Dialect) -> WrongFieldCount:
     has_escapes = not dialect.escaped and (f"\\{dialect.delimiter}" in row or '\\"' in row)
-    fix = ESCAPE_ADVICE if has_escapes else "check delimiter= and header="
+    fix = _ESCAPE_ADVICE if has_escapes else "check delimiter= and header="
     return WrongFieldCount(f"{problem}. Mend it, or {fix}. `feedline check` lists all such rows")
 
 

@@ -1,18 +1,18 @@
-"""Chooses the type of a delimited file's column from its evidence, and converts its values."""
+"""Chooses one type for each column of a set of delimited files, from their evidence."""
 
 import collections
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from feedline.common import checks
-from feedline.formats.core.lazy_arrow import pa, pc
-from feedline.formats.core.table import Faults
-from feedline.formats.text.csv_evidence import GROUPING, MISSING, NANS, PATTERNS, SPACES, Evidence
+from feedline.formats.core.options import Options
+from feedline.formats.core.reader import differing
+from feedline.formats.text.csv_evidence import Evidence
+from feedline.formats.text.csv_scan import dialect_of
+from feedline.io.file import File
+from feedline.io.index import Index
 
 _MOSTLY = 0.5
-_JOINED_BYTES = 2**20
 
 
 class ColumnType(NamedTuple):
@@ -22,7 +22,76 @@ class ColumnType(NamedTuple):
     mark: str = "."
 
 
-def usual_mark(columns: Mapping[str, Evidence]) -> str | None:
+def column_positions(index: Index) -> dict[str, int]:
+    """Each column's position by name. A stray delimiter's unnamed, empty column is left out."""
+    columns = zip(dialect_of(index).names, index.facts["columns"])
+    return {
+        name or f"column{number}": number
+        for number, (name, (counts, _)) in enumerate(columns)
+        if name or counts.get("filled")
+    }
+
+
+def column_types(
+    files: Sequence[File], indexes: Sequence[Index], chosen: Sequence[str], options: Options
+) -> dict[str, ColumnType]:
+    """The type of each of the `chosen` columns."""
+    found = {str(file): index for file, index in zip(files, indexes) if dialect_of(index).names}
+    by_file = collections.defaultdict[str, dict[str, Evidence]](dict)
+    for file, index in found.items():
+        dialect = dialect_of(index)
+        copies = collections.Counter(dialect.names)
+        if repeated := [name for name in chosen if copies[name] > 1]:
+            raise ValueError(
+                f"{file} has two columns named {repeated[0]!r}. Choose others, or rename"
+            )
+        origin = file, dialect.delimiter
+        for name, number in column_positions(index).items():
+            counts, examples = index.facts["columns"][number]
+            examples = {key: [*each, *origin] for key, each in examples.items()}
+            by_file[name][file] = Evidence(counts, examples)
+    totals = {name: _total(list(seen.values())) for name, seen in by_file.items()}
+    usual, types = _usual_mark(totals), {}
+    for name in chosen:
+        seen = by_file[name]
+        # One fill for all columns would hide a file that has nothing to do with the others.
+        is_filled = isinstance(options.fill, Mapping) and name in options.fill
+        if len(seen) < len(found) and not is_filled:
+            lacking = next(file for file in found if file not in seen)
+            fix = f"leave it out with columns=, or give it a value with fill={{{name!r}: ...}}"
+            raise differing(next(iter(seen)), lacking, f"only one has the column {name!r}", fix)
+        stated = options.types.get(name) or _type_of_mixed_files(name, seen)
+        types[name] = _decide(name, totals[name], stated, options.decimal, usual)
+    return types
+
+
+def _total(all_seen: list[Evidence]) -> Evidence:
+    total, *others = all_seen
+    if others:
+        total = Evidence(total.counts, total.examples)
+    for seen in others:
+        total.counts.update(seen.counts)
+        total.examples = {**seen.examples, **total.examples}
+    return total
+
+
+def _type_of_mixed_files(name: str, by_file: dict[str, Evidence]) -> str | None:
+    """Where some files have only numbers and others have none: "bool" if that fits, or an error."""
+    filled = {file: seen for file, seen in by_file.items() if seen.counts["filled"]}
+    has_numbers: dict[bool, str] = {}
+    for file, seen in filled.items():
+        numbers = max(seen.counts["."], seen.counts[","])
+        if numbers in (0, seen.counts["filled"]) and not seen.counts["padded"]:
+            has_numbers.setdefault(bool(numbers), file)
+    if len(has_numbers) < 2:
+        return None
+    if all(seen.fits("bool") or seen.fits("0 or 1") for seen in filled.values()):
+        return "bool"
+    how = f"column {name!r} has numbers in one and text in the other"
+    raise differing(has_numbers[True], has_numbers[False], how, f"pass types={{{name!r}: str}}")
+
+
+def _usual_mark(columns: Mapping[str, Evidence]) -> str | None:
     """The decimal mark, if the columns that can be read in only one way agree on it."""
     marks = {
         mark
@@ -34,10 +103,10 @@ def usual_mark(columns: Mapping[str, Evidence]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def decide(
+def _decide(
     name: str, seen: Evidence, stated: str | None, mark: str | None, usual: str | None
 ) -> ColumnType:
-    """Chooses a column's type. `stated` and `mark` are the user's; `usual` is from `usual_mark`."""
+    """Chooses a column's type. `stated` and `mark` are the user's; `usual` is the files' mark."""
     counts, as_text = seen.counts, f"types={{{name!r}: str}}"
     if stated in ("string", "bool") or (not stated and seen.fits("bool")):
         return ColumnType(stated or "bool")
@@ -100,65 +169,3 @@ def _warn_of_floats(name: str, seen: Evidence) -> None:
                 f"Choose with types={{{name!r}: str}} or {others}"
             )
             return
-
-
-def convert(
-    texts: Mapping[str, Any], types: Mapping[str, ColumnType], faults: Faults
-) -> dict[str, Any]:
-    """Converts the columns that are not to stay text.
-
-    Missing values become nulls, and values that don't fit become faults. Short columns of one type
-    are converted together, since each call to Arrow compiles its pattern again.
-    """
-    groups = collections.defaultdict[tuple[ColumnType, int], list[str]](list)
-    total = 0
-    for name, column in types.items():
-        if column.kind != "string":
-            total += texts[name].get_total_buffer_size()
-            groups[column, total // _JOINED_BYTES].append(name)
-    converted: dict[str, Any] = {}
-    for (column, _), names in groups.items():
-        converted |= _convert_together({name: texts[name] for name in names}, column, faults)
-    return converted
-
-
-def _convert_together(texts: dict[str, Any], column: ColumnType, faults: Faults) -> dict[str, Any]:
-    names, rows = list(texts), faults.count
-
-    def add_fault(place: int, problem: str) -> None:
-        faults.add(place % rows, f"column {names[place // rows]!r} {problem}")
-
-    joined = pa.chunked_array([chunk for each in texts.values() for chunk in each.chunks], "string")
-    values = _convert_values(joined.combine_chunks() if names[1:] else joined, column, add_fault)
-    return {name: values.slice(number * rows, rows) for number, name in enumerate(names)}
-
-
-def _convert_values(values: Any, column: ColumnType, add_fault: Callable[[int, str], None]) -> Any:
-    kind, mark = column
-    values = pc.utf8_trim(values, SPACES)
-    missing = pc.is_in(values, pa.array(MISSING))
-    pattern = "^(?i:true|false|0|1)$" if kind == "bool" else PATTERNS[mark][kind == "float64"]
-    fits = pc.match_substring_regex(values, pattern)
-    if kind == "int64" and pc.any(pc.invert(pc.or_(fits, missing))).as_py():
-        values = pc.replace_substring_regex(values, rf"(\d)[{mark}]0*$", r"\1")  # 2.0 is whole.
-        fits = pc.match_substring_regex(values, pattern)
-    for place in np.flatnonzero(pc.invert(pc.or_(fits, missing)).fill_null(False)).tolist():
-        add_fault(place, f"is {values[place].as_py()[:40]!r}, which is no {kind}")
-    if kind == "float64":
-        fits = pc.or_(fits, pc.is_in(values, pa.array(NANS)))
-    values = pc.if_else(fits, values, pa.scalar(None, values.type))
-    if mark == ".":
-        try:
-            return values.cast(kind)
-        except pa.ArrowInvalid:
-            pass
-    values = pc.replace_substring_regex(values, f"^[+]|[ {GROUPING}{'.,'.replace(mark, '')}]", "")
-    values = pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-")
-    try:
-        return values.cast(kind)
-    except pa.ArrowInvalid:
-        numbers = [text and int(text[:30]) for text in values.to_pylist()]
-        for place in (at for at, n in enumerate(numbers) if n and not -(2**63) <= n < 2**63):
-            numbers[place] = None
-            add_fault(place, "has an integer beyond int64")
-        return pa.array(numbers, pa.int64())

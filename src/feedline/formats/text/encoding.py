@@ -3,16 +3,29 @@
 import codecs
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
+
+from feedline import _native
+from feedline.batch.columns import Slices
 from feedline.common import checks
+from feedline.common.tensors import Array
+from feedline.execute.machine import usable_cpus
+from feedline.formats.core.table import Faults
 from feedline.io import limits
+from feedline.io.concurrency import concurrently
 from feedline.io.content import Content
+from feedline.io.fetch import PAGE
 from feedline.io.file import File
 from feedline.io.index import Index, Progress
 
+T = TypeVar("T")
+R = TypeVar("R")
+ENCODING_ADVICE = ". If the file has another encoding, name it, as in encoding='cp1252'"
 _HEAD_BYTES = 2**16
+_LEAST_RUN_BYTES = 2**19  # The parts of a CSV file, and so its shuffle order, depend on it.
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 
@@ -21,35 +34,68 @@ class _NotUtf8(Exception):
 
 
 class Text:
-    """A file as UTF-8, for one scan."""
+    """A file as UTF-8, for one pass over it."""
 
     def __init__(self, content: Content, progress: Progress, trusted: bool) -> None:
         self.content, self._progress, self._trusted = content, progress, trusted
+        self.file = content.file
         self.start = 3 if content.read(0, 3) == codecs.BOM_UTF8 else 0
 
-    def runs(self, ending: bytes = b"\n") -> Iterator[tuple[int, bytes]]:
-        """Yields (offset, run) for about a megabyte of whole lines. The last may lack a newline."""
-        offset, pending, size = 0, list[bytes](), 0
-        for data, taken in self.content.pieces():
+    @classmethod
+    def streamed(cls, file: File, encoding: str | None) -> "Text":
+        """For a stream, which goes by the file's start. A line that is not UTF-8 is a fault."""
+        content, _ = decoded(dataclasses.replace(file, is_read_once=True), encoding)
+        return cls(content, lambda _: None, trusted=True)
+
+    def runs(self, ending: bytes = b"\n", start: int = 0) -> Iterator[tuple[int, Array]]:
+        """Yields (offset, run) for about a megabyte of whole lines. The last may lack a newline.
+
+        From the offset of a run as `start`, the runs are those of an unbroken reading.
+        """
+        content, pending, size = self.content, list[Array](), 0
+        offset = skip = start if start > self.start else 0
+        if content.is_plain and offset:
+            skip = offset % PAGE
+            content = dataclasses.replace(content, start=offset - skip)
+        for piece, taken in content.pieces():
             self._progress(taken)
-            end = data.rfind(ending) + 1
-            if size + (data.find(ending) if end else len(data)) > limits.MOST_LINE_BYTES:
-                raise limits.long_line(f"a line of {self.content.file}")
-            if end and size + end >= 2**19:
-                yield self._checked(offset, b"".join([*pending, data[:end]]))
+            piece, skip = piece[skip:], max(skip - len(piece), 0)
+            data, end = np.frombuffer(piece, np.uint8), piece.rfind(ending) + 1
+            if size + (piece.find(ending) if end else len(data)) > limits.MOST_LINE_BYTES:
+                raise limits.long_line(f"a line of {self.file}")
+            if end and size + end >= _LEAST_RUN_BYTES:
+                yield self._checked(offset, np.concatenate([*pending, data[:end]]))
                 offset, pending, size, data = offset + size + end, [], 0, data[end:]
             pending.append(data)
             size += len(data)
         if size:
-            yield self._checked(offset, b"".join(pending))
+            yield self._checked(offset, np.concatenate(pending))
 
-    def _checked(self, offset: int, run: bytes) -> tuple[int, bytes]:
-        if not (self._trusted or run.isascii()):
-            try:
-                run.decode()
-            except UnicodeDecodeError:
-                raise _NotUtf8 from None
+    def _checked(self, offset: int, run: Array) -> tuple[int, Array]:
+        if not self._trusted and first_bad_byte(run) is not None:
+            raise _NotUtf8
         return (offset, run) if offset else (self.start, run[self.start :])
+
+    def map(self, parse: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
+        """`parse(part)` for each of the file's parts, in order. A large file gets every core."""
+        width = min(usable_cpus(), self.file.size // _LEAST_RUN_BYTES)
+        return concurrently(parse, parts, width) if width > 1 else map(parse, parts)
+
+
+def first_bad_byte(data: Array) -> int | None:
+    """Where the data stops being UTF-8, if it does."""
+    found = _native.find_bad_utf8(data, np.zeros(1, np.int64), np.array([len(data)]))
+    return found[0][1] if found else None
+
+
+def checked_utf8(text: Slices, faults: Faults, name: str, advice: str = "") -> Slices:
+    """The text, with a fault and an empty value for each row that is not UTF-8."""
+    assert text.lengths is not None
+    lengths = text.lengths.copy()
+    for row, offset in _native.find_bad_utf8(text.flat, text.starts, lengths):
+        faults.add(row, f"{name} is not UTF-8, at its byte {offset}{advice}")
+        lengths[row] = 0
+    return Slices(text.arrays, text.starts, lengths, text.form)
 
 
 def decoded(file: File, encoding: str | None) -> tuple[Content, bool]:

@@ -1,53 +1,66 @@
-"""Reads JSON Lines, and arrays of objects. Arrow parses many records at once; Python the rest."""
+"""Reads JSON Lines, and arrays of objects."""
 
 import contextlib
-import json
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from feedline.batch.columns import Slices
+import numpy as np
+
 from feedline.common import checks
 from feedline.common.tensors import Ids
-from feedline.formats.core.arrow_columns import in_words, to_table
-from feedline.formats.core.chunks import Chunks, by_blocks
-from feedline.formats.core.lazy_arrow import pa
+from feedline.formats.core.arrow_columns import in_words
+from feedline.formats.core.chunks import Chunk, Chunks, by_blocks
 from feedline.formats.core.options import NO_FILL, Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.reader import Reader, differing
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, JsonValues, Table, check_text
-from feedline.formats.text.encoding import Text, decoded, scan_text
-from feedline.formats.text.json_kinds import Kinds, arrow_type, holds_objects, is_odd
-from feedline.formats.text.json_records import is_array, parse, parse_all, scan_array
-from feedline.formats.text.json_stream import json_runs
-from feedline.formats.text.lines import Lines, scan_lines
+from feedline.formats.core.table import Table
+from feedline.formats.text.encoding import Text, scan_text
+from feedline.formats.text.json_arrays import is_array, split_array
+from feedline.formats.text.json_kinds import Kinds, holds_objects, is_odd
+from feedline.formats.text.json_records import Decoder, Records, line_at, parse, problem_of
+from feedline.formats.text.lines import Lines, Run, index_of, split_lines
+from feedline.formats.text.parsed import arrow_type
 from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
-_CONVERSIONS = {"int64": int, "float64": float}
 _EXTRACT = "write them as an array or one on each line, as `jq -c '.data[]'` does"
 
 
+def _refuse_document(first: Run) -> None:
+    if len(first.records) and re.fullmatch(rb"\s*(\[.*|\{\s*)", line_at(first.records, 0)):
+        raise ValueError(
+            f"{first.file} is not JSON Lines: line {first.line_of(0)} is not a whole object. "
+            f"If it is a document that holds the records, {_EXTRACT}"
+        )
+
+
 def _scan(text: Text) -> Index:
-    file = text.content.file
-    kinds = Kinds(file)
+    kinds, unit = Kinds(), "row" if is_array(text) else "line"
 
-    def visit(run: bytes, starts: Ids, ends: Ids, numbers: Ids) -> None:
-        is_first = not (kinds.by_column or kinds.first_problem)
-        if is_first and re.fullmatch(rb"\s*(\[.*|\{\s*)", run[starts[0] : ends[0]]):
-            raise ValueError(
-                f"{file} is not JSON Lines: line {numbers[0]} is not a whole object. "
-                f"If it is a document that holds the records, {_EXTRACT}"
-            )
-        kinds.visit(run, starts, ends, numbers)
+    def with_kinds_noted(runs: Iterable[Run]) -> Iterator[Run]:
+        nonlocal kinds
+        widest, problem = 0, None
+        for run, records in text.map(lambda run: (run, parse(run.records)), runs):
+            if not (kinds.by_column or problem):
+                _refuse_document(run)
+                for row in records.bad_rows[:1].tolist():
+                    why = problem_of(line_at(run.records, row))
+                    problem = f"At {unit} {run.line_of(row)}: {why}"
+            kinds, widest = records.kinds_with(kinds), max(widest, records.widest)
+            kinds.require_few_keys(widest, text.file)
+            yield run
+        if problem and not kinds.by_column:
+            raise ValueError(f"{text.file} is not JSON Lines. {problem}")
 
-    index = scan_array(text, kinds.visit) if is_array(text) else scan_lines(text, False, visit)
-    if not kinds.by_column and kinds.first_problem:
-        unit, (number, why) = "row" if "is_array" in index.facts else "line", kinds.first_problem
-        raise ValueError(f"{file} is not JSON Lines. At {unit} {number}: {why}")
+    runs = split_array(text) if unit == "row" else split_lines(text, keep_blank=False)
+    index = index_of(with_kinds_noted(runs))
     index.facts.update(kind=kinds.by_column, uneven=sorted(kinds.uneven))
+    if unit == "row":
+        index.facts.update(is_array=True, bytes=text.start + index.facts["bytes"])
     return index
 
 
@@ -95,146 +108,101 @@ class _JsonLines(Lines):
         self._are_arrays = ["is_array" in index.facts for index in found]
         if not options.columns:
             _warn_of_documents(files, found)
-        own = {f: index.facts["kind"] for f, index in zip(files, found) if index.facts["kind"]}
-        kinds = Kinds(listing.shown)
+        kinds = Kinds()
         for facts, _ in found:
-            kinds.uneven.update(facts.get("uneven", ()))
-            for name, kind in (facts["kind"] or {}).items():
-                kinds.add(name, kind)
+            kinds = kinds.merged(facts["kind"] or {}, facts.get("uneven", ()))
         self._options, self.partitions = options, Partitions(listing, options, kinds.by_column)
-        self._types: dict[str, Any] = {}
-        """The columns that Arrow parses."""
-        self._converted: set[str] = set()
-        self._plain: list[str] = []
-        """The columns that fit no type, and come as `json.loads` gives them."""
-        self.schema = {}
-        for name in options.chosen([*kinds.by_column, *self.partitions.types], listing.shown):
-            if name in self.partitions.types:
-                self.schema[name] = in_words(self.partitions.types[name])
-            else:
-                self.schema[name] = self._add_column(name, kinds, own)
+        chosen = options.chosen([*kinds.by_column, *self.partitions.types], listing.shown)
+        self._decoder = Decoder(kinds, [n for n in chosen if n in kinds.by_column], options)
+        self.schema = {name: self._in_words(name, kinds) for name in chosen}
+        own = {f: index.facts["kind"] for f, index in zip(files, found) if index.facts["kind"]}
+        for name in self._decoder.typed:
+            lacking = next((file for file in own if name not in own[file]), None)
+            if lacking and options.fill_for((name,)) is NO_FILL:
+                first = next(file for file in own if name in own[file])
+                raise differing(first, lacking, f"only one has the column {name!r}", "give fill=")
 
-    def _add_column(self, name: str, kinds: Kinds, own: dict[File, dict[str, Any]]) -> str:
-        """Decides how the column is read, and gives its type in words."""
-        options, kind = self._options, kinds.by_column[name]
-        fill = options.fill_for((name,))
-        if stated := options.types.get(name):
-            self._types[name] = pa.type_for_alias(stated)
-            if is_odd(kind) or arrow_type(kind) != self._types[name]:
-                self._converted.add(name)
-        elif is_odd(kind) or (name in kinds.uneven and not self._fills_members(name)):
-            self._plain.append(name)
-            # With fill={name: None}, saved states have always recorded the inferred type.
-            return in_words(arrow_type(kind)) if fill is None and not is_odd(kind) else "json"
-        else:
-            self._types[name] = arrow_type(kind)
-        if fill is NO_FILL and (lacking := [file for file in own if name not in own[file]]):
-            first = next(file for file in own if name in own[file])
-            raise differing(first, lacking[0], f"only one has the column {name!r}", "give fill=")
-        return in_words(self._types[name])
-
-    def _fills_members(self, name: str) -> bool:
-        """Whether the user's fill stands in for the keys that some of a column's objects lack."""
-        fill = self._options.fill
-        if isinstance(fill, Mapping):
-            within = (str(path).startswith(f"{name}.") for path in fill)
-            return fill.get(name) is not None or any(within)
-        if fill is not None:
-            checks.warn(
-                f"the objects in column {name!r} have different keys, and fill={fill!r} gives "
-                f"each one all of them. To keep them as they are, give fill={{{name!r}: None}}; "
-                f"if it is meant, fill={{{name!r}: {fill!r}}}"
-            )
-        return fill is not None
+    def _in_words(self, name: str, kinds: Kinds) -> str:
+        if name in self.partitions.types:
+            return in_words(self.partitions.types[name])
+        kind = self._decoder.typed.get(name, kinds.by_column[name])
+        # With fill={name: None}, saved states record the inferred type even of uneven objects.
+        is_typed = name in self._decoder.typed or self._options.fill_for((name,)) is None
+        return in_words(arrow_type(kind)) if is_typed and not is_odd(kind) else "json"
 
     def forget_others(self, name: str) -> None:
-        self._types = {key: kind for key, kind in self._types.items() if key == name}
-        self._converted, self._plain = self._converted & {name}, [name] * (name in self._plain)
+        self._decoder = self._decoder.narrowed(name)
 
     def place(self, file: int, row: int) -> str:
         return Reader.place(self, file, row) if self._are_arrays[file] else super().place(file, row)
 
     def read(self, ids: Ids) -> Table:
-        lines, faults = self.lines(ids), Faults(len(ids))
-        check_text(lines, faults, "the line")
-        table, columns = None, {}
-        if self._types and faults.codes is None and not (self._converted or self._plain):
-            ends = lines.starts + lines.lengths
-            table = parse_all(lines.flat, lines.starts, ends, pa.schema(self._types))
-        if table is None:
-            records = self._records(lines, faults)
-            columns = {name: self._plain_column(name, records) for name in self._plain}
-            table = self._typed_columns(records, faults)
-        columns |= to_table(table, self._types, self._options, faults).columns
-        if added := {n: kind for n, kind in self.partitions.types.items() if n in self.schema}:
-            files = self.split(ids)[0]
-            table = pa.table({name: self.partitions.column(name, files) for name in added})
-            columns |= to_table(table, added, self._options, faults).columns
-        return Table({name: columns[name] for name in self.schema}, faults)
-
-    def _records(self, lines: Slices, faults: Faults) -> list[dict[str, Any]]:
-        data, records = lines.flat.tobytes(), []
-        for row, (start, length) in enumerate(zip(lines.starts.tolist(), lines.lengths.tolist())):
-            try:
-                record = parse(data[start : start + length])
-                for name in self._converted:
-                    record[name] = _converted(name, record.get(name), self._options.types[name])
-            except ValueError as error:
-                record = {}
-                faults.add(row, str(error))
-            records.append(record)
-        return records
-
-    def _plain_column(self, name: str, records: list[dict[str, Any]]) -> JsonValues:
-        fill = self._options.fill_for((name,))
-        absent = json.dumps(None if fill is NO_FILL else fill, default=lambda scalar: scalar.item())
-        values = (record.get(name) for record in records)
-        return JsonValues([absent if value is None else json.dumps(value) for value in values])
-
-    def _typed_columns(self, records: list[dict[str, Any]], faults: Faults) -> Any:
-        schema = pa.schema(self._types)
-        with contextlib.suppress(ValueError, TypeError, OverflowError):
-            return pa.Table.from_pylist(records, schema)
-        for row, record in enumerate(records):
-            try:
-                pa.Table.from_pylist([record], schema)
-            except (ValueError, TypeError, OverflowError) as error:
-                records[row] = {}
-                faults.add(row, f"a value does not fit its column: {error}")
-        return pa.Table.from_pylist(records, schema)
+        table = self._decoder.decode(self.lines(ids))
+        return self.partitions.added_to(table, self.schema, self.split(ids)[0], self._options)
 
 
-def _converted(name: str, value: Any, kind: str) -> Any:
-    if value is None:
-        return None
-    if kind == "string":
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    with contextlib.suppress(ValueError, TypeError, OverflowError):
-        result = _CONVERSIONS.get(kind, bool)(value)
-        if kind == "float64" or result == value or (kind == "int64" and isinstance(value, str)):
-            return result
-    raise ValueError(f"column {name!r} is {json.dumps(value)[:40]}, which is no {kind}")
+class _StreamedFile:
+    """Decodes the runs of a file that was not scanned.
+
+    A run's types are those that fit both it and the file's first run. So they are seldom other
+    than a scan would find, and they do not depend on where the reading began.
+    """
+
+    def __init__(self, listing: Listing, options: Options, head: Records) -> None:
+        self._options, self._kinds = options, head.kinds_with(Kinds())
+        self._widest = head.widest
+        self._partitions = Partitions(listing, options, self._kinds.by_column)
+        self._usual = self._decoder(self._kinds)
+
+    def _decoder(self, kinds: Kinds) -> Decoder:
+        options = self._options
+        # A name with a dot may be a member's.
+        filled = options.fill if isinstance(options.fill, Mapping) else ()
+        named = [*options.types, *(name for name in filled if "." not in str(name))]
+        names = options.columns or dict.fromkeys([*kinds.by_column, *named])
+        return Decoder(kinds, [n for n in names if n not in self._partitions.types], options)
+
+    def decode(self, run: Run, records: Records | None) -> Table:
+        options, records = self._options, records or parse(run.records, self._options.columns)
+        kinds = records.kinds_with(self._kinds)
+        kinds.require_few_keys(max(self._widest, records.widest), run.file)
+        decoder = self._usual if kinds == self._kinds else self._decoder(kinds)
+        unseen = [name for name in decoder.names if name not in kinds.by_column]
+        table = decoder.decode(run.records, records, unseen)
+        names = options.columns or [*decoder.names, *self._partitions.types]
+        return self._partitions.added_to(table, names, np.zeros_like(run.records.starts), options)
 
 
-def open_jsonl(listing: Listing, options: Options) -> Lines:
-    return _JsonLines(listing, options)
-
-
-def _runs(listing: Listing, options: Options, start: Any) -> Chunks:
-    """An array has no lines to go by, so such a file is scanned first."""
+def _split(listing: Listing, options: Options, start: Any) -> Chunks:
     (file,) = listing.files()
-    text = Text(decoded(file, options.encoding)[0], lambda _: None, trusted=True)
-    yield from (by_blocks(open_jsonl) if is_array(text) else json_runs)(listing, options, start)
+    text = Text.streamed(file, options.encoding)
+    if is_array(text):  # It has no lines to go by, so it is scanned first.
+        yield from by_blocks(_JsonLines)(listing, options, start)
+        return
+    with contextlib.closing(split_lines(text, keep_blank=False)) as runs:
+        if not (first := next((run for run in runs if len(run.records)), None)):
+            return
+        _refuse_document(first)
+        head = parse(first.records, options.columns)
+        decode = _StreamedFile(listing, options, head).decode
+        if start and start[0] > first.offset:
+            runs.close()
+            runs = split_lines(text, False, start)
+        else:
+            yield Chunk(first.start, functools.partial(decode, first, head), first.locate)
+        del first, head
+        for run in runs:
+            yield Chunk(run.start, functools.partial(decode, run, None), run.locate)
 
 
 FORMATS = (
     Format(
         "jsonl",
-        open_jsonl,
+        _JsonLines,
         "jsonl ndjson json",
         rb'(?:\xef\xbb\xbf)?(?:\[\s*)?\{\s*"',
         options=("encoding", "types"),
         needs="pyarrow",
-        split=_runs,
+        split=_split,
     ),
 )

@@ -1,9 +1,11 @@
-"""Files with one record on each line."""
+"""Files with one record on each line: how they are cut, indexed, and read by index."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from feedline import _native
 from feedline.batch.columns import Slices
 from feedline.common.tensors import Ids
 from feedline.formats.core.ranges import read_ranges
@@ -14,44 +16,61 @@ from feedline.io import limits
 from feedline.io.file import File
 from feedline.io.index import Index
 
-_NEWLINE, _RETURN, _SPACE = b"\n\r "
 _INDEX_BYTES_PER_LINE = 16
 
 
-def scan_lines(
-    text: Text, keep_blank: bool, visit: Callable[[bytes, Ids, Ids, Ids], None] | None = None
-) -> Index:
-    """Indexes the lines. `visit` gets each run, with its records' starts, ends and line numbers."""
+class Run(NamedTuple):
+    """About a megabyte of whole records."""
+
+    file: File
+    offset: int
+    """Where it begins in the text."""
+    line: int
+    """The number of its first line."""
+    records: Slices
+    blanks: Ids
+    """For each blank line that was left out, the number of records before it."""
+
+    @property
+    def start(self) -> list[int]:
+        """Its `Chunk.start`."""
+        return [self.offset, self.line]
+
+    def line_of(self, row: int) -> int:
+        return _line_number(self.blanks, row, self.line)
+
+    def locate(self, row: int) -> str:
+        return f"{self.file}, line {self.line_of(row)}"
+
+
+def _line_number(blanks: Ids, row: int, first: int) -> int:
+    return first + row + int(np.searchsorted(blanks, row, side="right"))
+
+
+def split_lines(
+    text: Text, keep_blank: bool, start: Sequence[int] | None = None
+) -> Generator[Run, None, None]:
+    """The file's runs, from the one with this `start` on."""
+    begin, line = start or (0, 1)
+    for offset, data in text.runs(start=begin):
+        starts, lengths, blanks = _native.find_lines(data, keep_blank)
+        yield Run(text.file, offset, line, Slices((data,), starts, lengths, "str"), blanks)
+        line += len(starts) + len(blanks)
+
+
+def index_of(runs: Iterable[Run]) -> Index:
+    """The index of a file with these runs."""
     ranges, blanks = [np.empty((0, 2), np.int64)], [np.empty(0, np.int64)]
     rows = lines = size = 0
-    for offset, run in text.runs():
-        if not run:
-            continue
-        data = np.frombuffer(run, np.uint8)
-        ends = np.flatnonzero(data == _NEWLINE)
-        ends = ends if run.endswith(b"\n") else np.append(ends, len(run))
+    for run in runs:
+        records = run.records
+        assert records.lengths is not None
+        lines += len(records) + len(run.blanks)
         # The index counts as expansion too: for short lines it is far larger than the text.
-        needed = size + _INDEX_BYTES_PER_LINE * (lines + len(ends))
-        limits.check_expansion(text.content.file, needed, text.content.file.size)
-        starts = np.append(0, ends[:-1] + 1)
-        if b"\r" in run:
-            ends -= (ends > starts) & (data[ends - 1] == _RETURN)
-            for line in np.flatnonzero((ends > starts) & (data[ends - 1] == _RETURN)).tolist():
-                ends[line] = starts[line] + len(run[starts[line] : ends[line]].rstrip(b"\r"))
-        if b"\xef\xbb\xbf" in run:  # Concatenated files keep their byte-order marks.
-            starts += [3 * run.startswith(b"\xef\xbb\xbf", start) for start in starts.tolist()]
-        kept = np.ones(len(ends), bool)
-        if not keep_blank:
-            kept = ends > starts
-            edges = np.maximum(data[np.minimum(starts, len(run) - 1)], data[ends - 1])
-            for line in np.flatnonzero(kept & (edges <= _SPACE)).tolist():
-                kept[line] = bool(run[starts[line] : ends[line]].strip(b" \t\r\f\v\x1a"))
-        starts, ends = starts[kept], ends[kept]
-        if visit and len(starts):
-            visit(run, starts, ends, lines + 1 + np.flatnonzero(kept))
-        ranges.append(np.stack([offset + starts, ends - starts], axis=1))
-        blanks.append(rows + np.cumsum(kept)[~kept])
-        rows, lines, size = rows + len(starts), lines + len(kept), size + len(run)
+        limits.check_expansion(run.file, size + _INDEX_BYTES_PER_LINE * lines, run.file.size)
+        ranges.append(np.stack([run.offset + records.starts, records.lengths], axis=1))
+        blanks.append(rows + run.blanks)
+        rows, size = rows + len(records), size + len(records.flat)
     arrays = {"ranges": np.concatenate(ranges), "rows_before_blanks": np.concatenate(blanks)}
     return Index({"bytes": size}, arrays)
 
@@ -73,5 +92,4 @@ class Lines(Reader):
         return end_to_end(*read_ranges(self._contents, self._ranges, *self.split(ids)), "str")
 
     def place(self, file: int, row: int) -> str:
-        line = row + 1 + np.searchsorted(self._blanks[file], row, side="right")
-        return f"{self.files[file]}, row {row} (line {line})"
+        return f"{self.files[file]}, row {row} (line {_line_number(self._blanks[file], row, 1)})"
