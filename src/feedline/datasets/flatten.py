@@ -3,19 +3,20 @@
 A sample comes back with the types it had. A value that would lose its type stays a Python object.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from feedline import _native
-from feedline.batch.columns import Form, dtype_when_read, offsets_of, samples_of
+from feedline.batch.columns import Columns, Form, Record, Slices, dtype_when_read, offsets_of
 from feedline.batch.structure import Layout, layout_of
 from feedline.common.tensors import Array, Ids, from_tensor, heap, is_plain, is_tensor
 from feedline.datasets.encoded import Encoded, encode
 from feedline.datasets.ragged import Ragged
-from feedline.datasets.scan import rows_from
+from feedline.datasets.scan import listed, rows_from
 from feedline.datasets.source import Source
 from feedline.datasets.stored import Dense, Fields, Objects, RaggedRows
 
@@ -38,6 +39,25 @@ def narrowest(pieces: Iterable[Array]) -> np.dtype[Any]:
     bounds = [int(bound) for each in pieces if each.size for bound in (each.min(), each.max())]
     low, high = min(bounds, default=0), max(bounds, default=0)
     return next(dtype for dtype, least, most in _WIDTHS if least <= low and high <= most)
+
+
+Storable: TypeAlias = Record | Slices | list[Any]
+"""Samples, or columns that a `Flattener` takes without making a Python object of each number."""
+
+
+def storable(columns: Columns) -> Storable:
+    """Keeps the runs of numbers that lie in arrays, such as tokens, and lists all else."""
+    if isinstance(columns, Record) and columns.layout.kind in (dict, tuple) and columns.fields:
+        return Record(columns.layout, list(map(storable, columns.fields)), columns.count)
+    if isinstance(columns, Slices) and columns.lengths is not None and columns.arrays[0].ndim == 1:
+        is_ints = columns.form == "python" and columns.dtype == np.int64
+        if is_ints or (columns.form == "array" and columns.dtype.kind in "biuf"):
+            return columns
+    return listed(columns)
+
+
+def count_of(values: Storable) -> int:
+    return values.count if isinstance(values, Record) else len(values)
 
 
 class _Piece(NamedTuple):
@@ -81,8 +101,8 @@ class Flattener:
         own = sum(piece.values.nbytes for piece in self._pieces)
         return own + sum(field.nbytes for field in self._fields)
 
-    def add(self, values: list[Any]) -> None:
-        if not values:
+    def add(self, values: Storable) -> None:
+        if not count_of(values):
             return
         if self._objects is None and not self._add_flat(values):
             earlier = self.finish()
@@ -90,8 +110,8 @@ class Flattener:
             for chunk in chunks_of(earlier):
                 self._add_objects(chunk)
         if self._objects is not None:
-            self._add_objects(values)
-        self.count += len(values)
+            self._add_objects(listed(values))
+        self.count += count_of(values)
 
     def _add_objects(self, values: list[Any]) -> None:
         if isinstance(self._objects, Flattener):
@@ -99,26 +119,30 @@ class Flattener:
         elif self._objects is not None:
             self._objects += values
 
-    def _add_flat(self, values: list[Any]) -> bool:
-        if len(set(map(type, values))) > 1:
+    def _add_flat(self, values: Storable) -> bool:
+        if isinstance(values, list) and len(set(map(type, values))) > 1:
             return False
-        if layout := layout_of(values[0]):
+        if isinstance(values, list) and (layout := layout_of(values[0])):
             if not _rebuilds_whole(layout) or any(layout_of(value) != layout for value in values):
                 return False
+            values = Record(layout, list(map(list, zip(*map(layout.values, values)))), len(values))
+        if isinstance(values, Record):
             if not self.count:
-                self._layout = layout
-                self._fields = [Flattener(self._narrows, self._encodes) for _ in layout.keys]
-            if layout != self._layout:
+                self._layout = values.layout
+                self._fields = [Flattener(self._narrows, self._encodes) for _ in values.fields]
+            if values.layout != self._layout:
                 return False
-            for field, column in zip(self._fields, zip(*map(layout.values, values))):
-                field.add(list(column))
+            for field, column in zip(self._fields, values.fields):
+                field.add(cast(Storable, column))
             return True
         pieces = self._pieces
         piece = _as_piece(values, pieces[0].dtype if pieces else np.dtype(np.int64))
         if piece is None or (self.count and (self._layout or piece.kind() != pieces[0].kind())):
             return False
         if self._narrows and piece.holds_lists_of_ints():
-            piece = piece._replace(values=piece.values.astype(narrowest([piece.values])))
+            piece = piece._replace(
+                values=piece.values.astype(narrowest([piece.values]), copy=False)
+            )
         pieces.append(piece)
         return True
 
@@ -157,7 +181,7 @@ class Flattener:
 def chunks_of(stored: Source) -> Iterator[list[Any]]:
     """The samples of data that has been laid out, a few at a time."""
     for start in range(0, len(stored), _CHUNK):
-        yield list(samples_of(stored.take(rows_from(start, min(start + _CHUNK, len(stored))))))
+        yield listed(stored.take(rows_from(start, min(start + _CHUNK, len(stored)))))
 
 
 def _rebuilds_whole(layout: Layout) -> bool:
@@ -165,8 +189,11 @@ def _rebuilds_whole(layout: Layout) -> bool:
     return layout.kind is dict or issubclass(layout.kind, tuple)
 
 
-def _as_piece(values: list[Any], so_far: np.dtype[Any]) -> _Piece | None:
+def _as_piece(values: Slices | list[Any], so_far: np.dtype[Any]) -> _Piece | None:
     """Values of one type as a flat piece, if that loses nothing."""
+    if isinstance(values, Slices):
+        as_stored = dataclasses.replace(values, form="array")
+        return _Piece(values.form, as_stored.joined(), values.lengths)
     kind = type(values[0])
     if kind is str or kind is bytes:
         text = Ragged.from_list(values)

@@ -37,7 +37,7 @@ class _Scan(NamedTuple):
     """The job of a scan. Its items are the ranges of the chunks."""
 
     source: Source
-    is_located: bool
+    convert: Callable[[Columns], Any] | None
     finish: Callable[[Rows, Columns], Any] | None
     skips: bool
     operation: str
@@ -74,6 +74,10 @@ def progress_bar(operation: str, total: int | None = None) -> Any:
     return tqdm(None, operation, total, unit="row", delay=_QUIET_SECONDS, disable=None)
 
 
+def listed(columns: Columns) -> list[Any]:
+    return list(samples_of(columns))
+
+
 def scan(
     source: Source,
     operation: str,
@@ -81,6 +85,7 @@ def scan(
     workers: Any = 0,
     *,
     is_located: bool = False,
+    convert: Callable[[Columns], Any] = listed,
     is_users: bool = False,
     first: int = 0,
     skips: bool = False,
@@ -88,6 +93,7 @@ def scan(
     """`finish(rows, samples)` for each chunk of the rows, in order.
 
     is_located: give it the columns as the source does, where that runs no user code.
+    convert: otherwise, makes what it is given from such columns, on the workers.
     is_users: whether `finish` calls the user's code.
     first: the row to begin at. Later chunks are those of a whole scan.
     skips: give a `Skipped` in place of each sample that raises.
@@ -103,7 +109,7 @@ def scan(
     if is_serial and traits.decodes and not traits.user_code:
         options = ExecutorOptions("thread")
     finishes_here = is_serial and not traits.user_code
-    how = is_located and not traits.user_code, None if finishes_here else finish, skips
+    how = None if is_located else convert, None if finishes_here else finish, skips
     job = _Scan(source, *how, operation, frozen_draws.KeptGenerators(source))
     user_code = traits.user_code or (is_users and not is_serial)
     executor, began = Tuner(job, options, user_code, max(traits.cost, Cost.CPU)), time.monotonic()
@@ -117,12 +123,12 @@ def scan(
 
 
 def _read_chunk(context: WorkerContext, chunk: range) -> Any:
-    source, is_located, finish, skips, operation, kept = context.job
+    source, convert, finish, skips, operation, kept = context.job
     rows, draws = rows_from(chunk.start, chunk.stop), list[bool]()
 
     def made(attempt: int) -> Any:
-        read_rows = functools.partial(read, source, attempt=attempt, draws=draws)
-        columns = _skipping(source, rows, read_rows) if skips else read_rows(rows, is_located)
+        read_rows = functools.partial(_read, source, convert, attempt, draws)
+        columns = _skipping(source, rows, read_rows) if skips else read_rows(rows)
         return finish(rows, columns) if finish else columns
 
     if not source.traits.user_code:
@@ -138,36 +144,35 @@ def _read_chunk(context: WorkerContext, chunk: range) -> Any:
     return result
 
 
-def read(
+def _read(
     source: Source,
+    convert: Callable[[Columns], Any] | None,
+    attempt: int,
+    draws: list[bool],
     rows: Rows,
-    is_located: bool = False,
-    attempt: int = 0,
-    draws: list[bool] | None = None,
 ) -> Any:
-    """The samples of consecutive rows, as a scan that took them together would make them.
+    """Consecutive rows. Those of the user's code come as a list of samples.
 
     Each `attempt` has other draws. Whether they used the global generators is appended to `draws`.
     """
     if not source.traits.user_code:
         columns = source.take(rows)
-        return columns if is_located else list(samples_of(columns))
+        return convert(columns) if convert else columns
     with seeded(int(rows.ids[0]), attempt) as key:
-        samples = list(samples_of(source.take(rows._replace(salt=attempt))))
-        if draws is not None:
-            draws.append(generators.drawn_since(key))
+        samples = listed(source.take(rows._replace(salt=attempt)))
+        draws.append(generators.drawn_since(key))
     return samples
 
 
-def _skipping(source: Source, rows: Rows, read_rows: Callable[[Rows], Any]) -> list[Any]:
+def _skipping(source: Source, rows: Rows, read_rows: Callable[[Rows], Any]) -> Any:
     try:
-        return list(read_rows(rows))
+        return read_rows(rows)
     except Exception as error:
         if not is_samples_fault(error):
             raise
         if len(rows.ids) == 1:
             return [source.skipped(rows, error)]
-    return [sample for row in rows.singly() for sample in _skipping(source, row, read_rows)]
+    return [sample for row in rows.singly() for sample in listed(_skipping(source, row, read_rows))]
 
 
 def _advise_workers(operation: str, seconds: float) -> None:
