@@ -59,6 +59,24 @@ class Evidence {
       : counts(has_example.size() / kExamples * kCounts), has_example_(has_example) {}
 
   void add(size_t column, std::string_view cell) {
+    const Usual usual(cell);
+    // 1.234 is a number with a decimal comma too.
+    const bool may_be_grouped = usual.decimals == 3 && usual.whole != "0";
+    const char* const has = &has_example_[column * kExamples];
+    if (usual.whole.empty() || may_be_grouped ||
+        (usual.decimals && !(has[kHasPoint] && has[kNotComma])))
+      return add_any(column, cell);
+    int64_t* const count = &counts[column * kCounts];
+    ++count[kWritten], ++count[kFilled], ++count[kPoint];
+    if (usual.decimals) return;
+    ++count[kComma], ++count[kWholePoint], ++count[kWholeComma];
+    count[kZeroOrOne] += cell.size() == 1 && cell[0] <= '1';
+  }
+
+ private:
+  std::string has_example_;
+
+  void add_any(size_t column, std::string_view cell) {
     int64_t* const count = &counts[column * kCounts];
     count[kWritten] += !cell.empty();
     if (is_missing(cell = trimmed(cell))) return;
@@ -104,9 +122,6 @@ class Evidence {
                                 std::isinf(number.value(cell))));
     }
   }
-
- private:
-  std::string has_example_;
 };
 
 nb::tuple survey_csv(nb::handle data, const Dialect& dialect, bool keep_blank,
@@ -158,10 +173,15 @@ struct Column {
       bytes.insert(bytes.end(), cell.begin(), cell.end());
       return values.push_back(static_cast<int64_t>(bytes.size()));
     }
+    int64_t value;
+    if (const Usual usual(cell); !usual.whole.empty()) {
+      if (kind == kFloat && mark == '.') return values.push_back(bits_of(to_double(cell)));
+      if (kind == kInt && !usual.decimals && to_integer(usual.whole, cell[0] == '-', value))
+        return values.push_back(value);
+    }
     if (is_missing(cell = trimmed(cell)))
       return kind == kFloat && is_nan(cell) ? values.push_back(bits_of(NAN)) : nulls.push_back(row);
     const Number number(cell, mark);
-    int64_t value;
     if (kind == kFloat && number.is_valid) return values.push_back(bits_of(number.value(cell)));
     if (kind == kInt && number.is_integral() && number.integer(value))
       return values.push_back(value);

@@ -1,7 +1,6 @@
 // Cuts delimited text into records and cells.
 #pragma once
 
-#include <array>
 #include <tuple>
 
 #include "text.h"
@@ -20,8 +19,6 @@ class Reader {
   Reader(std::string_view text, const Dialect& dialect)
       : text_(text), p_(text.data()), end_(p_ + text.size()), next_(p_) {
     std::tie(delimiter_, is_quoted_, is_escaped_, is_spaced_) = dialect;
-    for (const char c : {delimiter_, '\r', '\n', is_escaped_ ? '\\' : '\n'})
-      stops_[static_cast<uint8_t>(c)] = true;
   }
 
   // Where the next record begins. It is short of the end if that record's quotes are wrong.
@@ -69,7 +66,6 @@ class Reader {
   const char *p_, *const end_, *next_;
   char delimiter_;
   bool is_quoted_, is_escaped_, is_spaced_;
-  std::array<bool, 256> stops_{};
   std::unique_ptr<char[]> unescaped_;
   char* out_ = nullptr;
 
@@ -100,17 +96,24 @@ class Reader {
     cells.emplace_back(cell.copy, out_ - cell.copy);
   }
 
+  // Where the cell ends, or has a backslash that may escape.
+  const char* next_stop(const char* p) const {
+    for (; end_ - p >= 8 && !is_escaped_; p += 8) {
+      const uint64_t word = word_at(p);
+      if (const uint64_t marks =
+              any_equal(word, delimiter_) | any_equal(word, '\n') | any_equal(word, '\r'))
+        return p + first_marked(marks);
+    }
+    while (p < end_ && *p != delimiter_ && *p != '\n' && *p != '\r' && !(is_escaped_ && *p == '\\'))
+      ++p;
+    return p;
+  }
+
   void bare_cell() {
     Cell cell{p_};
-    while (true) {
-      const char* p = p_;
-      for (; end_ - p >= 8 && !is_escaped_; p += 8)
-        if (const uint64_t w = word_at(p); any_equal(w, delimiter_) | any_below(w, '\r' + 1)) break;
-      while (p < end_ && !stops_[static_cast<uint8_t>(*p)]) ++p;
-      p_ = p;
-      if (p_ == end_ || *p_ != '\\' || *p_ == delimiter_) return finish(cell);
+    while ((p_ = next_stop(p_)) < end_ && *p_ == '\\' && *p_ != delimiter_)
       is_escape() ? drop_one(cell) : void(++p_);
-    }
+    finish(cell);
   }
 
   bool quoted_cell() {

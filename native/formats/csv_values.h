@@ -29,17 +29,39 @@ inline bool take_last(std::string_view& text, Words words) {
   return false;
 }
 
-inline std::string_view take_digits(std::string_view& text) {
-  size_t count = 0;
-  for (; text.size() - count >= 8; count += 8) {
-    const uint64_t word = word_at(text.data() + count);
-    if ((word | (word + (0x80 - ':') * kEachByte) | (word - '0' * kEachByte)) & kHighBits) break;
+inline size_t count_digits(const char* start, const char* end) {
+  const char* p = start;
+  for (; end - p >= 8; p += 8) {
+    const uint64_t word = word_at(p);
+    const uint64_t others = word | (word + (0x80 - ':') * kEachByte) | (word - '0' * kEachByte);
+    if (others & kHighBits) return p - start + first_marked(others & kHighBits);
   }
-  while (count < text.size() && is_digit(text[count])) ++count;
-  const std::string_view digits(text.data(), count);
-  text.remove_prefix(count);
+  while (p < end && is_digit(*p)) ++p;
+  return p - start;
+}
+
+inline std::string_view take_digits(std::string_view& text) {
+  const std::string_view digits(text.data(), count_digits(text.data(), text.data() + text.size()));
+  text.remove_prefix(digits.size());
   return digits;
 }
+
+// Most numbers are written as -12 or 0.5, and are told apart here before `Number` is needed.
+struct Usual {
+  std::string_view whole;  // Empty for any other cell.
+  size_t decimals = 0;
+
+  explicit Usual(std::string_view cell) {
+    const char *const end = cell.data() + cell.size(), *start = cell.data();
+    start += start < end && *start == '-';
+    const char* const point = start + count_digits(start, end);
+    if (point < end && *point == '.') decimals = count_digits(point + 1, end);
+    // Leading zeros may mark an id, and longer integers may not fit a double.
+    const auto digits = static_cast<size_t>(point - start);
+    if (point + decimals + (decimals > 0) == end && digits <= 15 && (digits < 2 || *start != '0'))
+      whole = {start, digits};
+  }
+};
 
 inline bool is_one_of(std::string_view text, Words words) {
   return std::find(words.begin(), words.end(), text) != words.end();

@@ -60,10 +60,18 @@ constexpr uint64_t kEachByte = 0x0101010101010101, kHighBits = 0x80 * kEachByte;
 inline uint64_t word_at(const char* p) {
   uint64_t word;
   std::memcpy(&word, p, sizeof word);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+  word = __builtin_bswap64(word);
+#endif
   return word;
 }
 
-// Not zero if any byte is less than `limit`, which is at most 128.
+// The place of the first byte whose high bit is set. There must be one.
+inline size_t first_marked(uint64_t marks) {
+  return (((marks - 1) & ~marks) >> 7 & kEachByte) * kEachByte >> 56;
+}
+
+// Marks the first byte that is less than `limit`, which is at most 128, and perhaps later ones.
 inline uint64_t any_below(uint64_t word, uint8_t limit) {
   return (word - limit * kEachByte) & ~word & kHighBits;
 }

@@ -102,3 +102,14 @@ def test_records_may_be_wide_but_not_all_different(tmp_path):
     assert fl.read(write(tmp_path / "a.jsonl", json_lines([record] * 2)))[1] == record
     with pytest.raises(ValueError, match="limit of 4096 different keys"):
         fl.read(write(tmp_path / "b.jsonl", json_lines({key: 1} for key in record)))
+
+
+@pytest.mark.parametrize("window", [None, 10])
+@pytest.mark.parametrize("padding", [0, 2000])
+def test_a_shuffle_is_over_all_rows_whether_lines_are_parsed_in_blocks_or_not(
+    tmp_path, padding, window
+):
+    records = ({"id": n, "s": "x" * padding} for n in range(5000))
+    data = fl.read(write(tmp_path / "a.jsonl", json_lines(records)), window=window)
+    batch, expected = (fl.Loader(each, 500, shuffle=True).peek() for each in (data, range(5000)))
+    assert batch["id"].tolist() == expected.tolist()

@@ -8,9 +8,11 @@ from feedline.common.argument_hints import READ_HINTS, with_hints
 from feedline.datasets.dataset import Dataset
 from feedline.formats.core import detection
 from feedline.formats.core.options import Options
+from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import all_formats
 from feedline.formats.core.source import Files
 from feedline.formats.core.streaming import stream_files
+from feedline.formats.core.window import plan_blocks
 from feedline.formats.text.encoding import warn_of_code_page
 from feedline.io.listing import Listing
 from feedline.streams.stream import Stream, stream_of_rows
@@ -165,5 +167,13 @@ def read(
         raise ValueError(f"{listing.shown} has no rows")
     if encoding is None:
         warn_of_code_page(reader.code_page_files)
+    if reader.prefers_blocks and _fits_in_window(reader):
+        # With every block open, the shuffle is the one that seekable files have.
+        reader.seekable, window = False, None
     files = Files(format, reader, options, window)
     return stream_of_rows(files, epoch_size) if stream else Dataset(files)
+
+
+def _fits_in_window(reader: Reader) -> bool:
+    firsts, open_blocks = plan_blocks(reader, None)
+    return open_blocks >= len(firsts) - 1

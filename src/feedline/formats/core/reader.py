@@ -19,6 +19,8 @@ class Reader(abc.ABC):
 
     seekable = False
     """Whether single rows are cheap to read. If not, rows are read and cached in blocks."""
+    prefers_blocks = False
+    """Whether it is seekable, but quicker in blocks if all of them can stay in memory."""
     cuts: Ids | None = None
     """The rows at which a block may begin or end. None allows any row."""
     joins_parts = True

@@ -37,17 +37,19 @@ def sniff(
 ) -> tuple[Dialect, str | None]:
     """The layout that the file's `start` shows, and a warning if its header is in doubt."""
     head = start.decode(errors="replace")
+    text = head.split("\n")
     stated = re.match(r'"?sep=(.)"?\r?\n', head)  # Excel's way to state the delimiter.
     is_numbered = type(options.header) is int
     skipped = options.header - 1 if is_numbered else int(bool(stated))
     candidates = options.delimiter or (stated[1] if stated else usual + _DELIMITERS)
     samples = {
-        each: _rows(start, Dialect(each, quoted, options.escaped, [], skipped))
+        each: _rows(text, Dialect(each, quoted, options.escaped, [], skipped))
         for each in dict.fromkeys(candidates)
+        if each == candidates[0] or each in head
     }
     delimiter = max(samples, key=lambda each: _score(samples[each], each, options.header))
     if not (rows := samples[delimiter]):
-        if head.split("\n", skipped)[-1].strip(f'{_DELIMITERS}" \r\n\x1a') and len(head) > 2**17:
+        if "".join(text[skipped:]).strip(f'{_DELIMITERS}" \r\x1a') and len(head) > 2**17:
             raise ValueError(
                 f"the first row of {file} is too long to tell its layout. Add a header"
             )
@@ -66,23 +68,19 @@ def sniff(
     return Dialect(delimiter, quoted, options.escaped, names, lines, spaced), doubt
 
 
-def _double_plain_backslashes(data: bytes, delimiter: str) -> bytes:
-    """Escapes the backslashes that escape nothing, as in C:\\data, which parsers would drop."""
-    pattern = rf'(\\["\\{re.escape(delimiter)}])|\\'.encode()
-    return re.sub(pattern, lambda found: found[1] or rb"\\", data)
-
-
-def _rows(start: bytes, dialect: Dialect) -> list[Row]:
-    if dialect.escaped:
-        start = _double_plain_backslashes(start, dialect.delimiter)
-    lines = start.decode(errors="replace").split("\n")
+def _rows(lines: list[str], dialect: Dialect) -> list[Row]:
     # Long values are cut, as the csv module refuses them and only the layout matters here.
     kept = re.escape(dialect.delimiter + "\\" * dialect.escaped)
-    long_value = re.compile(f'[^",;\t|{kept}]{{1000,}}')
+    long_value = re.compile(f'[^\n",;\t|{kept}]{{1000,}}')
     skipped = before = dialect.lines
     quoting: Any = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+    text = (line + "\n" for line in itertools.islice(lines, skipped, None))
+    text = (line if len(line) < 1000 else long_value.sub("text", line) for line in text)
+    if dialect.escaped:  # The csv module would drop a backslash that escapes nothing.
+        backslash = re.compile(rf'(\\["\\{re.escape(dialect.delimiter)}])|\\')
+        text = (backslash.sub(lambda found: found[1] or r"\\", line) for line in text)
     reader = csv.reader(
-        (long_value.sub("text", line) + "\n" for line in itertools.islice(lines, skipped, None)),
+        text,
         delimiter=dialect.delimiter,
         quoting=quoting,
         escapechar="\\" if dialect.escaped else None,

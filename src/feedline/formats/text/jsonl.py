@@ -1,6 +1,5 @@
 """Reads JSON Lines, and arrays of objects."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,6 +26,8 @@ from feedline.io.file import File
 from feedline.io.index import Index, Progress, indexes
 from feedline.io.listing import Listing
 
+_SHORT_LINE_BYTES = 2**10
+"""Longer lines are read one at a time almost as quickly, and then take no memory."""
 _EXTRACT = "write them as an array or one on each line, as `jq -c '.data[]'` does"
 
 
@@ -105,6 +106,7 @@ class _JsonLines(Lines):
         files = listing.files()
         found = _indexes(files, options.encoding)
         super().__init__(files, found)
+        self.prefers_blocks = self.seekable and self.nbytes < _SHORT_LINE_BYTES * len(self)
         self._are_arrays = ["is_array" in index.facts for index in found]
         if not options.columns:
             _warn_of_documents(files, found)
@@ -179,20 +181,19 @@ def _split(listing: Listing, options: Options, start: Any) -> Chunks:
     if is_array(text):  # It has no lines to go by, so it is scanned first.
         yield from by_blocks(_JsonLines)(listing, options, start)
         return
-    with contextlib.closing(split_lines(text, keep_blank=False)) as runs:
-        if not (first := next((run for run in runs if len(run.records)), None)):
-            return
-        _refuse_document(first)
-        head = parse(first.records, options.columns)
-        decode = _StreamedFile(listing, options, head).decode
-        if start and start[0] > first.offset:
-            runs.close()
-            runs = split_lines(text, False, start)
-        else:
-            yield Chunk(first.start, functools.partial(decode, first, head), first.locate)
-        del first, head
-        for run in runs:
-            yield Chunk(run.start, functools.partial(decode, run, None), run.locate)
+    runs = split_lines(text, keep_blank=False)
+    if not (run := next((run for run in runs if len(run.records)), None)):
+        return
+    _refuse_document(run)
+    head = parse(run.records, options.columns)
+    decode = _StreamedFile(listing, options, head).decode
+    if start and start[0] > run.offset:
+        runs = split_lines(text, False, start)
+    else:
+        yield Chunk(run.start, functools.partial(decode, run, head), run.locate)
+    del head
+    for run in runs:
+        yield Chunk(run.start, functools.partial(decode, run, None), run.locate)
 
 
 FORMATS = (

@@ -4,6 +4,7 @@ A kind is None (only nulls), "bool", "int", "wide" (an integer that no float hol
 "string", a dict of kinds, ["list", kind], or ["odd", why] for values that fit no single type.
 """
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from feedline.common.tensors import Ids
 from feedline.formats.core.arrow_columns import to_table
 from feedline.formats.core.lazy_arrow import pa
 from feedline.formats.core.options import Options
-from feedline.formats.core.table import Column, Faults
+from feedline.formats.core.table import Column, Faults, Lists
 
 Parsed: TypeAlias = tuple[Any, Ids | None, Any, Any]
 """(kind, places, values, inner) for the values that are not null.
@@ -36,9 +37,11 @@ def arrow_type(kind: Any) -> Any:
 def to_column(name: str, parsed: Parsed, kind: Any, options: Options, faults: Faults) -> Column:
     """The values as a column of `kind`, which may be wider than their own.
 
-    Nulls and nested values go through Arrow, to be treated as those of every other format are.
+    Nulls go through Arrow, to be treated as those of every other format are.
     """
-    if options.fill_for((name,)) is not None and (column := _flat(parsed, kind)) is not None:
+    fills = options.fill.items() if isinstance(options.fill, Mapping) else ()
+    keeps_nulls = any(fill is None and str(path).startswith(name) for path, fill in fills)
+    if not keeps_nulls and (column := _without_nulls(parsed, kind)) is not None:
         return column
     return from_arrow(name, _to_arrow(parsed, kind, faults.count), kind, options, faults)
 
@@ -49,16 +52,23 @@ def from_arrow(name: str, array: Any, kind: Any, options: Options, faults: Fault
     ]
 
 
-def _flat(parsed: Parsed, kind: Any) -> Column | None:
-    """Numbers, text or lists of numbers, if none of them is null."""
+def _without_nulls(parsed: Parsed, kind: Any) -> Column | None:
+    """The column, or None if it holds a null at any depth."""
     own, places, values, inner = parsed
-    if own is None or places is not None or isinstance(kind, dict):
+    if own is None or places is not None:
         return None
+    if isinstance(kind, dict):
+        members = {key: _without_nulls(inner.get(key, NULLS), each) for key, each in kind.items()}
+        return None if any(each is None for each in members.values()) else members
+    if isinstance(kind, list):
+        items = _without_nulls(inner, kind[1])
+        if isinstance(items, np.ndarray):
+            return Slices.from_offsets(items, values)
+        if isinstance(items, Slices) and items.form == "array":
+            items = Lists(items.flat, items.starts, np.diff(inner[2]))
+        return None if items is None else Lists(items, values[:-1], np.diff(values))
     if kind == "string":
         return Slices.from_offsets(inner, values, "str")
-    if isinstance(kind, list):
-        items = _flat(inner, kind[1])
-        return Slices.from_offsets(items, values) if isinstance(items, np.ndarray) else None
     return values.astype(TYPES[kind], copy=False)
 
 
