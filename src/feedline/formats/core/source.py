@@ -117,16 +117,6 @@ class Files(Source, Leaf):
         which, rows = self.reader.split(row.ids)
         return [(str(self.reader.files[int(which[0])]), int(rows[0]))]
 
-    def file_count(self) -> int:
-        return len(self.reader.files)
-
-    def first_files(self, count: int, nbytes: int | None = None) -> "Files":
-        """`nbytes` is what the reader had then. Only the order of a shuffle depends on it."""
-        if nbytes is None:
-            nbytes = self.reader.nbytes * int(self.reader.firsts[count]) // len(self)
-        reader = self.reader.first_files(count, nbytes)
-        return Files(self.format, reader, self._options, self._window_rows)
-
     def extent(self) -> list[Any] | None:
         """The reader's `nbytes`, on which a shuffle depends, comes after the count of the files."""
         count, *identity = self._file_list().identity()
@@ -146,9 +136,6 @@ class Files(Source, Leaf):
     def _file_list(self) -> FileList:
         files = self.reader.files
         return FileList(list(map(str, files)), [file.size for file in files])
-
-    def file_names(self) -> str:
-        return str(extent[2]) if (extent := self.extent()) else ""
 
     def input_files(self) -> Iterable[File]:
         return self.reader.all_files()

@@ -58,7 +58,6 @@ class Window:
     ):
         self._reader, self._firsts, self.capacity = reader, firsts, capacity
         self._shared = shared_blocks or SharedBlockCache(len(firsts))
-        self._is_remote = reader.files[0].remote is not None
         self._ahead: Prefetch | None = None
         self.clear()
 
@@ -69,6 +68,10 @@ class Window:
         self.stop_reading_ahead()
         self._kept: collections.OrderedDict[int, Table] = collections.OrderedDict()
         self._decoding: dict[int, threading.Lock] = {}
+        # Worker processes that share the blocks use the cores already.
+        cores = 1 if self._shared.is_shared else usable_cpus()
+        self._width = _REMOTE_BLOCKS_AT_ONCE if self._reader.files[0].remote else cores
+        """How many blocks are decoded at once."""
         # A block reuses the pages of one that has gone. `capacity` bounds how many there are.
         self._memory = Pool(lambda size: Slab(0, heap(size).data))
         self._lock, self._process = threading.Lock(), os.getpid()
@@ -78,18 +81,13 @@ class Window:
             self.clear()
         with self._lock:
             found = {number: self._touched(number) for number in numbers}
+            free = [n for n in numbers if not (found[n] or self._is_decoding(n))]
         # First decode the blocks that no one else is decoding, then wait for the rest.
-        for wait in (False, True):
-            missing = [number for number in numbers if found[number] is None]
-            get = functools.partial(self._get, wait=wait)
-            # Worker processes that share the blocks use the cores already.
-            width = 1 if self._shared.is_shared else usable_cpus() if missing[1:] else 1
-            width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote and missing[1:] else width
-            made = (
-                concurrently(get, missing, width, len(missing)) if width > 1 else map(get, missing)
-            )
-            found.update(zip(missing, made, strict=True))
-        return [table for table in found.values() if table]
+        get, width = functools.partial(self._get, wait=False), min(self._width, len(free))
+        made = concurrently(get, free, width, len(free)) if width > 1 else map(get, free)
+        found.update(zip(free, made, strict=True))
+        tables = [table or self._get(number, wait=True) for number, table in found.items()]
+        return [table for table in tables if table]
 
     def read_ahead(self, numbers: Sequence[int]) -> None:
         """Decodes these blocks on other threads, in this order."""
@@ -99,8 +97,7 @@ class Window:
             # More would push out the blocks that are in use.
             missing = [n for n in numbers[: self.capacity - 1] if not self._touched(n)]
             if missing and self._ahead is None:
-                width = _REMOTE_BLOCKS_AT_ONCE if self._is_remote else usable_cpus()
-                self._ahead = Prefetch(Threads(weakref.ref(self), width, None))
+                self._ahead = Prefetch(Threads(weakref.ref(self), self._width, None))
                 self._stop = weakref.finalize(self, self._ahead.close)
             if (queue := self._ahead) is not None:
                 while queue.peek():
@@ -118,6 +115,9 @@ class Window:
         if number in self._kept:
             self._kept.move_to_end(number)
         return self._kept.get(number)
+
+    def _is_decoding(self, number: int) -> bool:
+        return number in self._decoding and self._decoding[number].locked()
 
     def _get(self, number: int, wait: bool) -> Table | None:
         with self._lock:

@@ -1,9 +1,8 @@
 """Lets a decoder open local files itself, so that it reads only the parts that it needs."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
-from feedline.datasets.mixed import Mix
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.formats.archives.tar import Shards
@@ -26,8 +25,6 @@ def left_unread(node: Node, field: Any) -> Node:
         files = copy.copy(node)
         files.reader = node.reader.giving_extents(field)
         return files
-    if isinstance(node, Mix) or (isinstance(node, Source) and node.keeps_samples):
-        same: Node = copy.copy(node)
-        same.inputs = tuple(left_unread(each, field) for each in node.inputs)
-        return same
+    if isinstance(node, Source) and node.keeps_samples:
+        return node.with_inputs([cast(Source, left_unread(each, field)) for each in node.inputs])
     return node
