@@ -88,18 +88,27 @@ def test_each_block_is_decoded_about_once(path, decoded, how, change):
 
 
 def test_worker_processes_share_what_they_decode(path, tmp_path):
-    def count_decoding(worker):
-        original = pq.ParquetFile.read_row_groups
+    class CountsDecoding:
+        """Blocks are read ahead before any call, so it starts counting as a worker loads it."""
 
-        def counting(self, groups, *arguments, **options):
-            with open(tmp_path / "log", "a") as log:
-                log.write("x" * len(groups))
-            return original(self, groups, *arguments, **options)
+        def __getstate__(self):
+            return True
 
-        pq.ParquetFile.read_row_groups = counting
+        def __setstate__(self, _):
+            original = pq.ParquetFile.read_row_groups
+
+            def counting(self, groups, *arguments, **options):
+                with open(tmp_path / "log", "a") as log:
+                    log.write("x" * len(groups))
+                return original(self, groups, *arguments, **options)
+
+            pq.ParquetFile.read_row_groups = counting
+
+        def __call__(self, worker):
+            pass
 
     data = fl.read(path, window=8 * BLOCK)
-    options = {"workers": 3, "prefetch": 6, "worker_init": count_decoding}
+    options = {"workers": 3, "prefetch": 6, "worker_init": CountsDecoding()}
     with fl.Loader(data, 16, shuffle=True, **options) as loader:
         assert numbers_in(loader, "id") == numbers_in(fl.Loader(data, 16, shuffle=True), "id")
     assert BLOCKS <= os.path.getsize(tmp_path / "log") <= 1.3 * BLOCKS

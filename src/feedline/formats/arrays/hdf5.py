@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from feedline.formats.arrays.agreement import common_length, common_schema
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Column, Faults, Table, check_text, end_to_end
+from feedline.formats.core.table import Column, Faults, Table, end_to_end
+from feedline.formats.text.encoding import checked_utf8
 from feedline.io import limits
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File, Seekable
@@ -116,7 +117,8 @@ def _length(file: File, columns: dict[str, _Column]) -> int:
 class _Hdf5(Reader):
     """Reads single rows where that is cheap, and otherwise blocks of whole chunks."""
 
-    def __init__(self, files: Sequence[File], options: Options) -> None:
+    def __init__(self, listing: Listing, options: Options) -> None:
+        files = listing.files()
         each = list((concurrently if files[0].remote else map)(_columns, files))
         kinds = [{name: str(column.kind) for name, column in own.items()} for own in each]
         self.schema = names = common_schema(files, kinds, options)
@@ -167,8 +169,8 @@ class _Hdf5(Reader):
             rows = [nothing if row is None else row for row in values]
             lengths = np.fromiter(map(len, rows), np.int64, len(rows))
             return end_to_end(np.concatenate(rows, dtype=nothing.dtype), lengths, "array")
-        check_text(text := Slices.from_strings([row or b"" for row in values], "str"), faults, name)
-        return text
+        text = Slices.from_strings([row or b"" for row in values], "str")
+        return checked_utf8(text, faults, name)
 
 
 def _readable(dataset: Any, rows: Ids, places: Ids, faults: Faults) -> Array:
@@ -190,10 +192,4 @@ def _readable(dataset: Any, rows: Ids, places: Ids, faults: Faults) -> Array:
     return values
 
 
-def open_hdf5(listing: Listing, options: Options) -> Reader:
-    return _Hdf5(listing.files(), options)
-
-
-FORMATS = (
-    Format("hdf5", open_hdf5, "h5 hdf5", rb"\x89HDF\r\n\x1a\n", gives_way=True, needs="h5py"),
-)
+FORMATS = (Format("hdf5", _Hdf5, "h5 hdf5", rb"\x89HDF\r\n\x1a\n", gives_way=True, needs="h5py"),)

@@ -16,4 +16,4 @@ class _Lazy:
 
 
 pa, pc, pq = _Lazy("pyarrow"), _Lazy("pyarrow.compute"), _Lazy("pyarrow.parquet")
-arrow_csv, arrow_json, types = _Lazy("pyarrow.csv"), _Lazy("pyarrow.json"), _Lazy("pyarrow.types")
+types = _Lazy("pyarrow.types")

@@ -190,24 +190,6 @@ def end_to_end(values: Array, lengths: Ids, form: Form) -> Slices:
     return Slices((values,), offsets_of(lengths)[:-1], lengths, form)
 
 
-def check_text(text: Slices, faults: Faults, name: str) -> None:
-    """Adds a fault for each row that is not UTF-8. The rows must be contiguous in `text`."""
-    assert text.lengths is not None
-    try:
-        if text.flat.max(initial=0) < 0x80:
-            return
-        str(text.flat.data, "utf-8")
-        if not (text.flat[text.starts[text.lengths > 0]] & 0xC0 == 0x80).any():
-            return
-    except UnicodeDecodeError:
-        pass
-    for row, (start, length) in enumerate(zip(text.starts.tolist(), text.lengths.tolist())):
-        try:
-            str(text.flat[start : start + length].data, "utf-8")
-        except UnicodeDecodeError as error:
-            faults.add(row, f"{name} is not UTF-8, at its byte {error.start}")
-
-
 def numbered(which: Ids, count: int) -> tuple[list[int], Ids]:
     """The distinct values of `which` (all below `count`), and each entry's index among them."""
     if count > 4 * len(which):

@@ -7,21 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.core.arrow_reader import (
-    PartReader,
-    arrow_input,
-    first_line,
-    is_damage,
-    opened,
-    schema_bytes,
-)
 from feedline.formats.core.chunks import by_blocks
 from feedline.formats.core.lazy_arrow import pa
 from feedline.formats.core.options import Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.registry import Format
+from feedline.formats.tables.arrow_files import first_line, is_damage, opened
 from feedline.formats.tables.arrow_shards import Shards
 from feedline.formats.tables.saved_datasets import claim_saved, without_caches
+from feedline.formats.tables.schemas import schema_bytes
 from feedline.io import limits
 from feedline.io.file import File, read_many
 from feedline.io.index import Index, Progress, indexes
@@ -82,7 +76,10 @@ def _footer(file: File) -> tuple[Any, list[int]]:
     if end[4:] != _MAGIC or size > file.size - 18:
         raise pa.ArrowInvalid("its footer is missing")
     footer = file.read(file.size - 10 - size, size)
-    schema = pa.ipc.open_file(arrow_input(_MAGIC + bytes(2) + footer + end)).schema
+    # The copy is in Arrow's memory, as Arrow's threads abort if they free Python's at exit.
+    copy = pa.BufferOutputStream()
+    copy.write(_MAGIC + bytes(2) + footer + end)
+    schema = pa.ipc.open_file(copy.getvalue()).schema
 
     def number(code: str, at: int) -> int:
         return int(struct.unpack_from(f"<{code}", footer, at)[0])
@@ -182,18 +179,14 @@ def _copied(table: Any) -> Any:
     return pa.ipc.open_stream(sink.getvalue(), options=_reading()).read_all()
 
 
-def open_arrow(listing: Listing, options: Options) -> PartReader:
-    return _Arrow(listing, options)
-
-
 FORMATS = (
     Format(
         "arrow",
-        open_arrow,
+        _Arrow,
         "arrow arrows feather ipc",
         rb"ARROW1|\xff\xff\xff\xff",
         needs="pyarrow",
-        split=by_blocks(open_arrow),
+        split=by_blocks(_Arrow),
         claim=claim_saved,
     ),
 )

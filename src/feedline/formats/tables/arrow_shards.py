@@ -1,30 +1,29 @@
-"""Gives Parquet or Arrow files one schema, although their own schemas may differ slightly."""
+"""Reads Parquet or Arrow files, which are made of parts that Arrow decodes whole."""
 
 import abc
-import collections
-import re
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.batch.columns import offsets_of
-from feedline.formats.core.arrow_columns import normal
-from feedline.formats.core.arrow_reader import DoesNotFit, PartReader, first_line
-from feedline.formats.core.lazy_arrow import pa, pc, types
-from feedline.formats.core.options import NO_FILL, Options
+from feedline.common.tensors import Ids
+from feedline.formats.core.arrow_columns import in_words, to_table
+from feedline.formats.core.lazy_arrow import pa
+from feedline.formats.core.options import Options
 from feedline.formats.core.partitions import Partitions
-from feedline.formats.core.reader import differing
+from feedline.formats.core.reader import Reader
+from feedline.formats.core.table import Faults, Table
+from feedline.formats.tables.arrow_files import first_line, is_damage
+from feedline.formats.tables.schemas import DoesNotFit, column_types, conformed
 from feedline.io import limits
 from feedline.io.file import File
 from feedline.io.index import Index
 
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_UNITS = ("s", "ms", "us", "ns")
 
-
-class Shards(PartReader):
-    """Reads files that each store a schema, and adds the partition columns."""
+class Shards(Reader):
+    """Each index has the file's "schema", and the "rows" and "bytes" of every part."""
 
     partitions: Partitions
 
@@ -35,30 +34,60 @@ class Shards(PartReader):
         partitions: Partitions,
         options: Options,
     ) -> None:
-        self.partitions = partitions
-        keys = [index.arrays["schema"].tobytes() for index in indexes]
-        # Most shards share a schema, which is examined once, with the first file that has it.
-        firsts = dict(zip(reversed(keys), reversed(files)))
-        own = {key: _chosen_types(firsts[key], key, options) for key in dict.fromkeys(keys)}
-        self._own = [own[key] for key in keys]
-        shards = [(firsts[key], each) for key, each in own.items()]
-        available = [*schema_of(indexes[0]).names, *(n for each in own.values() for n in each)]
-        names = options.chosen(dict.fromkeys([*available, *partitions.types]), str(files[0]))
-        common = {
-            name: _column_type(name, shards, partitions.types.get(name), options)
-            for name in names
-            # pandas writes this column only for the shards whose row labels have gaps.
-            if options.columns
-            or not _PANDAS_INDEX.fullmatch(name)
-            or all(name in each for each in own.values())
-        }
-        super().__init__(files, indexes, common, options)
+        self.partitions, self.options = partitions, options
+        self.types, self._own = column_types(files, indexes, partitions.types, options)
+        self.schema = {name: in_words(kind) for name, kind in self.types.items()}
+        rows = [index.arrays["rows"] for index in indexes]
+        super().__init__(files, map(np.sum, rows))
+        self._cuts = self.cuts = offsets_of(np.concatenate(rows))
+        self._first_parts = offsets_of(np.array(list(map(len, rows))))
+        for file, index in zip(files, indexes):
+            limits.require_decodable(int(index.arrays["bytes"].max(initial=0)), f"a part of {file}")
+            self.nbytes += int(index.arrays["bytes"].sum())
 
     @abc.abstractmethod
     def read_stored(self, file: int, parts: range, names: list[str]) -> Any:
         """Reads these columns of these parts as an Arrow table, with the file's own types."""
 
-    def read_parts(self, file: int, parts: range) -> Any:
+    def forget_others(self, name: str) -> None:
+        self.types = {name: self.types[name]}
+
+    def read(self, ids: Ids) -> Table:
+        faults, first = Faults(len(ids)), int(ids[0])
+        low, high = np.searchsorted(self._cuts, [first, first + len(ids)]).tolist()
+        inner = self._first_parts[slice(*self._first_parts.searchsorted([low, high]))].tolist()
+        tables = []
+        for start, stop in itertools.pairwise(sorted({low, *inner, high})):
+            tables += self._read_or_mark(start, stop, first, faults)
+        if any(table.schema != tables[0].schema for table in tables[1:]):
+            tables = [table.cast(pa.schema(self.types)) for table in tables]
+        arrow = pa.concat_tables(tables) if tables[1:] else tables[0]
+        return to_table(arrow, self.types, self.options, faults)
+
+    def _read_or_mark(self, start: int, stop: int, first: int, faults: Faults) -> list[Any]:
+        """Reads some parts of one file. A damaged part marks only its own rows as faults."""
+        file = int(np.searchsorted(self._first_parts, start, side="right")) - 1
+        base, (low, high) = int(self._first_parts[file]), self._cuts[[start, stop]].tolist()
+        try:
+            table = self._read_parts(file, range(start - base, stop - base))
+            table.validate(full=True)
+            if table.num_rows != high - low:
+                raise pa.ArrowInvalid(f"it has {table.num_rows} rows, and should have {high - low}")
+            return [table]
+        except DoesNotFit as error:
+            problem = str(error)
+        except (pa.ArrowException, OSError) as error:
+            if not is_damage(error):
+                raise
+            problem = f"this part of the file is damaged: {first_line(error)}"
+        if stop - start > 1:
+            return [self._read_or_mark(n, n + 1, first, faults)[0] for n in range(start, stop)]
+        faults.add(slice(low - first, high - first), problem)
+        schema = pa.schema(self.types)
+        return [pa.table([pa.nulls(high - low, field.type) for field in schema], schema=schema)]
+
+    def _read_parts(self, file: int, parts: range) -> Any:
+        """These parts of one file, as an Arrow table of the chosen columns and common types."""
         own = self._own[file]
         table = self.read_stored(file, parts, [name for name in self.types if name in own])
         if table.column_names == list(self.types) and own == self.types:
@@ -71,99 +100,5 @@ class Shards(PartReader):
                 column = self.partitions.column(name, np.full(table.num_rows, file))
             else:
                 column = pa.nulls(table.num_rows, kind)
-            columns[name] = column if own.get(name) == kind else _conformed(name, column, kind)
+            columns[name] = column if own.get(name) == kind else conformed(name, column, kind)
         return pa.table(columns)
-
-
-def schema_of(index: Index) -> Any:
-    return pa.ipc.read_schema(pa.py_buffer(index.arrays["schema"]))
-
-
-def _chosen_types(file: File, serialized: bytes, options: Options) -> dict[str, Any]:
-    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
-    counts = collections.Counter(schema.names)
-    names = [name for name in options.columns or counts if name in counts]
-    limits.require_few_columns(len(names), file)
-    if twice := [name for name in names if counts[name] > 1]:
-        raise ValueError(f"{file} has two columns named {twice[0]!r}. Choose others, or rename")
-    return {name: normal(schema.field(name).type) for name in names}
-
-
-def _column_type(
-    name: str, shards: list[tuple[File, dict[str, Any]]], partition: Any, options: Options
-) -> Any:
-    common = pa.null()
-    first = next((file for file, own in shards if name in own), shards[0][0])
-    for file, own in shards:
-        if (kind := own.get(name, partition)) is None:
-            if options.fill_for((name,)) is NO_FILL:
-                raise differing(first, file, f"only one has the column {name!r}", "give fill=")
-        elif (merged := _merged(common, kind)) is None:
-            raise differing(
-                first, file, f"column {name!r} is {common} in one and {kind} in the other"
-            )
-        else:
-            common = merged
-    return common
-
-
-def _merged(one: Any, other: Any) -> Any:
-    """The type that fits both, or None. A column with no values in a shard has the null type."""
-
-    def both(*tests: Callable[[Any], bool]) -> bool:
-        return all(any(test(kind) for test in tests) for kind in (one, other))
-
-    if one == other or types.is_null(one) or types.is_null(other):
-        return other if types.is_null(one) else one
-    if both(types.is_list, types.is_fixed_size_list):
-        inner = _merged(one.value_type, other.value_type)
-        if inner is not None and both(types.is_fixed_size_list):
-            return pa.list_(inner, one.list_size) if one.list_size == other.list_size else None
-        return None if inner is None else pa.list_(inner)
-    if both(types.is_struct):
-        fields = {field.name: field.type for field in one}
-        for field in other:
-            fields[field.name] = _merged(fields.get(field.name, pa.null()), field.type)
-        return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
-    if both(types.is_integer, types.is_floating):
-        dtypes = (f"float{k.bit_width}" if types.is_floating(k) else str(k) for k in (one, other))
-        kind = pa.from_numpy_dtype(np.result_type(*dtypes))
-        # NumPy joins uint64 and signed integers as floats.
-        return pa.int64() if both(types.is_integer) and types.is_floating(kind) else kind
-    if (both(types.is_timestamp) and one.tz == other.tz) or both(types.is_duration):
-        return max(one, other, key=lambda kind: _UNITS.index(kind.unit))
-    return None
-
-
-def _conformed(name: str, column: Any, kind: Any) -> Any:
-    try:
-        chunks = getattr(column, "chunks", [column])
-        return pa.chunked_array([_as_type(chunk, kind) for chunk in chunks], kind)
-    except pa.ArrowInvalid as error:
-        raise DoesNotFit(
-            f"column {name!r} is {kind} because of other files, and a value in this part of the "
-            f"file does not fit that ({first_line(error)}). Read the files apart"
-        ) from None
-
-
-def _as_type(array: Any, kind: Any) -> Any:
-    """`array` as a wider type. Arrow's own cast adds no members to a struct before version 19."""
-    if isinstance(array.type, pa.BaseExtensionType):
-        array = array.storage
-    if types.is_run_end_encoded(array.type):
-        array = pc.run_end_decode(array)
-    if types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    if types.is_null(array.type):
-        return pa.nulls(len(array), kind)
-    if array.type != kind and types.is_struct(kind):
-        own = dict(zip((field.name for field in array.type), array.flatten()))
-        members = [
-            _as_type(own.get(field.name, pa.nulls(len(array))), field.type) for field in kind
-        ]
-        return pa.StructArray.from_arrays(members, fields=list(kind), mask=array.is_null())
-    if array.type != kind and types.is_list(kind):
-        offsets = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
-        items = _as_type(array.flatten(), kind.value_type)
-        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=array.is_null())
-    return array.cast(kind)

@@ -6,20 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.core.arrow_reader import (
-    PartReader,
-    first_line,
-    is_damage,
-    opened,
-    schema_bytes,
-)
 from feedline.formats.core.chunks import by_blocks
 from feedline.formats.core.lazy_arrow import pa, pc, pq
 from feedline.formats.core.options import Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.registry import Format
-from feedline.formats.tables.arrow_shards import Shards, schema_of
+from feedline.formats.tables.arrow_files import first_line, is_damage, opened
+from feedline.formats.tables.arrow_shards import Shards
 from feedline.formats.tables.lakehouse import claim_live_files
+from feedline.formats.tables.schemas import schema_bytes, schema_of
 from feedline.io import limits
 from feedline.io.file import File
 from feedline.io.index import Index, indexes
@@ -173,18 +168,14 @@ class _Parquet(Shards):
             return parquet.read_row_groups(parts, names, use_threads=not source.remote)
 
 
-def open_parquet(listing: Listing, options: Options) -> PartReader:
-    return _Parquet(listing, options)
-
-
 FORMATS = (
     Format(
         "parquet",
-        open_parquet,
+        _Parquet,
         "parquet pq parq",
         b"PAR1",
         needs="pyarrow",
-        split=by_blocks(open_parquet),
+        split=by_blocks(_Parquet),
         claim=claim_live_files,
     ),
 )
