@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import sys
+import threading
 import types
 
 import numpy as np
@@ -15,6 +16,7 @@ import feedline as fl
 from feedline.execute import machine, protocol, timing, tuning
 from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.tasks import Each
+from feedline.execute.threads import Threads
 from feedline.execute.watch import blank_marker
 
 MB = 2**20
@@ -143,6 +145,16 @@ def test_the_threads_follow_work_that_changes(sixteen_cores):
 
     log = simulate(wait, tasks=12_000)
     assert (log[999][0], log[-1][0]) == (2, 16)
+
+
+def test_no_thread_outlives_a_pool_that_shrank_and_grew():
+    before = set(threading.enumerate())
+    pool = Threads(None, 4, None)
+    pool.resize(1)
+    pool.resize(4)
+    started = set(threading.enumerate()) - before
+    pool.close()
+    eventually(lambda: not any(thread.is_alive() for thread in started))
 
 
 def test_a_loop_that_hardly_waits_stays_inline():

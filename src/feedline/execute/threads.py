@@ -83,7 +83,7 @@ class Threads:
         who: str = "a loading thread",
     ) -> None:
         self.name, self.timeout, self.who = name, timeout, who
-        self.workers = self.restarts = 0
+        self.workers = self.restarts = self._started = 0
         self._memory = PrivateMemory()
         self._job, self._alloc, self._serials = (
             job,
@@ -111,6 +111,7 @@ class Threads:
         )
         self.threads[index] = _Worker(self._tasks, index)
         self.threads[index].start()
+        self._started += 1
 
     def replace(self, index: int) -> None:
         """A thread cannot be stopped, so one that hangs in user code is left behind."""
@@ -131,7 +132,7 @@ class Threads:
 
     def close(self) -> None:
         """Tasks that are not cancelled still run. It waits for them only a little while."""
-        for _ in self.threads:
+        for _ in range(self._started):  # A retired thread may still be waiting, and take one.
             self._tasks.put(None)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self.threads.values():
