@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from support import assert_same, through_json
 
 import feedline as fl
+from feedline.formats.core.options import Options
+from feedline.formats.core.registry import all_formats
+from feedline.io.listing import Listing
 
 with_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
 
@@ -162,3 +165,28 @@ def test_a_member_is_missed_in_a_later_chunk_even_after_a_resume(tmp_path, name)
     assert_same(list(whole.steps(3)), expected[:3])
     resumed.load_state_dict(through_json(whole.state_dict()))
     assert_same(list(resumed), expected[3:])
+
+
+@pytest.mark.parametrize(("later", "expected"), [(["a"], [[], ["a"]]), ([7], [[0], [7]])])
+def test_a_file_with_only_empty_lists_does_not_guess_their_type(tmp_path, later, expected):
+    for number, items in enumerate([[], later]):
+        write(tmp_path / f"{number}.jsonl", json_lines([{"t": items}]))
+    loader = fl.Loader(fl.read(tmp_path, stream=True), 2, collate=fl.Collate(pad_value=0))
+    assert_same(loader.peek()["t"], expected if later == ["a"] else np.array(expected))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.jsonl.gz", "a.csv"])
+def test_splitting_from_a_chunk_gives_the_chunks_of_an_unbroken_reading(tmp_path, name):
+    sizes = np.random.default_rng(0).choice([10, 10, 300_000, 700_000], 24).tolist()
+    lines = [f'{{"s": "{"x" * size}"}}' if "json" in name else "x" * size for size in [1, *sizes]]
+    listing = Listing(write(tmp_path / name, "\ufeff" + "\n".join(lines)), None)
+    split = all_formats()[name.split(".")[1].replace("txt", "text")].split
+
+    def chunks(start):
+        found = split(listing, Options(None, None, header=1), start)
+        return [(each.start, each.decode().faults.count, each.locate(0)) for each in found]
+
+    whole = chunks(None)
+    assert len(whole) > 3
+    for number, (start, _, _) in enumerate(whole):
+        assert chunks(through_json(start)) == whole[number:]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batch.columns import Slices
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.formats.core.arrow_columns import in_words
@@ -15,7 +16,7 @@ from feedline.formats.core.options import NO_FILL, Options
 from feedline.formats.core.partitions import Partitions
 from feedline.formats.core.reader import Reader, differing
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Table
+from feedline.formats.core.table import JsonValues, Lists, Table
 from feedline.formats.text.encoding import Text, scan_text
 from feedline.formats.text.json_arrays import is_array, split_array
 from feedline.formats.text.json_kinds import Kinds, holds_objects, is_odd
@@ -171,6 +172,11 @@ class _StreamedFile:
         decoder = self._usual if kinds == self._kinds else self._decoder(kinds)
         unseen = [name for name in decoder.names if name not in kinds.by_column]
         table = decoder.decode(run.records, records, unseen)
+        for name, kind in decoder.typed.items():
+            # Lists that were all empty so far may hold anything later, so they get no dtype.
+            column = table.columns[name]
+            if kind == ["list", None] and isinstance(column, Slices) and not len(column.flat):
+                table.columns[name] = Lists(JsonValues([]), *np.zeros((2, len(column)), np.int64))
         names = options.columns or [*decoder.names, *self._partitions.types]
         return self._partitions.added_to(table, names, np.zeros_like(run.records.starts), options)
 
