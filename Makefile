@@ -7,7 +7,7 @@ EXTRAS_bench := [tables,images,audio,video,compression,tokens,remote]
 EXTRAS_bench-images := [images]
 EXTRAS_torchvision := [images,tables]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
-	state stream_columns stream_state streams
+	state stream_columns stream_state streams tokenize
 OLDEST := tests/formats tests/io tests/text tests/native tests/test_dependencies.py tests/test_frozen.py \
 	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
 # The test files that use neither PyTorch nor JAX, and are not heavy as a whole.
@@ -58,7 +58,7 @@ test-core:
 	rm -rf .venv-core
 	$(call new_venv,.venv-core)
 	.venv-core/bin/python -m pip install --quiet --no-compile --group core pandas \
-		"$(or $(WHEEL),.)[tables,images]"
+		"$(or $(WHEEL),.)[tables,images,tokens]"
 	.venv-core/bin/pytest $(PARALLEL) $(wildcard $(CORE:%=tests/test_%.py) $(CORE:%=tests/*/test_%.py))
 
 # The newest version of each dependency, on a new interpreter: make test-newest PYTHON=python3.14

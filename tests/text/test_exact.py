@@ -259,8 +259,9 @@ def test_another_version_of_gigatoken_is_not_used(monkeypatch):
 def test_each_thread_has_an_instance_of_its_own_until_its_time_is_up(monkeypatch):
     """An instance of gigatoken has a lock, and keeps every word that it has met."""
     tokenizer, both_inside, used = trained(decoder=decoders.Fuse()), threading.Barrier(2), []
-    data, encode_batch = fl.tokenize(["the text"], tokenizer), gigatoken.Tokenizer.encode_batch
-    clock = threading.local()
+    clock, texts = threading.local(), ["tokenizer" * 3, "\1\2\3\4"]
+    monkeypatch.setattr(fast, "time", Mock(thread_time=lambda: getattr(clock, "now", 0)))
+    data, encode_batch = fl.tokenize(texts, tokenizer), gigatoken.Tokenizer.encode_batch
 
     def slowly(instance, documents, parallel):
         used.append(instance)
@@ -269,12 +270,12 @@ def test_each_thread_has_an_instance_of_its_own_until_its_time_is_up(monkeypatch
         return encode_batch(instance, documents, parallel=parallel)
 
     monkeypatch.setattr(gigatoken.Tokenizer, "encode_batch", slowly)
-    monkeypatch.setattr(fast, "time", Mock(thread_time=lambda: getattr(clock, "now", 0)))
+    # Two calls at a time, on a row, for so many seconds; and the instances used by then.
+    calls = (0, 0.1, 2), (0, 1000, 2), (0, 0.1, 4), (1, 0.1, 4), (0, 0, 6)
     with ThreadPoolExecutor(2) as pool:
-        for seconds, instances in (0, 2), (1000, 2), (0, 4):  # noqa: B007
-            assert (
-                list(pool.map(data.__getitem__, [0, 0])) == [tokenizer.encode("the text").ids] * 2
-            )
+        for row, seconds, instances in calls:  # noqa: B007
+            found = list(pool.map(data.__getitem__, [row, row]))
+            assert found == [tokenizer.encode(texts[row]).ids] * 2
             assert len(set(map(id, used))) == instances
 
 
@@ -329,5 +330,5 @@ def test_a_later_change_of_the_tokenizer_has_no_effect():
 @pytest.mark.parametrize("name", MODELS)
 def test_real_tokenizers(name):
     folder = downloaded(name)
-    share = compared(Tokenizer.from_file(f"{folder}/tokenizer.json"), 500, True, given=folder)
+    share = compared(Tokenizer.from_file(f"{folder}/tokenizer.json"), 500, True, given=name)
     assert share > 0.6 if name in BYTE_LEVEL else share == 0

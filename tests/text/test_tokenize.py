@@ -138,7 +138,7 @@ def test_wrong_arguments(corpus, tmp_path):
     with pytest.raises(TypeError, match="Call any other in a map"):
         fl.tokenize(data, str.split)
     for missing in tmp_path, tmp_path / "gone", str(tmp_path / "gone.json"):
-        with pytest.raises(ValueError, match="cannot load a tokenizer.json from"):
+        with pytest.raises(FileNotFoundError, match="looked for the tokenizer.json of"):
             fl.tokenize(data, missing)
 
 

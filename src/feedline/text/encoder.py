@@ -3,16 +3,16 @@
 import contextlib
 import hashlib
 import json
+import os
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from feedline.batch.columns import Slices, offsets_of
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.ragged import Ragged
 from feedline.text import fast, loading
 
 # Saved states record a hash of these texts' ids, so they never change.
@@ -22,14 +22,10 @@ _SAMPLE = (
     "Cafe\u0301 Stra\xdfe \ufb01n \xbd\xa0\u0416\u0443 \u4f60\u597d \u0915\u093f \U0001f600\0",
 )
 _DECIDING = "normalizer piece_normalizer pre_tokenizer added_tokens truncation padding"
-_shared: weakref.WeakValueDictionary[Any, "NativeEncoder"] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+T = TypeVar("T")
 Blame = Callable[[int, Exception], Exception]
 """Gives the error to raise for that of a row."""
-
-
-def text_column(texts: Iterable[str]) -> Slices:
-    ragged = Ragged.from_list(texts)
-    return Slices.from_offsets(ragged.values, ragged.offsets, "str")
 
 
 def _digest(*parts: Any) -> str:
@@ -102,10 +98,10 @@ class NativeEncoder(Encoder):
         size = len(spec["model"]["vocab"])
         texts = [f"a {token['content']} b" for token in spec["added_tokens"][-64:]]
         texts += [*_SAMPLE, tokenizer.decode([*range(0, size, 1 + size // 512)])]
-        return text_column(texts), _sampled(self._encode, texts)
+        return Slices.from_strings(texts, "str"), _sampled(self._encode, texts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _native_encoder, self._made_from
+        return _once, (NativeEncoder, *self._made_from)
 
     def encode(self, texts: Slices, blame: Blame) -> Slices:
         if self._fast is None:
@@ -123,12 +119,20 @@ class NativeEncoder(Encoder):
         return Slices((np.concatenate([ids, more]),), starts, lengths, "python")
 
 
-def _native_encoder(*made_from: Any) -> NativeEncoder:
-    """The sources of a mix share one, as do the jobs that a worker is sent."""
-    return _shared.get(made_from) or _shared.setdefault(made_from, NativeEncoder(*made_from))
+def _once(make: Callable[..., T], *arguments: Any) -> T:
+    """The sources of a mix share an encoder, as do the jobs that a worker is sent."""
+    key = make, arguments
+    found: T = _shared.get(key) or _shared.setdefault(key, make(*arguments))
+    return found
+
+
+def _of_file(source: str, special: bool) -> Encoder:
+    return encoder_of(loading.parse(source), special)
 
 
 def encoder_of(tokenizer: Any, special: bool) -> Encoder:
+    if isinstance(tokenizer, str | os.PathLike):
+        return _once(_of_file, loading.read(tokenizer), special)
     encode = loading.own_encoding(tokenizer, special)
     # A call also clears the padding and truncation that transformers kept from the last one.
     sample, native = _sampled(encode), loading.native_part(tokenizer)
@@ -142,7 +146,8 @@ def encoder_of(tokenizer: Any, special: bool) -> Encoder:
     with contextlib.suppress(Exception):  # A part that is written in Python has no JSON.
         source = native.to_str()
     if source:
-        copy = _native_encoder(source, special, getattr(native, "encode_special_tokens", False))
+        splits_special = getattr(native, "encode_special_tokens", False)
+        copy = _once(NativeEncoder, source, special, splits_special)
         if copy.sample == sample:
             return copy
     return Encoder(tokenizer, special)

@@ -47,7 +47,9 @@ _BYTES = set(map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x14
 _UTF8_BYTES = _BYTES - set(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
 # An instance keeps every word that it meets, and new words are what takes its time. So it is
 # dropped after some CPU time: enough that loading the next one, under the GIL, costs little.
-_LEAST_LIFE_SECONDS, _LIFE_IN_LOADS = 0.5, 15
+_LEAST_LIFE_SECONDS, _LIFE_IN_LOADS = 0.5, 20
+# Text that falls into short tokens has few known words, so its time counts several times.
+_ODD_TOKENS_PER_BYTE, _ODD_WEIGHT = 0.45, 6
 
 
 def _suits(spec: dict[str, Any]) -> bool:
@@ -156,7 +158,9 @@ class FastEncoder:
             instance, life = self._load()
         began, documents = time.thread_time(), self._gigatoken.BytesSource(joined, b"\xff")
         layout = instance.encode_batch(documents, parallel=False).layout
-        if (life := life - (time.thread_time() - began)) > 0:
+        is_odd = layout.content.length > _ODD_TOKENS_PER_BYTE * len(joined)
+        life -= (time.thread_time() - began) * (_ODD_WEIGHT if is_odd else 1)
+        if life > 0:
             self._idle.append((instance, life))
         return layout.content.data, layout.offsets.data
 

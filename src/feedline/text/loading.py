@@ -3,35 +3,43 @@
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.common import checks
 
+_EXTRA = "'feedline[tokens]'"
 Encode = Callable[[str], Any]
 """Gives a text's ids, as a list or an array."""
 
 
 def tokenizers() -> Any:
-    return checks.needs("tokenizers", "fl.tokenize", "'feedline[tokens]'")
+    return checks.needs("tokenizers", "fl.tokenize", _EXTRA)
 
 
-def load(name: str | os.PathLike[str]) -> Any:
-    """The tokenizer.json of a file, a folder or a model on the hub. It neither pads nor cuts."""
-    kind, path = tokenizers().Tokenizer, os.path.expanduser(name)
+def read(name: str | os.PathLike[str]) -> str:
+    """The tokenizer.json of a file, a folder or a model on the hub."""
+    path = Path(name).expanduser()
     try:
-        if os.path.isdir(path):
-            tokenizer = kind.from_file(os.path.join(path, "tokenizer.json"))
-        elif os.path.exists(path) or path.endswith(".json") or not isinstance(name, str):
-            tokenizer = kind.from_file(path)
-        else:
-            tokenizer = kind.from_pretrained(name)
-    except Exception as error:  # The library raises bare Exceptions.
-        raise ValueError(
-            f"cannot load a tokenizer.json from {os.fspath(name)!r}: {error}. If the model has "
+        if path.is_dir():
+            path /= "tokenizer.json"
+        elif isinstance(name, str) and not (path.exists() or path.suffix == ".json"):
+            hub = checks.needs("huggingface_hub", "fl.tokenize", _EXTRA)
+            path = Path(hub.hf_hub_download(name, "tokenizer.json"))
+        return path.read_text("utf-8")
+    except Exception as error:
+        error.add_note(
+            f"fl.tokenize looked for the tokenizer.json of {os.fspath(name)!r}. If the model has "
             "none, pass the tokenizer that transformers' AutoTokenizer loads"
-        ) from error
+        )
+        raise
+
+
+def parse(source: str) -> Any:
+    """As in transformers, the padding and truncation that a file holds are turned off."""
+    tokenizer = tokenizers().Tokenizer.from_str(source)
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0
         tokenizer.padding = tokenizer.truncation = None
     else:

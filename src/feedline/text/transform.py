@@ -1,7 +1,6 @@
 """`fl.tokenize`, and its transform."""
 
 import functools
-import os
 from collections.abc import Mapping
 from typing import Any, overload
 
@@ -15,8 +14,7 @@ from feedline.datasets.node import Node, Transform
 from feedline.plan.task import Rows
 from feedline.streams.combine import as_node, as_public
 from feedline.streams.stream import Stream
-from feedline.text import loading
-from feedline.text.encoder import Encoder, encoder_of, text_column
+from feedline.text.encoder import Encoder, encoder_of
 
 
 @overload
@@ -48,8 +46,6 @@ def tokenize(  # type: ignore[misc]
     """
     node, into = as_node(ds), checks.field_name("into", into)
     special = checks.flag("add_special_tokens", add_special_tokens)
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = loading.load(tokenizer)
     return as_public(node.transformed(Tokenize(encoder_of(tokenizer, special), field, into)))
 
 
@@ -92,7 +88,7 @@ class Tokenize(Transform):
             for row, value in enumerate(values):
                 if not isinstance(value, str):
                     raise blame(row, TypeError(f"it holds {checks.brief(value)}, not text"))
-            texts = text_column(values)
+            texts = Slices.from_strings(values, "str")
         return self._encoder.encode(texts, blame)
 
 
