@@ -13,9 +13,12 @@ import functools
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import corpora
@@ -81,7 +84,7 @@ WORKLOADS = {
             Setup(ZEPHON, "2 processes, a map", contenders.zephon_stream, ("process", 2, False)),
         ],
         _text_is_the_corpus,
-        {BARE: 0.85, DATASETS: 1, ZEPHON: 1},
+        {BARE: 10, DATASETS: 1, ZEPHON: 1},
         # Tokens that were made while the workers started still come out some seconds later.
         lead_in=7,
         seconds=8,
@@ -172,6 +175,17 @@ def _measure(workload: Workload, repeats: int) -> dict[Setup, list[float]]:
     return runs
 
 
+def _first_batch_seconds() -> float:
+    """From before a new interpreter imports NumPy and Feedline, to the stream's first batch."""
+    program = (
+        "import time; began = time.perf_counter(); import language_contenders as contenders\n"
+        "with contenders.stream_loader() as loader:\n"
+        "    next(iter(loader)); print(time.perf_counter() - began)"
+    )
+    how = {"cwd": Path(__file__).parent, "env": {**os.environ, "HF_HUB_OFFLINE": "1"}}
+    return float(subprocess.check_output([sys.executable, "-c", program], **how))
+
+
 def _lines(workload: Workload, runs: dict[Setup, list[float]]) -> Iterator[str]:
     ours = statistics.median(runs[workload.setups[0]])
     for number, (setup, rates) in enumerate(runs.items()):
@@ -200,6 +214,10 @@ def main() -> None:
         rates = {each.loader: statistics.median(runs[each]) for each in runs if each.loader != BARE}
         ours, peer = rates.pop("Feedline"), max(rates, key=rates.__getitem__)
         jobs.record(name, jobs.Job("tokens", ours, peer, rates[peer]))
+    if "stream" in (arguments.workloads or WORKLOADS):
+        seconds = statistics.median(_first_batch_seconds() for _ in range(3))
+        verdict = "met" if seconds <= 1 else "**missed**"
+        lines += ["", f"The stream's first batch takes {seconds:.2f} s. Target: 1 s, {verdict}."]
     print(table := "\n".join(lines))
     corpora.RESULTS.mkdir(parents=True, exist_ok=True)
     (corpora.RESULTS / "language.md").write_text(table + "\n")

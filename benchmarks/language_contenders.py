@@ -1,6 +1,7 @@
 """Each way to get the language benchmarks' batches. A function yields the batches of one epoch."""
 
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -53,21 +54,18 @@ def bare(processes: int) -> Batches:
     return epoch
 
 
-def _tokenise(columns: dict[str, list[str]]) -> list[Any]:
-    return [np.array(ids, np.int32) for ids in _ids(columns["text"])]
+def stream_loader(**options: Any) -> fl.Loader:
+    files = {name: fl.read(language_data.documents() / name, stream=True) for name in WEIGHTS}
+    packed = {name: fl.tokenize(files[name], TOKENIZER).pack(LENGTH, eos=EOS) for name in files}
+    return fl.Loader(fl.mix(packed, WEIGHTS), ROWS, shuffle=True, collate=fl.CausalLM(), **options)
 
 
 def feedline_stream(workers: Any) -> Batches:
-    sources = {
-        name: fl.read(language_data.documents() / name, stream=True)
-        .map(_tokenise, batched=True)
-        .pack(LENGTH, eos=EOS)
-        for name in WEIGHTS
-    }
-    options = {"shuffle": True, "collate": fl.CausalLM(), "framework": "torch", "workers": workers}
+    """Every epoch is a first one: it loads the tokenizer, which has met no word yet."""
 
     def epoch() -> Iterator[Any]:
-        with fl.Loader(fl.mix(sources, WEIGHTS), ROWS, **options) as loader:
+        gc.collect()  # Frees the last epoch's tokenizer, which would be shared.
+        with stream_loader(framework="torch", workers=workers) as loader:
             yield from loader
 
     return epoch

@@ -2,7 +2,7 @@
 
 python examples/language_model.py books.jsonl code.jsonl [--weights 3 1] [--tokenizer NAME]
 
-It needs PyTorch, pyarrow and Hugging Face's tokenizers. NAME is a model on their hub, GPT-2 by
+It needs PyTorch and feedline[tables,tokens]. NAME is a model on the Hugging Face Hub, GPT-2 by
 default, or a tokenizer.json.
 """
 
@@ -10,7 +10,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import nn
@@ -29,7 +28,7 @@ class Model(nn.Module):
 
     def forward(self, batch: dict[str, Any]) -> Any:
         """The loss. Neither attention nor a target crosses from one document to the next."""
-        tokens, segments = batch["tokens"].long(), batch["segment_ids"]
+        tokens, segments = batch["tokens"], batch["segment_ids"]
         visible = (segments[:, :, None] == segments[:, None, :]).tril()
         hidden = self.layer(self.tokens(tokens) + self.positions(batch["position_ids"]), ~visible)
         counts = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)
@@ -50,17 +49,12 @@ def main() -> None:
     is_file = Path(arguments.tokenizer).is_file()
     load = Tokenizer.from_file if is_file else Tokenizer.from_pretrained
     tokenizer = load(arguments.tokenizer)
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
-        tokenizer = tokenizer.compile()
-
-    def tokenise(columns: dict[str, list[str]]) -> list[Any]:
-        return [np.array(each.ids, np.int32) for each in tokenizer.encode_batch(columns["text"])]
-
-    # The key stands for the code and the data: raise the version when you edit either.
+    # tokenizers 1.0 keeps the vocabulary's methods on the compiled form.
+    vocabulary = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).get_vocab()
     packed = {
-        name: corpus.map(tokenise, batched=True)
-        .cache(arguments.cache / f"{name}.cache", key=f"{arguments.tokenizer}, version 1")
-        .pack(LENGTH, eos=tokenizer.token_to_id(arguments.end))
+        name: fl.tokenize(corpus, arguments.tokenizer)
+        .cache(arguments.cache / f"{name}.cache")
+        .pack(LENGTH, eos=vocabulary[arguments.end])
         for name, corpus in corpora.items()
     }
     weights = arguments.weights and dict(zip(packed, arguments.weights, strict=True))
@@ -68,7 +62,7 @@ def main() -> None:
     print(", ".join(f"{name}: {len(rows)} rows" for name, rows in packed.items()))
 
     torch.manual_seed(0)
-    model = Model(tokenizer.get_vocab_size())
+    model = Model(len(vocabulary))
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     for step, batch in enumerate(loader.steps(arguments.steps)):
         optimizer.zero_grad()
