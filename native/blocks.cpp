@@ -85,7 +85,8 @@ struct Run {
 nb::object shuffle_blocks(nb::handle positions_array, nb::handle lane_starts, nb::handle cuts,
                           nb::handle firsts, nb::handle shifts_array, nb::handle key_of) {
   const Indices given(positions_array, "positions"), shifts(shifts_array, "shifts");
-  const Stretches lanes(lane_starts, "lane_starts"), windows(cuts, "cuts"), blocks(firsts, "firsts");
+  const Stretches lanes(lane_starts, "lane_starts"), windows(cuts, "cuts"),
+      blocks(firsts, "firsts");
   int bits = 0;
   while (npy_intp{1} << bits < lanes.size()) ++bits;
   require(npy_intp{1} << bits == lanes.size() && lanes.size() <= kMostLanes,

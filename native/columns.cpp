@@ -1,6 +1,7 @@
 // Copies the same rows out of many columns at once.
 #include <nanobind/stl/vector.h>
 
+#include <cstdlib>
 #include <utility>
 
 #include "sources.h"
@@ -238,7 +239,8 @@ void copy_columns(nb::tuple sources, nb::tuple targets) {
   require(sources.size() == targets.size(), "there must be one target for each source");
   std::vector<std::pair<Block, Block>> pairs;
   for (size_t c = 0; c < sources.size(); ++c) {
-    PyArrayObject *in = plain_array(sources[c], "a source"), *out = plain_array(targets[c], "a target");
+    PyArrayObject *in = plain_array(sources[c], "a source"),
+                  *out = plain_array(targets[c], "a target");
     require(PyArray_NDIM(in) == 1 && PyArray_SAMESHAPE(in, out) && PyArray_ISWRITEABLE(out) &&
                 same_dtype(PyArray_DESCR(in), PyArray_DESCR(out)) &&
                 is_number_size(PyArray_ITEMSIZE(in)) &&
@@ -255,7 +257,8 @@ void copy_columns(nb::tuple sources, nb::tuple targets) {
       const npy_intp from = source.strides[0], to = target.strides[0];
       const char* const in = source.data + first * from;
       char* const out = const_cast<char*>(target.data) + first * to;
-      if (first + 3 * kTile <= rows && from == source.item) prefetch(in + 2 * kTile * from, kTile * from);
+      if (first + 3 * kTile <= rows && from == source.item)
+        prefetch(in + 2 * kTile * from, kTile * from);
       with_size(source.item, [=](auto size) {
         for (npy_intp i = 0; i < count; ++i) std::memcpy(out + i * to, in + i * from, size);
       });

@@ -16,8 +16,8 @@ struct Run {
 };
 
 // Every index is read once and checked then, so the copy needs no GIL.
-std::vector<Run> checked_runs(const Sources& sources, nb::handle which_array,
-                              const Indices& starts, const Indices& lengths) {
+std::vector<Run> checked_runs(const Sources& sources, nb::handle which_array, const Indices& starts,
+                              const Indices& lengths) {
   std::optional<Indices> which;
   if (!which_array.is_none()) which.emplace(which_array, "which");
   require((!which || which->size == starts.size) && lengths.size == starts.size,
@@ -75,7 +75,8 @@ nb::list gather(nb::tuple arrays, nb::handle which, nb::handle starts, nb::handl
                 const Shape& cuts, nb::handle alloc, const std::optional<Shape>& widths,
                 nb::bytes pad, bool pad_left, bool widen) {
   const Sources sources(arrays, widen);
-  const std::vector<Run> runs = checked_runs(sources, which, {starts, "starts"}, {lengths, "lengths"});
+  const std::vector<Run> runs =
+      checked_runs(sources, which, {starts, "starts"}, {lengths, "lengths"});
   require_cuts(cuts, runs.size());
   const size_t batches = cuts.size() - 1;
   require(!widths || widths->size() == batches, "there must be one width per batch");
@@ -131,10 +132,12 @@ nb::list gather_strings(nb::tuple arrays, nb::handle which, nb::handle starts, n
                         bool decode) {
   const Sources sources(arrays, false);
   require(sources.contiguous, "strings are read only from contiguous arrays");
-  const std::vector<Run> runs = checked_runs(sources, which, {starts, "starts"}, {lengths, "lengths"});
+  const std::vector<Run> runs =
+      checked_runs(sources, which, {starts, "starts"}, {lengths, "lengths"});
   nb::list strings;
   for (size_t i = 0; i < runs.size(); ++i) {
-    if (i + 8 < runs.size()) prefetch(runs[i + 8].data, std::min(runs[i + 8].count, 4 * kCacheLine));
+    if (i + 8 < runs.size())
+      prefetch(runs[i + 8].data, std::min(runs[i + 8].count, 4 * kCacheLine));
     const npy_intp bytes = runs[i].count * sources.entry_bytes;
     strings.append(owned(decode ? PyUnicode_DecodeUTF8(runs[i].data, bytes, "surrogatepass")
                                 : PyBytes_FromStringAndSize(runs[i].data, bytes)));

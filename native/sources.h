@@ -35,7 +35,8 @@ struct Sources {
     dtype = widen ? owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_INT64)))
                   : nb::borrow(reinterpret_cast<PyObject*>(stored));
     item = blocks[0].item, entry_bytes = blocks[0].bytes_from(1);
-    out_item = widen ? sizeof(int64_t) : item, out_entry_bytes = times(entry_bytes, out_item / item);
+    out_item = widen ? sizeof(int64_t) : item,
+    out_entry_bytes = times(entry_bytes, out_item / item);
   }
 
   // The shape of a batch, whose first `axes` lengths are left for the caller to set.
@@ -63,7 +64,8 @@ inline npy_intp after(npy_intp offset, npy_intp bytes) {
 
 [[noreturn]] inline void refuse_rows(int64_t start, int64_t count, int64_t rows) {
   throw nb::index_error(("cannot read " + std::to_string(count) + " rows at " +
-                         std::to_string(start) + " from an array of " + std::to_string(rows)).c_str());
+                         std::to_string(start) + " from an array of " + std::to_string(rows))
+                            .c_str());
 }
 
 }  // namespace feedline
