@@ -8,8 +8,9 @@ EXTRAS_bench-images := [images]
 EXTRAS_torchvision := [images,tables]
 CORE := collate datasets epochs executors faults frozen memory mix native order pack ranks split \
 	state stream_columns stream_state streams tokenize
-OLDEST := tests/formats tests/io tests/text tests/native tests/test_dependencies.py tests/test_frozen.py \
-	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py
+OLDEST := tests/formats tests/io tests/native tests/test_dependencies.py tests/test_frozen.py \
+	tests/datasets/test_columns.py tests/datasets/test_pack.py tests/execute/test_ray.py \
+	tests/text/test_exact.py tests/text/test_tokenize.py
 # The test files that use neither PyTorch nor JAX, and are not heavy as a whole.
 NO_FRAMEWORK = $(shell grep -LE '(import |from |framework=.)(torch|jax)|"torch"|iterable_kinds|^pytestmark.*heavy' \
 	tests/test_*.py tests/*/test_*.py | grep -v image_examples)

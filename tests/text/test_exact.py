@@ -305,7 +305,10 @@ def test_the_kernel_keeps_only_utf8_and_checks_its_arguments():
             _native.join_documents(data, *wrong)
 
 
-@pytest.mark.parametrize("name", ["dropout", "alpha"])
+SAMPLING = ["dropout", "alpha"] if hasattr(models.Unigram, "alpha") else ["dropout"]
+
+
+@pytest.mark.parametrize("name", SAMPLING)
 def test_a_tokenizer_that_draws_is_refused(name):
     tokenizer = trained() if name == "dropout" else SLOW["Unigram"]()
     setattr(tokenizer.model, name, 1e-9)
