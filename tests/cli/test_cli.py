@@ -104,8 +104,8 @@ def test_rows_with_nulls_are_counted_and_advised_on_once(run, tmp_path):
     assert status == 1 and summary in out and out.count("Give") == 2
     found = re.findall(r"row (\d+): column '.*' is null\n", out)
     assert found == ["3", "5", "13", "23", "33", "43"]
-    records = ({"a": n % 2 or None, "long": "x" * 2000} for n in range(3000))
-    path = write(tmp_path / "b.jsonl", json_lines(records))
+    lines = json_lines({"a": n % 2 or None} for n in range(3000))
+    path = write(tmp_path / "b.jsonl", lines.replace("}", " " * 2000 + "}"))  # Not read in blocks.
     assert "768 of 1,536 sampled rows cannot be read\n" in run("inspect", path)[1]
 
 
