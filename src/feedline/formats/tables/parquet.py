@@ -23,6 +23,8 @@ from feedline.plan.blocks import MOST_LANES
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 16}
 _KEPT_FOOTER_BYTES = 2**22
+# Smaller blocks are many enough to keep the cores busy, each on one thread.
+_THREADED_BYTES = 2**23
 _MOST_MILLISECONDS = 2**63 // 10**6  # Of the times that 64 bits of nanoseconds can hold.
 
 
@@ -164,8 +166,10 @@ class _Parquet(Shards):
                 coerce_int96_timestamp_unit=self._int96_unit,
                 page_checksum_verification=True,
             )
+            rows = sum(footer.row_group(part).num_rows for part in parts)
+            is_large = rows * self.nbytes > _THREADED_BYTES * len(self)
             # Arrow's threads must never call into Python, as they would to read a URL.
-            return parquet.read_row_groups(parts, names, use_threads=not source.remote)
+            return parquet.read_row_groups(parts, names, use_threads=is_large and not source.remote)
 
 
 FORMATS = (
