@@ -14,17 +14,19 @@ from feedline.batch.columns import (
     Record,
     Slices,
     Typed,
-    gather_together,
     samples_of,
 )
 from feedline.batch.field import Field, Options, Rule, root_rule
 from feedline.batch.incremental_stack import WHOLE_SAMPLE, drain
 from feedline.batch.leaves import Siblings, collate_each, collate_values
-from feedline.batch.slices import collate_slices, conformed, is_dense
+from feedline.batch.slices import collate_slices, gather_dense
 from feedline.batch.structure import Layout, layout_of, with_fields
 from feedline.batch.transpose import transpose
 from feedline.common import checks
 from feedline.common.tensors import Alloc, Array, heap
+
+# With fewer, finding the fields that can share a native call costs more than it saves.
+_MANY_FIELDS = 4
 
 
 class Collate:
@@ -123,17 +125,12 @@ def _record(
     if rule.named_keys:
         _require_named_fields(rule, layout)
     rules = rule.of_fields(layout)
-    dense = {
-        index: column
-        for index, column in enumerate(record.fields)
-        if type(column) is Slices and is_dense(column, rules[index]) and rules[index].dtype is None
-    }
-    gathered = gather_together(dense, cuts, alloc) if dense else {}
+    gathered = gather_dense(record.fields, rules, cuts, alloc) if len(rules) >= _MANY_FIELDS else {}
     fields = []
     added: list[tuple[Rule, list[Siblings]]] = []
     for index, (key, column, child) in enumerate(zip(layout.keys, record.fields, rules)):
         if index in gathered:
-            fields.append(conformed(gathered[index], child, alloc))
+            fields.append(gathered[index])
             continue
         if key in stacked:
             fields.append([stacked[key]])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.columns import Slices, offsets_of
+from feedline.batch.columns import Columns, Slices, gather_together, offsets_of
 from feedline.batch.field import Rule
 from feedline.batch.leaves import Siblings, collate_each, conform, describe_axes
 from feedline.batch.structure import RaggedBatch
@@ -18,31 +18,38 @@ from feedline.batch.values import unpadded
 from feedline.common.tensors import Alloc, Array, Ids, heap
 
 
-def is_dense(column: Slices, rule: Rule) -> bool:
+def _is_dense(column: Slices, rule: Rule) -> bool:
     """Whether a batch is the column's rows, stacked, at most in another dtype or shape."""
     source = column.arrays[0]
-    if column.lengths is not None or source.dtype.kind in "SU":
+    if column.lengths is not None or rule.stack is False or source.dtype.kind in "SU":
         return False
-    if rule.only_stacks:
-        return True
-    needs_axis = rule.uses_axis and (source.ndim > 1 or rule.shape or rule.own_axis_option())
-    return not (needs_axis or rule.stack is False or rule.named_keys)
+    return not (rule.uses_axis and (source.ndim > 1 or rule.shape or rule.own_axis_option()))
 
 
-def conformed(batches: list[Array], rule: Rule, alloc: Alloc) -> list[Array]:
-    """The batches of a dense column, as the rule wants them."""
-    if rule.own or rule.declared or not batches[0].dtype.isnative:
-        return [conform(batch, rule, alloc) for batch in batches]
-    return batches
+def gather_dense(
+    columns: Sequence[Columns], rules: Sequence[Rule], cuts: Sequence[int], alloc: Alloc
+) -> dict[int, list[Array]]:
+    """By their numbers, the batches of those columns that need nothing but gathering."""
+    plain = {
+        number: column
+        for number, (column, rule) in enumerate(zip(columns, rules))
+        if type(column) is Slices
+        and not (rule.own or rule.declared or rule.named_keys)
+        and column.arrays[0].dtype.isnative
+        and _is_dense(column, rule)
+    }
+    return gather_together(plain, cuts, alloc)
 
 
 def collate_slices(
     column: Slices, cuts: Sequence[int], rule: Rule, alloc: Alloc
 ) -> tuple[list[Any], list[Siblings]]:
     """Returns the field for each batch, and each batch's masks and lengths if it has any."""
-    if is_dense(column, rule):
-        batches = column.gather(cuts, alloc if rule.dtype is None else heap)
-        return conformed(batches, rule, alloc), []
+    if _is_dense(column, rule):
+        if rule.own or rule.declared or not column.arrays[0].dtype.isnative:
+            batches = column.gather(cuts, alloc if rule.dtype is None else heap)
+            return [conform(batch, rule, alloc) for batch in batches], []
+        return column.gather(cuts, alloc), []
     is_string = column.form in ("str", "bytes")
     if is_string and rule.only_stacks:
         values = column.values()
