@@ -10,6 +10,7 @@ import tokenizers
 from support import on_each_executor, run_script, through_json
 
 import feedline as fl
+from feedline.batch.columns import Slices
 from feedline.text import fast
 
 TEXTS = [f"the {'other ' * (n % 7)}text {n}" + "\U00010940" * (n % 9 == 0) for n in range(300)]
@@ -95,6 +96,9 @@ def test_padded_batches_within_a_budget(corpus, tokenizer):
 
 
 def test_a_column_of_the_tokenized_rows(corpus):
+    pairs = fl.tokenize([(1, "a"), (2, "b")], made(), 1)
+    assert pairs.column(1).tolist() == [[97], [98]]
+    assert fl.tokenize([{"n": 1, "text": None}], made()).column("n").tolist() == [1]
     data = fl.tokenize(fl.read(corpus), made())
     assert data.column("n").tolist() == list(range(300))
     assert [ids.tolist() for ids in data.column("tokens")] == IDS
@@ -182,6 +186,21 @@ def test_a_cache_is_narrow_and_needs_no_key(corpus, tmp_path, monkeypatch):
     for other in OTHERS:
         with pytest.raises(ValueError, match="tokenize"):
             cached(**other)
+
+
+@pytest.mark.parametrize("path", [None, "ids.cache"])
+def test_a_cache_makes_no_python_object_of_a_token(corpus, tmp_path, monkeypatch, path):
+    values = Slices.values
+
+    def not_of_tokens(column):
+        assert column.form != "python" or column.lengths is None
+        return values(column)
+
+    data = fl.tokenize(fl.read(corpus), made())
+    with monkeypatch.context() as patch:
+        patch.setattr(Slices, "values", not_of_tokens)
+        cached = data.cache(path and tmp_path / path, on_error=fl.Skip(1))
+    assert list(cached) == list(data)
 
 
 def test_a_map_that_follows_runs_in_processes(corpus, tokenizer):

@@ -153,6 +153,8 @@ class Transform(abc.ABC):
     varies: str | None = None
     writes: Any = None
     """The one field that it changes or adds, if it leaves the others alone."""
+    removes: Any = None
+    """The field whose place that one takes, if it has another name."""
 
     @abc.abstractmethod
     def apply(self, parent: Node, rows: Rows) -> Columns: ...

@@ -159,7 +159,8 @@ class Mapped(Source):
         return self.transform.apply(self.inputs[0], rows)
 
     def narrowed(self, field: Any) -> Source:
-        return self if self.transform.writes in (None, field) else self.inputs[0].narrowed(field)
+        is_needed = self.transform.writes in (None, field) or self.transform.removes == field
+        return self if is_needed else self.inputs[0].narrowed(field)
 
     def with_inputs(self, inputs: Sequence[Source]) -> Self:
         return type(self)(inputs[0], self.transform)

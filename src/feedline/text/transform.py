@@ -56,7 +56,7 @@ class Tokenize(Transform):
         self._encoder, self._field, self._into = encoder, field, into
         self.name = f"tokenize({encoder.digest}, {field!r}, {into!r})"
         self.user_code, self.decodes = encoder.user_code, not encoder.user_code
-        self.writes = field if field == into else None
+        self.writes, self.removes = into, field
 
     def arguments(self) -> Any:
         return self._encoder.tokenizer if self.user_code else self.name

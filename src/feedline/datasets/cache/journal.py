@@ -18,8 +18,8 @@ import numpy as np
 
 from feedline.common import storage
 from feedline.datasets.cache.columns import Arrays, outline, restored
-from feedline.datasets.cache.original import Chunk, Original, plain
-from feedline.datasets.flatten import Flattener
+from feedline.datasets.cache.original import Chunk, Original, all_plain
+from feedline.datasets.flatten import Flattener, count_of
 from feedline.datasets.source import Source
 from feedline.plan.task import Skipped
 
@@ -99,8 +99,8 @@ class Journal:
         self._deadline = time.monotonic() + _MOST_SECONDS
 
     def add(self, chunk: Chunk) -> None:
-        self._rows.add(list(map(plain, self._original.good_samples(chunk, self._skipped))))
-        self._count, self._end = self._count + len(chunk.samples), chunk.end
+        self._rows.add(all_plain(self._original.good_samples(chunk, self._skipped)))
+        self._count, self._end = self._count + count_of(chunk.samples), chunk.end
         if (
             self._count - self._first >= self._count * _MOST_SHARE
             or self._rows.nbytes >= _MOST_BYTES

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.batch.columns import Columns, Record
 from feedline.batch.compare import same
 from feedline.common import checks
 from feedline.datasets import scan
 from feedline.datasets.cache.identity import Identity
-from feedline.datasets.flatten import chunks_of
+from feedline.datasets.flatten import Storable, chunks_of, storable
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.plan.task import Rows, Skipped
@@ -27,7 +28,8 @@ _SHOWN_SKIPPED = 5
 class Chunk(NamedTuple):
     """Consecutive samples, with a `Skipped` in place of each bad one."""
 
-    samples: list[Any]
+    samples: Storable
+    """A list, if any of them is bad."""
     end: Any
     """Where to go on after them. It is JSON-safe, or None if a build cannot go on from here."""
 
@@ -76,7 +78,7 @@ class Original(abc.ABC):
         length, left_out = len(rows) + len(skipped), {each.id for each in skipped}
         kept, count = itertools.chain.from_iterable(chunks_of(rows)), 0
         with contextlib.closing(self.chunks_with_advice(None)) as chunks:
-            samples = itertools.chain.from_iterable(chunk.samples for chunk in chunks)
+            samples = itertools.chain.from_iterable(scan.listed(chunk.samples) for chunk in chunks)
             for row, sample in enumerate(samples):
                 if row == length:
                     return f"the source now has more than {length} rows"
@@ -85,9 +87,9 @@ class Original(abc.ABC):
                     return f"row {row} now comes out otherwise"
         return f"the source now has only {count} rows" if count < length else None
 
-    def good_samples(self, chunk: Chunk, skipped: list[Skipped]) -> list[Any]:
+    def good_samples(self, chunk: Chunk, skipped: list[Skipped]) -> Storable:
         """Adds the others to `skipped`."""
-        if self.limit is None:
+        if self.limit is None or not isinstance(chunk.samples, list):
             return chunk.samples
         skipped += (each for each in chunk.samples if type(each) is Skipped)
         if len(skipped) > self.limit:
@@ -121,10 +123,8 @@ class DatasetOriginal(Original):
         self.source, self._workers, self.length = source, workers, len(source)
 
     def chunks(self, start: int | None) -> Generator[Chunk, None, None]:
-        skips = self.limit is not None
-        yield from scan.scan(
-            self.source, "cache", _chunk, self._workers, first=start or 0, skips=skips
-        )
+        how: dict[str, Any] = {"first": start or 0, "skips": self.limit is not None}
+        yield from scan.scan(self.source, "cache", _chunk, self._workers, convert=storable, **how)
 
     def extents(self) -> list[Any]:
         return self.source.extents()
@@ -137,6 +137,12 @@ class DatasetOriginal(Original):
 
 def _chunk(rows: Rows, samples: Any) -> Chunk:
     return Chunk(samples, int(rows.ids[-1]) + 1)
+
+
+def all_plain(columns: Columns) -> Any:
+    if isinstance(columns, Record):
+        return Record(columns.layout, list(map(all_plain, columns.fields)), columns.count)
+    return list(map(plain, columns)) if isinstance(columns, list) else columns
 
 
 def plain(sample: Any) -> Any:

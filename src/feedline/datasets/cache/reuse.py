@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from feedline.batch.columns import samples_of
 from feedline.common import storage
 from feedline.datasets.cache.file import CacheFile, remember, with_key
 from feedline.datasets.cache.journal import Segment, journals_of, segments_in
@@ -125,7 +126,7 @@ def accepted(path: Path, stored: CacheFile, original: Original, key: Key) -> Cac
 def _require_packed_labels(path: Path, stored: CacheFile, original: Original) -> None:
     """Up to format 2, `pack` left labels behind. A user who gives a key could not know that."""
     with contextlib.closing(original.chunks(None)) as chunks:
-        first = next(chunks).samples[0]
+        first = next(iter(samples_of(next(chunks).samples)))
     if isinstance(first, dict) and "labels" in first and "labels" not in stored.rows.describe():
         raise ValueError(
             f"the cache {path} lacks the documents' labels, which an earlier release's pack left "

@@ -204,10 +204,13 @@ def _stored_fields(
 def _advise_cache(parent: Source, seconds: float) -> None:
     """Of maps over a corpus in files, and any whose scan is slow. The scan is still running."""
     global _has_advised
-    if _has_advised or not any(each.user_code for each in parent.transforms()):
+    maps = [each for each in parent.transforms() if each.user_code or each.decodes]
+    if _has_advised or not maps:
         return
     if seconds > _COSTLY_SECONDS or (
-        len(parent) >= _MANY_DOCUMENTS and parent.locate(rows_from(0, 1))
+        any(each.user_code for each in maps)
+        and len(parent) >= _MANY_DOCUMENTS
+        and parent.locate(rows_from(0, 1))
     ):
         _has_advised = True
         checks.warn(
