@@ -2,6 +2,8 @@
 
 import functools
 import json
+import math
+import pickle
 import random
 import sys
 import threading
@@ -227,6 +229,20 @@ SLOW = {
 @pytest.mark.parametrize("name", SLOW)
 def test_any_other_tokenizer_encodes_by_itself(name):
     assert compared(SLOW[name](), 100, special=True) == 0
+
+
+def test_unigram_scores_keep_their_last_bit():
+    """Each pair's score is the sum of its letters', or a bit less, so that bit decides the ids."""
+    rng, letters = random.Random(0), [chr(0x100 + n) for n in range(300)]
+    scores = [(letter, -10 * rng.random()) for letter in letters]
+    scores += [(2 * a, math.nextafter(2 * s, rng.choice([2 * s, -99]))) for a, s in scores]
+    tokenizer = Tokenizer(models.Unigram([("?", -50.0), *scores], 0))
+    texts = [2 * letter for letter in letters]
+    right = [tokenizer.encode(text).ids for text in texts]
+    assert [
+        each.ids for each in Tokenizer.from_str(tokenizer.to_str()).encode_batch(texts)
+    ] != right
+    assert list(pickle.loads(pickle.dumps(fl.tokenize(texts, tokenizer)))) == right
 
 
 def test_a_part_that_is_written_in_python():

@@ -48,6 +48,7 @@ def test_a_subclass_that_changes_the_text_is_called():
     assert compared(wrapped(Anonymous)) == 0
 
 
+@pytest.mark.filterwarnings("ignore:This sequence already has")
 def test_a_python_tokenizer_is_code_of_the_users(tmp_path):
     tokenizer, texts = transformers.ByT5Tokenizer(), odd_texts(20)[:20]
     assert compared(tokenizer, special=True) == 0

@@ -76,12 +76,16 @@ class NativeEncoder(Encoder):
     def __init__(self, source: str, special: bool, splits_special: bool) -> None:
         self._made_from = source, special, splits_special
         tokenizer, spec = loading.tokenizers().Tokenizer.from_str(source), json.loads(source)
+        if (model := spec["model"])["type"] == "Unigram":
+            # The library's parser may change a score's last bit, which decides ties.
+            scores, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
+            tokenizer.model = loading.tokenizers().models.Unigram(scores, model["unk_id"], fallback)
         if splits_special:
             tokenizer.encode_special_tokens = True
         self._encode = loading.native_encoding(tokenizer, special)
         self.sample = _sampled(self._encode)
         # The sample shows all that the post-processor does.
-        model = {key: value for key, value in spec["model"].items() if value}
+        model = {key: value for key, value in model.items() if value}
         parts = [spec.get(key) for key in _DECIDING.split()]
         self.digest = _digest(parts, model, splits_special, self.sample)
         vocab = model.get("vocab", {})
@@ -96,8 +100,9 @@ class NativeEncoder(Encoder):
     def _trial(self, tokenizer: Any, spec: dict[str, Any]) -> tuple[Slices, list[list[int]]]:
         """Some texts and their ids. They have words from all over the vocabulary."""
         size = len(spec["model"]["vocab"])
+        ids = [*range(0, size, 1 + size // 512)]
         texts = [f"a {token['content']} b" for token in spec["added_tokens"][-64:]]
-        texts += [*_SAMPLE, tokenizer.decode([*range(0, size, 1 + size // 512)])]
+        texts += [*_SAMPLE, "0", *(tokenizer.decode(ids[n::64]) for n in range(64))]
         return Slices.from_strings(texts, "str"), _sampled(self._encode, texts)
 
     def __reduce__(self) -> tuple[Any, ...]:
