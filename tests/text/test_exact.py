@@ -108,20 +108,34 @@ def test_added_tokens_of_every_kind(seed):
         normalizer=rng.choice([None, normalizers.NFC()]),
         pre_tokenizer=rng.choice([splitter("Llama 3"), pre.ByteLevel(add_prefix_space=True)]),
     )
-    contents = ["<a>", "<a><b>", "a><", "the", "he ", " x", "  ", "   ", "\n", "12", "K", "\u0120"]
+    contents = ["<a>", "<a><b>", "a><", "the", "he ", " x", "  ", "   ", "\n", "12", "K", "\xe9"]
+    contents += ["\u0100", "\u4f60\u597d", " the"]
     for content in rng.sample(contents, 4):
         flags = "single_word", "lstrip", "rstrip", "special"
         options = {flag: rng.random() < 0.2 for flag in flags}
         tokenizer.add_tokens([AddedToken(content, normalized=rng.random() < 0.6, **options)])
     tokenizer.encode_special_tokens = rng.random() < 0.3
-    texts = odd_texts(200, [*contents, "<|end|>", "<a>\u0338", "\u212a"] * 3, seed)
-    texts += ["".join(rng.choices([*contents, " "], k=rng.randrange(6))) for _ in range(200)]
+    texts = odd_texts(200, [*contents, "<|end|>", "<a>\u0338", "\u212a", "e\u0301", "x"] * 3, seed)
+    texts += [
+        "".join(rng.choices([*contents, " ", "x", "e\u0301", "\u0100"], k=rng.randrange(6)))
+        for _ in range(200)
+    ]
     try:
         [tokenizer.encode(text) for text in texts]
     except BaseException as panic:  # A token that strips spaces overlaps a token of spaces.
         assert "bad split" in str(panic)
     else:
         compared(tokenizer, texts)
+
+
+@pytest.mark.parametrize(
+    ("content", "text"), [(" zq", "zq"), ("\u0107", "c\u0301"), ("\u01d8", "u\u0308\u0301")]
+)
+def test_a_word_that_only_becomes_an_added_token_is_not_one(content, text):
+    prefixed = pre.ByteLevel(add_prefix_space=content.startswith(" "))
+    tokenizer = trained(pre_tokenizer=prefixed, normalizer=normalizers.NFC())
+    tokenizer.add_tokens([AddedToken(content, normalized=False)])
+    assert compared(tokenizer, [text, f"<s>{text}", content, "the"]) == 0
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -47,28 +47,28 @@ _BYTES = set(map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x14
 _UTF8_BYTES = _BYTES - set(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
 # An instance keeps every word that it meets, and new words are what takes its time. So it is
 # dropped after some CPU time: enough that loading the next one, under the GIL, costs little.
-_LEAST_LIFE_SECONDS, _LIFE_IN_LOADS = 0.5, 20
+_LEAST_LIFE_SECONDS, _LIFE_IN_LOADS = 0.5, 30
 # Text that falls into short tokens has few known words, so its time counts several times.
-_ODD_TOKENS_PER_BYTE, _ODD_WEIGHT = 0.45, 6
+_ODD_TOKENS_PER_BYTE, _ODD_WEIGHT = 0.45, 9
 
 
 def _suits(spec: dict[str, Any]) -> bool:
     """Whether gigatoken is installed, and is known to match all parts of this tokenizer.json."""
-    model, added = spec["model"], spec["added_tokens"]
+    model, added = spec["model"], {token["content"] for token in spec["added_tokens"]}
     changes_ids = ("byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
     if spec["version"] != "1.0" or model["type"] != "BPE" or any(map(model.get, changes_ids)):
         return False
     if spec["truncation"] or spec["padding"] or not _splits_alike(spec["pre_tokenizer"]):
         return False
-    normalizes = spec["normalizer"] not in (None, {"type": "Sequence", "normalizers": []})
-    if normalizes and (
-        spec["normalizer"] != {"type": "NFC"}
-        or any(token["normalized"] and not token["content"].isascii() for token in added)
-    ):
+    is_nfc = spec["normalizer"] == {"type": "NFC"}
+    if not is_nfc and spec["normalizer"] not in (None, {"type": "Sequence", "normalizers": []}):
+        return False
+    # gigatoken would take a word for an added token where NFC or a prefixed space has made it one.
+    prefixes = spec["pre_tokenizer"].get("add_prefix_space")
+    if any((is_nfc and not text.isascii()) or (prefixes and text[0] == " ") for text in added):
         return False
     vocab, merges = model["vocab"], model["merges"]
-    words = vocab.keys() - {token["content"] for token in added}
-    if set("".join(words)) - _BYTES or _UTF8_BYTES - vocab.keys():
+    if set("".join(vocab.keys() - added)) - _BYTES or _UTF8_BYTES - vocab.keys():
         return False
     if len(set(vocab.values())) < len(vocab) or len(set(map(" ".join, merges))) < len(merges):
         return False
