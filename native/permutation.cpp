@@ -2,6 +2,9 @@
 // Saved states depend on every constant here: treat this file as a stored format.
 #include "permutation.h"
 
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -85,6 +88,23 @@ nb::object permute(uint64_t key, int64_t size, nb::handle positions_array) {
   return result;
 }
 
+nb::object permute_runs(const std::vector<uint64_t>& keys, nb::handle cuts_array) {
+  const Shape cuts = Indices(cuts_array, "cuts").copy();
+  require(cuts.size() == keys.size() + 1 && cuts[0] == 0 && std::is_sorted(cuts.begin(), cuts.end()),
+          "cuts must rise from 0, with a run between them for each key");
+  const auto [result, values] = Integers(cuts.back());
+  {
+    WithoutGil unlocked(16 * cuts.back());
+    for (size_t run = 0; run < keys.size(); ++run) {
+      const int64_t first = cuts[run], size = cuts[run + 1] - first;
+      std::iota(values + first, values + first + size, int64_t{0});
+      permute_in_place(keys[run], size, values + first, size);
+      for (int64_t i = first; i < first + size; ++i) values[i] += first;
+    }
+  }
+  return result;
+}
+
 nb::object random_words(uint64_t key, nb::handle epochs_array, nb::handle positions_array,
                         npy_intp width) {
   const Indices epochs(epochs_array, "epochs"), positions(positions_array, "positions");
@@ -110,6 +130,7 @@ void permute_in_place(uint64_t key, int64_t size, int64_t* values, npy_intp coun
 
 void bind_permutation(nb::module_& module) {
   module.def("permute", permute);
+  module.def("permute_runs", permute_runs);
   module.def("random_words", random_words);
 }
 

@@ -287,24 +287,71 @@ void extend_prefetching(nb::list samples, nb::handle more) {
   }
 }
 
-Shape runs_of_object(nb::list values, nb::handle kind) {
-  Shape cuts;
-  const PyObject* before = values.ptr();
-  npy_intp index = 0;
-  for (nb::handle value : values) {
-    const PyObject* const now = value.type().is(kind) ? value.ptr() : nullptr;
-    if (std::exchange(before, now) != now) cuts.push_back(index);
-    ++index;
+// Whether writing to some array that the iterable still holds could change this one's values.
+bool may_be_refilled(PyObject* array, bool is_shared) {
+  PyObject* owner = array;
+  while (PyArray_Check(owner) && PyArray_BASE(raw(owner))) {
+    owner = PyArray_BASE(raw(owner));
+    is_shared = is_shared || Py_REFCNT(owner) > 1;
   }
-  cuts.push_back(index);
-  return cuts;
+  if (PyArray_Check(owner)) return is_shared;
+  return !PyBytes_Check(owner) && PyArray_ISWRITEABLE(raw(array));
+}
+
+// The value, with a copy in place of each part that something else refers to and could change.
+// `is_shared` says that of the value itself. `copy` is called for types that are unknown here.
+nb::object unshared(nb::handle value, bool is_shared, nb::handle copy, int depth) {
+  PyObject* const object = value.ptr();
+  if (PyLong_CheckExact(object) || PyFloat_CheckExact(object) || PyUnicode_CheckExact(object) ||
+      PyBytes_CheckExact(object) || PyBool_Check(object) || object == Py_None)
+    return nb::borrow(value);
+  if (PyArray_CheckExact(object))
+    return may_be_refilled(object, is_shared) ? owned(PyArray_NewCopy(raw(value), NPY_KEEPORDER))
+                                              : nb::borrow(value);
+  const auto part = [&](PyObject* item) {
+    const bool is_also_held = is_shared || Py_REFCNT(item) > 1;
+    return unshared(nb::borrow(item), is_also_held, copy, depth + 1);
+  };
+  if (depth > 32) return copy(value);
+  if (PyTuple_CheckExact(object)) {
+    nb::object result = owned(PyTuple_New(PyTuple_GET_SIZE(object)));
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); ++i)
+      PyTuple_SET_ITEM(result.ptr(), i, part(PyTuple_GET_ITEM(object, i)).release().ptr());
+    return result;
+  }
+  if (PyList_CheckExact(object)) {
+    nb::object result = is_shared ? owned(PySequence_List(object)) : nb::borrow(value);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(result.ptr()); ++i)
+      if (PyObject* const item = PyList_GET_ITEM(result.ptr(), i); !PyLong_CheckExact(item))
+        PyList_SetItem(result.ptr(), i, part(item).release().ptr());
+    return result;
+  }
+  if (PyDict_CheckExact(object)) {
+    nb::object result = is_shared ? owned(PyDict_Copy(object)) : nb::borrow(value);
+    PyObject *key, *item;
+    for (Py_ssize_t at = 0; PyDict_Next(result.ptr(), &at, &key, &item);)
+      if (const nb::object own = part(item); own.ptr() != item) result[nb::handle(key)] = own;
+    return result;
+  }
+  if (PyByteArray_CheckExact(object)) return owned(PyByteArray_FromObject(object));
+  return PyArray_IsScalar(object, Number) ? nb::borrow(value) : copy(value);
+}
+
+void extend_unshared(nb::list records, nb::handle iterator, npy_intp count, nb::handle copy) {
+  if (!PyIter_Check(iterator.ptr())) throw nb::type_error("an iterator is needed");
+  for (; count > 0; --count) {
+    const nb::object record = nb::steal(PyIter_Next(iterator.ptr()));
+    if (!record.is_valid()) break;
+    records.append(unshared(record, Py_REFCNT(record.ptr()) > 1, copy, 0));
+  }
+  if (PyErr_Occurred()) throw nb::python_error();
 }
 
 }  // namespace
 
 void bind_stack(nb::module_& module) {
   module.def("extend_prefetching", extend_prefetching);
-  module.def("runs_of_object", runs_of_object);
+  module.def("extend_unshared", extend_unshared);
   module.def("stack", stack);
   module.def("stack_nested", stack_nested);
   module.def("stack_padded", stack_padded);

@@ -12,6 +12,7 @@ import numpy as np
 from support import Function
 
 import feedline as fl
+from feedline.plan.state_format import unpack
 
 
 class Counter:
@@ -161,3 +162,17 @@ def summary(step):
     batch, info = step
     facts = batch.tolist(), info.ids.tolist(), info.valid.tolist(), info.epoch, info.step
     return zlib.crc32(repr(facts).encode())
+
+
+def at_its_start(state):
+    """The state that the release would have saved for the same stream before its first step."""
+    zeros = dict.fromkeys(("cycle", "index", "skip", "records", "part", "offset"), 0)
+    stream = state["stream"] | zeros | {"first": None, "own": None}
+    kept = {key: each for key, each in state.items() if key not in ("steps", "data")}
+    return kept | {"epoch": 0, "position": 0, "step": 0, "stream": stream}
+
+
+def is_as_released(loader, draws_globals):
+    """A new run deals its parts afresh, and seeds the maps ahead of a join by themselves."""
+    lanes = unpack(loader.state_dict()).get("lanes")
+    return lanes is None or (lanes == 1 and not draws_globals)

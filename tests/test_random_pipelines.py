@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from pipelines import Builder, summary
+from pipelines import Builder, at_its_start, is_as_released, summary
 from support import through_json
 
 import feedline as fl
@@ -80,7 +80,9 @@ def test_ranks_stay_level_and_share_out_an_epoch(seed, world_size):
 def test_pipelines_recorded_at_format_1_give_the_same_batches_and_resume():
     recorded = json.loads((Path(__file__).parent / "fixtures/pipelines-format-1.json").read_text())
     for seed, case in recorded.items():
-        data, options, _ = built(int(seed), release=1)
-        assert run(data, options, len(case["steps"]))[0] == case["steps"], seed
+        data, options, draws_globals = built(int(seed), release=1)
+        is_new = is_as_released(fl.Loader(data, **options), draws_globals)
+        start = None if is_new else at_its_start(case["state after 17"])
+        assert run(data, options, len(case["steps"]), start)[0] == case["steps"], seed
         later = case["steps"][17:]
         assert run(data, options, len(later), case["state after 17"])[0] == later, seed

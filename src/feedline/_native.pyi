@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,9 @@ _Alloc: TypeAlias = Callable[[int], _Array]
 
 def permute(key: int, size: int, positions: _Ids, /) -> _Ids:
     """The entries at `positions` of the permutation of range(size) that `key` selects."""
+
+def permute_runs(keys: Sequence[int], cuts: _Ids, /) -> _Ids:
+    """range(cuts[-1]), with the run between each pair of cuts permuted by its own key."""
 
 def random_words(key: int, epochs: _Ids, positions: _Ids, width: int, /) -> NDArray[np.uint64]:
     """`width` random words for each (epoch, position)."""
@@ -79,8 +82,13 @@ def shuffle_blocks(
 def extend_prefetching(samples: list[Any], more: Iterable[Any], /) -> None:
     """`samples.extend(more)`, asking the processor for each sample's arrays as it comes."""
 
-def runs_of_object(values: list[Any], kind: type, /) -> list[int]:
-    """Cuts the list into repeats of one object of that type, and stretches of other values."""
+def extend_unshared(
+    records: list[Any], iterator: Iterator[Any], count: int, copy: Callable[[Any], Any], /
+) -> None:
+    """Appends up to `count` records, with a copy of any part that the iterator could still change.
+
+    `copy` is called for values that are not numbers, text, arrays, tuples, lists or dicts.
+    """
 
 def stack(values: Sequence[Any], alloc: _Alloc, /) -> _Array | None:
     """Stack numbers of one type, or arrays of one dtype and shape; None for anything else."""

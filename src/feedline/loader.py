@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from feedline.batch.causal_lm import CausalLM
@@ -37,8 +37,9 @@ from feedline.plan.task import StepTask
 from feedline.streams.budgeted import Budgeted
 from feedline.streams.combine import as_node, as_public
 from feedline.streams.factory import Reiterable
-from feedline.streams.filter import last_filter
+from feedline.streams.filter import Filter
 from feedline.streams.node import StreamNode
+from feedline.streams.packed import Packed
 
 
 class _Default(int):
@@ -68,6 +69,9 @@ class Loader:
     shard: this process's share of the data: `(rank, world_size)`, a torch process group, or
         "auto" for the job's own, which is looked up as each loop begins. A job of several ranks
         must give one.
+    lanes: into how many lanes a stream with an `epoch_size` divides its files or parts. By default
+        there is one for each rank. A step holds the same rows on any number of ranks, and if that
+        divides the lanes, each rank reads only its own.
     workers: how many workers make batches. With 0, your own thread does. "auto" measures the loop,
         and adds workers while they help.
     executor: where batches are made: "inline", "thread", "process" or "ray". With "auto", workers
@@ -105,6 +109,7 @@ class Loader:
         batch_map: Callable[[Any, Any], Any] | None = None,
         valid: str | Literal[False] | None = None,
         shard: Any = None,
+        lanes: int | None = None,
         workers: int | Literal["auto"] = "auto",
         executor: Literal["auto", "inline", "thread", "process", "ray"] = "auto",
         prefetch: int | Literal["auto"] = "auto",
@@ -144,7 +149,8 @@ class Loader:
         if budget and lengths and isinstance(node, StreamNode):
             node = Budgeted(node, lengths.measure, budget._window)
         self._data, self._batch_size, self._node = data, batch_size, node
-        options = PlanOptions(batching, budget, seed, shuffle, order, lengths)
+        lanes = None if lanes is None else checks.whole("lanes", lanes, 1)
+        options = PlanOptions(batching, budget, seed, shuffle, order, lengths, lanes)
         self._engine_options = EngineOptions(step, code, where, delivery)
         self._shown = checks.flag("with_info", with_info), checks.flag("progress", progress)
         self._allows_filler = valid is not None or with_info
@@ -190,7 +196,7 @@ class Loader:
         saving.require_loaded_rows(position)
         if not self._allows_filler:
             skips = bool(self._engine_options.step.skip_limit)
-            if isinstance(node := self._node, StreamNode) and last_filter(node) is node:
+            if isinstance(self._node, Filter | Packed | Budgeted):
                 skips = False  # Bad records are left out there, and nothing can fail after it.
             refusals.require_no_filler(position.plan, position.cursor, position.options, skips)
         if self._may_repeat:
@@ -337,12 +343,15 @@ class Loader:
         task, index = self._position.latest()
         return saving.save(self._position, task.cursor(index))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], changed: bool = False) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]], changed: bool = False
+    ) -> None:
         """Go on from a saved state. Batch size, ranks and workers may have changed.
 
         A `Budget` may be lower, and the rest of the epoch is then cut into batches anew.
 
         state_dict: what `state_dict()` gave, on a loader with the same data, seed and order.
+            For a stream in lanes on another number of ranks, the list of every rank's.
         changed: also go on if a `mix` has other weights or sources, each of which goes on where it
             stood, or if files were appended to a `read`, which join it in its next epoch. It also
             vouches that rows whose values have changed are still in their places.
@@ -383,13 +392,20 @@ def _compare_with_ranks(ranks: Ranks, position: Epochs, first: StepTask) -> None
 
     def describe() -> dict[str, str]:
         saved = position.plan.save(first.cursor(1))
-        is_shared = "stream" in saved and saved.get("shard", [0, 1])[1] == 1
-        record = saved["stream"]["first"] if is_shared else None
+        record = _first_records(saved["streams"][0]) if saved.get("lanes") == 1 else None
         order = state.fingerprint(position.plan.identity, record)
         return {"order": order, **fingerprint(position.node)}
 
     batch_size, last, *_ = position.options.batching
     ranks.require_same_data((batch_size, last, position.options.shuffle, first.start[:3]), describe)
+
+
+def _first_records(saved: Any) -> list[str]:
+    """The checksums in a stream's position, at any depth. An iterator's own state may differ."""
+    if isinstance(saved, dict) and isinstance(saved.get("first"), str):
+        return [saved["first"]]
+    inner = saved.values() if isinstance(saved, dict) else saved if isinstance(saved, list) else ()
+    return [checksum for each in inner for checksum in _first_records(each)]
 
 
 def _checked_step(step: Any, epoch: Any) -> tuple[int, int | None]:

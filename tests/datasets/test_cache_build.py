@@ -105,11 +105,12 @@ def test_an_interrupted_build_goes_on_and_gives_the_same_file(tmp_path, stream):
     add_file(tmp_path, "a", range(700))
     add_file(tmp_path, "b", range(700, 1500))
     options = {"on_error": fl.Skip(1)}
-    assert "first 512 samples are kept" in interrupt(tmp_path, stream, 600, **options)
-    assert "first 1,024 samples are kept" in interrupt(tmp_path, stream, 1100, **options)
+    # A stream's chunks count only its good samples.
+    assert f"first {512 + stream} samples are kept" in interrupt(tmp_path, stream, 600, **options)
+    assert f"first {1024 + stream:,} samples are" in interrupt(tmp_path, stream, 1100, **options)
     cached(tmp_path, stream, name="a", **options)
     cached(tmp_path, stream, tokeniser := Tokeniser(), **options)
-    assert tokeniser.seen == list(range(1024 - 32 * stream, 1500))  # A stream repeats one block.
+    assert tokeniser.seen == list(range(1024, 1500))
     assert (tmp_path / "a.cache").read_bytes() == (tmp_path / "a").read_bytes()
     assert sorted(os.listdir(tmp_path)) == ["a", "a.cache", "data"]
 

@@ -186,7 +186,7 @@ def test_ranks_read_their_own_parts_of_every_source():
         counts.update(names)
         assert set(parts % 2) == {rank}
     assert counts == {"a": 30, "b": 10}
-    with pytest.raises(ValueError, match="same number of ranks"):
+    with pytest.raises(ValueError, match="list of every rank"):
         fl.Loader(data, 40).load_state_dict(loader.state_dict())
 
 

@@ -115,6 +115,7 @@ def test_a_document_that_changes_is_an_error():
 
 @pytest.mark.parametrize("strategy", ["concat", "fit"])
 @on_each_executor
+@pytest.mark.filterwarnings("ignore:The state has lanes=1")
 def test_a_filtered_packed_mixed_stream_resumes_on_other_ranks(strategy, how):
     def make(size, **options):
         docs = documents(natural_lengths(1500, 999) % 13)

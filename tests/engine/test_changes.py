@@ -372,7 +372,7 @@ STREAM = fl.stream(lambda: iter(ROWS["a"]))
         (pair(), pair(STREAM), {}, "stream"),
         (pair(), fl.mix({"a": ROWS["a"]}), {"seed": 1}, "seed 0 in the state"),
         (pair(), fl.mix({"a": ROWS["a"]}), {"shuffle": True}, "order 'sequential' in the state"),
-        (pair(STREAM).filter(bool), fl.mix({"a": STREAM}).filter(bool), {}, "Only maps"),
+        (fl.concat(pair(STREAM)), fl.concat(fl.mix({"a": STREAM})), {}, "no mix or files"),
         (numbers(9), numbers(10), {}, "length 9 in the state"),
     ],
 )

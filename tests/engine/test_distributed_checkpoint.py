@@ -31,14 +31,15 @@ def through_checkpoint(saved, loader, folder, **options):
 
 
 def streamed_file(folder):
-    path = write(folder / "a.jsonl", json_lines({"x": n} for n in range(99)))
+    if not (path := folder / "a.jsonl").exists():
+        write(path, json_lines({"x": n} for n in range(99)))
     return fl.Loader(fl.read(path, stream=True).map(lambda row: row["x"]), 2, shuffle=True)
 
 
 @pytest.mark.parametrize("name", [*LOADERS, "file"])
 def test_a_loader_goes_on_with_the_next_batch(name, tmp_path):
     running, resumed = (
-        LOADERS[name]() if name in LOADERS else streamed_file(tmp_path / n) for n in "ab"
+        LOADERS[name]() if name in LOADERS else streamed_file(tmp_path / "data") for _ in range(2)
     )
     list(running.steps(13))
     through_checkpoint(running, resumed, tmp_path)

@@ -14,6 +14,7 @@ import feedline as fl
 from feedline.engine import saving
 from feedline.formats.core.source import Files
 from feedline.io.file import File
+from feedline.plan.state_format import unpack
 
 IDS = np.arange(40)
 RESORTED = np.random.default_rng(0).permutation(IDS)
@@ -99,6 +100,15 @@ def stopped(data, **options):
     return loader
 
 
+def without_folders(state):
+    """A read's extent ends with the names of the folder that it lies in."""
+    entries = unpack(state)
+    data = entries.get("data", {})
+    for extent in [data["of"]["files"]] if "files" in data.get("of", ()) else data.get("files", ()):
+        extent.pop()
+    return entries
+
+
 @pytest.mark.parametrize("name", DATA)
 def test_resorted_data_is_refused_and_moved_data_is_not(name, tmp_path):
     state = through_json(stopped(DATA[name](IDS, tmp_path / "first")).state_dict())
@@ -108,7 +118,7 @@ def test_resorted_data_is_refused_and_moved_data_is_not(name, tmp_path):
         for ids, folder in [(IDS, "moved"), (RESORTED, "other")]
     )
     moved.load_state_dict(state)
-    assert moved.state_dict() == state
+    assert without_folders(moved.state_dict()) == without_folders(state)
     if "own " in name:  # The program may prepare its dataset until the loop begins.
         resorted.load_state_dict(state)
         with pytest.raises(ValueError, match="data has changed.*changed=True"):

@@ -37,7 +37,7 @@ def test_a_changed_filter_holds_for_records_that_were_read_ahead(how):
     with fl.Loader(stream, 4, **how) as loader:
         assert flat(loader) == list(range(1, 160, 4))
         setting.value = 2
-        assert flat(loader) == list(range(162, 320, 4))
+        assert flat(loader) == list(range(158, 316, 4))
 
 
 @pytest.mark.parametrize("how", HOW)

@@ -66,8 +66,9 @@ def _steps(loader, count, state=None, changed=False):
         return list(map(step_checksum, loader.steps(count)))
 
 
-def assert_replays(make, case):
-    last_state = None
+def assert_replays(make, case, start=None):
+    """Without the state `start`, the first leg is a new run."""
+    last_state = start
     for number, leg in enumerate(case):
         expected = leg["steps"]
         given = _steps(make(number), len(expected), last_state, changed=True)

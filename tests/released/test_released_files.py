@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from files import FORMATS, json_lines, rows, shards, tar, write
+from pipelines import at_its_start, is_as_released
 from replay import FIXTURES, assert_replays, record_legs, recorded
 
 import feedline as fl
@@ -114,7 +115,9 @@ def record(name, folder):
 
 @pytest.mark.parametrize("name", CASES)
 def test_streamed_files_replay(name, root):
-    assert_replays(maker(name, root), recorded("files")[name])
+    case, make = recorded("files")[name], maker(name, root)
+    state, *_ = case[0]["states"].values()
+    assert_replays(make, case, None if is_as_released(make(0), False) else at_its_start(state))
 
 
 @pytest.mark.parametrize("name", INDEXED)

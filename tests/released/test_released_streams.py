@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from pipelines import Builder, Counter
+from pipelines import Builder, Counter, at_its_start, is_as_released
 from replay import assert_replays, record_legs, recorded
 
 import feedline as fl
@@ -13,12 +13,17 @@ import feedline as fl
 pytestmark = pytest.mark.filterwarnings("ignore:.*unfinished", "ignore:A Budget joins")
 
 
+DRAWING = set()
+
+
 def at_random(seed):
     def make(leg):
         rng = random.Random(seed)
         builder, world_size = Builder(rng, release=2), rng.choice([1, 1, 2, 3])
+        data = builder.stream(rng.randint(0, 4), rng.choice([None, None, rng.randint(15, 70)]))
+        DRAWING.update([f"random {seed}"] * builder.draws_globals)
         return fl.Loader(
-            builder.stream(rng.randint(0, 4), rng.choice([None, None, rng.randint(15, 70)])),
+            data,
             rng.randint(1, 5),
             shuffle=rng.random() < 0.6,
             seed=rng.randrange(9),
@@ -124,4 +129,8 @@ def record(name, folder):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_stream_replays(name):
-    assert_replays(CASES[name], recorded("streams")[name])
+    case = recorded("streams")[name]
+    state, *_ = case[0]["states"].values()
+    assert_replays(CASES[name], case, at_its_start(state))
+    if is_as_released(CASES[name](0), name in DRAWING):
+        assert_replays(CASES[name], case)

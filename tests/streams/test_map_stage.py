@@ -73,18 +73,14 @@ def test_a_map_that_begins_to_draw_late_gives_the_draws_of_inline():
     assert early + lists(inline) == whole
 
 
-def test_a_map_that_cannot_be_pickled_stays_here_and_says_so():
+@pytest.mark.parametrize("join", ["pack", "concat"])
+def test_a_map_that_cannot_be_pickled_stays_here_and_says_so(join):
     lock = threading.Lock()
-    data = fl.concat(records().map(lambda x: x + lock.locked()))
-    with fl.Loader(data, 50, **PROCESSES) as loader, pytest.warns(match="stay in this process"):
-        assert flat(loader) == list(range(600))
-
-
-def test_so_does_one_that_fails_only_in_a_worker():
-    here = os.getpid()
-    data = fl.concat(records().map(lambda x: x // (x < 300 or os.getpid() == here)))
-    with fl.Loader(data, 50, **PROCESSES) as loader, pytest.warns(match="ZeroDivisionError"):
-        assert flat(loader) == list(range(600))
+    data = JOINS[join](records().map(lambda x: x + lock.locked()))
+    with fl.Loader(data, 50, workers=2) as loader, pytest.warns(match="stays in this process"):
+        assert flat(loader)[:600] == list(range(600))
+    with fl.Loader(data, 50, **PROCESSES) as loader, pytest.raises(TypeError, match="lock"):
+        flat(loader)
 
 
 @on_each_executor

@@ -225,14 +225,14 @@ PLAIN = fl.stream(lambda: range(9))
 
 def with_index(state, index):
     entries = unpack(state)
-    return pack(entries | {"stream": entries["stream"] | {"index": index}}, 0)
+    return pack(entries | {"streams": {0: entries["streams"][0] | {"index": index}}}, 0)
 
 
 @pytest.mark.parametrize(
     ("state", "data", "options", "message"),
     [
-        (lambda: saved(PARTS, shard=(0, 2)), PARTS, {"shard": (0, 4)}, "same number of ranks"),
-        (lambda: saved(PARTS, shard=(0, 2)), PARTS, {"shard": (1, 2)}, "a state for each rank"),
+        (lambda: saved(PARTS, shard=(0, 2)), PARTS, {}, r"lanes \[0\] of 2.*list of every"),
+        (lambda: saved(PARTS, shard=(0, 2)), PARTS, {"shard": (1, 2)}, r"reads lanes \[1\]"),
         (lambda: saved(PARTS), fl.stream(part_of, 3, 20), {}, r"structure 'stream\(4 parts\)'"),
         (lambda: saved(PARTS), fl.stream(part_of, 4, 21), {}, "length 20"),
         (lambda: saved(PLAIN), PLAIN.filter(bool), {}, "structure"),

@@ -147,22 +147,22 @@ def test_parts_are_read_in_order_or_shuffled():
 @pytest.mark.parametrize("last", ["keep", "fill"])
 def test_each_rank_reads_only_its_own_parts_and_ranks_stay_level(last):
     def run(rank):
-        opened = set()
+        opened = []
 
         def read(part):
-            opened.add(part)
+            opened.append(part)
             return range(100 * part, 100 * part + 3 + part)
 
         data = fl.stream(read, parts=5, epoch_size=13).random_map(lambda x, r: (x, r.random()))
         loader = fl.Loader(data, 2, shard=(rank, 3), last=last, valid="ok")
         steps = list(loader.steps(2 * len(loader)))
-        assert opened == set(range(rank, 5, 3)) and len(steps) == 6
+        assert opened[: len(own := range(rank, 5, 3))] == list(own) and len(steps) == 6
         return [np.concatenate([step[field][step[2]] for step in steps]) for field in (0, 1)]
 
     (first, draws), (second, more), (third, most) = map(run, range(3))
-    assert first.tolist() == [0, 1, 2, 300, 301, 302, 303, 304, 305, 0]
+    assert first.tolist() == [0, 1, 2, 300, 301, 302, 303, 304, 305, 100]
     assert second.tolist() == [100, 101, 102, 103, 400, 401, 402, 403]
-    assert third.tolist() == [200, 201, 202, 203, 204, 200, 201, 202]
+    assert third.tolist() == [200, 201, 202, 203, 204, 0, 1, 2]
     assert len({*draws, *more, *most}) == 26
 
 
@@ -533,5 +533,5 @@ def test_a_handle_tied_to_the_callers_thread_names_the_fix():
 def test_a_rank_whose_parts_give_no_rows_is_told_which():
     data = fl.stream(iter, [range(100), range(100, 200)], 16).filter(lambda x: x >= 100)
     assert len(list(fl.Loader(data, 2, shard=(1, 2)))) == 4
-    with pytest.raises(ValueError, match=r"rank 0.*range\(0, 100\)"):
+    with pytest.raises(ValueError, match=r"lane 0.*range\(0, 100\)"):
         list(fl.Loader(data, 2, shard=(0, 2)))

@@ -28,5 +28,14 @@ def skip_limit(on_error: Any) -> int | None:
     return None
 
 
+def too_many(limit: int, latest: Any) -> RuntimeError:
+    """`latest` is the `Skipped` that passed the limit."""
+    path = f" ({latest.path})" if latest.path else ""
+    return RuntimeError(
+        f"more samples are bad than fl.Skip({limit}) allows. The latest is sample "
+        f"{latest.id}{path}, with {latest.error}. The others are in loader.stats().skipped"
+    )
+
+
 def is_samples_fault(error: Exception) -> bool:
     return not (isinstance(error, ImportError | MemoryError) or is_unskippable(error))

@@ -1,5 +1,6 @@
 """Extracts the field of each sample that is packed, or whose length is measured."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeGuard
@@ -94,7 +95,11 @@ def flat_tokens(
         if are_stored_tokens(column, kinds) and lengths is not None:
             if len(column.arrays) == 1 and values.flags.c_contiguous:
                 return values, column.starts, lengths
-            return column.joined(), offsets_of(lengths)[:-1], lengths
+            return (
+                dataclasses.replace(column, form="array").joined(),
+                offsets_of(lengths)[:-1],
+                lengths,
+            )
         column = column.values()
     return joined_tokens(
         [as_tokens(value, partial(name_row, row), kinds) for row, value in enumerate(column)]

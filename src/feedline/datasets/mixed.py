@@ -77,17 +77,7 @@ class Mix(Routed):
     def take(self, rows: Rows) -> Columns:
         which, within = self._route(rows)
         columns = self._taken(which, within)
-        if self._label is None:
-            return columns
-        names = self._names._take(which)
-        if (
-            isinstance(columns, Record)
-            and columns.layout.kind is dict
-            and self._label not in columns.layout.keys
-        ):
-            layout = Layout(dict, (*columns.layout.keys, self._label))
-            return Record(layout, [*columns.fields, names], columns.count)
-        return _labelled(columns, self._label, names)
+        return labelled(columns, self._label, self._names._take(which)) if self._label else columns
 
     def labelled(self, source: Source, number: int) -> Source:
         """A dataset's rows in their order, with the field that the mix adds to that source's."""
@@ -204,6 +194,18 @@ class Mix(Routed):
         return self._structure
 
 
-def _labelled(columns: Columns, label: str, names: Slices) -> Iterator[Any]:
+def labelled(columns: Columns, label: str, names: Slices) -> Columns:
+    """The columns with one more, which names each row's source."""
+    if (
+        isinstance(columns, Record)
+        and columns.layout.kind is dict
+        and label not in columns.layout.keys
+    ):
+        layout = Layout(dict, (*columns.layout.keys, label))
+        return Record(layout, [*columns.fields, names], columns.count)
+    return _each_labelled(columns, label, names)
+
+
+def _each_labelled(columns: Columns, label: str, names: Slices) -> Iterator[Any]:
     for sample, name in zip(samples_of(columns), names.values()):
         yield with_fields(sample, {label: name})

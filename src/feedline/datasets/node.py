@@ -13,7 +13,7 @@ Origin = tuple[str | None, int]
 """A record's file, or None in memory, and its row there."""
 
 # A node's attributes that follow from the others, serve only messages, or change as it is read.
-_DERIVED = frozenset({"traits", "name", "producer", "history", "claimed_length", "most_ranks"})
+_DERIVED = frozenset({"traits", "name", "producer", "history", "claimed_length", "most_lanes"})
 
 
 class InputFile(Protocol):

@@ -52,10 +52,8 @@ def data_offsets(
     node: Source | StreamNode, plan: EpochPlan, cursor: Cursor, order: Any
 ) -> dict[str, Any] | None:
     """Each source's offset, for a later `changed=True`. None if this data cannot change."""
-    if isinstance(plan, StreamPlan):
-        assert isinstance(node, StreamNode) and cursor.stream
-        return stream_changes.offsets(node, plan.pass_options(cursor), cursor.stream)
-    assert isinstance(node, Source) and isinstance(plan, IndexedPlan)
+    if not (isinstance(node, Source) and isinstance(plan, IndexedPlan)):
+        return None  # A stream's plan saves them itself.
     if order is None and source_offsets.mix_under_maps(node):
         position, later = plan.delivered(cursor)
         return source_offsets.offsets(
@@ -82,7 +80,8 @@ def reconciled(
             return None
         new = copy.deepcopy(dict(saved))
         if isinstance(plan, StreamPlan):
-            stream_changes.require_own_state(saved["stream"], "a Budget cannot change")
+            for lane in saved["streams"].values():
+                stream_changes.require_own_state(lane, "a Budget cannot change")
         else:
             before = before._replace(recut=recut_at(saved, before.recut))
     else:
@@ -122,8 +121,8 @@ def _require_only_data_differs(
         raise state.other_change(difference)
     if "data" not in saved:
         raise state.other_change(
-            f"{'; '.join(state.differences(saved, identity))}. Only maps may follow a mix that "
-            "changes. If an earlier release saved the state, first load it with the data as it "
+            f"{'; '.join(state.differences(saved, identity))}. It has no mix or files that could "
+            "change. If an earlier release saved the state, first load it with the data as it "
             "was, and save it again"
         )
     theirs = saved["budget"].get("rows") if "budget" in saved else "no Budget"
@@ -139,14 +138,16 @@ def _on_other_data(
     is_recut: bool,
 ) -> tuple[dict[str, Any], Change]:
     new, data = copy.deepcopy(dict(saved)), saved["data"]
-    if isinstance(plan, StreamPlan) != ("stream" in saved):
+    if isinstance(plan, StreamPlan) != ("streams" in saved):
         raise state.other_change("only one of the two is a stream")
     if isinstance(node, StreamNode):
-        new["stream"] = stream_changes.continued(node, data, new["stream"])
+        assert isinstance(plan, StreamPlan)
+        new["streams"] = plan.migrated(saved)
         if (size := node.producer.epoch_size) != saved["length"]:
             if None in (size, saved["length"]):
                 raise state.other_change("only one of the two streams has an epoch_size")
-            new["stream"]["epoch_size"] = size
+            for lane in new["streams"].values():
+                lane["epoch_size"] = size
             if saved["position"] >= size:
                 new = _at_next_epoch(new)
         return new, before

@@ -5,12 +5,13 @@ from feedline.datasets.node import Node
 from feedline.engine.planning import PlanOptions
 from feedline.execute.inventory import Inventory
 from feedline.execute.reach import reach
-from feedline.streams.filter import last_filter
+from feedline.streams.filter import filters_of
 from feedline.streams.node import StreamNode
+from feedline.streams.samples import staged_nodes
 
 
 class PlannedCode:
-    """A stream's filters, the maps ahead of its joins, or a dataset that a `Budget` measures."""
+    """A stream's filters, the maps ahead of its packs, or a dataset that a `Budget` measures."""
 
     def __init__(self, nodes: list[Node]) -> None:
         self._nodes, self._changes_itself = nodes, False
@@ -20,8 +21,7 @@ class PlannedCode:
     def of(cls, root: Node, options: PlanOptions) -> "PlannedCode | None":
         nodes = []
         if isinstance(root, StreamNode):
-            nodes = [each for join in root.walk() if not join.row_inputs for each in join.inputs]
-            nodes += filter(None, [last_filter(root)])
+            nodes = [*staged_nodes(root), *filters_of(root)[-1:]]
         elif options.budget and options.budget._field is not None:
             # The loader's own calls of a dataset's `set_epoch` are no change.
             nodes = [] if is_told_the_epoch(root) else [root]

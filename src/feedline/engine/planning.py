@@ -18,16 +18,11 @@ from feedline.plan.indexed import IndexedPlan
 from feedline.plan.protocol import EpochPlan
 from feedline.plan.task import START
 from feedline.streams.budgeted import BudgetedPlan
-from feedline.streams.filter import last_filter
-from feedline.streams.filter_stage import FILTERED_BLOCK
-from feedline.streams.map_stage import MapWorkers
-from feedline.streams.node import PassOptions, StreamNode
+from feedline.streams.context import Context
+from feedline.streams.node import StreamNode
 from feedline.streams.plan import StreamPlan
-from feedline.streams.read_ahead import BlockSizes, ReadAhead
-from feedline.streams.reading import Reading
+from feedline.streams.samples import new_runtime, staged_nodes
 
-_MOST_UNITS = 32
-_MOST_RECORDS = 1024
 _SORTED_ROWS = 8192  # Saved states depend on it.
 
 
@@ -41,7 +36,10 @@ class PlanOptions(NamedTuple):
     order: Any
     lengths: Lengths | None = None
     """The budget's."""
+    lanes: int | None = None
     change: Change | None = None
+    loaded_lanes: int | None = None
+    """Those of the latest state, which a stream keeps on any number of ranks."""
 
     @property
     def can_drift(self) -> bool:
@@ -50,11 +48,13 @@ class PlanOptions(NamedTuple):
 
 
 def choose_plan(node: Source | StreamNode, options: PlanOptions, engine: LoaderEngine) -> EpochPlan:
-    batching, budget, seed, shuffle, order, lengths, change = options
+    batching, budget, seed, shuffle, order, lengths, lanes, change, _ = options
     if isinstance(node, StreamNode):
         if order is not None:
             raise ValueError("order= needs indexable data. Call cache() on the stream first")
         return _stream_plan(node, options, engine)
+    if lanes is not None:
+        raise ValueError(f"{lanes=} is for streams. Indexable data resumes on any number of ranks")
     _warn_of_repeated_decoding(node, options)
     first, _, recut = change or Change(START)
     if budget is None or lengths is None:
@@ -92,35 +92,21 @@ def _warn_of_repeated_decoding(source: Source, options: PlanOptions) -> None:
 
 
 def _stream_plan(node: StreamNode, options: PlanOptions, engine: LoaderEngine) -> StreamPlan:
-    producer, batching = node.producer, options.batching
     step, code, executor, _ = engine.options
-    tally, has_filter = engine.tally, last_filter(node) is not None
-    # Ranks that read apart stay level only by counting. Otherwise each reads it all.
-    apart = producer.epoch_size is not None and batching.world_size <= producer.most_ranks
-    shard = batching.shard if apart else (0, 1)
-    how = PassOptions(options.seed, 0, options.shuffle, shard)
-    reading = Reading(producer, how, copies=step.ready_batches)
-    unit = batching.batch_size if apart else batching.stride
-    if has_filter:
-        sizes = BlockSizes(FILTERED_BLOCK)
-    elif options.budget or (unit == 1 and not step.ready_batches):
-        # Another Budget can go on only from a state that is taken at each batch.
-        sizes = BlockSizes(1)
-    else:
-        allowed = _MOST_UNITS if executor.prefetch is None else executor.prefetch // 4
-        most = max(1, min(allowed, _MOST_UNITS, _MOST_RECORDS // unit))
-        stacks = node is producer and step.collator is not None and not step.ready_batches
-        sizes = BlockSizes(unit, most, stacks)
+    runtime = new_runtime(staged_nodes(node), code, executor, step.skip_limit)
+    runtime.seconds = engine.tally.stages
+    engine.tally.executors += filter(None, [runtime.workers])
+    stacks = step.collator is not None and not step.ready_batches
+    context = Context(runtime, options.seed, shuffle=options.shuffle, stacks=stacks)
+    plan = BudgetedPlan if options.budget else StreamPlan
+    return plan(node, context, options.batching, _lanes(node, options), engine.executor)
 
-    def new_workers() -> MapWorkers | None:
-        if workers := MapWorkers.needed(producer, code, executor):
-            tally.executors.append(workers.executor)
-        return workers
 
-    def new_reader() -> ReadAhead:
-        return ReadAhead(reading, sizes, executor, new_workers, tally.stages, code)
-
-    if options.budget:
-        return BudgetedPlan(reading, batching, node.describe(), new_reader, None, False)
-    filters_on = engine.executor if has_filter else None
-    return StreamPlan(reading, batching, node.describe(), new_reader, filters_on, engine.step.skips)
+def _lanes(node: StreamNode, options: PlanOptions) -> int:
+    producer, ranks, lanes = node.producer, options.batching.world_size, options.lanes
+    # Lanes are read apart, so ranks stay level only by counting.
+    most = producer.most_lanes if producer.epoch_size else 1
+    if lanes and lanes > most:
+        need = f"{lanes} files or parts, and has {most}" if producer.epoch_size else "an epoch_size"
+        raise ValueError(f"for {lanes=} the stream needs {need}")
+    return options.loaded_lanes or lanes or (ranks if ranks <= most else 1)

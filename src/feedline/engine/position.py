@@ -98,6 +98,8 @@ class Position(Generic[P]):
 
     def _take_up(self, ready: Ready) -> None:
         if ready.epoch is None and ready.steps_left:
+            if self.ready and self.ready.is_over:  # An interrupt kept its last batch from the loop.
+                self.ready.is_over, self.ready.has_failed = False, True
             self._begin(ready)
         if ready.is_over or not ready.steps_left:
             ready.was_exhausted = True

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from feedline.common import checks
 from feedline.datasets.source import Source
 from feedline.engine.changes import Change, data_offsets, reconciled
 from feedline.engine.epochs import Epochs
@@ -14,6 +15,7 @@ from feedline.engine.timeline import Timeline
 from feedline.plan import state, state_format
 from feedline.plan.task import Cursor
 from feedline.streams.node import StreamNode
+from feedline.streams.plan import StreamPlan
 
 Build = Callable[[Source | StreamNode, PlanOptions], Epochs]
 """Makes a position at the start of the data, with an engine of its own."""
@@ -75,10 +77,11 @@ def _changed_kinds(rows: Any, node: Source | StreamNode, cursor: Cursor) -> list
     return [kind for kind in kinds if kind != "lists" and not kind.startswith(".")]
 
 
-def shard_of(saved: Any) -> list[int] | None:
-    """The rank and world size that a state is of, if it is one rank's."""
-    shard = state_format.unpack(saved).get("shard")
-    return shard if isinstance(shard, list) else None
+def shard_of(saved: Any) -> tuple[int, int] | None:
+    """The rank and world size that a state is of, if it holds only some of a stream's lanes."""
+    entries = state_format.unpack(saved)
+    own, lanes = entries.get("streams"), entries.get("lanes", 1)
+    return (min(own), lanes // len(own)) if own and len(own) < lanes else None
 
 
 def load(old: Epochs, node: Source | StreamNode, saved: Any, changed: bool, build: Build) -> Epochs:
@@ -87,6 +90,23 @@ def load(old: Epochs, node: Source | StreamNode, saved: Any, changed: bool, buil
     `node` is the data as the user gave it.
     """
     options, entries = old.options, state_format.unpack(saved)
+    if isinstance(old.plan, StreamPlan) and (lanes := entries.get("lanes")):
+        if options.lanes not in (None, lanes):
+            raise ValueError(
+                f"the state has {lanes} lanes, and a run keeps its number of them. "
+                f"Pass lanes={lanes}, not {options.lanes}"
+            )
+        options = options._replace(loaded_lanes=lanes)
+        if lanes != old.plan.lanes:
+            if lanes % (ranks := options.batching.world_size) and not _draws_by_index(entries):
+                checks.warn(
+                    f"The state has {lanes=}, which {ranks} ranks do not divide, so several ranks "
+                    "read each lane. To avoid that, begin a run with lanes= that all its numbers "
+                    "of ranks divide"
+                )
+            position = load(build(node, options), node, saved, changed, build)
+            _retire(old)
+            return position
     rewritten = reconciled(entries, node, old.plan, options.budget, changed)
     entries = rewritten or entries
     if changed:
@@ -98,6 +118,7 @@ def load(old: Epochs, node: Source | StreamNode, saved: Any, changed: bool, buil
     draws_alike = _draws_by_index(entries) == old.engine.options.code.draws_by_index
     if not rewritten and change == options.change and draws_alike:
         _restore(old, entries, False)
+        old.options = options
         return old
     node = change.applied(node, options.seed) if change else node
     position = build(node, options._replace(change=change))
@@ -147,7 +168,7 @@ def take_over(position: Epochs, old: Epochs) -> None:
         if is_resumed and old.sought:
             position.seek(*old.sought)
         cursor = position.cursor
-    except ValueError:  # This rank now reads parts of its own, from their start.
+    except ValueError:  # The stream now has other lanes, which are read from their start.
         if is_resumed:
             raise
         size = was.stream and was.stream.epoch_size

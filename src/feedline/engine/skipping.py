@@ -6,11 +6,11 @@ from typing import Any
 
 from feedline.batch.columns import samples_of
 from feedline.common.errors import is_unskippable
-from feedline.common.skip import is_samples_fault
+from feedline.common.skip import is_samples_fault, too_many
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.plan import state
-from feedline.plan.task import Rows, Skipped, joined
+from feedline.plan.task import Rows, Skipped
 
 _ROUNDS = 3
 _NEIGHBOURS = 64
@@ -43,13 +43,7 @@ class SkipCount:
             if unnamed and found[key].epoch:
                 unnamed -= 1
             elif (count := count + 1) > limit:
-                last = found[key]
-                path = f" ({last.path})" if last.path else ""
-                raise RuntimeError(
-                    f"more samples are bad than fl.Skip({limit}) allows. The latest is "
-                    f"sample {last.id}{path}, with {last.error}. "
-                    "The others are in loader.stats().skipped"
-                )
+                raise too_many(limit, found[key])
         self._count, self._unnamed = count, unnamed
         self._met.update(names)
         new = (name for name in names.values() if name not in self._names)
@@ -97,7 +91,7 @@ def collated_without_bad_rows(
             break
         try:
             return collate(
-                joined([filler if n in skipped else row for n, row in enumerate(each)])
+                Rows.joined([filler if n in skipped else row for n, row in enumerate(each)])
             ), skipped
         except Exception as again:
             error = again

@@ -15,9 +15,9 @@ from feedline.batch.leaves import own_copy
 from feedline.batch.split import row_count
 from feedline.batch.structure import map_leaves, with_fields
 from feedline.common.tensors import Alloc, Array
+from feedline.datasets.draws import Draws
 from feedline.datasets.node import Node
 from feedline.datasets.user import UserSource
-from feedline.engine.draws import Draws
 from feedline.engine.skipping import collated_without_bad_rows
 from feedline.execute.buffers import owned
 from feedline.execute.context import Seed, Turn, UserCode, current
@@ -26,6 +26,8 @@ from feedline.execute.protocol import Outcome, WorkerContext
 from feedline.execute.tasks import run_items
 from feedline.plan.randomness import derive, generator
 from feedline.plan.task import Rows, Skipped, StepTask
+from feedline.streams.filter import filters_of
+from feedline.streams.stage_task import StageJob
 
 # The ideal size of a task that runs no user code.
 _IDEAL_BYTES = {"inline": 2**21, "thread": 2**23, "process": 2**22, "ray": 2**22}
@@ -79,7 +81,8 @@ class Step:
         self._batches, self._reading_share = 0, 0.0
         """Collation pulls its samples from lazy user code. This share of its time is reading."""
         self._has_late_code = not is_plain or options.batch_map is not None
-        self.draws = Draws(node, options)
+        self.draws = Draws([node], options)
+        self.staging = StageJob(filters_of(node)[-1:], code, self.skips, draws=self.draws)
 
     def run(self, task: StepTask, context: WorkerContext) -> Outcome:
         notes = Notes()
@@ -91,7 +94,8 @@ class Step:
             make = functools.partial(self._batch, task, context, seed, notes)
             return run_items(context, len(task), make, task.where)
 
-        if task.upcoming is not None:
+        # `worker_init` may set what reading needs, such as credentials.
+        if task.upcoming is not None and (context.is_initialised or not self.code.worker_init):
             self.node.read_ahead(task.upcoming)
         outcome = None
         if self.user_code:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.causal_lm import ROW_FIELDS, CausalLM
-from feedline.datasets import mixed
 from feedline.datasets.node import Node
 from feedline.datasets.pack.node import Packed
 from feedline.datasets.stored import Fields
@@ -17,7 +16,7 @@ from feedline.streams.dataset_rows import DatasetRows
 from feedline.streams.filter import Filter
 from feedline.streams.node import Copied
 
-_KEEP_FIELDS = mixed.Mix, mixed_streams.Mix, joined.Concat, joined.Head, DatasetRows, Copied
+_KEEP_FIELDS = mixed_streams.Mix, joined.Concat, joined.Head, DatasetRows, Copied
 # Rounding alone moves a document's logits, as when experts get other numbers of tokens. These
 # allow for it, as a share of how far the changed document's own logits move.
 _ROUNDING, _ROUNDING_IN_HALF_PRECISION = 0.002, 0.05

@@ -11,7 +11,7 @@ from feedline.plan import state
 from feedline.plan.batching import Batching, EmptyEpoch
 from feedline.plan.lookahead import Lookahead
 from feedline.plan.order import Order
-from feedline.plan.task import START, Cursor, Rows, StepTask, joined
+from feedline.plan.task import START, Cursor, Rows, StepTask
 
 _LATE_ROWS = 4096
 _NO_ROWS = Rows.by_hand(np.empty(0, np.int64))
@@ -186,7 +186,7 @@ class IndexedPlan:
             inside = int(np.searchsorted(positions, size))
             pieces.append(self.order.at(epoch, positions[:inside]))
             positions = positions[inside:] - size
-        return joined(pieces), end
+        return Rows.joined(pieces), end
 
     def _carried(self, epoch: int, position: int) -> Cursor:
         """The cursor at a position that lies past the end of its epoch."""

@@ -64,7 +64,7 @@ class Ranks:
         if self._is_assumed and will_read:
             raise ValueError(
                 f"the loaded state is of (rank, world_size) {self.shard}, but no ranks have been "
-                "started. A stream with parts needs the same number of ranks as before"
+                "started. To go on in one process, load the list of every rank's state"
             )
         return self.shard
 

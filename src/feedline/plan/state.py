@@ -1,14 +1,12 @@
 """The entries of a saved state, and their checks. `state_format` has their stored form."""
 
 import contextlib
-import copy
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.common import checks
-from feedline.plan.stream_position import ReadPosition, RecordPosition, RowPosition
 from feedline.plan.task import Cursor
 
 _LONGEST_STRUCTURE = 300
@@ -90,27 +88,18 @@ def reading(key: str) -> Iterator[None]:
         raise ValueError(f"the state is damaged: its {key!r} cannot be read ({error!r})") from error
 
 
-def save_stream(position: RowPosition) -> dict[str, Any]:
-    return {
-        "cycle": position.record.cycle,
-        "index": position.record.index,
-        "skip": position.skip,
-        "epoch_size": position.epoch_size,
-        **position.record.read._asdict(),
-    }
-
-
-def load_stream(saved: Any) -> RowPosition:
-    cycle, index, skip, records, part, offset = (
+def checked_lane(saved: Any) -> dict[str, Any]:
+    """One lane's position in a stream."""
+    _, index, _, records, _, offset = (
         count(saved, key) for key in ("cycle", "index", "skip", "records", "part", "offset")
     )
     if not offset <= records <= index:
         raise ValueError(f"the state is damaged: {offset=}, {records=} and {index=} disagree")
-    read = ReadPosition(
-        records, part, offset, entry(saved, "first"), copy.deepcopy(entry(saved, "own"))
-    )
-    size = None if entry(saved, "epoch_size") is None else count(saved, "epoch_size")
-    return RowPosition(RecordPosition(cycle, index, read), skip, size)
+    for key in "first", "own":
+        entry(saved, key)
+    if entry(saved, "epoch_size") is not None:
+        count(saved, "epoch_size")
+    return dict(saved)
 
 
 def not_before(first: Cursor, epoch: int) -> Cursor:

@@ -49,12 +49,7 @@ def pack(entries: Mapping[str, Any], rank: int) -> dict[str, Any]:
     """The state that holds these entries. docs/architecture.md lists them."""
     shared = dict(entries)
     state = {"feedline": FORMAT, **{key: shared.pop(key) for key in _PLAIN_KEYS}}
-    if "stream" in shared:
-        lane = 0
-        if "shard" in shared:
-            lane, shared["lanes"] = shared.pop("shard")
-        own = {key: shared.pop(key) for key in ("stream", "data") if key in shared}
-        state[f"{_LANE}{lane}"] = encode(own)
+    state |= {f"{_LANE}{n}": encode(lane) for n, lane in shared.pop("streams", {}).items()}
     if "skipped" in shared:
         state["skipped"] = shared.pop("skipped")
         state[f"{_SKIPS}{rank}"] = encode([state["skipped"], shared.pop("skipped names")])
@@ -62,7 +57,9 @@ def pack(entries: Mapping[str, Any], rank: int) -> dict[str, Any]:
 
 
 def unpack(state: Any) -> dict[str, Any]:
-    """The entries of a state of any format."""
+    """The entries of a state of any format, or of a list of every rank's."""
+    if isinstance(state, list | tuple) and state:
+        return _of_all_ranks(list(map(unpack, state)))
     if not isinstance(state, Mapping) or "feedline" not in state:
         raise ValueError(
             f"this is not a Feedline state: {checks.brief(state)}. "
@@ -81,11 +78,23 @@ def unpack(state: Any) -> dict[str, Any]:
     for key, value in state.items():
         with reading(key):
             if key.startswith(_LANE):
-                entries.update(decode(value))
-                if "lanes" in entries:
-                    entries["shard"] = [int(key.removeprefix(_LANE)), entries.pop("lanes")]
+                lane = dict(decode(value))
+                entries.setdefault("streams", {})[int(key.removeprefix(_LANE))] = lane
             elif key.startswith(_SKIPS):
                 entries["skipped"], entries["skipped names"] = decode(value)
+    return entries
+
+
+def _of_all_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    for number, each in enumerate(ranks):
+        for key in (key for key in (*_PLAIN_KEYS, "lanes") if each.get(key) != ranks[0].get(key)):
+            raise ValueError(
+                f"state {number} of the list has {key} {each.get(key)!r}, but the first has "
+                f"{ranks[0].get(key)!r}. Pass the states that all ranks saved at one step"
+            )
+    entries = max(ranks, key=lambda each: each.get("skipped", 0))
+    if "streams" in entries:
+        entries["streams"] = {n: lane for each in ranks for n, lane in each["streams"].items()}
     return entries
 
 
@@ -103,8 +112,12 @@ def _migrated(state: Mapping[str, Any]) -> dict[str, Any]:
             "in a checkpoint of torch.distributed.checkpoint, convert that with dcp_to_torch_save "
             "of torch.distributed.checkpoint.format_utils, and load the state from the result"
         )
-    if isinstance(entries.get("stream"), dict):
-        entries["stream"]["drew"] = False
+    if "stream" in entries:
+        with reading("stream"):
+            lane, entries["lanes"] = entries.pop("shard", (0, 1))
+            # Whether it drew is not known. A mix's outline has counts that differ by lane.
+            own = {"drew": False} | ({"data": entries["data"]} if "data" in entries else {})
+            entries["streams"] = {lane: entries.pop("stream") | own}
     if isinstance(entries.get("changed"), dict):
         with reading("changed"):
             _trust_files(entries["changed"].get("data", {}))

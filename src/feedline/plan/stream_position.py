@@ -1,49 +1,78 @@
-"""Positions in a stream, from which it can be read again. They are part of the saved state.
+"""A position in a stream. It is worked out only when it is saved or compared."""
 
-Records are read, then shuffled in windows, then filtered into rows. Each stage has a position,
-which holds the position in the stage before.
-"""
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
-import dataclasses
-from typing import Any, NamedTuple
+from feedline.batch.compare import same
 
+State: TypeAlias = dict[str, Any]
+"""A point in one pass over a stream, as saved states hold it. `START` has the usual keys."""
 
-class ReadPosition(NamedTuple):
-    """A point in one cycle's records, in the order they are read. A cycle is one pass."""
-
-    records: int = 0
-    """How many records lie before it."""
-    part: int = 0
-    """How many parts lie wholly before it."""
-    offset: int = 0
-    """How many records of the next part lie before it."""
-    first: str | None = None
-    """A checksum of that part's first record, which tells whether the stream repeats itself."""
-    own: Any = None
-    """The iterator's own state there, if it has one."""
+START: State = {
+    "index": 0,  # How many records have come out of the shuffle window.
+    "skip": 0,  # How many of the rows that were made of the records from there on lie before it.
+    "records": 0,  # How many records lie before that window, in the order of reading.
+    "part": 0,  # How many parts lie wholly before those.
+    "offset": 0,  # How many records of the next part do.
+    "first": None,  # A checksum of that part's first record, to tell if the stream repeats itself.
+    "own": None,  # The state of the part's iterator. Without one, it is read up to the offset.
+}
+"""Two more keys are there only if they are not 0. "done" counts records after "index" whose rows
+all lie before the point, and "behind" the records that were read after "own" was taken."""
 
 
-@dataclasses.dataclass(frozen=True, slots=True, order=True)
-class RecordPosition:
-    """A point in the records as they come out of the shuffle window."""
+def unless_start(state: State | None) -> State | None:
+    """None for the start of a pass, if nothing is known of its first record."""
+    keys = "index", "skip", "done", "records", "part", "first"
+    return state if state and (any(map(state.get, keys)) or state["own"] is not None) else None
 
-    cycle: int
-    """How often the stream has started again."""
-    index: int = 0
-    read: ReadPosition = dataclasses.field(default=ReadPosition(), compare=False)
-    """The same point or, when shuffling, the start of the window that holds it."""
-    marks: tuple[ReadPosition, ...] = dataclasses.field(default=(), compare=False)
-    """At a block's start, the positions from which those inside the block can be computed."""
+
+def is_same_record(one: State, other: State) -> bool:
+    """Whether two states of one pass have their "index" at the same record of the same data."""
+    if one["index"] != other["index"]:
+        return False
+    pairs = [(one[key], other[key]) for key in ("first", "own")]
+    # At a pass's start, one of them may not know its first record yet.
+    return all(same(a, b) or not (one["index"] or (a and b)) for a, b in pairs)
+
+
+class StreamPosition:
+    """Where each of a rank's lanes stands, `steps` steps into a task."""
+
+    __slots__ = ("_find", "_steps", "epoch_size")
+
+    def __init__(
+        self, find: Callable[[int], Sequence[State]], steps: int, epoch_size: int | None
+    ) -> None:
+        self._find, self._steps, self.epoch_size = find, steps, epoch_size
+
+    @classmethod
+    def of(cls, lanes: Sequence[State], epoch_size: int | None) -> "StreamPosition":
+        return cls(lambda _: lanes, 0, epoch_size)
+
+    def lanes(self) -> Sequence[State]:
+        """A state for each lane, with the number of its pass under "cycle"."""
+        return self._find(self._steps)
+
+    def later(self, steps: int) -> "StreamPosition":
+        return StreamPosition(self._find, self._steps + steps, self.epoch_size)
+
+    def resized(self, epoch_size: int) -> "StreamPosition":
+        return StreamPosition(self._find, self._steps, epoch_size)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, StreamPosition) or self.epoch_size != other.epoch_size:
+            return False
+        if self._find is other._find and self._steps == other._steps:
+            return True
+        return all(
+            all(one.get(key) == theirs.get(key) for key in ("cycle", "done", "skip", "drew"))
+            and is_same_record(one, theirs)
+            for one, theirs in zip(self.lanes(), other.lanes())
+        )
+
+    __hash__ = None  # type: ignore[assignment]
 
     def __reduce__(self) -> Any:
         # Workers never read the stream, and an iterator's state may be large.
-        return RecordPosition, (self.cycle, self.index)
-
-
-class RowPosition(NamedTuple):
-    """A point in the rows that are left after `filter` and `flat_map`."""
-
-    record: RecordPosition
-    skip: int
-    """How many of the rows made from `record` on lie before it."""
-    epoch_size: int | None
+        return StreamPosition.of, ((), self.epoch_size)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.execute.protocol import Outcome, WorkerContext
-from feedline.plan.stream_position import RowPosition
+from feedline.plan.stream_position import StreamPosition
 
 SPARES = 8
 
@@ -24,7 +24,7 @@ class Cursor(NamedTuple):
     """How many rows of the epoch's global order lie before it."""
     step: int = 0
     """How many batches began in this epoch before it."""
-    stream: RowPosition | None = None
+    stream: StreamPosition | None = None
 
 
 START = Cursor()
@@ -37,8 +37,8 @@ class Rows(NamedTuple):
     epochs: Ids
     positions: Ids
     seed: int
-    records: list[Any] | None = None
-    """A stream's records travel with the task, since they cannot be read by id."""
+    records: Any = None
+    """What cannot be read by id travels with the task: a stream's `Records`, or a list of keys."""
     shuffled: bool = False
     """Tells data that shuffles itself to do so."""
     salt: int = 0
@@ -56,9 +56,7 @@ class Rows(NamedTuple):
 
     def pick(self, which: slice | Ids) -> "Rows":
         ids, epochs, positions, seed, records, shuffled, salt = self
-        if records is not None:
-            assert isinstance(which, slice)
-            records = records[which]
+        records = None if records is None else records[which]
         return Rows(ids[which], epochs[which], positions[which], seed, records, shuffled, salt)
 
     def at(self, ids: Ids) -> "Rows":
@@ -67,13 +65,12 @@ class Rows(NamedTuple):
     def singly(self) -> Iterator["Rows"]:
         return (self.pick(slice(index, index + 1)) for index in range(len(self.ids)))
 
-
-def joined(parts: Sequence[Rows]) -> Rows:
-    ids, epochs, positions = (np.concatenate([part[n] for part in parts]) for n in range(3))
-    records = (
-        None if parts[0].records is None else [r for part in parts for r in part.records or ()]
-    )
-    return parts[0]._replace(ids=ids, epochs=epochs, positions=positions, records=records)
+    @staticmethod
+    def joined(parts: Sequence["Rows"]) -> "Rows":
+        ids, epochs, positions = (np.concatenate([part[n] for part in parts]) for n in range(3))
+        records = parts[0].records
+        records = records if records is None else records.joined([part.records for part in parts])
+        return parts[0]._replace(ids=ids, epochs=epochs, positions=positions, records=records)
 
 
 def runs_of(values: Ids) -> list[tuple[int, slice]]:
@@ -125,8 +122,8 @@ class StepTask:
     """Batch i holds the rows from cuts[i] to cuts[i + 1]."""
     real: int
     """The rows from here on are filler."""
-    cursors: list[Cursor] | None = None
-    """The cursor before each batch, where arithmetic cannot give it."""
+    within: StreamPosition | None = None
+    """A stream's position before the task, from which those within it follow."""
     spares: Rows | None = None
     """Filler for a batch whose rows are all bad, where the next ids cannot serve as that."""
     skipped: dict[int, dict[int, Skipped]] = dataclasses.field(default_factory=dict)
@@ -145,15 +142,14 @@ class StepTask:
     def cursor(self, done: int) -> Cursor:
         if done == len(self.cuts) - 1:
             return self.end
-        if self.cursors:
-            return self.cursors[done]
+        if not done:
+            return self.start
         epoch, position, step, _ = self.start
-        return Cursor(epoch, position + done * self.stride, step + done)
+        stream = self.within and self.within.later(done)
+        return Cursor(epoch, position + done * self.stride, step + done, stream)
 
     def place(self, index: int) -> tuple[int, int]:
         """The epoch and the position before a batch. This is quicker than `cursor`."""
-        if self.cursors:
-            return self.cursors[index][:2]
         return self.start.epoch, self.start.position + index * self.stride
 
     def batch_rows(self, index: int) -> Rows:
@@ -177,7 +173,7 @@ class StepTask:
             rows=self.rows.pick(slice(base, top)),
             cuts=[cut - base for cut in self.cuts[first : last + 1]],
             real=min(self.real, top) - base,
-            cursors=self.cursors and self.cursors[first:last],
+            within=self.within and self.within.later(first),
             skipped={n - first: rows for n, rows in self.skipped.items() if first <= n < last},
         )
 

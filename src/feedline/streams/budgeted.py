@@ -1,28 +1,37 @@
 """A stream under a `Budget`: its samples are sorted into batches, a window at a time."""
 
 import dataclasses
-import itertools
-from collections.abc import Mapping
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from feedline.batch.columns import offsets_of
-from feedline.common.tensors import Ids
-from feedline.datasets.documents import field_of
+from feedline.datasets.documents import column_of
 from feedline.datasets.lengths import Measure
+from feedline.datasets.node import Node
 from feedline.plan.budget import Batches, Bounds
 from feedline.plan.randomness import derive
+from feedline.plan.records import Records, Values
+from feedline.plan.stream_position import State
 from feedline.plan.task import Cursor, Rows, StepTask
-from feedline.streams.iterator import SampleIterator
-from feedline.streams.node import PassOptions, Producer, StreamNode
+from feedline.streams import changes
+from feedline.streams.blocks import Block, BlockIterator
+from feedline.streams.context import Context
+from feedline.streams.node import PartState, Producer, StreamNode
+from feedline.streams.passes import open_made
 from feedline.streams.plan import StreamPlan
 
 _SORTED_ROWS = 1024  # Saved states depend on it.
 
 
 class Budgeted(Producer):
-    """Each record is a batch: its samples, and their numbers in the pass."""
+    """Each record is a batch: the window's samples, its rows there, and the window's first number.
+
+    Its state holds the position before the window's "samples", the number of the "first", and under
+    "cuts" each of the bounds that the window has had, with how many of their batches were given.
+    """
 
     name, window = "the Budget", 1
 
@@ -33,75 +42,78 @@ class Budgeted(Producer):
                 "of a field, or call cache() on the stream first"
             )
         super().__init__(parent)
-        self.measure, self.size = measure, size or _SORTED_ROWS
-        self.epoch_size, self.most_ranks = parent.producer.epoch_size, parent.producer.most_ranks
+        self.measure, self.size, inner = measure, size or _SORTED_ROWS, parent.producer
+        self.epoch_size, self.most_lanes = inner.epoch_size, inner.most_lanes
+        self.can_change, self._inner_window = inner.can_change, inner.window
 
-    def open(self, options: PassOptions) -> "_Batcher":
-        return _Batcher(self, options)
+    @property
+    def staged_inputs(self) -> Sequence[Node]:
+        return self.inputs
+
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
+        return _Batcher(self, context, state)
+
+    def outline(self) -> dict[str, Any]:
+        return {"options": self.size, "input": changes.outline(self.inputs[0])}
+
+    def migrate(self, context: Context, at: PartState, outline: State, until: float) -> PartState:
+        return changes.migrate_input(self, context, at, outline, until, "samples")
 
     def describe(self) -> str:
-        parent = self.inputs[0]
-        assert isinstance(parent, StreamNode)
-        shown = f"{parent.describe()} by {parent.producer.window}"
+        shown = f"{self.inputs[0].describe()} by {self._inner_window}"
         return f"{shown} in batches of {self.size} rows at a time"
 
 
-class _Batcher:
-    """One pass. Its state holds no samples, but the position of the window's first."""
+class _Batcher(BlockIterator[Records]):
+    """One pass."""
 
-    def __init__(self, node: Budgeted, options: PassOptions) -> None:
-        self._node, self._options, self._bounds = node, options, node.measure.bounds
-        self._samples = SampleIterator(node.inputs[0], options)
-        self._begin(0, [], 0)
+    def __init__(self, node: Budgeted, context: Context, state: State | None) -> None:
+        super().__init__(state)
+        own, self._node, self._context = state or {}, node, context
+        self._samples = open_made(node.inputs[0], context, own.get("samples"))
+        self.inputs, self._first = [self._samples], own.get("first", 0)
+        self._size = own.get("held", node.size)
+        cuts = [(Bounds(limit, most), done) for limit, most, done in own.get("cuts", ())]
+        self.skipping(cuts.pop()[1] if cuts and cuts[-1][0] == node.measure.bounds else 0)
+        self._earlier = [each for each in cuts if each[1]]
 
-    def _begin(self, first: int, earlier: list[tuple[Bounds, int]], given: int) -> None:
-        self._start, self._first = self._samples.position, first
-        self._earlier, self._given = earlier, given
-        """Each earlier bounds in this window, and how many of their batches were given."""
-        self._held: list[Any] = []
-        self._batches: Batches | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> tuple[list[Any], Ids]:
-        batches = self._batches = self._batches or self._read()
-        if self._given >= len(batches.sizes):
-            raise RuntimeError("the stream now ends before the saved position")
-        rows = batches.rows_of(slice(self._given, self._given + 1))
-        record = [self._held[row] for row in rows.tolist()], self._first + rows
-        self._given += 1
-        if self._given == len(batches.sizes):
-            self._begin(self._first + len(self._held), [], 0)
-        return record
-
-    def _read(self) -> Batches:
-        measure, options = self._node.measure, self._options
-        self._held = list(itertools.islice(self._samples, self._node.size))
-        if not (self._held or self._given or self._earlier):
-            raise StopIteration
+    def _more(self, rows: int, wait: bool) -> Block[Records] | None:
+        measure, context, first = self._node.measure, self._context, self._first
+        count = min(self._size, self._samples.ready(self._size, wait))
+        if not count or (count < self._size and not self._samples.has_ended):
+            return self._samples.stalled()
+        samples, _, after = self._samples.take(count)
 
         def name_row(row: int) -> str:
-            return f"sample {self._first + row} of the pass"
+            return f"sample {first + row} of the pass"
 
-        column = [field_of(sample, measure.field) for sample in self._held]
+        column = column_of(samples.records.columns(), measure.field)
         lengths = measure.counted(measure.of_column(column, name_row), name_row)
-        rows = np.arange(len(lengths), dtype=np.int64)
-        for number, (bounds, done) in enumerate([*self._earlier, (self._bounds, 0)]):
-            key = derive(options.seed, "budget", options.cycle, self._first, number)
-            batches = Batches.of(rows, lengths[rows], bounds, key if options.shuffle else None)
-            rows = batches.rows_of(slice(done, None))
-        return batches
+        left = np.arange(count, dtype=np.int64)
+        for number, (bounds, done) in enumerate([*self._earlier, (measure.bounds, 0)]):
+            key = derive(context.seed, "budget", context.cycle, first, number)
+            batches = Batches.of(left, lengths[left], bounds, key if context.shuffle else None)
+            left = batches.rows_of(slice(done, None))
+        size = len(batches.sizes)
+        made = [(samples.records, batches.rows_of(slice(n, n + 1)), first) for n in range(size)]
+        cuts = [[*bounds, done] for bounds, done in (*self._earlier, (measure.bounds, 0))]
+        self._first, self._earlier, self._size = first + count, [], self._node.size
+        state = functools.partial(_after, after, first, count, cuts, size)
+        return Block(Records.of(Values(made), size), size, state)
 
-    def state_dict(self) -> dict[str, Any]:
-        cuts = [[*bounds, done] for bounds, done in (*self._earlier, (self._bounds, self._given))]
-        return {"samples": self._samples.saved(self._start), "first": self._first, "cuts": cuts}
+    def drop(self, rows: int) -> None:
+        super().drop(rows)
+        if not self._context.in_order:  # The next window is read as this one goes out.
+            self._samples.ready(self._size, False)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._samples.load_state_dict(state["samples"])
-        cuts = [(Bounds(limit, most), done) for limit, most, done in state.get("cuts", ())]
-        given = cuts.pop()[1] if cuts and cuts[-1][0] == self._bounds else 0
-        self._begin(state.get("first", 0), [each for each in cuts if each[1]], given)
+
+def _after(
+    after: Callable[[int], State], first: int, count: int, cuts: list[Any], size: int, rows: int
+) -> State:
+    if rows == size:
+        return {"samples": after(count), "first": first + count}
+    state = {"samples": after(0), "first": first, "cuts": [*cuts[:-1], [*cuts[-1][:2], rows]]}
+    return state | {"until": changes.records_before(after(count)), "held": count}
 
 
 class BudgetedPlan(StreamPlan):
@@ -110,11 +122,13 @@ class BudgetedPlan(StreamPlan):
     def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask | None:
         if (task := super().next(cursor, batches, wait)) is None:
             return None
-        samples, numbers = map(list, zip(*task.rows.records or ()))
+        windows, rows, firsts = map(list, zip(*task.rows.records.columns()))
         if self._batching.last == "keep" and task.real < len(task):  # One row is enough as filler.
-            samples[-1], numbers[-1] = samples[-1][:1], numbers[-1][:1]
-        sizes = np.fromiter(map(len, samples), np.int64, len(samples))
-        ids, cuts = np.concatenate(numbers), offsets_of(sizes)
-        records = list(itertools.chain.from_iterable(samples))
-        rows = Rows(ids, task.rows.epochs.repeat(sizes), ids, task.rows.seed, records)
-        return dataclasses.replace(task, rows=rows, cuts=cuts.tolist(), real=int(cuts[task.real]))
+            rows[-1] = rows[-1][:1]
+        records = Records.joined(list(map(Records.pick, windows, rows)))
+        sizes = np.fromiter(map(len, rows), np.int64, len(rows))
+        ids, cuts = np.concatenate(rows) + np.repeat(firsts, sizes), offsets_of(sizes)
+        made = Rows(ids, task.rows.epochs.repeat(sizes), ids, task.rows.seed, records)
+        skipped = self._skipped(records, cuts)
+        real = int(cuts[task.real])
+        return dataclasses.replace(task, rows=made, cuts=cuts.tolist(), real=real, skipped=skipped)

@@ -1,86 +1,133 @@
 """A stream as what a cache is made from."""
 
 import contextlib
-import copy
+import functools
+import itertools
 import json
 from collections.abc import Generator
-from typing import Any, cast
+from typing import Any
 
-from feedline.datasets import scan
+from feedline.batch.columns import samples_of
+from feedline.common import generators
+from feedline.datasets import frozen_draws, scan
 from feedline.datasets.cache.original import Chunk, Original
-from feedline.execute.context import UserCode
+from feedline.datasets.flatten import Storable, count_of, storable
+from feedline.execute.context import current
 from feedline.execute.machine import usable_cpus
 from feedline.execute.options import ExecutorOptions
 from feedline.plan.file_list import FileList
-from feedline.streams.factory import Factory
-from feedline.streams.interleaved import Interleaved
-from feedline.streams.map_stage import MapWorkers, Skipping
+from feedline.plan.stream_position import START, State
+from feedline.plan.task import Rows, Skipped
+from feedline.streams.changes import on_first_files
+from feedline.streams.context import Context
 from feedline.streams.node import StreamNode
-from feedline.streams.steady_pass import steady_chunks
+from feedline.streams.passes import open_made
+from feedline.streams.samples import new_runtime, staged_nodes
+from feedline.streams.stage import Stage
+
+_Chunks = Generator[Chunk, None, None]
 
 
 class StreamOriginal(Original):
-    """A chunk's `end` is the state of the pass."""
+    """A chunk's `end` is the state of the pass. It is None once the user's iterable has drawn."""
 
     def __init__(self, stream: StreamNode, workers: Any, limit: int | None) -> None:
         self._options = ExecutorOptions.checked(
             "auto", usable_cpus() if workers == "auto" else workers
         )
         super().__init__(stream, limit)
-        self._stream = stream if limit is None else Skipping(stream)
+        self._stream = stream
 
-    def chunks(self, start: Any) -> Generator[Chunk, None, None]:
-        with contextlib.ExitStack() as stack:
-            code, pool = UserCode(None, (0, 1)), None
-            if self._options.workers != 0:
-                pool = MapWorkers.needed(self._stream, code, self._options, True)
-            if pool:
-                stack.callback(pool.close)
-                pool.start()
-            bar = stack.enter_context(scan.progress_bar("cache"))
-            chunks = steady_chunks(self._stream, start, pool)
-            for chunk, state in stack.enter_context(contextlib.closing(chunks)):
-                yield Chunk(chunk, _if_json(state))
-                bar.update(len(chunk))
+    def chunks(self, start: Any) -> _Chunks:
+        with scan.progress_bar("cache") as bar, contextlib.closing(self._steady(start)) as chunks:
+            for chunk in chunks:
+                yield chunk._replace(end=_if_json(chunk.end))
+                bar.update(count_of(chunk.samples))
 
-    def _factory(self) -> Factory | None:
-        """The producer, if its parts are read one after another and each record by itself."""
-        producer = self._stream.producer
-        if isinstance(producer, Interleaved) and producer._only_if_shuffled:
-            return producer.factory
-        return producer if isinstance(producer, Factory) else None
+    def _pass(self, start: Any, attempt: int) -> _Chunks:
+        """Each attempt has other draws. The maps' own are compared where they run."""
+        stream, options = self._stream, self._options
+        nodes = [stream, *staged_nodes(stream)]
+        if options.workers == 0 and not any(each.traits.user_code for each in nodes):
+            options = ExecutorOptions()  # Only the user's code must stay on this thread.
+        runtime = new_runtime(nodes, None, options, self.limit, is_scan=True)
+        users = [each for each in stream.walk() if getattr(each, "is_users", False)]
+        kept = list(map(frozen_draws.KeptGenerators, users))
+        with scan.seeded(0, attempt), contextlib.closing(runtime):
+            before, states = generators.capture(), [each.states() for each in kept]
+            with contextlib.closing(open_made(stream, Context(runtime), start)) as rows:
+                current.state.varied = None
+                while block := rows.next(scan.CHUNK):
+                    scan.require_steady(current.state.varied, "cache")
+                    has_drawn = users and (
+                        before.are_outdated() or states != [each.states() for each in kept]
+                    )
+                    yield _chunk(_samples(block.data), start := block.after(block.size), has_drawn)
+                if isinstance(rows, Stage) and rows.skipped:  # No row follows them.
+                    yield _chunk(rows.skipped, start or START, False)
 
+    def _steady(self, start: Any) -> _Chunks:
+        """One pass, which is refused if it depends on what the user's iterable draws."""
+        done = 0
+        with contextlib.closing(self._pass(start, 0)) as first:
+            for chunk in first:
+                if chunk.end is None:
+                    break
+                done += 1
+                yield chunk
+            else:
+                return
+        # It has drawn, so a pass with other draws must give the same. The passes run one at a
+        # time, as an iterable may keep its position in itself.
+        with contextlib.closing(self._pass(start, 1)) as second:
+            others = (_outline(e) for e in itertools.islice(second, done, None))
+            outlines = [next(others, None)]
+            if outlines[0] != _outline(chunk):
+                raise frozen_draws.refusal("cache")
+            outlines += others
+        with contextlib.closing(self._pass(start, 0)) as third:
+            for each, outline in itertools.zip_longest(
+                itertools.islice(third, done, None), outlines
+            ):
+                if each is None or _outline(each) != outline:
+                    raise frozen_draws.refusal("cache")
+                yield Chunk(each.samples, None)
+
+    @functools.cached_property
     def _files(self) -> FileList:
-        if not (factory := self._factory()):
-            return FileList()
-        return FileList(factory.parts or (), [file.size for file in factory.input_files() or ()])
+        """Those of a producer that reads its parts one after another, and each record by itself."""
+        return getattr(self._stream.producer, "file_list", FileList())
 
     def extents(self) -> list[Any]:
-        return [files.identity()] if (files := self._files()).names else []
+        return [self._files.identity()] if self._files.names else []
 
     def earlier(self, extents: list[Any]) -> Original | None:
-        return self.with_files(count) if (count := self._files().leading(extents[0])) else None
-
-    def file_count(self) -> int:
-        return factory.file_count() if (factory := self._factory()) else 0
-
-    def file_names(self) -> str:
-        return factory.file_names() if (factory := self._factory()) else ""
-
-    def with_files(self, count: int) -> Original:
-        return StreamOriginal(_with_files(self.node, count), self._options.workers, self.limit)
+        if not (count := self._files.leading(extents[0])):
+            return None
+        return StreamOriginal(on_first_files(self.node, count), self._options.workers, self.limit)
 
 
-def _with_files(node: Any, count: int) -> StreamNode:
-    """A copy of a chain, on the first parts of its factory."""
-    if isinstance(node, Factory):
-        return node.first_files(count)
-    if isinstance(node, Interleaved):
-        return Interleaved(node.factory.first_files(count), node.width, only_if_shuffled=True)
-    twin: Any = copy.copy(node)
-    twin.inputs = (parent := _with_files(node.inputs[0], count),)
-    twin.producer = parent.producer
-    return cast(StreamNode, twin)
+def _outline(chunk: Chunk) -> int:
+    return frozen_draws.outline(list(samples_of(chunk.samples)))
+
+
+def _chunk(samples: Storable, end: State, has_drawn: object) -> Chunk:
+    """A build that goes on must not find the bad records after the last row again."""
+    if isinstance(samples, list) and type(last := samples[-1]) is Skipped:
+        end = end | {"done": max(end.get("done", 0), last.id + 1 - end["index"])}
+    return Chunk(samples, None if has_drawn else end)
+
+
+def _samples(rows: Rows) -> Storable:
+    """With a `Skipped` in place of each bad one."""
+    columns, notes = rows.records.columns(), rows.records.notes_by_row()
+    if not notes:
+        return storable(columns)
+    samples = list(samples_of(columns))
+    for row, skipped in reversed(notes.items()):
+        samples[row + 1 : row + 1] = [each for each in skipped if each.id > rows.ids[row]]
+        samples[row:row] = [each for each in skipped if each.id <= rows.ids[row]]
+    return samples
 
 
 def _if_json(state: Any) -> Any:

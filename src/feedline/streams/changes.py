@@ -1,145 +1,132 @@
-"""Turns a stream's saved position into one of a stream with another mix or appended files.
+"""Lets a saved position go on in a stream with another mix, or with appended files.
 
-The producers keep all that follows from such a change in their own states.
+A state holds the stream's outline. Each producer compares its own part of that, and changes its own
+part of the state, in `migrate`.
 """
 
 import copy
-import posixpath
-from collections.abc import Mapping
+import math
 from typing import Any
 
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.datasets.source_offsets import identity
 from feedline.plan.state import fingerprint, other_change
-from feedline.plan.stream_position import RecordPosition, RowPosition
-from feedline.streams.budgeted import Budgeted
-from feedline.streams.factory import Factory
+from feedline.plan.stream_position import START, State
+from feedline.streams.context import Context
 from feedline.streams.filter import last_filter
-from feedline.streams.interleaved import Interleaved
-from feedline.streams.iterator import SamplePosition
-from feedline.streams.mixed import Mix
-from feedline.streams.node import PassOptions, StreamNode
-from feedline.streams.packed import Packed
+from feedline.streams.node import PartState, Producer, StreamNode
 
 
-def offsets(node: StreamNode, options: PassOptions, at: RowPosition) -> dict[str, Any] | None:
-    """What `continued` needs beside the position. None if this stream cannot change."""
-    if not isinstance(mix := node.producer, Mix) or last_filter(node):
-        return _identity(node) if _files_of(node) else None
-    own = at.record.read.own
-    # The producer's own state is from `skip` records before the position.
-    since = mix.taken(options, own["given"] if own else 0, at.skip)
-    sources = {
-        name: {"place": place, **_identity(source), **({"skip": count} if count else {})}
-        for place, (name, source, count) in enumerate(zip(mix.names, mix.inputs, since))
-    }
-    return {"maps": _maps(node), "sources": sources}
+class SourceNeeded(ValueError):
+    """A source is gone from a mix, though some rows that are partly delivered came from it."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name!r} cannot leave the mix yet, as rows that are packed or sorted together with "
+            "its own are partly delivered. Give it a tiny weight now, and drop it at a later state"
+        )
 
 
-def continued(node: StreamNode, data: Mapping[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """`saved` is the state's position in the stream."""
-    if "sources" not in data:
-        count = _files_before(node, data, "the stream")
-        require_own_state(saved, "files cannot be appended")
-        return _on_files(node, saved, count) if saved["index"] or saved["skip"] else saved
-    if not isinstance(mix := node.producer, Mix) or _maps(node) != data["maps"]:
-        raise other_change("the stream is no longer a mix with the same maps after it")
-    require_own_state(saved, "the mix cannot change")
-    if not (index := saved["index"] + saved["skip"]):
-        return saved
-    own = saved["own"] or {"given": 0, "cycles": [0] * len(data["sources"]), "sources": []}
-    before = own.get("left out", {}) | {
-        name: _source_in(own, each) for name, each in data["sources"].items()
-    }
-    unused, sources = max(each["number"] for each in before.values()) + 1, []
-    for name, source in zip(mix.names, mix.inputs):
-        if (each := before.pop(name, None)) is None:
-            each, unused = {"number": unused, "cycle": 0, "owed": 0, "at": _start()}, unused + 1
-        elif each["is"] != _identity(source)["is"]:
-            count = _files_before(source, each, repr(name))
-            if each["at"]["index"] or each["at"]["skip"] or each["owed"]:
-                each["at"] = _on_files(source, each["at"], count)
-        sources.append(each)
-    given = own["given"] + saved["skip"]
-    keys = {"cycles": "cycle", "sources": "at", "numbers": "number", "owed": "owed"}
-    own = {key: [each[name] for each in sources] for key, name in keys.items()}
-    own |= {"given": given, "least": given + 1, "left out": before}
-    return saved | {"index": index, "skip": 0, "records": index, "offset": index, "own": own}
+def outline(node: Node) -> dict[str, Any]:
+    if isinstance(node, Source):
+        return {"is": identity(node)}
+    assert isinstance(node, StreamNode)
+    if not node.producer.can_change:
+        return {"is": fingerprint(node.describe(), node.producer.window)}
+    return {"chain": fingerprint(_maps(node), node.producer.window), "of": node.producer.outline()}
 
 
-def require_own_state(saved: Mapping[str, Any], what: str) -> None:
-    if saved["own"] is None and saved["records"]:
+def migrate(
+    node: Node,
+    context: Context,
+    state: State,
+    saved: dict[str, Any],
+    until: float = 0,
+    name: str = "the stream",
+) -> State:
+    """Where a pass over the node goes on, from a state of the data whose outline was `saved`.
+
+    The records up to the number `until` must stay the same, as some are delivered already.
+    """
+    if not (isinstance(node, StreamNode) and node.producer.can_change):
+        if saved.get("is") != outline(node)["is"]:
+            raise _changed(name)
+        return state
+    saved, producer = saved if "of" in saved else _of_release(node, saved, name), node.producer
+    if saved["chain"] != fingerprint(_maps(node), producer.window):
+        raise _changed(name)
+    if saved["of"] == producer.outline():
+        return state
+    require_own_state(state, f"{name} cannot change")
+    index, skip = state["index"] + state.get("done", 0), state["skip"]
+    if not last_filter(node):
+        index, skip = index + skip, 0
+    until, used = max(until, index + 1 if skip else 0), index - state["records"]
+    at = PartState(state["offset"], state["first"], state["own"], state.get("behind", 0))
+    if context.shuffle and producer.window > 1:
+        until = math.inf if used or until else 0
+    else:
+        at = at._replace(offset=at.offset + used, behind=at.behind + used)
+        state = state | {"index": index, "skip": skip, "done": 0, "records": index}
+    return state | producer.migrate(context, at, saved["of"], until)._asdict()
+
+
+def migrate_input(
+    producer: Producer, context: Context, at: PartState, outline: State, until: float, key: str
+) -> PartState:
+    """For a producer that arranges groups of its input's rows. Its state has, under `key`, the
+    position before the current group, and under "until" the number of the record after it.
+    """
+    if outline.get("options") != producer.outline()["options"]:
+        raise other_change(f"{producer.name} has changed")
+    own = at.own or {}
+    is_begun = any(map(own.get, ("tokens", "rows", "cuts")))  # Version 0.2 saved no "until".
+    until = math.inf if until or at.behind else own.get("until", math.inf if is_begun else 0)
+    moved = migrate(producer.inputs[0], context, own.get(key) or START, outline["input"], until)
+    return at._replace(own=own | {key: moved}) if own or until else at
+
+
+def records_before(state: State) -> int:
+    """How many records the rows before a position are made of."""
+    return int(state["index"] + state.get("done", 0) + (state["skip"] > 0))
+
+
+def require_own_state(state: State, what: str) -> None:
+    if state["own"] is None and state["offset"]:
         raise other_change(
             f"{what}, as the stream draws from the global random generators and so resumes by "
             "reading its pass again"
         )
 
 
-def _source_in(own: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
-    place = source["place"]
-    return {
-        **{key: source[key] for key in ("is", "files", "names") if key in source},
-        "number": own["numbers"][place] if "numbers" in own else place,
-        "cycle": own["cycles"][place],
-        "owed": source.get("skip", 0) + (own["owed"][place] if "owed" in own else 0),
-        "at": own["sources"][place] if own["sources"] else _start(),
-    }
-
-
-def _start() -> dict[str, Any]:
-    return SamplePosition(RecordPosition(0), 0).saved()
+def on_first_files(node: Any, count: int) -> StreamNode:
+    """A copy of a stream that has one leaf, with only so many of its files or parts."""
+    if not node.inputs:
+        return node.first_files(count)  # type: ignore[no-any-return]
+    twin = copy.copy(node)
+    twin.inputs = (parent := on_first_files(node.inputs[0], count),)
+    if not isinstance(node, Producer):
+        twin.producer = parent.producer
+    return twin  # type: ignore[no-any-return]
 
 
 def _maps(node: StreamNode) -> str:
-    return fingerprint(node.describe().removeprefix(node.producer.describe()))
+    return node.describe().removeprefix(node.producer.describe())
 
 
-def _identity(node: Node, text: str | None = None) -> dict[str, Any]:
-    """`text` stands in for the node's description."""
-    if isinstance(node, Source):
-        return {"is": identity(node)}
-    assert isinstance(node, StreamNode)
-    files = _files_of(node)
-    found = {"is": fingerprint(text or node.describe(), node.producer.window)}
-    if not files:
-        return found
-    return {**found, "files": files.factory.file_count(), "names": _names(files.factory)}
+def _of_release(node: StreamNode, saved: dict[str, Any], name: str) -> dict[str, Any]:
+    """Version 0.2 saved a checksum of the description, but for the sources of a mix."""
+    if "sources" in saved and saved["maps"] == fingerprint(_maps(node)):
+        return outline(node) | {"of": {"sources": saved["sources"]}}
+    *_, leaf = node.walk()
+    files = getattr(leaf, "file_list", None) if "files" in saved else None
+    count = files.leading([saved["files"], saved.get("names")]) if files else 0
+    earlier = on_first_files(node, count) if count and count < len(files.names) else node  # type: ignore[union-attr]
+    if saved.get("is") != fingerprint(earlier.describe(), node.producer.window):
+        raise _changed(name)
+    return outline(earlier)
 
 
-def _names(factory: Factory) -> str:
-    """Files of equal size would otherwise hide one that was put in among them."""
-    return fingerprint(*(posixpath.basename(str(part)) for part in factory.parts or ()))
-
-
-def _files_of(node: Node) -> Interleaved | None:
-    """The streamed `read` that the node's rows come from, through maps, filters and packs."""
-    while isinstance(node, StreamNode) and isinstance(node.producer, Packed | Budgeted):
-        node = node.producer.inputs[0]
-    found = node.producer if isinstance(node, StreamNode) else None
-    return found if isinstance(found, Interleaved) and found.factory.opens_ahead else None
-
-
-def _files_before(node: Node, saved: Mapping[str, Any], name: str) -> int:
-    files, count = _files_of(node), saved.get("files", 0)
-    if files and 0 < count <= files.factory.file_count():
-        fewer = files.factory.first_files(count)
-        text = node.describe().replace(files.factory.describe(), fewer.describe())
-        if _identity(node, text)["is"] == saved["is"] and _names(fewer) == saved.get("names"):
-            return int(count)
-    raise other_change(f"{name} has changed otherwise than by files added after its last")
-
-
-def _on_files(node: Node, at: Mapping[str, Any], count: int) -> dict[str, Any]:
-    """A position from which the pass ends on the first `count` files."""
-    assert isinstance(node, StreamNode)
-    own = copy.deepcopy(at["own"])
-    if isinstance(node.producer, Packed):
-        own = own or {"documents": _start(), "tokens": 0, "rows": 0, "dtype": None}
-        own["documents"] = _on_files(node.producer.inputs[0], own["documents"], count)
-    elif isinstance(node.producer, Budgeted):
-        own = own or {"samples": _start()}
-        own["samples"] = _on_files(node.producer.inputs[0], own["samples"], count)
-    else:
-        own = {"parts": count, **(own or {})}
-    return {**at, "own": own}
+def _changed(name: str) -> ValueError:
+    return other_change(f"{name} has changed otherwise than by files added after its last")

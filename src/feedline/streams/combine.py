@@ -12,7 +12,7 @@ from feedline.datasets.source import Source
 from feedline.plan.mixing import Schedule, checked_weights, describe_mix
 from feedline.streams import joined
 from feedline.streams.factory import Reiterable, is_streamable
-from feedline.streams.mixed import UNCOUNTED_ROUND, Mix
+from feedline.streams.mixed import Mix
 from feedline.streams.node import StreamNode
 from feedline.streams.stream import Stream
 
@@ -115,11 +115,12 @@ def mix(
         for name, part in parts.items()
     )
     structure = describe_mix(parts, shares, described, run_length)
-    schedule = Schedule(shares, (epoch_size or UNCOUNTED_ROUND) // run_length)
     if _are_indexable(nodes):
+        assert epoch_size is not None
+        schedule = Schedule(shares, epoch_size // run_length)
         named = dict(builtins.zip(parts, nodes))
         return Dataset(mixed.Mix(named, schedule, label, structure, run_length))
-    return Stream(Mix(parts, schedule, epoch_size, label, structure))
+    return Stream(Mix(parts, shares, epoch_size, label, structure))
 
 
 def _are_indexable(nodes: Sequence[Node]) -> TypeGuard[Sequence[Source]]:

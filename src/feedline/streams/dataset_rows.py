@@ -1,18 +1,20 @@
 """An indexable dataset as a stream."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from feedline.batch.columns import Columns, samples_of
+from feedline.batch.columns import Columns, offsets_of
+from feedline.common.tensors import Ids
 from feedline.datasets.node import Node
 from feedline.datasets.source import Source, order_of
 from feedline.plan.order import Order
+from feedline.plan.records import Piece, Records
 from feedline.plan.task import Rows
-from feedline.streams.node import PassOptions, Producer, StreamNode
-
-_IDS_AT_ONCE = 1024
+from feedline.streams.blocks import Block, BlockIterator
+from feedline.streams.context import Context
+from feedline.streams.node import PartState, Producer, StreamNode
 
 
 class DatasetRows(Producer):
@@ -25,8 +27,12 @@ class DatasetRows(Producer):
         self.epoch_size = epoch_size
         self.source, self.traits, self.claimed_length = source, source.traits, source.__len__
 
-    def open(self, options: PassOptions) -> "_Ids":
-        return _Ids(order_of(self.source, options.seed, options.shuffle), options.cycle)
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
+        return self.open_at(context, PartState())
+
+    def open_at(self, context: Context, at: PartState) -> BlockIterator[Records]:
+        order = order_of(self.source, context.seed, context.shuffle)
+        return _Ordered(order, context.cycle, at.offset)
 
     @property
     def row_inputs(self) -> Sequence[Node]:
@@ -39,8 +45,8 @@ class DatasetRows(Producer):
         return self.source.locate(self._in_source(row))
 
     def _in_source(self, rows: Rows) -> Rows:
-        ids = np.fromiter(samples_of(super().take(rows)), np.int64, len(rows.ids))
-        return rows.at(ids)._replace(shuffled=rows.shuffled and self.traits.shuffles_itself)
+        ((piece, _),) = rows.records.gathered()
+        return rows.at(piece.ids)._replace(shuffled=rows.shuffled and self.traits.shuffles_itself)
 
     def for_workers(self) -> StreamNode:
         return DatasetRows(self.source)
@@ -49,28 +55,29 @@ class DatasetRows(Producer):
         return f"{len(self.source)} x {self.source.describe()}.stream"
 
 
-class _Ids:
-    """One epoch's order, as an iterator that resumes without reading."""
+class _Ids(Piece):
+    kind = "ids"
 
-    def __init__(self, order: Order, epoch: int) -> None:
-        self._order, self._epoch, self._position = order, epoch, 0
-        self._coming: list[int] = []
+    def __init__(self, ids: Ids) -> None:
+        self.ids = ids
 
-    def __iter__(self) -> Self:
-        return self
+    def gather(self, pieces: Sequence[Self], which: Ids, rows: Ids) -> "_Ids":
+        if len(pieces) == 1:
+            return _Ids(self.ids[rows])
+        firsts = offsets_of(np.array([len(each.ids) for each in pieces]))
+        return _Ids(np.concatenate([each.ids for each in pieces])[firsts[which] + rows])
 
-    def __next__(self) -> int:
-        if not self._coming:
-            stop = min(self._position + _IDS_AT_ONCE, self._order.rows)
-            if self._position >= stop:
-                raise StopIteration
-            positions = np.arange(self._position, stop, dtype=np.int64)
-            self._coming = self._order.ids(self._epoch, positions)[::-1].tolist()
-        self._position += 1
-        return self._coming.pop()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"position": self._position}
+class _Ordered(BlockIterator[Records]):
+    """One epoch's order. It needs no state but its offset."""
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._position, self._coming = state["position"], []
+    def __init__(self, order: Order, epoch: int, offset: int) -> None:
+        super().__init__(None)
+        self._order, self._epoch, self._offset = order, epoch, offset
+
+    def _more(self, rows: int, wait: bool) -> Block[Records] | None:
+        first, self._offset = self._offset, min(self._offset + rows, self._order.rows)
+        if (size := self._offset - first) <= 0:
+            return None
+        ids = self._order.ids(self._epoch, np.arange(first, self._offset, dtype=np.int64))
+        return Block(Records.of(_Ids(ids), size), size, lambda _: None)

@@ -1,19 +1,45 @@
 """The producers that read the user's own iterables."""
 
+import abc
 import copy
-import os
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from feedline.batch.compare import checksum
-from feedline.batch.structure import leaves
 from feedline.common import checks
 from feedline.common.objects import is_a
-from feedline.datasets.node import Leaf
-from feedline.streams.node import PassOptions, Producer
+from feedline.plan.file_list import FileList
+from feedline.plan.records import Records
+from feedline.streams import iterables
+from feedline.streams.blocks import BlockIterator
+from feedline.streams.context import Context
+from feedline.streams.node import PartState, Producer
+from feedline.streams.part_reader import Part, PartReader, RoundRobin
 
 
-class Factory(Producer, Leaf):
+class _Iterates(Producer):
+    """Its records come from an iterable, one at a time."""
+
+    is_users = True
+    iterable: Any = None
+    """The user's object, if the same one is read in every pass."""
+
+    def __init__(self, *inputs: Producer) -> None:
+        super().__init__(*inputs)
+        self.history = iterables.History()
+
+    @abc.abstractmethod
+    def records(self, context: Context) -> Iterable[Any]:
+        """A fresh iterable of one pass's records, or of one part's if it has parts."""
+
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
+        return self.open_at(context, PartState(own=state))
+
+    def open_at(self, context: Context, at: PartState) -> BlockIterator[Records]:
+        return Part(PartReader(self, context, at), at, context.unit)
+
+
+class Factory(_Iterates):
     """Calls the user's function for each pass, or for each part in each pass."""
 
     def __init__(
@@ -26,30 +52,42 @@ class Factory(Producer, Leaf):
         super().__init__()
         self.factory, self.name = factory, f"stream({checks.name_of(factory)})"
         self.parts, self.epoch_size, self.window = parts, epoch_size, window
-        self.most_ranks = len(parts or [None])
+        self.most_lanes = len(parts or [None])
 
-    def open(self, options: PassOptions) -> Iterable[Any]:
-        return self.factory() if self.parts is None else self.factory(self.parts[options.part or 0])
+    def records(self, context: Context) -> Iterable[Any]:
+        return self.factory() if self.parts is None else self.factory(self.parts[context.part or 0])
 
     def describe(self) -> str:
         return "stream()" if self.parts is None else f"stream({len(self.parts)} parts)"
 
-    def file_names(self) -> str:
-        parts = leaves(list(self.parts or ()))
-        return checksum(
-            [os.path.basename(p) if isinstance(p, str | os.PathLike) else p for p in parts]
-        )
-
-    def file_count(self) -> int:
-        return len(self.parts or ())
+    @property
+    def file_list(self) -> FileList:
+        return FileList(self.parts or ())
 
     def first_files(self, count: int) -> Self:
         shorter = copy.copy(self)
-        shorter.parts, shorter.most_ranks = (self.parts or ())[:count], count
+        shorter.parts, shorter.most_lanes = (self.parts or ())[:count], count
         return shorter
 
 
-class Reiterable(Producer):
+class Interleaved(_Iterates):
+    """Takes one record from each open part in turn. The next part replaces one that ends."""
+
+    def __init__(self, factory: Factory, width: int) -> None:
+        super().__init__(factory)
+        self.factory, self.width, self.name = factory, width, factory.name
+        self.epoch_size, self.window = factory.epoch_size, factory.window
+        self.most_lanes = factory.most_lanes
+
+    def records(self, context: Context) -> Iterable[Any]:
+        reader = functools.partial(PartReader, self.factory)
+        return RoundRobin(reader, context, len(self.factory.parts or ()), self.width)
+
+    def describe(self) -> str:
+        return f"{self.factory.describe()}.interleave({self.width})"
+
+
+class Reiterable(_Iterates):
     """Iterates over the user's object again for each pass."""
 
     def __init__(self, data: Iterable[Any]) -> None:
@@ -61,9 +99,15 @@ class Reiterable(Producer):
         self.iterable, self.name = data, checks.name_of(data)
         self.claimed_length = getattr(data, "__len__", None)
 
-    def open(self, options: PassOptions) -> Iterable[Any]:
+    def records(self, context: Context) -> Iterable[Any]:
         data: Iterable[Any] = self.iterable
         return data
+
+    def carried_state(self) -> Any:
+        """An iterable that serves every pass may carry its state from one into the next."""
+        data = self.iterable
+        is_usable = iterables.has_exact_state(data) and not iterables.is_feedlines(data)
+        return iterables.state_before_reading(data) if is_usable else None
 
     def describe(self) -> str:
         return "stream()"

@@ -114,23 +114,6 @@ def onward(iterator: Iterator[Any]) -> Iterator[Any]:
     return iterator if is_built_in else map(next, itertools.repeat(iterator))
 
 
-def unshared(records: Iterator[Any], always: bool) -> Iterator[Any]:
-    """Copies every record if making the second changed the first, as when a buffer is reused."""
-
-    def pieces() -> Iterator[Any]:
-        for first in records:
-            before = checksum(first)
-            yield (copy_record(first),)
-            for second in records:
-                rest = itertools.chain([second], records)
-                reused = first is second or checksum(first) != before
-                yield map(copy_record, rest) if reused else rest
-                break
-            break
-
-    return map(copy_record, records) if always else itertools.chain.from_iterable(pieces())
-
-
 def _reference(thing: object) -> Callable[[], object]:
     """Weak where possible, so that a generator or file ends on the thread that reads it."""
     try:

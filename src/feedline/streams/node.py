@@ -1,47 +1,33 @@
 """The nodes of a stream.
 
-A stream is a chain of maps and filters on a producer. The producer is read in the training process.
-Its records then travel with the tasks, and the chain runs on them wherever the tasks do.
+A stream is a chain of maps and filters on a producer. The producer's records travel with the
+tasks, and the chain runs on them wherever the tasks do.
 """
 
 import abc
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from feedline.batch.columns import Columns, samples_of
+from feedline.batch.columns import Columns, Record, Typed
 from feedline.batch.structure import copy_record
 from feedline.datasets.node import Node, Traits, Transform
+from feedline.plan.records import Records
+from feedline.plan.stream_position import State
 from feedline.plan.task import Rows
-from feedline.streams.iterables import History
-from feedline.streams.stacked import columns_of
-
-if TYPE_CHECKING:
-    from feedline.streams.map_stage import MapWorkers
+from feedline.streams.blocks import BlockIterator
+from feedline.streams.context import Context
 
 DEFAULT_WINDOW = 1024
 
 
-class PassOptions(NamedTuple):
-    """Says which pass over a stream to open. Its iterator's state says where to begin in it."""
+class PartState(NamedTuple):
+    """A point in one part, or in a whole pass that has no parts. `START` explains the fields."""
 
-    seed: int
-    cycle: int
-    shuffle: bool = False
-    shard: tuple[int, int] = (0, 1)
-    """This rank's, among ranks that each read a share of their own."""
-    part: int | None = None
-    """The number of the only part to read."""
-    workers: "MapWorkers | None" = None
-    """Runs the maps that lie ahead of a join."""
-    firsts: list[str] | None = None
-    """Receives the checksum of the first record read, by which a join recognises its pass."""
-    checks_first: bool = True
-    """Whether to refuse a saved position if the pass now begins with another record."""
-    after_replay: Callable[[], None] | None = None
-    """Called when a part has been read up to the position that it goes on from."""
-    salt: int = 0
-    """The `Rows.salt` of the pass."""
+    offset: int = 0
+    first: str | None = None
+    own: Any = None
+    behind: int = 0
 
 
 class StreamNode(Node):
@@ -68,32 +54,57 @@ class StreamNode(Node):
 
 
 class Producer(StreamNode):
-    """Makes records: from the user's iterable, or by joining other streams and datasets."""
+    """Makes records: from the user's iterable, from files, or by joining other data."""
 
     name: str
     has_own_records = True
-    iterable: Any = None
-    """The user's object, if the same one is read in every pass."""
+    is_users = False
+    """Whether it iterates over an object of the user's."""
     parts: Sequence[Any] | None = None
+    """If it has any, each is opened by itself, one after another."""
     epoch_size: int | None = None
     window = DEFAULT_WINDOW
     first_window: int | None = None
     """If set, shuffle windows grow from this size, so that the first batch comes sooner."""
-    opens_ahead = False
-    """Whether a part begins to fetch its records when it is opened, without blocking."""
-    most_ranks = 1
-    """How many ranks could each read a share of their own."""
+    most_lanes = 1
+    """Into how many lanes it can be divided, each of which reads only its own share."""
     claimed_length: Callable[[], int] | None = None
     """It serves `len(loader)`, but never ends a pass."""
+    can_change = False
+    """Whether it has an `outline` and a `migrate`."""
 
     def __init__(self, *inputs: Node, **traits: Any) -> None:
         # The inputs have done their work by the time a record is made, so it is not inherited.
-        self.inputs, self.history = inputs, History()
+        self.inputs = inputs
         self.traits = Traits(varies=Traits.inherited(inputs).varies)._replace(**traits)
 
     @abc.abstractmethod
-    def open(self, options: PassOptions) -> Iterable[Any]:
-        """A fresh iterable of one pass's records, or of one part's if it has parts."""
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
+        """One pass's records, or one part's. `state` is from a block's `after`, or None."""
+
+    def open_at(self, context: Context, at: PartState) -> BlockIterator[Records]:
+        """What no state of its own covers is read again."""
+        return self.open(context, at.own).skipping(at.offset if at.own is None else at.behind)
+
+    def carried_state(self) -> Any:
+        """The state of its own that the next pass begins with, if it keeps one between passes."""
+        return None
+
+    def outline(self) -> dict[str, Any]:
+        """What `migrate` must know of it later. It is JSON-safe."""
+        raise NotImplementedError
+
+    def migrate(self, context: Context, at: PartState, outline: State, until: float) -> PartState:
+        """Where it goes on from a point in the producer that had this outline.
+
+        The records up to the number `until` must stay the same, as some are delivered already.
+        """
+        raise NotImplementedError
+
+    @property
+    def staged_inputs(self) -> Sequence[Node]:
+        """The inputs whose chains run before its records are made, and not in the step."""
+        return ()
 
     @property
     def producer(self) -> "Producer":  # type: ignore[override]
@@ -104,17 +115,21 @@ class Producer(StreamNode):
         return ()
 
     def take(self, rows: Rows) -> Columns:
-        assert rows.records is not None
-        return columns_of(rows.records, rows.ids)
+        columns: Columns = rows.records.columns(self)
+        return columns
+
+    def locate(self, row: Rows) -> str | None:
+        place: str | None = row.records.locate(self)
+        return place
 
     def for_workers(self) -> StreamNode:
-        return _Received()
+        return Received()
 
 
-class _Received(Producer):
+class Received(Producer):
     """Stands for the producer in a worker, which is sent the records."""
 
-    def open(self, options: PassOptions) -> Iterable[Any]:
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
         raise TypeError("a worker cannot read the stream")
 
     def describe(self) -> str:
@@ -143,7 +158,16 @@ class Copied(StreamNode):
         self.producer = parent.producer
 
     def take(self, rows: Rows) -> Columns:
-        return map(copy_record, samples_of(self.inputs[0].take(rows)))
+        return _objects_copied(self.inputs[0].take(rows))
 
     def describe(self) -> str:
         return self.inputs[0].describe()
+
+
+def _objects_copied(columns: Columns) -> Columns:
+    """Values that lie in arrays are copied anyway, on their way to user code."""
+    if isinstance(columns, Record):
+        return Record(columns.layout, list(map(_objects_copied, columns.fields)), columns.count)
+    if isinstance(columns, Typed):
+        return type(columns)(map(copy_record, columns), columns.dtype)
+    return map(copy_record, columns) if hasattr(columns, "__iter__") else columns

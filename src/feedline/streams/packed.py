@@ -1,168 +1,290 @@
-"""A stream's documents packed into rows, a few rows at a time."""
+"""A stream's documents packed into rows, a group of documents at a time."""
 
-import collections
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.columns import samples_of
-from feedline.common.tensors import Array
-from feedline.datasets.documents import joined_tokens
+from feedline.batch.columns import Columns, Record, Slices, offsets_of
+from feedline.batch.structure import Layout
+from feedline.common.tensors import Ids
+from feedline.datasets.documents import flat_tokens
+from feedline.datasets.node import Node, Transform
 from feedline.datasets.pack.arrangement import Arrangement, PackedField, packed_rows
-from feedline.datasets.pack.options import CutsDocuments, Packing, partly_labelled
+from feedline.datasets.pack.documents import as_runs, checked_fields
+from feedline.datasets.pack.options import (
+    CutsDocuments,
+    Packing,
+    kinds_of,
+    partly_labelled,
+)
 from feedline.plan.randomness import derive
-from feedline.streams.iterator import SampleIterator, SamplePosition
-from feedline.streams.node import PassOptions, Producer, StreamNode
+from feedline.plan.records import Piece, Records, Values
+from feedline.plan.state import fingerprint
+from feedline.plan.stream_position import State
+from feedline.plan.task import Rows
+from feedline.streams import changes
+from feedline.streams.blocks import Block, BlockIterator
+from feedline.streams.context import Context
+from feedline.streams.node import Mapped, PartState, Producer, StreamNode
+from feedline.streams.passes import open_made
 
 # How many rows' worth of tokens are arranged together. Saved states depend on these.
 _ROWS_AT_ONCE = {"concat": 8, "fit": 256}
+_MOST_AWAITED = 4096
+_START: State = {"tokens": 0, "rows": 0, "dtype": None}
 
 
 class Packed(Producer, CutsDocuments):
-    """Packs each part of its input by itself, so it has the same parts."""
+    """Packs each part of its input by itself, so it has the same parts.
 
-    name = "pack"
+    Its state holds no tokens, but the position from which to read the "documents" again, how many
+    of their "tokens" earlier rows took, and how many "rows" of the group are gone.
+    """
+
+    name = "the pack"
 
     def __init__(self, parent: StreamNode, packing: Packing) -> None:
-        super().__init__(parent)
-        inner, self._packing = parent.producer, packing
-        self.parts, self.most_ranks = inner.parts, inner.most_ranks
+        super().__init__(Mapped(parent, _Documents(packing)))
+        inner, self.packing = parent.producer, packing
+        self.parts, self.most_lanes = inner.parts, inner.most_lanes
         self.epoch_size, self.window = inner.epoch_size, inner.window
-        self._too_long: dict[int | None, int] = {}
-        """For each part, the most documents longer than a row that any pass has met."""
+        self.can_change = inner.can_change
+        self._too_long: dict[Any, int] = {}
+        """For each part of each lane, the most documents longer than a row in any pass."""
 
-    def open(self, options: PassOptions) -> "_Packer":
-        if options.part is not None:
-            options = options._replace(seed=derive(options.seed, "part", options.part))
-        note = functools.partial(_keep_highest, self._too_long, options.part)
-        return _Packer(SampleIterator(self.inputs[0], options), self._packing, note)
+    @property
+    def staged_inputs(self) -> Sequence[Node]:
+        return self.inputs
+
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
+        if context.part is not None:
+            context = context._replace(seed=derive(context.seed, "part", context.part))
+        documents = open_made(self.inputs[0], context, state and state["documents"])
+        note = functools.partial(_keep_highest, self._too_long, (context.part, context.lane))
+        return _Packer(documents, self.packing, state, note, context.in_order)
+
+    def outline(self) -> dict[str, Any]:
+        options = fingerprint(self.packing.describe())
+        return {"options": options, "input": changes.outline(self.inputs[0])}
+
+    def migrate(self, context: Context, at: PartState, outline: State, until: float) -> PartState:
+        try:
+            moved = changes.migrate_input(self, context, at, outline, until, "documents")
+        except changes.SourceNeeded:
+            if self.packing.strategy == "fit" or not at.own["tokens"]:
+                raise
+            # The rest of the document that is partly delivered goes with its source.
+            own, start = at.own, at.own["documents"]
+            after = start | {"done": own["until"] - start["index"], "skip": 0}
+            own = own | {"documents": after, "tokens": 0, "until": 0}
+            return self.migrate(context, at._replace(own=own), outline, until)
+        return moved._replace(own=moved.own and _START | moved.own)
 
     def cut_documents(self) -> Mapping[str, int]:
-        return {self._packing.too_long: sum(list(self._too_long.values()))}
+        return {self.packing.too_long: sum(list(self._too_long.values()))}
 
     def describe(self) -> str:
-        return f"{self.inputs[0].describe()}.{self._packing.describe()}"
+        return f"{self.inputs[0].inputs[0].describe()}.{self.packing.describe()}"
 
 
-def _keep_highest(counts: dict[int | None, int], part: int | None, count: int) -> None:
-    counts[part] = max(counts.get(part, 0), count)
+def _keep_highest(counts: dict[Any, int], key: Any, count: int) -> None:
+    counts[key] = max(counts.get(key, 0), count)
 
 
-class _Packer:
-    """One pass. Its state holds no tokens, but the position from which to read them again."""
+class _Documents(Transform):
+    """Checks each document, and lays the fields that are packed in flat arrays."""
+
+    name = "documents"
+
+    def __init__(self, packing: Packing) -> None:
+        self._packing = packing
+
+    def apply(self, parent: Node, rows: Rows) -> Columns:
+        return self.checked(parent.take(rows), parent, rows)
+
+    def checked(self, columns: Columns, parent: Node, rows: Rows) -> Columns:
+        fields, _ = checked_fields(self._packing, columns, functools.partial(parent.name_row, rows))
+        layout = Layout(tuple, tuple(range(len(fields))))
+        return Record(layout, list(fields), len(rows.ids))
+
+
+class _Rows(Piece):
+    """The rows of one arrangement. They are written straight into their batches."""
+
+    def __init__(self, arranged: Arrangement, fields: list[PackedField], length: int) -> None:
+        self._arranged, self._fields, self._length = arranged, fields, length
+
+    def gather(self, pieces: Sequence[Self], which: Ids, rows: Ids) -> Values:
+        spans = self._arranged.spans[rows]
+        return Values(packed_rows(self._arranged, spans, self._fields, self._length))
+
+
+class _Packer(BlockIterator[Records]):
+    """One pass, or one part of it. Documents stay in their iterator's buffer until used."""
 
     def __init__(
-        self, documents: SampleIterator, packing: Packing, note_too_long: Callable[[int], None]
+        self,
+        documents: BlockIterator[Rows],
+        packing: Packing,
+        state: State | None,
+        note_too_long: Callable[[int], None],
+        in_order: bool,
     ) -> None:
-        self._documents, self._packing, self._note_too_long = documents, packing, note_too_long
-        self._has_labels: bool | None = None
-        """The first document that is read decides it."""
-        self._begin(0, 0, [None] * len(packing.names), 0)
+        super().__init__(state)
+        own = state or _START
+        self.inputs, self._documents, self._packing = [documents], documents, packing
+        self._note_too_long, self._in_order = note_too_long, in_order
+        self._skip, self._too_long = own["tokens"], own.get("too long", 0)
+        """How many tokens earlier rows took, and how many earlier documents were too long."""
+        self._dtypes = [own["dtype"], *own.get("carried dtypes", ())]
+        self._names: tuple[Any, ...] | None = None
+        """The fields that the documents have. The first one that is read decides them."""
+        self._group: int | None = own.get("held")
+        """How many documents the first group has, if that is partly delivered."""
+        self._lengths: Ids = np.empty(0, np.int64)
+        """Those of the first documents in the buffer."""
+        self._usual = 1
+        """How many documents the latest group took."""
+        self.skipping(own["rows"])
 
-    def _begin(self, skip: int, given: int, dtypes: list[str | None], too_long: int) -> None:
-        self._start = self._documents.position
-        """Where the held documents begin."""
-        self._skip, self._given, self._dtypes = skip, given, dtypes
-        """How many of their tokens earlier rows took, and how many of their rows are gone."""
-        self._too_long = too_long
-        """How many documents before the held ones were longer than a row."""
-        self._held: list[tuple[SamplePosition, list[Array]]] = []
-        self._rows: collections.deque[Any] = collections.deque()
-        self._end: Exception | None = None
-        """What follows the rows: StopIteration, or an error."""
+    def _more(self, rows: int, wait: bool) -> Block[Records] | None:
+        packing, documents, is_fit = self._packing, self._documents, self._packing.strategy == "fit"
+        is_fixed = is_fit or self._in_order or self._dtypes[0] is None
+        group_rows = max(_ROWS_AT_ONCE[packing.strategy], 0 if is_fixed else rows)
+        count, is_whole = self._hold(group_rows * packing.length + self._skip, wait)
+        is_last = not is_whole and documents.has_ended
+        # After an error, "fit" would arrange other rows than the next attempt does.
+        may_cut = is_whole or is_last or (not is_fit and (documents.error or not is_fixed))
+        sizes = self._lengths[:count] + (packing.eos is not None)
+        tokens = int(sizes.sum()) - self._skip
+        if not may_cut or tokens < (1 if is_fit or is_last else packing.length):
+            return documents.stalled()
+        return self._arranged(documents.peek(count), sizes, is_last)
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        while not self._rows:
-            if self._end:
-                end, self._end = self._end, StopIteration()
-                raise end
-            if self._held:
-                self._carry_over()
-            self._end = self._read()
-            if self._held:
-                self._arrange()
-        self._given += 1
-        return self._rows.popleft()
-
-    def state_dict(self) -> dict[str, Any]:
-        start, (dtype, *carried) = self._documents.saved(self._start), self._dtypes
-        state = {"documents": start, "tokens": self._skip, "rows": self._given, "dtype": dtype}
-        optional = {"carried dtypes": carried, "too long": self._too_long}
-        return state | {key: value for key, value in optional.items() if value}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._documents.load_state_dict(state["documents"])
-        dtypes = [state["dtype"], *state.get("carried dtypes", [None] * len(self._packing.carry))]
-        self._begin(state["tokens"], state["rows"], dtypes, state.get("too long", 0))
-
-    def _read(self) -> Exception | None:
-        """Holds enough documents for the next rows. Returns what stopped it sooner."""
+    def _hold(self, tokens: int, wait: bool) -> tuple[int, bool]:
+        """How many documents hold so many tokens, or else how many there are, and which it is."""
         packing, documents = self._packing, self._documents
-        extra = packing.eos is not None
-        wanted = _ROWS_AT_ONCE[packing.strategy] * packing.length + self._skip
-        wanted -= sum(len(fields[0]) + extra for _, fields in self._held)
+        while True:
+            sizes = self._lengths + (packing.eos is not None)
+            ends = (
+                np.minimum(sizes, packing.length) if packing.too_long == "truncate" else sizes
+            ).cumsum()
+            known, total = len(ends), ends.item(-1) if len(ends) else 0
+            if self._group and known >= self._group:
+                return self._group, True
+            if total >= tokens and not self._group:
+                return int(ends.searchsorted(tokens)) + 1, True
+            more = (tokens - total) * known // total if total else known or self._usual
+            ready = documents.ready(
+                known + (1 if self._in_order else min(max(1, more // 2), _MOST_AWAITED)), wait
+            )
+            if ready == known or not self._measure(
+                documents.peek(ready).data.pick(slice(known, None))
+            ):
+                return known, False
 
-        def name(_: int = 0) -> str:
-            block, skip = documents.position
-            return f"a document near record {block.index + skip}"
+    def _measure(self, rows: Rows) -> bool:
+        """Adds the documents' lengths, up to one that has other fields. False if there are none."""
+        lengths, stop = np.empty(len(rows.ids), np.int64), len(rows.ids)
+        parts = [(piece.columns(None), places) for piece, places in rows.records.gathered()]
+        for columns, places in sorted(parts, key=lambda part: 0 if part[1] is None else part[1][0]):
+            self._names = self._names or columns.layout.keys
+            lengths[slice(None) if places is None else places] = columns.fields[0].lengths
+            if columns.layout.keys != self._names:
+                stop = min(stop, 0 if places is None else places[0])
+        if not stop:
+            has_labels = len(self._names or ()) == len(self._packing.names)
+            self._documents.error = partly_labelled(f"sample {rows.ids[0]}", has_labels)
+            self._documents.has_ended = False
+        self._lengths = np.concatenate([self._lengths, lengths[:stop]])
+        return bool(stop)
 
-        try:
-            while wanted > 0:
-                before, document = documents.position, next(documents)
-                if (has_labels := packing.has_labels(document)) is not self._has_labels:
-                    if self._has_labels is not None:
-                        raise partly_labelled(name(), has_labels)
-                    self._has_labels = has_labels
-                    self._packing = packing = packing.with_labels(has_labels)
-                    self._dtypes = [*self._dtypes, None][: len(packing.names)]
-                fields = packing.fields_of(document, name)
-                if (size := len(fields[0]) + extra) > packing.length:
-                    packing.sizes(np.array([size - extra]), name)
-                    size = packing.length if packing.too_long == "truncate" else size
-                if size:
-                    self._held.append((before, fields))
-                    wanted -= size
-        except StopIteration:
-            return StopIteration()
-        except Exception as error:
-            return error
-        return None
+    def _arranged(self, documents: Block[Rows], sizes: Ids, is_last: bool) -> Block[Records]:
+        packing = self._packing.with_labels(len(self._names or ()) > len(self._packing.names))
+        kept, skip, length = sizes.nonzero()[0], self._skip, packing.length
+        arranged = Arrangement.of(sizes[kept], packing, skip)
+        fields = self._fields(documents.data.records.pick(kept).columns(), packing, arranged)
+        dtype, *carried = self._dtypes
+        shared = {"dtype": dtype} | ({"carried dtypes": carried} if carried else {})
+        count, offsets, after = len(arranged.spans), arranged.offsets, documents.after
+        if packing.strategy == "fit":
+            too_long = self._too_long, self._too_long + packing.count_too_long(sizes)
+            self._note_too_long(too_long[1])
+            self._too_long, used, note_rows = too_long[1], documents.size, np.zeros_like(sizes)
+            state = functools.partial(_after_fit, shared, after, used, count, too_long)
+        else:
+            count = count if is_last else (offsets.item(-1) - skip) // length
+            taken = np.concatenate([[0], kept + 1])
+            state = functools.partial(_after_concat, shared, after, offsets, taken, skip, length)
+            stop = min(skip + count * length, offsets.item(-1))
+            whole = int(offsets.searchsorted(stop, "right")) - 1
+            used = documents.size if is_last else taken.item(whole)
+            self._skip = stop - offsets.item(whole)
+            note_rows = (offsets_of(sizes)[:-1] - skip) // length
+        notes: dict[int, list[Any]] = {}
+        for document, skipped in documents.data.records.notes_by_row().items():
+            if (row := note_rows.item(document)) >= 0 and (row < count or is_last):
+                notes.setdefault(min(row, count - 1), []).extend(skipped)
+        self._documents.drop(used)
+        self._lengths, self._usual, self._group = self._lengths[used:], documents.size, None
+        return Block(Records.of(_Rows(arranged, fields, length), count, notes), count, state)
 
-    def _arrange(self) -> None:
-        packing = self._packing
-        joined = [joined_tokens(list(each)) for each in zip(*(held for _, held in self._held))]
-        _, starts, lengths = joined[0]
-        sizes = packing.sizes(lengths, str)
-        self._too_long_with_held = self._too_long + packing.count_too_long(sizes)
-        self._note_too_long(self._too_long_with_held)
-        arranged = Arrangement.of(sizes, packing, self._skip)
-        self._offsets, spans = arranged.offsets, arranged.spans
-        if packing.strategy == "concat" and not isinstance(self._end, StopIteration):
-            spans = spans[: (int(self._offsets[-1]) - self._skip) // packing.length]
-        fields, starts = [], arranged.in_order(starts)
-        for number, (values, _, _) in enumerate(joined):
-            if self._dtypes[number] is None and values.size:
-                self._dtypes[number] = values.dtype.name
-            output = packing.output(number, np.dtype(self._dtypes[number] or np.int64))
-            values = cast(values, output.dtype, output, advice="Give all documents one dtype")
-            fields.append(PackedField(output, values, starts))
-        self._rows += samples_of(
-            packed_rows(arranged, spans[self._given :], fields, packing.length)
+    def _fields(self, columns: Any, packing: Packing, arranged: Arrangement) -> list[PackedField]:
+        """The first values that a field has decide its dtype."""
+        fields, self._dtypes = (
+            [],
+            [*self._dtypes, *[None] * len(packing.names)][: len(packing.names)],
         )
+        for number, column in enumerate(columns.fields):
+            column = as_runs(column if isinstance(column, Slices) else list(column), number, str)
+            values, starts, lengths = flat_tokens(column, str, kinds_of(number))
+            if self._dtypes[number] is None and lengths.any():
+                self._dtypes[number] = column.dtype.name
+            output = packing.output(number, np.dtype(self._dtypes[number] or np.int64))
+            if not output.takes(values.dtype):
+                values = cast(values, output.dtype, output, advice="Give all documents one dtype")
+            fields.append(PackedField(output, values, arranged.in_order(starts)))
+        return fields
 
-    def _carry_over(self) -> None:
-        """Drops the documents whose tokens have all gone out."""
-        first, used = len(self._held), self._skip + self._given * self._packing.length
-        if self._packing.strategy == "concat":
-            first = int(np.searchsorted(self._offsets, used, side="right")) - 1
-        self._given, self._skip, self._start = 0, 0, self._documents.position
-        self._too_long = self._too_long_with_held
-        if first < len(self._held):
-            self._start, self._skip = self._held[first][0], used - int(self._offsets[first])
-        del self._held[:first]
+    def drop(self, rows: int) -> None:
+        super().drop(rows)
+        if not self._in_order:  # The next group is read as this one goes out.
+            self._documents.ready(self._usual, False)
+
+
+def _after_concat(
+    shared: State,
+    after: Callable[[int], State],
+    offsets: Ids,
+    taken: Ids,
+    skip: int,
+    length: int,
+    rows: int,
+) -> State:
+    """`taken` says how many documents lie before each offset, as empty ones have none."""
+    stop = min(skip + rows * length, offsets.item(-1))
+    whole = int(offsets.searchsorted(stop, "right")) - 1
+    tokens = stop - offsets.item(whole)
+    state = shared | {"documents": after(taken.item(whole)), "tokens": tokens, "rows": 0}
+    if not tokens:
+        return state
+    return state | {"until": changes.records_before(after(taken.item(whole + 1)))}
+
+
+def _after_fit(
+    shared: State,
+    after: Callable[[int], State],
+    documents: int,
+    count: int,
+    too_long: tuple[int, int],
+    rows: int,
+) -> State:
+    is_over = rows == count
+    state = shared | {"documents": after(documents * is_over), "tokens": 0, "rows": rows % count}
+    state |= {"too long": too_long[is_over]} if too_long[is_over] else {}
+    if is_over:
+        return state
+    return state | {"until": changes.records_before(after(documents)), "held": documents}

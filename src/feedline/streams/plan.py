@@ -1,226 +1,279 @@
-"""Cuts a stream's rows into steps, and gives one rank its share."""
+"""Cuts a stream's rows into steps, and gives one rank its share.
 
+Row j of a step comes from lane j % lanes, and goes to rank j % world_size. So a rank reads only the
+lanes that it has rows from, and a stream that is not divided is one lane, which all ranks read.
+"""
+
+import copy
+import functools
 import math
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.execute.protocol import Executor
+from feedline.common.tensors import Ids
+from feedline.execute.tuning import Tuner
 from feedline.plan import state
 from feedline.plan.batching import Batching
-from feedline.plan.stream_position import RecordPosition, RowPosition
-from feedline.plan.task import SPARES, Cursor, Rows, StepTask
-from feedline.streams.filter_stage import FilterStage
-from feedline.streams.node import PassOptions, Producer
-from feedline.streams.read_ahead import ReadAhead
-from feedline.streams.reading import Reading
-from feedline.streams.row_buffer import RowBuffer
+from feedline.plan.records import Records
+from feedline.plan.stream_position import START, State, StreamPosition
+from feedline.plan.task import SPARES, Cursor, Rows, Skipped, StepTask
+from feedline.streams import changes
+from feedline.streams.blocks import BlockIterator
+from feedline.streams.context import Context
+from feedline.streams.filter import last_filter
+from feedline.streams.lane import Kept, Lane
+from feedline.streams.node import StreamNode
+from feedline.streams.stage import unit_of
 
-_PLANNING_SECONDS = 0.001
 _SKIPPED_AT_ONCE = 32
 
 
-class _Step(NamedTuple):
-    """How one step is cut from the front of the buffer."""
+class _Steps(NamedTuple):
+    """Some steps that the lanes hold. Only the last may be short."""
 
-    rows: range
-    """This rank's rows."""
-    filler: list[int]
-    used: int
-    """How many rows leave the buffer."""
-    after: Cursor
-    """The cursor after the step, still without its position in the stream."""
+    steps: int
+    rows: int
+    """How many rows they take, over all ranks."""
+    end: Cursor
+    """The cursor after them, still without its position in the stream."""
+    next_pass: State | None = None
+    """Where the next pass begins, if they end one."""
+    dropped: int = 0
 
 
 class StreamPlan:
     """Unlike an indexed plan it has state. A cursor other than the expected one makes it seek."""
 
     def __init__(
-        self,
-        reading: Reading,
-        batching: Batching,
-        structure: str,
-        new_reader: Callable[[], ReadAhead],
-        filters_on: Executor | None,
-        needs_spares: bool,
+        self, node: StreamNode, context: Context, batching: Batching, lanes: int, workers: Tuner
     ) -> None:
-        self._reading, self._batching, self._new_reader = reading, batching, new_reader
-        self._filters_on, self._needs_spares = filters_on, needs_spares
+        """`workers` are the step's, which also run the node's filters."""
+        self._node, self._batching, self.lanes, self._workers = node, batching, lanes, workers
+        self._groups = math.gcd(lanes, batching.world_size)
+        """Into how many groups the ranks fall, each of which reads the same lanes."""
+        self._numbers = range(batching.rank % self._groups, lanes, self._groups)
+        self._has_filter, producer = last_filter(node) is not None, node.producer
+        unit = unit_of(node, False) if self._has_filter else max(1, batching.stride // lanes)
+        self._context, self._runtime = context._replace(unit=unit), context.runtime
         self._spares: Rows | None = None
         self._unchecked: Cursor | None = None
         """A loaded position for which the user has said that the records may differ."""
-        self._own_parts = reading.world_size > 1
-        size, window = reading.producer.epoch_size, reading.producer.window
-        order = f"shuffled in windows of {window}" if reading.shuffle else "sequential"
-        self.identity = state.Identity(size, reading.seed, order, state.abridge(structure))
-        self.first = Cursor(stream=RowPosition(RecordPosition(0), 0, None))
+        size, window = producer.epoch_size, producer.window
+        order = f"shuffled in windows of {window}" if context.shuffle else "sequential"
+        self.identity = state.Identity(size, context.seed, order, state.abridge(node.describe()))
+        self.first = Cursor(
+            stream=StreamPosition.of([START | {"cycle": 0}] * len(self._numbers), None)
+        )
         if size is not None:
             self.first = self.resized(self.first, size)
-        self._reset()
-
-    def _reset(self) -> None:
-        self._reader = self._new_reader()
-        self._buffer = RowBuffer(FilterStage(self._reader, self._filters_on), self._reading)
+        self._first_state: list[Any] = []
+        """The state that the user's iterable had of its own before any record was read."""
+        self._lanes: list[Lane] = []
         self._expected: Cursor | None = None
-        self._process = os.getpid()
+        self._process, self._is_sound = os.getpid(), True
 
     def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask | None:
-        if self._process != os.getpid():  # A forked child has no reading thread.
-            self._reset()
-        expected, self._expected = self._expected, None  # After an exception it must seek.
-        if expected != cursor:
-            self._buffer.seek(_position(cursor))
-        if self._needs_spares and self._spares is None:
-            self._spares = self._first_rows()
-        task = self._cut(cursor, batches, wait)
-        if task is None and wait:
-            assert self._buffer.error is not None
-            if self._reader.has_failed():
-                self._reader.stop()
-            raise self._buffer.error
-        self._expected = task.end if task else cursor
+        if not (self._is_sound and self._process == os.getpid()):
+            self.close()
+        self._is_sound = False  # After an interrupt, any iterator may have lost rows.
+        if self._expected != cursor:
+            self._seek(_position(cursor).lanes())
+        self._runtime.spare_time()
+        is_counted = _position(cursor).epoch_size is not None
+        steps = (self._counted if is_counted else self._of_pass)(cursor, batches, wait)
+        if steps is None and wait:
+            failed = next(lane for lane in self._lanes if lane.error)
+            if any(each.error for lane in self._lanes for each in lane.kept.values()):
+                self._stop_reading()  # Trying again means reading again.
+            self._expected, self._is_sound = None, True
+            failed.stalled()
+        task = steps and self._task(cursor, steps)
+        self._runtime.end_start()
+        self._expected, self._is_sound = task.end if task else cursor, True
         return task
 
-    def _first_rows(self) -> Rows:
-        buffer = self._buffer
-        while len(buffer) < SPARES and buffer.rows_in_cycle() is None and buffer.pull(True, True):
-            pass
-        records, keys = buffer.pick(0, SPARES)
-        return self._rows(records, [keys])
+    def _seek(self, states: Sequence[State]) -> None:
+        for lane in self._lanes:
+            lane.close()
+        kept = [lane.kept for lane in self._lanes]
+        found = [each.get(at["cycle"]) for each, at in zip(kept, states)]
+        if not (kept and all(each and each.holds(at) for each, at in zip(found, states))):
+            self._stop_reading()
+            kept, self._runtime.is_starting = [dict[int, Kept]() for _ in states], True
+            self._first_state = self._first_state or [self._node.producer.carried_state()]
+        contexts = (self._context._replace(lane=(number, self.lanes)) for number in self._numbers)
+        self._lanes = [
+            Lane(self._node, context, self._workers, passes, at)
+            for context, passes, at in zip(contexts, kept, states)
+        ]
 
-    def _rows(self, records: list[Any], keys: list[Any]) -> Rows:
-        ids, cycles, positions = np.concatenate(keys, axis=1)
-        return Rows(ids, cycles, positions, self._reading.seed, records, self._reading.shuffle)
+    def _stop_reading(self) -> None:
+        lanes, self._lanes, self._expected = self._lanes, [], None
+        for lane in lanes:
+            lane.close()
+            for each in lane.kept.values():
+                BlockIterator.close(each)
+        self._runtime.stop_reading()
 
-    def _cut(self, cursor: Cursor, batches: int, wait: bool) -> StepTask | None:
-        buffer, stride = self._buffer, self._batching.stride
-        records: list[Any] = []
-        keys, cursors, cuts, real = [], [cursor], [0], 0
-        deadline, skipped = math.inf, {}
-        while len(cursors) <= batches and time.perf_counter() < deadline:
-            step = self._step(cursors[-1], wait and len(cursors) == 1)
-            if step is None:
-                break
-            times = min(self._repeats(step, cursors[-1]), batches + 1 - len(cursors))
-            own = buffer.pick(step.rows.start, step.rows.stop * times, step.rows.step)
-            real = len(records) + len(own[0])
-            for some, their_keys in own, *(buffer.pick(row, row + 1) for row in step.filler):
-                records += some
-                keys.append(their_keys)
-            size = (len(records) - cuts[-1]) // times
-            cuts += range(cuts[-1] + size, len(records) + 1, size)
-            epoch, position, number, _ = step.after
-            dropped = buffer.drop(step.used, times, _position(cursor).epoch_size)
-            for index, (in_stream, lost) in enumerate(dropped):
-                if lost:
-                    skipped[len(cursors) - 1] = dict(enumerate(lost, -len(lost)))
-                cursors.append(Cursor(epoch, position + index * stride, number + index, in_stream))
-            if epoch != cursor.epoch:
-                break
-            deadline = min(deadline, time.perf_counter() + _PLANNING_SECONDS)
-        if len(cursors) == 1:
+    def _counted(self, cursor: Cursor, batches: int, wait: bool) -> _Steps | None:
+        """With an epoch size, the stream goes on across epochs."""
+        batching, stride, size = self._batching, self._batching.stride, _position(cursor).epoch_size
+        assert size is not None
+        for lane in self._lanes:
+            lane.may_begin = math.inf
+        left = size - cursor.position
+        most, last = min(batches, batching.steps(left)), batching.steps(left)
+
+        def rows(steps: int) -> int:
+            return steps * stride if batching.last == "wrap" else min(steps * stride, left)
+
+        # A rank without a row in the step needs one as filler.
+        least, wanted = max(1, self._own(rows(1))), self._own(rows(most))
+        if self._ready(cursor, least, wait) < least:
             return None
-        rows, end = self._rows(records, keys), cursors.pop()
-        return StepTask(cursor, end, stride, rows, cuts, real, cursors, self._spares, skipped)
+        self._runtime.spare_time()
+        ready = self._ready(cursor, wanted, False)
+        count = most if ready >= wanted else ready // self._own(stride)
+        if count > 1 and self._own(rows(count)) == self._own(rows(count - 1)):
+            count -= 1  # That step's filler is a row that follows it.
+        if count < last:
+            return self._whole(cursor, count)
+        epochs, position = divmod(cursor.position + rows(count), size)
+        end = Cursor(cursor.epoch + epochs, position) if epochs else Cursor(cursor.epoch + 1)
+        return _Steps(count, rows(count), end)
 
-    def _repeats(self, step: _Step, before: Cursor) -> int:
-        """How many steps just like this one the buffer holds, well short of the epoch's end."""
-        if step.after.epoch != before.epoch:
-            return 1
-        stride, size = self._batching.stride, _position(before).epoch_size
-        if size:
-            steps_left = (size - before.position) // stride
-        else:
-            steps_left = (self._buffer.rows_in_cycle() or len(self._buffer)) // stride
-        return max(1, min(steps_left - 1, len(self._buffer) // step.used))
-
-    def _step(self, cursor: Cursor, wait: bool) -> _Step | None:
-        size = _position(cursor).epoch_size
-        if size is None:
-            return self._step_of_pass(cursor, wait)
-        batching = self._batching
-        left, stride = size - cursor.position, batching.stride
-        taken = stride if batching.last == "wrap" else min(stride, left)
-        after = Cursor(cursor.epoch, cursor.position + stride, cursor.step + 1)
-        if batching.steps(left) == 1:
-            epochs, position = divmod(cursor.position + taken, size)
-            after = Cursor(cursor.epoch + epochs, position) if epochs else Cursor(cursor.epoch + 1)
-        step = self._share(taken, after)
-        while len(self._buffer) < max(step.used, 1):
-            if not self._buffer.pull(wait, True):
-                return None
-        return step
-
-    def _step_of_pass(self, cursor: Cursor, wait: bool) -> _Step | None:
+    def _of_pass(self, cursor: Cursor, batches: int, wait: bool) -> _Steps | None:
         """Without an epoch size, only reading on tells whether a step is the epoch's last."""
-        buffer, batching, stride = self._buffer, self._batching, self._batching.stride
+        (lane,), batching, stride = self._lanes, self._batching, self._batching.stride
         enough = 2 * stride if batching.last == "drop" else stride + 1
-        while (left := buffer.rows_in_cycle()) is None and len(buffer) < enough:
-            # A new pass is begun only on demand, so that it sees what was changed between epochs.
-            if not buffer.pull(wait, wait):
-                if buffer.error is None or len(buffer) < stride:
-                    return None
-                break
-        if left is None or left >= enough:
-            return self._share(
-                stride, Cursor(cursor.epoch, cursor.position + stride, cursor.step + 1)
+        # A new pass is begun only on demand, so that it sees what was changed between epochs.
+        lane.may_begin = int(wait and not (lane.held or lane.ends()))
+        if lane.ready(enough, wait) >= enough:
+            self._runtime.spare_time()
+            lane.ready(enough + (batches - 1) * stride, False)
+        left, next_pass = next(iter(lane.ends().items()), (lane.held, None))
+        spare = stride if lane.error and not next_pass else enough
+        count = min(batches, max(0, (left - spare) // stride + 1))
+        if count == batches or not next_pass or (count and batching.last == "wrap"):
+            return self._whole(cursor, count) if count else None
+        if not left or (batching.last == "drop" and left < stride and cursor.position):
+            raise ValueError(
+                f"the saved position leaves {left} rows of its epoch, too few for a step of "
+                f"{stride} with last={batching.last!r}. Call set_epoch({cursor.epoch + 1}) to go on"
             )
         if batching.last == "wrap":
-            return self._wrapped_step(wait)
-        if batching.last != "drop":
-            return self._share(left, Cursor(cursor.epoch + 1))
-        if left < stride and cursor.position:
-            raise ValueError(
-                f"the loaded state leaves {left} rows of its epoch, too few for a step of {stride} "
-                f"under last='drop'. Call set_epoch({cursor.epoch + 1}) to go on"
-            )
-        if left < stride:
+            return self._wrapped(lane, wait)
+        if batching.last == "drop" and left < stride:
             raise batching.nothing_left_by_drop(left)
-        return self._share(stride, Cursor(cursor.epoch + 1))._replace(used=left)
+        dropped = left % stride if batching.last == "drop" else 0
+        return _Steps(count + 1, left - dropped, Cursor(cursor.epoch + 1), next_pass, dropped)
 
-    def _wrapped_step(self, wait: bool) -> _Step | None:
-        buffer, stride = self._buffer, self._batching.stride
+    def _wrapped(self, lane: Lane, wait: bool) -> _Steps | None:
+        stride = self._batching.stride
         # The row after the step tells which epoch comes next, unless the step ends one exactly.
-        while len(buffer) <= stride and not buffer.ends_at(stride):
-            if not buffer.pull(wait, wait):
+        while lane.held <= stride and stride not in lane.ends():
+            known, lane.may_begin = len(lane.ends()), int(wait)
+            if lane.ready(stride + 1, wait) <= stride and len(lane.ends()) == known:
                 return None
-        cycles = buffer.pick(0, stride)[1][1].tolist()
-        if buffer.ends_at(stride):
-            return self._share(stride, Cursor(cycles[-1] + 1))
-        return self._share(stride, Cursor(cycles[-1], cycles.count(cycles[-1])))
+        cycles = lane.peek(stride).data.epochs.tolist()
+        if next_pass := lane.ends().get(stride):
+            return _Steps(1, stride, Cursor(cycles[-1] + 1), next_pass)
+        return _Steps(1, stride, Cursor(cycles[-1], cycles.count(cycles[-1])))
 
-    def _share(self, taken: int, after: Cursor) -> _Step:
-        """This rank's share of a step that takes `taken` rows over all ranks."""
-        batching = self._batching
-        have = len(range(batching.rank, taken, batching.world_size))
-        filler = batching.filler(have, taken) if taken < batching.stride else []
-        if self._own_parts:
-            return _Step(range(have), [slot % max(have, 1) for slot in filler], have, after)
-        return _Step(range(batching.rank, taken, batching.world_size), filler, taken, after)
+    def _whole(self, cursor: Cursor, count: int) -> _Steps:
+        rows = count * self._batching.stride
+        return _Steps(
+            count, rows, Cursor(cursor.epoch, cursor.position + rows, cursor.step + count)
+        )
+
+    def _own(self, rows: int) -> int:
+        """How many of so many rows, from a step's start on, come from this rank's lanes."""
+        return len(range(self._numbers.start, rows, self._groups))
+
+    def _in_turn(self, cursor: Cursor) -> list[int]:
+        """The places of this rank's lanes, in the order in which the step takes from them.
+
+        Steps that the lanes do not divide begin at another each time, so that all get their share.
+        """
+        first = (cursor.epoch + cursor.step) * self._batching.stride % self.lanes // self._groups
+        return [*range(first, len(self._lanes)), *range(first)]
+
+    def _ready(self, cursor: Cursor, rows: int, wait: bool) -> int:
+        """Has the lanes hold so many rows between them. Gives how many they can give in turn."""
+        lanes, count = [self._lanes[place] for place in self._in_turn(cursor)], len(self._lanes)
+        return min(
+            lane.ready(len(range(turn, rows, count)), wait) * count + turn
+            for turn, lane in enumerate(lanes)
+        )
+
+    def _task(self, cursor: Cursor, cut: _Steps) -> StepTask:
+        lanes, used, turns = self._lanes, self._own(cut.rows), self._in_turn(cursor)
+        if self._runtime.skip_limit is not None and self._spares is None:
+            spares = lanes[0].peek(min(SPARES, lanes[0].ready(SPARES))).data
+            self._spares = spares._replace(records=spares.records.compact())
+        before = [lane.state for lane in lanes]
+        counts = [len(range(turn, used + cut.dropped, len(lanes))) for turn in range(len(lanes))]
+        blocks = [lanes[place].take(count) for place, count in zip(turns, counts) if count]
+        rows = _in_turns([block.data for block in blocks]) if used else lanes[turns[0]].peek(1).data
+        step, size = self._own(self._batching.stride), _position(cursor).epoch_size
+        skipped = self._skipped(rows.records, np.arange(cut.steps) * step) if used else {}
+        afters = [block.after for block in blocks]
+        find = functools.partial(_lanes_after, before, turns, afters, step, used)
+        within = StreamPosition(find, 0, size)
+        end = StreamPosition.of([cut.next_pass], size) if cut.next_pass else within.later(cut.steps)
+        places = cursor, cut.end._replace(stream=end), self._batching.stride
+        return StepTask(*places, *self._share(rows, cut), within, self._spares, skipped)
+
+    def _share(self, rows: Rows, cut: _Steps) -> tuple[Rows, list[int], int]:
+        """This rank's part of its lanes' rows, where batches begin, and where filler does."""
+        batching, used, whole = self._batching, self._own(cut.rows), cut.steps - 1
+        mine = slice(batching.rank // self._groups, used, batching.world_size // self._groups)
+        real, short = len(range(used)[mine]), cut.rows - whole * batching.stride
+        if short < batching.stride and (
+            filler := batching.filler(real - whole * batching.batch_size, short)
+        ):
+            last = self._own(whole * batching.stride)
+            places = last + np.array(filler) % max(used - last, 1)
+            rows = rows.pick(np.concatenate([np.arange(used)[mine], places]))
+        elif real < len(rows.ids):
+            rows = rows.pick(mine)
+        starts = range(0, cut.steps * batching.batch_size, batching.batch_size)
+        return rows, [*starts, len(rows.ids)], real
+
+    def _skipped(self, records: Records, starts: Ids) -> dict[int, dict[int, Skipped]]:
+        """By step, the records that were left out before it. `starts` are the steps' first rows."""
+        found: dict[int, list[Skipped]] = {}
+        for row, skipped in records.notes_by_row().items():
+            found.setdefault(int(starts.searchsorted(row, "right")) - 1, []).extend(skipped)
+        return {step: dict(enumerate(each, -len(each))) for step, each in found.items()}
 
     def make_again(self, cursor: Cursor) -> None:
-        """Has the filters, and the maps ahead of joins, run again on what was read ahead.
+        """Has the filters, and what is staged ahead of joins, run again on what was read ahead.
 
         A join keeps no records as they were read, so they must be read again. Within a pass over
         the user's iterable that could take long or lose records, and what it has made then stays.
         """
-        self._expected, producer, at = None, self._reading.producer, _position(cursor)
-        leaves = [each for each in producer.walk() if not each.inputs]
-        users = [each for each in leaves if isinstance(each, Producer) and not each.opens_ahead]
-        is_start = not (at.record.index or at.skip)
-        can_restart = is_start and not any(isinstance(each.iterable, Iterator) for each in users)
-        if producer.inputs and (can_restart or not users):
-            self._reader.stop()
+        self._expected, nodes = None, list(self._node.walk())
+        users = [each for each in nodes if getattr(each, "is_users", False)]
+        is_start = not any(map(changes.records_before, _position(cursor).lanes()))
+        can_restart = is_start and not any(isinstance(each.iterable, Iterator) for each in users)  # type: ignore[attr-defined]
+        if self._runtime.workers and (can_restart or not users):
+            self._stop_reading()
 
     def release(self, cursor: Cursor) -> None:
-        self._reader.release(_position(cursor).record)
+        for lane, at in zip(self._lanes, _position(cursor).lanes()):
+            for cycle in [cycle for cycle in lane.kept if cycle < at["cycle"]]:
+                if lane.kept[cycle].has_ended:
+                    del lane.kept[cycle]
+            if kept := lane.kept.get(at["cycle"]):
+                kept.release(at["index"])
 
     def length(self, cursor: Cursor) -> int | None:
-        size, claimed = _position(cursor).epoch_size, self._reading.producer.claimed_length
-        if size is None and claimed and not self._filters_on:
+        size, claimed = _position(cursor).epoch_size, self._node.producer.claimed_length
+        if size is None and claimed and not self._has_filter:
             size = claimed()
         return None if size is None else cursor.step + self._batching.steps(size - cursor.position)
 
@@ -246,65 +299,95 @@ class StreamPlan:
 
     def start_of(self, epoch: int, now: Cursor) -> Cursor:
         at = _position(now)
-        return Cursor(
-            epoch, stream=at if at.epoch_size else RowPosition(RecordPosition(epoch), 0, None)
-        )
+        if at.epoch_size:
+            return Cursor(epoch, stream=at)
+        known = {key: each for key, each in at.lanes()[0].items() if key == "drew"}
+        return Cursor(epoch, stream=StreamPosition.of([START | {"cycle": epoch} | known], None))
 
     def resized(self, cursor: Cursor, size: int) -> Cursor:
         if self._batching.steps(size) == 0:
             raise self._batching.nothing_left_by_drop(size)
-        at = _position(cursor)._replace(epoch_size=size)
+        at = _position(cursor).resized(size)
         if self._batching.steps(size - cursor.position) <= 0:
             return Cursor(cursor.epoch + 1, stream=at)
         return cursor._replace(stream=at)
 
-    def pass_options(self, cursor: Cursor) -> PassOptions:
-        return self._reading.options._replace(cycle=_position(cursor).record.cycle)
+    @functools.cached_property
+    def _outline(self) -> dict[str, Any] | None:
+        return changes.outline(self._node) if self._node.producer.can_change else None
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
-        at, reading = _position(cursor), self._reading
-        if at.skip and at.record.marks and not self._filters_on:
-            # The sizes of blocks depend on timing, and a state must not.
-            at = RowPosition(reading.position_after(at.record, at.skip), 0, at.epoch_size)
-        saved = {**state.save(cursor, self.identity), "stream": state.save_stream(at)}
-        if at.record.read.records and (reading.draws_globals or reading.may_have_drawn):
-            saved["stream"]["drew"] = reading.draws_globals
-        if not reading.trusts_own_state and (at.record.read.offset or reading.producer.inputs):
-            saved["stream"]["own"] = None
-        elif cursor == self.first and at.record.read.own is None:
-            saved["stream"]["own"] = reading.first_state()
-        if reading.producer.parts is not None or self._own_parts:
-            saved["shard"] = [self._reading.rank, self._reading.world_size]
+        at, saved = _position(cursor), state.save(cursor, self.identity)
+        lanes = [each | {"epoch_size": at.epoch_size} for each in at.lanes()]
+        if cursor == self.first and lanes[0]["own"] is None:
+            lanes[0]["own"] = (self._first_state or [self._node.producer.carried_state()])[0]
+        saved |= {"lanes": self.lanes, "streams": dict(zip(self._numbers, lanes))}
+        saved |= {"data": self._outline} if self._outline else {}
         return saved | {"unchecked": True} if cursor == self._unchecked else saved
 
-    def load(self, saved: Any) -> Cursor:
-        cursor = state.load(saved, self.identity)
-        at = state.load_stream(state.entry(saved, "stream"))
-        shard = [self._reading.rank, self._reading.world_size]
-        if (theirs := saved.get("shard", [0, 1])) != shard:
+    def migrated(self, saved: Any) -> dict[int, State]:
+        """The states of this rank's lanes, from a state of the stream before it changed."""
+        lanes = {}
+        for number, at in zip(self._numbers, self._saved_lanes(saved)):
+            context = self._context._replace(cycle=at["cycle"], lane=(number, self.lanes))
+            lanes[number] = changes.migrate(self._node, context, at, at.pop("data", saved["data"]))
+        return lanes
+
+    def _saved_lanes(self, saved: Any) -> list[State]:
+        lanes, (rank, world_size) = state.entry(saved, "streams"), self._batching.shard
+        if saved["lanes"] != self.lanes or not lanes.keys() >= set(self._numbers):
             raise ValueError(
-                f"the state is of (rank, world_size) {theirs}, and this is {shard}. A "
-                "stream with parts has a state for each rank, and needs the same number of ranks. "
-                "Ranks that share one stream count as [0, 1], as they do while a source has "
-                "fewer files than there are ranks"
+                f"the state has lanes {sorted(lanes)} of {saved['lanes']}, but rank {rank} of "
+                f"{world_size} reads lanes {list(self._numbers)} of {self.lanes}. Load the list of "
+                "every rank's state, or for torch.distributed.checkpoint pass "
+                f"lanes={saved['lanes']}"
             )
-        drew = saved["stream"].get("drew")  # It is absent if it did not, and False if not known.
-        self._reading.draws_globals |= drew is True
-        self._reading.may_have_drawn = drew is not None
-        cursor = cursor._replace(stream=at)
-        if at.epoch_size is not None:
-            state.require_within(cursor, at.epoch_size)
-            cursor = self.resized(cursor, at.epoch_size)
+        return [state.checked_lane(copy.deepcopy(lanes[number])) for number in self._numbers]
+
+    def load(self, saved: Any) -> Cursor:
+        cursor, lanes = state.load(saved, self.identity), self._saved_lanes(saved)
+        size, *_ = [each.pop("epoch_size") for each in lanes]
+        for each in lanes:
+            each.pop("data", None)
+        cursor = cursor._replace(stream=StreamPosition.of(lanes, size))
+        if size is not None:
+            state.require_within(cursor, size)
+            cursor = self.resized(cursor, size)
         self._unchecked = cursor if saved.get("unchecked") else None
-        self._reading.options = self._reading.options._replace(checks_first=not self._unchecked)
+        self._context = self._context._replace(checks_first=not self._unchecked)
         return cursor
 
     def close(self) -> None:
         if self._process == os.getpid():
-            self._reader.close()
-        self._expected = None
+            self._stop_reading()
+        self._runtime.close(is_forked=self._process != os.getpid())
+        self._lanes, self._expected, self._process, self._is_sound = [], None, os.getpid(), True
 
 
-def _position(cursor: Cursor) -> RowPosition:
+def _position(cursor: Cursor) -> StreamPosition:
     assert cursor.stream is not None
     return cursor.stream
+
+
+def _in_turns(lanes: list[Rows]) -> Rows:
+    """One row from each lane in turn. Earlier ones may have one more."""
+    if len(lanes) == 1:
+        return lanes[0]
+    turns = np.concatenate([np.arange(len(each.ids)) for each in lanes])
+    return Rows.joined(lanes).pick(turns.argsort(kind="stable"))
+
+
+def _lanes_after(
+    before: Sequence[Callable[[], State]],
+    turns: Sequence[int],
+    afters: Sequence[Callable[[int], State]],
+    step: int,
+    used: int,
+    steps: int,
+) -> list[State]:
+    """`step` is how many rows of these lanes a whole step takes, and `used` what the task does."""
+    found = {}
+    for turn, (place, after) in enumerate(zip(turns, afters)):
+        if count := len(range(turn, min(steps * step, used), len(turns))):
+            found[place] = after(count)
+    return [found.get(place) or each() for place, each in enumerate(before)]

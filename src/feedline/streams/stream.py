@@ -15,13 +15,12 @@ from feedline.datasets.source import Source
 from feedline.plan.state import abridge
 from feedline.streams.cache_original import StreamOriginal
 from feedline.streams.dataset_rows import DatasetRows
-from feedline.streams.factory import Factory
+from feedline.streams.factory import Factory, Interleaved
 from feedline.streams.filter import Filter
-from feedline.streams.interleaved import Interleaved
-from feedline.streams.iterator import SampleIterator
 from feedline.streams.joined import Head
-from feedline.streams.node import DEFAULT_WINDOW, PassOptions, StreamNode
+from feedline.streams.node import DEFAULT_WINDOW, StreamNode
 from feedline.streams.packed import Packed
+from feedline.streams.samples import SampleIterator
 
 
 class Stream(FollowsEpochs):
@@ -35,7 +34,7 @@ class Stream(FollowsEpochs):
     def __iter__(self) -> Iterator[Any]:
         """One pass, as an unshuffled epoch with seed 0 would have it."""
         epoch, salt = self._next_read()
-        return SampleIterator(self._node, PassOptions(0, epoch, salt=salt), self._counted_pass)
+        return SampleIterator(self._node, epoch, salt, self._counted_pass)
 
     def __repr__(self) -> str:
         size = self._node.producer.epoch_size
@@ -59,12 +58,14 @@ class Stream(FollowsEpochs):
         """
         return Stream(self._node.transformed(RandomMap(fn, self._node)))
 
-    def filter(self, pred: Callable[[Any], Any]) -> "Stream":
+    def filter(self, pred: Callable[[Any], Any], batched: bool = False) -> "Stream":
         """Keep the samples for which `pred` is true.
 
         pred: a function of one sample.
+        batched: give `pred` the columns of several samples instead, and take a boolean mask back.
         """
-        return Stream(Filter(self._node, "filter", checks.function("pred", pred)))
+        checked = checks.function("pred", pred), checks.flag("batched", batched)
+        return Stream(Filter(self._node, "filter", *checked))
 
     def flat_map(self, fn: Callable[[Any], Any]) -> "Stream":
         """Replace each sample with those that `fn` returns or yields.

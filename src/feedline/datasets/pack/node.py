@@ -3,26 +3,23 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
+from feedline.batch.columns import Columns, Record, Slices, offsets_of
 from feedline.common import checks
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.documents import are_stored_tokens, column_of, flat_tokens
 from feedline.datasets.pack.arrangement import Arrangement, PackedField, packed_rows
+from feedline.datasets.pack.documents import as_runs, checked_fields
 from feedline.datasets.pack.options import (
     CutsDocuments,
     Output,
     Packing,
-    is_sequence,
-    kinds_of,
     partly_labelled,
-    unequal_lengths,
 )
 from feedline.datasets.scan import rows_from, scan
 from feedline.datasets.source import Earlier, Source
@@ -44,51 +41,19 @@ class _Measured(NamedTuple):
     """None if they are all empty."""
 
 
-def _labelled(packing: Packing, columns: Columns) -> list[bool]:
-    """Whether each document has labels to be found. Columns of one type get one answer."""
-    if isinstance(columns, Slices) or not packing.finds_labels:
-        return [False]
-    if not isinstance(columns, Record):
-        return list(map(packing.has_labels, samples_of(columns)))
-    if "labels" not in columns.layout.keys or len(columns.fields) == 1:
-        return [False]
-    labels = column_of(columns, "labels")
-    values = labels.pick(slice(1)).values() if isinstance(labels, Slices) else labels
-    return list(map(is_sequence, values))
-
-
 def _measure(
     parent: Source, packing: Packing, rows: Rows, columns: Columns
 ) -> tuple[Ids, list[_Measured]]:
     """The documents' sizes, and where their fields lie."""
-    name_row = functools.partial(parent.name_row, rows)
-    if not isinstance(columns, Record | Slices):
-        columns = list(samples_of(columns))
-    has_labels, *others = _labelled(packing, columns)
-    if (not has_labels) in others:
-        raise partly_labelled(name_row(1 + others.index(not has_labels)), not has_labels)
-    packing = packing.with_labels(has_labels)
-    fields, all_lengths = zip(
-        *(
-            _measure_field(column, name_row, kinds_of(number))
-            for number, column in enumerate(packing.columns_of(columns))
-        )
-    )
-    for name, lengths in zip(packing.carry, all_lengths[1:]):
-        for row in np.flatnonzero(lengths != all_lengths[0])[:1].tolist():
-            raise unequal_lengths(name_row(row), name, all_lengths[0][row], lengths[row])
-    return packing.sizes(all_lengths[0], name_row), list(fields)
+    is_located = isinstance(columns, Record | Slices)
+    fields, sizes = checked_fields(packing, columns, functools.partial(parent.name_row, rows))
+    return sizes, [_measured(field, is_located) for field in fields]
 
 
-def _measure_field(
-    column: Slices | list[Any], name_row: Callable[[int], str], kinds: str
-) -> tuple[_Measured, Ids]:
-    if are_stored_tokens(column, kinds) and (lengths := column.lengths) is not None:
-        array, *others = column.arrays
-        stored = array if array.flags.c_contiguous and not others else None
-        return _Measured(stored, column.starts, column.dtype if lengths.any() else None), lengths
-    values, starts, lengths = flat_tokens(column, name_row, kinds)
-    return _Measured(None, starts, values.dtype if values.size else None), lengths
+def _measured(field: Slices, is_located: bool) -> _Measured:
+    array, *others = field.arrays
+    stored = array if is_located and array.flags.c_contiguous and not others else None
+    return _Measured(stored, field.starts, field.dtype if np.any(field.lengths) else None)
 
 
 class Packed(Source, CutsDocuments):
@@ -138,9 +103,7 @@ class Packed(Source, CutsDocuments):
         # Only what the rows show of each document is copied, since it may be a whole file.
         trimmed, skipped, shown = part.trimmed(extra)
         for number, column in enumerate(packing.columns_of(parent.take(documents))):
-            if not are_stored_tokens(column, kinds_of(number)):
-                values, starts, found = flat_tokens(column, name_row, kinds_of(number))
-                column = Slices((values,), starts, found)
+            column = as_runs(column, number, name_row)
             assert column.lengths is not None
             for row in np.flatnonzero(column.lengths != lengths)[:1].tolist():
                 raise RuntimeError(
@@ -192,9 +155,7 @@ def _stored_fields(
     stored = []
     for chunks, output in zip(fields, outputs):
         array = chunks[-1].stored if chunks else None
-        if array is None or output.dtype not in (array.dtype, np.dtype(np.int64)):
-            return []
-        if output.dtype != array.dtype and not (array.dtype.kind in "iu" and array.itemsize < 8):
+        if array is None or not output.takes(array.dtype):
             return []
         starts = arranged.in_order(np.concatenate([chunk.starts for chunk in chunks]))
         stored.append(PackedField(output, array, starts))

@@ -12,8 +12,8 @@ from feedline.batch.causal_lm import IGNORED, ROW_FIELDS
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.structure import layout_of
 from feedline.common import checks
-from feedline.common.tensors import Array, Ids
-from feedline.datasets.documents import as_tokens, column_of, field_of
+from feedline.common.tensors import Ids
+from feedline.datasets.documents import column_of, field_of
 from feedline.datasets.node import Node
 
 TooLong: TypeAlias = Literal["error", "truncate", "split"]
@@ -37,6 +37,11 @@ class Output(NamedTuple):
     eos: bytes
     pad: bytes
     ending: Ending
+
+    def takes(self, stored: np.dtype[Any]) -> bool:
+        """Whether the kernel can write values that have this dtype."""
+        is_narrow = stored.kind in "iu" and stored.itemsize < 8
+        return bool(stored == self.dtype or (is_narrow and self.dtype == np.int64))
 
     def __str__(self) -> str:
         return "the tokens" if self.name == "tokens" else f"the carried field {self.name!r}"
@@ -138,16 +143,6 @@ class Packing(NamedTuple):
             columns = list(samples_of(columns))
             self._require_fields(columns[0])
         return [column_of(columns, field) for field in (self.field, *self.carry)]
-
-    def fields_of(self, sample: Any, name_row: Callable[..., str]) -> list[Array]:
-        """The same for one document, checked."""
-        fields = [as_tokens(field_of(sample, self.field), name_row)]
-        for name in self.carry:
-            self._require_fields(sample)
-            fields.append(as_tokens(field_of(sample, name), name_row, kinds_of(len(fields))))
-            if len(fields[-1]) != len(fields[0]):
-                raise unequal_lengths(name_row(), name, len(fields[0]), len(fields[-1]))
-        return fields
 
     def _require_fields(self, sample: Any) -> None:
         if type(sample) is not dict and layout_of(sample) is None:

@@ -63,9 +63,3 @@ def _block(reader: Reader, first: int, stop: int) -> Chunk:
         lambda: reader.read(np.arange(first, stop, dtype=np.int64)),
         lambda row: reader.locate(first + row),
     )
-
-
-class BadRecord(NamedTuple):
-    """Takes the place of a sample that cannot be read, to be an error at its own step."""
-
-    problem: str

@@ -11,7 +11,7 @@ from feedline.formats.core.options import Options
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import all_formats
 from feedline.formats.core.source import Files
-from feedline.formats.core.streaming import stream_files
+from feedline.formats.core.streaming import StreamedFiles
 from feedline.formats.core.window import plan_blocks
 from feedline.formats.text.encoding import warn_of_code_page
 from feedline.io.listing import Listing
@@ -161,7 +161,7 @@ def read(
     if package := formats[format].needs:
         checks.needs(package, f"reading {format}")
     if stream and (split := formats[format].split):
-        return stream_files(format, split, listing, options, window, epoch_size)
+        return Stream(StreamedFiles(format, split, listing, options, window, epoch_size))
     reader = formats[format].open(listing, options)
     if not len(reader):
         raise ValueError(f"{listing.shown} has no rows")

@@ -1,53 +1,48 @@
 """`fl.read(stream=True)`: files read from front to back, several at once, with no index."""
 
+import collections
+import copy
 import functools
 import itertools
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from feedline.batch.columns import Columns, samples_of
-from feedline.execute.prefetch import Prefetch
-from feedline.execute.protocol import WorkerContext
-from feedline.execute.threads import Threads
-from feedline.formats.core.chunks import BadRecord, Chunk, Chunks, Split
-from feedline.formats.core.chunks import by_blocks as by_blocks
+from feedline.execute.machine import usable_cpus
+from feedline.formats.core.chunks import Split
+from feedline.formats.core.file_stream import FileStream
 from feedline.formats.core.options import Options
 from feedline.formats.core.registry import all_formats
-from feedline.formats.core.table import Table, pick
 from feedline.io.file import File
 from feedline.io.listing import Listing
+from feedline.plan.file_list import FileList
 from feedline.plan.randomness import digest
-from feedline.plan.task import Rows
-from feedline.streams.factory import Factory
-from feedline.streams.interleaved import Interleaved
-from feedline.streams.node import DEFAULT_WINDOW, PassOptions, StreamNode
-from feedline.streams.stream import Stream
+from feedline.plan.records import Records
+from feedline.plan.state import fingerprint, other_change
+from feedline.plan.stream_position import State
+from feedline.streams.blocks import Block, BlockIterator
+from feedline.streams.context import Context
+from feedline.streams.node import DEFAULT_WINDOW, PartState, Producer
 
 # Changing either of the next two values changes the shuffle order.
 _OPEN_FILES = 8
 _FIRST_WINDOW = 128
-_ROWS_AT_ONCE = 1024
+# Files that wait are opened only once this many records are out, so as not to delay the first.
+_WAITING_AFTER = 512
+_LEAST_WAITING = 4
+_REMOTE_THREADS = 2 * _OPEN_FILES
 
 
-def stream_files(
-    name: str,
-    split: Split,
-    listing: Listing,
-    options: Options,
-    window: int | None,
-    epoch_size: int | None,
-) -> Stream:
-    files = StreamedFiles(name, split, listing, options, window or DEFAULT_WINDOW, epoch_size)
-    return Stream(_Checked(Interleaved(files, _OPEN_FILES, only_if_shuffled=True)))
+class StreamedFiles(Producer):
+    """A shuffle takes one row from each of several open files in turn.
 
+    Its state says how many files it has "begun", and has a position in each "open" one, in the
+    order of their turns. After files were appended, "parts" says how many the pass began with.
+    """
 
-class StreamedFiles(Factory):
-    """Each file is a part."""
-
-    opens_ahead, first_window = True, _FIRST_WINDOW
+    first_window, can_change = _FIRST_WINDOW, True
 
     def __init__(
         self,
@@ -55,24 +50,59 @@ class StreamedFiles(Factory):
         split: Split,
         listing: Listing,
         options: Options,
-        window: int,
+        window: int | None,
         epoch_size: int | None,
     ) -> None:
-        files = self.files = listing.files()
-        super().__init__(split, list(map(str, files)), epoch_size, window)
-        self.name = f"read({listing.shown})"
-        self._format, self._listing, self._options = name, listing, options
-        self._split = split
+        super().__init__()
+        self.files, self.name = listing.files(), f"read({listing.shown})"
+        self.window, self.epoch_size = window or DEFAULT_WINDOW, epoch_size
+        self._format, self._split, self._listing, self._options = name, split, listing, options
+        self.most_lanes = len(self.files)
 
-    def open(self, options: PassOptions) -> "_Records":
-        one = self._listing.only(number := options.part or 0, self.files[number])
-        return _Records(functools.partial(self._split, one, self._options))
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
+        count = (state or {}).get("parts", len(self.files))
+        width, cpus = _OPEN_FILES if context.shuffle else 1, usable_cpus()
+        threads = context.runtime.threads("a file", cpus)
+        if self.files[0].remote and threads.workers < _REMOTE_THREADS:
+            threads.resize(_REMOTE_THREADS)
+        numbers = context.part_numbers(count)
+        # Between them, the open files keep every core busy.
+        sharing = min(width, len(numbers))
+
+        def open_file(number: int, offset: int = 0, _: Any = None, own: Any = None) -> FileStream:
+            one = self._listing.only(number, self.files[number])
+            split = functools.partial(self._split, one, self._options)
+            place = number, str(self.files[number]), offset
+            return FileStream(split, *place, own, context.runtime, threads, sharing)
+
+        return _RoundRobin(open_file, numbers, width, state)
+
+    @property
+    def file_list(self) -> FileList:
+        return FileList(list(map(str, self.files)), [file.size for file in self.files])
+
+    def first_files(self, count: int) -> Self:
+        shorter = copy.copy(self)
+        shorter.files, shorter.most_lanes = self.files[:count], count
+        return shorter
+
+    def outline(self) -> dict[str, Any]:
+        return {"format": fingerprint(self._format), "files": self.file_list.identity()}
+
+    def migrate(self, context: Context, at: PartState, outline: State, until: float) -> PartState:
+        """A pass that has begun ends on the files that it had."""
+        is_alike = outline.get("format") == fingerprint(self._format)
+        if not (count := is_alike and self.file_list.leading(outline["files"])):
+            raise other_change(
+                f"{self.name} has changed otherwise than by files added after its last"
+            )
+        return at._replace(own={"parts": count, **(at.own or {})}) if at.offset or until else at
 
     def input_files(self) -> list[File]:
-        return self.files[: self.file_count()]
+        return self.files
 
     def arguments(self) -> Any:
-        entries = self._listing.entries[: self.file_count()]
+        entries = self._listing.entries[: len(self.files)]
         # Another package's reader is code that cannot be identified.
         code = self._split if all_formats()[self._format].is_plugin else self._format
         # How the files were named decides which `key=value` folders are columns.
@@ -80,80 +110,77 @@ class StreamedFiles(Factory):
         return code, self._options, named
 
     def describe(self) -> str:
-        sizes = np.array([file.size for file in self.input_files()], np.int64)
-        return f"read({self._format} stream {digest(sizes)})"
+        sizes = np.array([file.size for file in self.files], np.int64)
+        return f"read({self._format} stream {digest(sizes)}).interleave({_OPEN_FILES})"
 
 
-class _Records:
-    """One file's samples. A thread fetches the next run while this one goes out."""
+class _RoundRobin(BlockIterator[Records]):
+    """Takes one row from each open file in turn. The next file replaces one that ends."""
 
-    def __init__(self, split: Callable[[Any], Chunks]) -> None:
-        self._split = split
-        self._begin(None, 0)
+    def __init__(
+        self,
+        open_file: Callable[..., FileStream],
+        numbers: list[int],
+        width: int,
+        state: State | None,
+    ) -> None:
+        super().__init__(state)
+        self._open_file, self._numbers = open_file, numbers
+        self._pinned = {"parts": state["parts"]} if state and "parts" in state else {}
+        first = [[number] for number in numbers[:width]]
+        self._begun = (state or {}).get("begun", len(first))
+        self._open = collections.deque(
+            itertools.starmap(open_file, (state or {}).get("open", first))
+        )
+        self._waiting: collections.deque[FileStream] = collections.deque()
+        """The next files, opened ahead."""
+        self._most_waiting, self._given = max(width, _LEAST_WAITING), 0
 
-    def _begin(self, start: Any, given: int) -> None:
-        self._start, self._given = start, given
-        self._skip, self._samples = given, iter(())
-        self._queue = Prefetch(Threads(self._split(start), 1, None, who="a file"))
-        self._stop = weakref.finalize(self, self._queue.close, _close)
-        self._queue.ask(_next_run)
+    def _more(self, rows: int, wait: bool) -> Block[Records] | None:
+        while files := list(self._open):
+            rounds = math.ceil(rows / len(files))
+            counts = [file.ready(rounds, wait) for file in files]
+            if counts[0]:
+                if 0 in counts:
+                    return self._rounds(files[: counts.index(0)], 1)
+                return self._rounds(files, min(rounds, *counts))
+            if (stalled := files[0].stalled()) is not None:
+                return stalled
+            self._open.popleft()
+            if self._begun < len(self._numbers):
+                self._open_ahead()
+                self._open.appendleft(self._waiting.popleft())
+                self._begun += 1
+        return None
 
-    def __iter__(self) -> Self:
-        return self
+    def _rounds(self, files: Sequence[FileStream], rounds: int) -> Block[Records]:
+        """So many rows from each of the first open files."""
+        before = [(file.number, file.offset, file.state) for file in self._open]
+        parts, _, afters = zip(*(file.take(rounds) for file in files))
+        refs = np.stack([part.refs for part in parts], axis=1).ravel()
+        self._open.rotate(-len(files))
+        self._given += len(refs)
+        if self._given >= _WAITING_AFTER:
+            self._open_ahead()
+        state = self._pinned | {"begun": self._begun}
+        after = functools.partial(_after, state, before, afters)
+        return Block(Records.among(parts, refs), len(refs), after)
 
-    def __next__(self) -> Any:
-        while (sample := next(self._samples, None)) is None:
-            if not (run := self._queue.oldest() if self._queue else None):
-                raise StopIteration
-            self._queue.ask(_next_run)
-            # A run that is read again may be cut differently, so skipping can span several.
-            if not self._skip:
-                self._start, self._given = run[0], 0
-            self._samples = iter(run[1])
-            self._skip -= sum(1 for _ in itertools.islice(self._samples, self._skip))
-        self._given += 1
-        return sample
+    def _open_ahead(self) -> None:
+        first = self._begun + len(self._waiting)
+        self._waiting += map(
+            self._open_file, self._numbers[first : self._begun + self._most_waiting]
+        )
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"start": self._start, "given": self._given}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._stop()
-        self._begin(state["start"], state["given"])
-
-
-def _next_run(context: WorkerContext, _: None) -> Any:
-    chunk = next(context.job, None)
-    return chunk and (chunk.start, _samples(chunk, chunk.decode()))
-
-
-def _close(context: WorkerContext, _: None) -> None:
-    context.job.close()
-
-
-class _Checked(StreamNode):
-    """Raises for a bad record in the step that holds it, where `fl.Skip` applies."""
-
-    has_own_records = True
-
-    def __init__(self, parent: StreamNode) -> None:
-        super().__init__(parent)
-        self.producer = parent.producer
-
-    def take(self, rows: Rows) -> Columns:
-        for record in rows.records or ():
-            if type(record) is BadRecord:
-                raise ValueError(record.problem)
-        return self.inputs[0].take(rows)
-
-    def describe(self) -> str:
-        return self.inputs[0].describe()
+    def close(self) -> None:
+        for file in *self._open, *self._waiting:
+            file.close()
 
 
-def _samples(chunk: Chunk, table: Table) -> Iterator[Any]:
-    problems, count = dict(table.faults), table.faults.count
-    for begin in range(0, count, _ROWS_AT_ONCE):
-        rows = np.arange(begin, min(begin + _ROWS_AT_ONCE, count), dtype=np.int64)
-        samples = samples_of(pick([table.columns], np.zeros_like(rows), rows))
-        for row, sample in enumerate(samples, begin):
-            yield BadRecord(f"{chunk.locate(row)}: {problems[row]}") if row in problems else sample
+def _after(state: State, before: Sequence[Any], afters: Sequence[Any], rows: int) -> State:
+    files = []
+    for turn, (number, offset, unmoved) in enumerate(before):
+        count = len(range(turn, rows, len(afters))) if turn < len(afters) else 0
+        files.append([number, offset + count, None, afters[turn](count) if count else unmoved()])
+    turn = rows % len(files)
+    return state | {"open": files[turn:] + files[:turn]}

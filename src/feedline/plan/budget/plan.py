@@ -15,7 +15,7 @@ from feedline.plan.budget import Batches, Bounds
 from feedline.plan.budget.windows import Windows
 from feedline.plan.indexed import IndexedPlan
 from feedline.plan.order import Order
-from feedline.plan.task import Cursor, Rows, StepTask, joined, runs_of
+from feedline.plan.task import Cursor, Rows, StepTask, runs_of
 
 _KEPT_WINDOWS = 3
 _KEPT_EPOCHS = 8
@@ -132,7 +132,7 @@ class BudgetPlan(IndexedPlan):
     def next(self, cursor: Cursor, batches: int, wait: bool) -> StepTask:
         task = super().next(cursor, batches, wait)
         pieces, sizes = zip(*self._pieces(task.rows))
-        rows = pieces[0] if len(pieces) == 1 else joined(pieces)
+        rows = pieces[0] if len(pieces) == 1 else Rows.joined(pieces)
         cuts = offsets_of(np.concatenate(sizes))
         if self.last == "keep" and task.real < len(task):  # One row is enough as filler.
             cuts[-1] = cuts[-2] + 1

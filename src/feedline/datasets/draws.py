@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from feedline.batch.compare import same
@@ -21,8 +21,8 @@ _Work = Callable[[Seed], Outcome]
 class Draws:
     """Seeds the step's objects that have seed hooks whenever the global generators are seeded."""
 
-    def __init__(self, node: Node, options: object) -> None:
-        self._node, self._options = node, options
+    def __init__(self, nodes: Sequence[Node], options: object = None) -> None:
+        self._nodes, self._options = nodes, options
         self._hooks: SeedHooks | None = None
         self._context: WorkerContext | None = None
         self._epoch = 0
@@ -32,7 +32,7 @@ class Draws:
         """How many tasks have seen each of the three move, and how many have had seed hooks."""
 
     def __reduce__(self) -> Any:
-        return Draws, (self._node, self._options)
+        return Draws, (self._nodes, self._options)
 
     def run(self, code: UserCode, context: WorkerContext, epoch: int, work: _Work) -> Outcome:
         is_thread = context.executor == "thread"
@@ -62,7 +62,7 @@ class Draws:
 
     def hooks(self) -> SeedHooks:
         """Found late, since `worker_init` or a source's factory may make the transforms."""
-        self._hooks = hooks = self._hooks or SeedHooks(opened(self._node), self._options)
+        self._hooks = hooks = self._hooks or SeedHooks(*map(opened, self._nodes), self._options)
         return hooks
 
     def _seed(self, key: int) -> None:
