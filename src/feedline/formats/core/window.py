@@ -65,6 +65,7 @@ class Window:
         return Window, (self._reader, self._firsts, self.capacity, self._shared)
 
     def clear(self) -> None:
+        self._lock, self._process = threading.Lock(), os.getpid()
         self.stop_reading_ahead()
         self._kept: collections.OrderedDict[int, Table] = collections.OrderedDict()
         self._decoding: dict[int, threading.Lock] = {}
@@ -74,7 +75,6 @@ class Window:
         """How many blocks are decoded at once."""
         # A block reuses the pages of one that has gone. `capacity` bounds how many there are.
         self._memory = Pool(lambda size: Slab(0, heap(size).data))
-        self._lock, self._process = threading.Lock(), os.getpid()
 
     def tables(self, numbers: Sequence[int]) -> list[Table]:
         if self._process != os.getpid():  # A fork may have come while a thread held a lock.
@@ -107,8 +107,11 @@ class Window:
                     queue.ask(_decode_ahead, number)
 
     def stop_reading_ahead(self) -> None:
-        if self._ahead is not None:
-            self._ahead = None
+        if self._process != os.getpid():
+            return self.clear()
+        with self._lock:  # A worker's thread may still be asking for more.
+            ahead, self._ahead = self._ahead, None
+        if ahead is not None:
             self._stop()
 
     def _touched(self, number: int) -> Table | None:
