@@ -109,6 +109,7 @@ bench: .venv-bench/installed
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/scale.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/parallel.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/storage.py)
+	$(if $(ARGS),,.venv-bench/bin/python benchmarks/streams.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/language.py)
 	$(if $(ARGS),,.venv-bench/bin/python benchmarks/media.py)
 
