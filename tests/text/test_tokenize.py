@@ -71,6 +71,24 @@ def test_samples_of_every_shape(tokenizer):
     assert both[1] == {"a": IDS[1], "ids": IDS[-1]}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_samples_may_differ_in_their_other_fields(stream):
+    samples = [{"text": text, f"field {n % 3}": n} for n, text in enumerate(TEXTS)]
+    data = fl.tokenize(fl.stream(lambda: iter(samples)) if stream else samples, made())
+    right = [{"tokens": ids, f"field {n % 3}": n} for n, ids in enumerate(IDS)]
+    assert next(iter(fl.Loader(data, 300, collate=list))) == right
+    packed = np.concatenate([row["tokens"] for row in data.pack(16, pad_value=-1)])
+    assert packed[packed >= 0].tolist() == [token for ids in IDS for token in ids]
+
+
+def test_one_sample_without_the_field_is_named_and_can_be_skipped():
+    data = fl.tokenize([{"text": "a"}, {"title": "b"}, {"text": "c"}], made())
+    with pytest.raises(KeyError, match=r"(?s)the fields are \['title'\].*sample 1"):
+        list(fl.Loader(data, 3))
+    (batch,) = fl.Loader(data, 3, on_error=fl.Skip(1), valid="valid")
+    assert batch["tokens"][batch["valid"]].tolist() == [[97], [99]]
+
+
 def test_text_from_several_arrays(tokenizer):
     halves = (fl.arrays(text=fl.Ragged.from_list(half)) for half in (TEXTS[:100], TEXTS[100:]))
     data = fl.tokenize(fl.concat(*halves), tokenizer)

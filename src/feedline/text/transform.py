@@ -1,11 +1,14 @@
 """`fl.tokenize`, and its transform."""
 
+import collections
 import functools
 from collections.abc import Mapping
 from typing import Any, overload
 
-from feedline.batch.columns import Columns, Record, Slices, samples_of
-from feedline.batch.structure import Layout
+import numpy as np
+
+from feedline.batch.columns import Columns, Record, Slices, interleave, samples_of
+from feedline.batch.structure import Layout, layout_of
 from feedline.batch.transpose import transpose
 from feedline.common import checks
 from feedline.common.errors import unskippable
@@ -63,15 +66,32 @@ class Tokenize(Transform):
 
     def apply(self, parent: Node, rows: Rows) -> Columns:
         columns = parent.take(rows)
-        if not isinstance(columns, Record | Slices):
-            samples = list(samples_of(columns))
-            columns = transpose(samples, "tokenize", True) or samples
+        if isinstance(columns, Record) and self._field not in columns.layout.keys:
+            raise unskippable(self._missing_field(columns))
+        if isinstance(columns, Record | Slices):
+            return self._replaced(columns, parent, rows)
+        # The samples may differ in their other fields, as those of two corpora do.
+        samples, parts, slots = list(samples_of(columns)), [], []
+        places_by_layout = collections.defaultdict(list)
+        for place, sample in enumerate(samples):
+            places_by_layout[layout_of(sample)].append(place)
+        for places in places_by_layout.values():
+            alike = [samples[place] for place in places]
+            slots.append(slot := np.array(places, np.int64))
+            own = transpose(alike, "tokenize", True) or alike
+            parts.append(self._replaced(own, parent, rows.pick(slot)))
+        return parts[0] if len(parts) == 1 else interleave(parts, slots, len(samples))
+
+    def _missing_field(self, columns: Record) -> KeyError:
+        fields = list(columns.layout.keys)
+        return KeyError(f"tokenize has field={self._field!r}, but the fields are {fields}")
+
+    def _replaced(self, columns: Columns, parent: Node, rows: Rows) -> Columns:
         if not isinstance(columns, Record):
             return self._ids(columns, parent, rows)
         kind, keys = columns.layout
         if self._field not in keys:
-            problem = f"tokenize has field={self._field!r}, but the fields are {list(keys)}"
-            raise unskippable(KeyError(problem))
+            raise checks.blame(self._missing_field(columns), f"on {parent.name_row(rows, 0)}")
         place, fields = keys.index(self._field), list(columns.fields)
         if issubclass(kind, Mapping):
             if self._into in keys and self._into != self._field:
