@@ -309,6 +309,24 @@ def test_each_thread_has_an_instance_of_its_own_until_its_time_is_up(monkeypatch
             assert len(set(map(id, used))) == instances
 
 
+def test_threads_share_an_instance_until_encoding_outweighs_loading(monkeypatch):
+    loads, clock, load = [], Mock(now=0), gigatoken.Tokenizer.from_json
+
+    def timed_load(source):
+        clock.now += 1
+        loads.append(source)
+        return load(source)
+
+    monkeypatch.setattr(fast, "time", Mock(thread_time=lambda: clock.now))
+    monkeypatch.setattr(fast, "_LONGEST_WAIT_SECONDS", HANG_SECONDS)
+    monkeypatch.setattr(gigatoken.Tokenizer, "from_json", timed_load)
+    tokenizer, text = trained(decoder=decoders.Strip()), "tokenizer " * 20_000
+    data = fl.tokenize([text], tokenizer)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(data.__getitem__, [0] * 16)) == [tokenizer.encode(text).ids] * 16
+    assert len(loads) == 1
+
+
 def test_the_kernel_keeps_only_utf8_and_checks_its_arguments():
     rows = [
         b"ok",

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import weakref
@@ -29,7 +30,7 @@ Blame = Callable[[int, Exception], Exception]
 
 
 def _digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts, check_circular=False).encode()).hexdigest()[:32]
 
 
 def _sampled(encode: loading.Encode, texts: Iterable[str] = _SAMPLE) -> list[list[int]]:
@@ -73,24 +74,20 @@ class NativeEncoder(Encoder):
 
     user_code = False
 
-    def __init__(self, source: str, special: bool, splits_special: bool) -> None:
-        self._made_from = source, special, splits_special
-        tokenizer, spec = loading.tokenizers().Tokenizer.from_str(source), json.loads(source)
-        if (model := spec["model"])["type"] == "Unigram":
-            # The library's parser may change a score's last bit, which decides ties.
-            scores, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
-            tokenizer.model = loading.tokenizers().models.Unigram(scores, model["unk_id"], fallback)
-        if splits_special:
-            tokenizer.encode_special_tokens = True
+    def __init__(self, source: str, special: bool, splits_special: bool, copy: Any = None) -> None:
+        """`copy` is the tokenizer of that `source`, if there is one that the user cannot change."""
+        self._made_from, spec = (source, special, splits_special), json.loads(source)
+        tokenizer = copy or loading.exact_copy(source, spec["model"], splits_special)
         self._encode = loading.native_encoding(tokenizer, special)
         self.sample = _sampled(self._encode)
         # The sample shows all that the post-processor does.
-        model = {key: value for key, value in model.items() if value}
+        model = {key: value for key, value in spec["model"].items() if value}
         parts = [spec.get(key) for key in _DECIDING.split()]
         self.digest = _digest(parts, model, splits_special, self.sample)
         vocab = model.get("vocab", {})
         known = [*(vocab.values() if isinstance(vocab, dict) else [len(vocab)])]
-        known += [token["id"] for token in spec["added_tokens"]] + self.sample[0]
+        known += [token["id"] for token in spec["added_tokens"]]
+        known += itertools.chain(*self.sample)
         self._dtype = np.uint16 if max(known, default=0) < 2**16 else np.uint32
         self._fast = fast.encoder_of(source, spec, splits_special)
         if self._fast and not self._fast.agrees(*self._trial(tokenizer, spec), self.sample[0]):
@@ -132,22 +129,28 @@ def _once(make: Callable[..., T], *arguments: Any) -> T:
 
 
 def _of_file(source: str, special: bool) -> Encoder:
-    return encoder_of(loading.parse(source), special)
+    _steady_sample(tokenizer := loading.parse(source), special)
+    return NativeEncoder(tokenizer.to_str(), special, False, tokenizer)
 
 
-def encoder_of(tokenizer: Any, special: bool) -> Encoder:
-    if isinstance(tokenizer, str | os.PathLike):
-        return _once(_of_file, loading.read(tokenizer), special)
+def _steady_sample(tokenizer: Any, special: bool) -> list[list[int]]:
+    """The ids of the sample texts. It refuses a tokenizer that might give others next time."""
     encode = loading.own_encoding(tokenizer, special)
-    # A call also clears the padding and truncation that transformers kept from the last one.
-    sample, native = _sampled(encode), loading.native_part(tokenizer)
-    model = getattr(native, "model", None)
+    sample, model = _sampled(encode), getattr(loading.native_part(tokenizer), "model", None)
     if any(getattr(model, name, 0) for name in ("dropout", "alpha")) or sample != _sampled(encode):
         raise ValueError(
             "the tokenizer draws its ids at random, so a run could not be repeated or resumed. "
             "Set its model's dropout or alpha to None"
         )
-    source = None
+    return sample
+
+
+def encoder_of(tokenizer: Any, special: bool) -> Encoder:
+    if isinstance(tokenizer, str | os.PathLike):
+        return _once(_of_file, loading.read(tokenizer), special)
+    # The sample also clears the padding and truncation that transformers kept from its last call.
+    sample = _steady_sample(tokenizer, special)
+    native, source = loading.native_part(tokenizer), None
     with contextlib.suppress(Exception):  # A part that is written in Python has no JSON.
         source = native.to_str()
     if source:

@@ -4,6 +4,7 @@ The rules were found by comparing the two, as `tests/text/test_exact.py` does.
 """
 
 import importlib.metadata
+import queue
 import time
 from typing import Any
 
@@ -48,6 +49,9 @@ _UTF8_BYTES = _BYTES - set(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
 # An instance keeps every word that it meets, and new words are what takes its time. So it is
 # dropped after some CPU time: enough that loading the next one, under the GIL, costs little.
 _LEAST_LIFE_SECONDS, _LIFE_IN_LOADS = 0.5, 30
+# For the same reason, threads share the instances until encoding has taken this many times as long
+# as loading. The wait for one is limited, since a forked child never gets a borrowed one back.
+_WORK_IN_LOADS, _LONGEST_WAIT_SECONDS = 4, 1.0
 # Text that falls into short tokens has few known words, so its time counts several times.
 _ODD_TOKENS_PER_BYTE, _ODD_WEIGHT = 0.45, 9
 
@@ -114,14 +118,17 @@ class FastEncoder:
         import gigatoken
 
         self._gigatoken, self._source, self._doubtful = gigatoken, source, doubtful
-        self._idle = [self._load()]
+        self._loading_seconds = self._encoding_seconds = 0.0
+        self._idle = queue.SimpleQueue[tuple[Any, float]]()
+        self._idle.put(self._load())
         self._before, self._after = list[int](), list[int]()
 
     def _load(self) -> tuple[Any, float]:
         """A new instance, and the CPU seconds for which to use it."""
         began = time.thread_time()
         instance = self._gigatoken.Tokenizer.from_json(self._source)
-        return instance, max(_LEAST_LIFE_SECONDS, _LIFE_IN_LOADS * (time.thread_time() - began))
+        self._loading_seconds += (seconds := time.thread_time() - began)
+        return instance, max(_LEAST_LIFE_SECONDS, _LIFE_IN_LOADS * seconds)
 
     def agrees(self, texts: Slices, right: list[list[int]], added: list[int]) -> bool:
         """Whether the texts get the right ids. It finds where the ids `added` to each text go."""
@@ -152,16 +159,18 @@ class FastEncoder:
         return rows[certain], Slices.from_offsets(ids, offsets).pick(certain)
 
     def _encode_joined(self, joined: bytes) -> tuple[Array, Ids]:
+        must_share = self._encoding_seconds < _WORK_IN_LOADS * self._loading_seconds
         try:
-            instance, life = self._idle.pop()
-        except IndexError:
+            instance, life = self._idle.get(must_share, _LONGEST_WAIT_SECONDS)
+        except queue.Empty:
             instance, life = self._load()
         began, documents = time.thread_time(), self._gigatoken.BytesSource(joined, b"\xff")
         layout = instance.encode_batch(documents, parallel=False).layout
         is_odd = layout.content.length > _ODD_TOKENS_PER_BYTE * len(joined)
-        life -= (time.thread_time() - began) * (_ODD_WEIGHT if is_odd else 1)
-        if life > 0:
-            self._idle.append((instance, life))
+        seconds = (time.thread_time() - began) * (_ODD_WEIGHT if is_odd else 1)
+        self._encoding_seconds += seconds
+        if life > seconds:
+            self._idle.put((instance, life - seconds))
         return layout.content.data, layout.offsets.data
 
 

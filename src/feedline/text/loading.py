@@ -48,6 +48,18 @@ def parse(source: str) -> Any:
     return tokenizer
 
 
+def exact_copy(source: str, model: dict[str, Any], splits_special: bool) -> Any:
+    """The tokenizer whose `to_str` gave `source`. `model` is that part of it, parsed."""
+    tokenizer = tokenizers().Tokenizer.from_str(source)
+    if model["type"] == "Unigram":
+        # The library's parser may change a score's last bit, which decides ties.
+        scores, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
+        tokenizer.model = tokenizers().models.Unigram(scores, model["unk_id"], fallback)
+    if splits_special:
+        tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
 def _is_from_transformers(tokenizer: Any) -> bool:
     library = sys.modules.get("transformers")
     return library is not None and isinstance(tokenizer, library.PreTrainedTokenizerBase)
