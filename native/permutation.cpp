@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <unordered_map>
 
 #include "arrays.h"
 #include "hash.h"
@@ -88,21 +89,54 @@ nb::object permute(uint64_t key, int64_t size, nb::handle positions_array) {
   return result;
 }
 
-nb::object permute_runs(const std::vector<uint64_t>& keys, nb::handle cuts_array) {
+nb::tuple permute_runs(const std::vector<uint64_t>& keys, nb::handle cuts_array,
+                       nb::handle values_array) {
   const Shape cuts = Indices(cuts_array, "cuts").copy();
-  require(cuts.size() == keys.size() + 1 && cuts[0] == 0 && std::is_sorted(cuts.begin(), cuts.end()),
-          "cuts must rise from 0, with a run between them for each key");
-  const auto [result, values] = Integers(cuts.back());
+  const Indices values(values_array, "values");
+  require(cuts.size() == keys.size() + 1 && cuts[0] >= 0 && std::is_sorted(cuts.begin(), cuts.end()) &&
+              cuts.back() - cuts[0] == values.size,
+          "cuts must rise by the number of values, with a run between them for each key");
+  const Integers places(values.size), permuted(values.size);
   {
-    WithoutGil unlocked(16 * cuts.back());
+    WithoutGil unlocked(16 * values.size);
     for (size_t run = 0; run < keys.size(); ++run) {
-      const int64_t first = cuts[run], size = cuts[run + 1] - first;
-      std::iota(values + first, values + first + size, int64_t{0});
-      permute_in_place(keys[run], size, values + first, size);
-      for (int64_t i = first; i < first + size; ++i) values[i] += first;
+      const int64_t first = cuts[run] - cuts[0], size = cuts[run + 1] - cuts[run];
+      int64_t* const order = places.data + first;
+      std::iota(order, order + size, int64_t{0});
+      permute_in_place(keys[run], size, order, size);
+      for (int64_t i = 0; i < size; ++i) {
+        permuted.data[first + i] = values[first + order[i]];
+        order[i] += cuts[run];
+      }
     }
   }
-  return result;
+  return nb::make_tuple(places.array, permuted.array);
+}
+
+nb::tuple split_bits(nb::handle values_array, int low_bits) {
+  const Indices values(values_array, "values");
+  require(low_bits > 0 && low_bits < 63, "low_bits must be from 1 to 62");
+  const Integers which(values.size), low(values.size);
+  std::vector<int64_t> highs;
+  {
+    WithoutGil unlocked(16 * values.size);
+    // Few high parts occur, and they are nearly consecutive, so they seldom share a slot.
+    std::array<std::pair<int64_t, int64_t>, 256> recent;
+    recent.fill({0, -1});
+    std::unordered_map<int64_t, int64_t> places;
+    for (npy_intp i = 0; i < values.size; ++i) {
+      const int64_t value = values[i], high = value >> low_bits;
+      auto& slot = recent[high & 255];
+      if (slot.first != high || slot.second < 0) {
+        const auto [found, is_new] = places.try_emplace(high, highs.size());
+        if (is_new) highs.push_back(high);
+        slot = *found;
+      }
+      which.data[i] = slot.second;
+      low.data[i] = value & ((int64_t{1} << low_bits) - 1);
+    }
+  }
+  return nb::make_tuple(highs, which.array, low.array);
 }
 
 nb::object random_words(uint64_t key, nb::handle epochs_array, nb::handle positions_array,
@@ -131,6 +165,7 @@ void permute_in_place(uint64_t key, int64_t size, int64_t* values, npy_intp coun
 void bind_permutation(nb::module_& module) {
   module.def("permute", permute);
   module.def("permute_runs", permute_runs);
+  module.def("split_bits", split_bits);
   module.def("random_words", random_words);
 }
 

@@ -298,19 +298,30 @@ bool may_be_refilled(PyObject* array, bool is_shared) {
   return !PyBytes_Check(owner) && PyArray_ISWRITEABLE(raw(array));
 }
 
+// NumPy's general copy takes three times as long for a small array.
+nb::object copy_of(PyArrayObject* array) {
+  if (!PyArray_IS_C_CONTIGUOUS(array) || !is_plain(PyArray_DESCR(array)))
+    return owned(PyArray_NewCopy(array, NPY_KEEPORDER));
+  nb::object copy = owned(PyArray_NewLikeArray(array, NPY_CORDER, nullptr, 0));
+  const WithoutGil unlocked(PyArray_NBYTES(array));
+  std::memcpy(PyArray_DATA(raw(copy)), PyArray_DATA(array), PyArray_NBYTES(array));
+  return copy;
+}
+
 // The value, with a copy in place of each part that something else refers to and could change.
 // `is_shared` says that of the value itself. `copy` is called for types that are unknown here.
+template <bool kCopiesEveryArray>
 nb::object unshared(nb::handle value, bool is_shared, nb::handle copy, int depth) {
   PyObject* const object = value.ptr();
   if (PyLong_CheckExact(object) || PyFloat_CheckExact(object) || PyUnicode_CheckExact(object) ||
       PyBytes_CheckExact(object) || PyBool_Check(object) || object == Py_None)
     return nb::borrow(value);
   if (PyArray_CheckExact(object))
-    return may_be_refilled(object, is_shared) ? owned(PyArray_NewCopy(raw(value), NPY_KEEPORDER))
-                                              : nb::borrow(value);
+    return kCopiesEveryArray || may_be_refilled(object, is_shared) ? copy_of(raw(value))
+                                                                   : nb::borrow(value);
   const auto part = [&](PyObject* item) {
     const bool is_also_held = is_shared || Py_REFCNT(item) > 1;
-    return unshared(nb::borrow(item), is_also_held, copy, depth + 1);
+    return unshared<kCopiesEveryArray>(nb::borrow(item), is_also_held, copy, depth + 1);
   };
   if (depth > 32) return copy(value);
   if (PyTuple_CheckExact(object)) {
@@ -337,12 +348,29 @@ nb::object unshared(nb::handle value, bool is_shared, nb::handle copy, int depth
   return PyArray_IsScalar(object, Number) ? nb::borrow(value) : copy(value);
 }
 
+nb::object copy_nested(nb::handle copy, nb::handle value) {
+  return unshared<true>(value, true, copy, 0);
+}
+
+nb::object pick_items(const std::vector<nb::list>& lists, nb::handle which_array,
+                      nb::handle rows_array) {
+  const Indices which(which_array, "which"), rows(rows_array, "rows");
+  require(which.size == rows.size, "which and rows must be equally long");
+  nb::object result = owned(PyList_New(rows.size));
+  for (npy_intp i = 0; i < rows.size; ++i) {
+    PyObject* const item = PyList_GetItem(lists.at(which[i]).ptr(), rows[i]);
+    if (!item) throw nb::python_error();
+    PyList_SET_ITEM(result.ptr(), i, Py_NewRef(item));
+  }
+  return result;
+}
+
 void extend_unshared(nb::list records, nb::handle iterator, npy_intp count, nb::handle copy) {
   if (!PyIter_Check(iterator.ptr())) throw nb::type_error("an iterator is needed");
   for (; count > 0; --count) {
     const nb::object record = nb::steal(PyIter_Next(iterator.ptr()));
     if (!record.is_valid()) break;
-    records.append(unshared(record, Py_REFCNT(record.ptr()) > 1, copy, 0));
+    records.append(unshared<false>(record, Py_REFCNT(record.ptr()) > 1, copy, 0));
   }
   if (PyErr_Occurred()) throw nb::python_error();
 }
@@ -351,6 +379,8 @@ void extend_unshared(nb::list records, nb::handle iterator, npy_intp count, nb::
 
 void bind_stack(nb::module_& module) {
   module.def("extend_prefetching", extend_prefetching);
+  module.def("copy_nested", copy_nested, nb::arg(), nb::arg().none());
+  module.def("pick_items", pick_items);
   module.def("extend_unshared", extend_unshared);
   module.def("stack", stack);
   module.def("stack_nested", stack_nested);

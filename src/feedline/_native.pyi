@@ -11,8 +11,11 @@ _Alloc: TypeAlias = Callable[[int], _Array]
 def permute(key: int, size: int, positions: _Ids, /) -> _Ids:
     """The entries at `positions` of the permutation of range(size) that `key` selects."""
 
-def permute_runs(keys: Sequence[int], cuts: _Ids, /) -> _Ids:
-    """range(cuts[-1]), with the run between each pair of cuts permuted by its own key."""
+def permute_runs(keys: Sequence[int], cuts: _Ids, values: _Ids, /) -> tuple[_Ids, _Ids]:
+    """range(cuts[0], cuts[-1]) and `values`, with each run between cuts permuted by its key."""
+
+def split_bits(values: _Ids, low_bits: int, /) -> tuple[list[int], _Ids, _Ids]:
+    """The distinct high parts of the values, each value's place among those, and its low part."""
 
 def random_words(key: int, epochs: _Ids, positions: _Ids, width: int, /) -> NDArray[np.uint64]:
     """`width` random words for each (epoch, position)."""
@@ -81,6 +84,12 @@ def shuffle_blocks(
 
 def extend_prefetching(samples: list[Any], more: Iterable[Any], /) -> None:
     """`samples.extend(more)`, asking the processor for each sample's arrays as it comes."""
+
+def copy_nested(copy: Callable[[Any], Any], value: Any, /) -> Any:
+    """A copy of the arrays, tuples, lists and dicts in a value. `copy` takes other objects."""
+
+def pick_items(lists: Sequence[list[Any]], which: _Ids, rows: _Ids, /) -> list[Any]:
+    """`lists[which[i]][rows[i]]` for each i."""
 
 def extend_unshared(
     records: list[Any], iterator: Iterator[Any], count: int, copy: Callable[[Any], Any], /

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline import _native
 from feedline.common.tensors import is_tensor
 
 
@@ -153,9 +154,12 @@ def copy_arrays(node: Any) -> Any:
     return map_leaves(_copy_array, node)
 
 
-def copy_record(node: Any) -> Any:
-    """Like `copy_arrays`, but also shallow-copies other objects and copies their arrays."""
+def _copy_other(node: Any) -> Any:
     return map_leaves(_copy_object, node)
+
+
+copy_record: Callable[[Any], Any] = functools.partial(_native.copy_nested, _copy_other)
+"""Like `copy_arrays`, but also shallow-copies other objects and copies their arrays."""
 
 
 def _copy_object(value: Any) -> Any:

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline import _native
 from feedline.batch.columns import Columns, copied, interleave, picked, settled
 from feedline.common.tensors import Ids
 
 _ROW_BITS = 28
-_ROW_MASK = 2**_ROW_BITS - 1
-_SERIALS = itertools.count()
+_SERIALS, _MOST_SERIALS = itertools.count(), 2 ** (63 - _ROW_BITS) - 2
 
 
 class Piece(abc.ABC):
@@ -25,6 +25,8 @@ class Piece(abc.ABC):
 
     kind: Hashable = None
     """Pieces of one kind are gathered together. One without a kind is gathered by itself."""
+    serial = 0
+    """Given out when records first refer to it. A gathered piece has none, and may be pickled."""
 
     @abc.abstractmethod
     def gather(self, pieces: Sequence[Self], which: Ids, rows: Ids) -> "Piece":
@@ -50,10 +52,10 @@ class Values(Piece):
         self.values, self.kind = values, list if type(values) is list else None
 
     def gather(self, pieces: Sequence[Self], which: Ids, rows: Ids) -> "Values":
-        if len(pieces) == 1:
+        if self.kind is None:
             return Values(picked(self.values, rows))
         lists: list[Any] = [each.values for each in pieces]
-        return Values([lists[piece][row] for piece, row in zip(which.tolist(), rows.tolist())])
+        return Values(_native.pick_items(lists, which, rows))
 
     def columns(self, node: Any) -> Columns:
         return self.values
@@ -72,14 +74,22 @@ class Records:
     """By reference, the bad records that were left out next to that one."""
 
     @classmethod
-    def of(cls, piece: Piece, count: int, notes: Mapping[int, Sequence[Any]] | None = None) -> Self:
-        """All the rows of a piece. `notes` are by row."""
-        if count > _ROW_MASK:
-            raise ValueError(f"{count} rows are too many for one block. Write smaller row groups")
-        serial = next(_SERIALS) % 2 ** (63 - _ROW_BITS)
-        first = serial << _ROW_BITS
-        by_ref = {first + row: each for row, each in notes.items()} if notes else {}
-        return cls(np.arange(first, first + count, dtype=np.int64), {serial: piece}, by_ref)
+    def of(
+        cls,
+        piece: Piece,
+        stop: int,
+        notes: Mapping[int, Sequence[Any]] | None = None,
+        first: int = 0,
+    ) -> Self:
+        """A piece's rows from `first` up to `stop`. `notes` are by row."""
+        if stop > 2**_ROW_BITS:
+            raise ValueError(f"{stop} rows are too many for one block. Write smaller row groups")
+        piece.serial = piece.serial or 1 + next(_SERIALS) % _MOST_SERIALS
+        base = piece.serial << _ROW_BITS
+        by_ref = {base + row: each for row, each in notes.items()} if notes else {}
+        return cls(
+            np.arange(base + first, base + stop, dtype=np.int64), {piece.serial: piece}, by_ref
+        )
 
     @classmethod
     def joined(cls, parts: Sequence["Records"]) -> "Records":
@@ -109,28 +119,25 @@ class Records:
 
     def gathered(self) -> list[tuple[Piece, Ids | None]]:
         """One piece for each kind, with the places of its rows. Those are None if it has all."""
-        rows = self.refs & _ROW_MASK
-        if len(self.pieces) == 1:
-            (piece,) = self.pieces.values()
-            return [(piece.gather([piece], np.zeros(len(rows), np.int64), rows), None)]
-        serials = sorted(self.pieces)
-        which = np.array(serials).searchsorted(self.refs >> _ROW_BITS)
+        serials, which, rows = _native.split_bits(self.refs, _ROW_BITS)
         pieces = [self.pieces[serial] for serial in serials]
         kinds: dict[Hashable, list[int]] = {}
-        for number in np.bincount(which).nonzero()[0].tolist():
-            kinds.setdefault(pieces[number].kind or number, []).append(number)
-        found = []
+        for number, piece in enumerate(pieces):
+            kinds.setdefault(piece.kind or number, []).append(number)
+        if len(kinds) == 1:
+            return [(pieces[0].gather(pieces, which, rows), None)]
+        found: list[tuple[Piece, Ids | None]] = []
         for numbers in kinds.values():
             renumbered = np.full(len(pieces), -1, np.int64)
             renumbered[numbers] = range(len(numbers))
             own, group = renumbered[which], [pieces[number] for number in numbers]
-            if len(kinds) == 1:
-                return [(group[0].gather(group, own, rows), None)]
             places = (own >= 0).nonzero()[0]
             found.append((group[0].gather(group, own[places], rows[places]), places))
-        return list(found)
+        return found
 
     def columns(self, node: Any = None) -> Columns:
+        if not len(self):
+            return []
         parts, slots = zip(*((piece.columns(node), places) for piece, places in self.gathered()))
         return parts[0] if len(parts) == 1 else interleave(parts, slots, len(self))
 

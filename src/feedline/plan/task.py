@@ -57,7 +57,9 @@ class Rows(NamedTuple):
     def pick(self, which: slice | Ids) -> "Rows":
         ids, epochs, positions, seed, records, shuffled, salt = self
         records = None if records is None else records[which]
-        return Rows(ids[which], epochs[which], positions[which], seed, records, shuffled, salt)
+        own = ids[which]
+        positions = own if positions is ids else positions[which]
+        return Rows(own, epochs[which], positions, seed, records, shuffled, salt)
 
     def at(self, ids: Ids) -> "Rows":
         return Rows(ids, self.epochs, self.positions, self.seed, None, self.shuffled, self.salt)
@@ -67,7 +69,9 @@ class Rows(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence["Rows"]) -> "Rows":
-        ids, epochs, positions = (np.concatenate([part[n] for part in parts]) for n in range(3))
+        ids, epochs = (np.concatenate([part[n] for part in parts]) for n in range(2))
+        are_ids = all(part.positions is part.ids for part in parts)
+        positions = ids if are_ids else np.concatenate([part.positions for part in parts])
         records = parts[0].records
         records = records if records is None else records.joined([part.records for part in parts])
         return parts[0]._replace(ids=ids, epochs=epochs, positions=positions, records=records)

@@ -120,6 +120,12 @@ class BlockIterator(abc.ABC, Generic[T]):
         count = min(rows, self.ready(rows, wait))
         return self.take(count) if count else self.stalled()
 
+    def some(self, rows: int, wait: bool) -> Block[T] | None:
+        """As `next`, but only rows that came together, for a reader that just passes them on."""
+        if not (self.held or self.ready(rows, wait)):
+            return self.stalled()
+        return self.take(min(rows, self._blocks[0].size - self._used))
+
     def peek(self, rows: int) -> Block[T]:
         """The first rows in the buffer, which stay there."""
         parts, ends, marks, start, count = [], [], [], self._used, 0

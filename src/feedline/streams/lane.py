@@ -33,7 +33,7 @@ class Kept(BlockIterator[Rows]):
         """Each block with the index of its first record."""
 
     def _more(self, rows: int, wait: bool) -> Block[Rows] | None:
-        block = self._records.next(rows, wait)
+        block = self._records.some(rows, wait)
         if block and block.size:
             self._kept.append((self._end, block))
             self._end += block.size
@@ -101,7 +101,7 @@ class Lane(BlockIterator[Rows]):
 
     def _more(self, rows: int, wait: bool) -> Block[Rows] | None:
         while self._rows or self.may_begin:
-            block, cycle = (self._rows or self._open()).next(rows, wait), self.start["cycle"]
+            block, cycle = (self._rows or self._open()).some(rows, wait), self.start["cycle"]
             if block is NOT_READY:
                 return block
             if block:

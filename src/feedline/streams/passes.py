@@ -66,7 +66,7 @@ class _Parts(BlockIterator[Records]):
 
     def _more(self, rows: int, wait: bool) -> Block[Records] | None:
         while self._done < len(self._numbers):
-            block = (self._part or self._open()).next(rows, wait)
+            block = (self._part or self._open()).some(rows, wait)
             if block is NOT_READY:
                 return block
             if block:
@@ -158,8 +158,8 @@ class _Window(BlockIterator[Rows]):
             ids = np.arange(first, first + count, dtype=np.int64)
         else:
             keys = [derive(seed, "window", cycle, start, lane) for start in starts[:-1]]
-            order = _native.permute_runs(keys, np.array(starts, np.int64) - first)
-            ids, data = order + first, data.pick(order)
+            ids, refs = _native.permute_runs(keys, np.array(starts, np.int64), data.refs)
+            data = Records(refs, data.pieces, data.notes)
         # Lanes count alike, but must not draw alike.
         positions, epochs = ids + (lane << 44) if lane else ids, np.full(count, cycle, np.int64)
         made = Rows(ids, epochs, positions, seed, data, context.shuffle, context.salt)

@@ -62,6 +62,10 @@ class StreamDraws:
             self._generators.seed(key)
             self._hooks.seed(key)
 
+    def end(self) -> None:
+        """Spares keeping the generators' states, as no draw will follow."""
+        self._generators.forget()
+
     def close(self) -> None:
         self._hooks.restore()
 
@@ -104,22 +108,29 @@ class _Reader:
         self._read(rows)
         return self._taken()
 
-    def begin(self, _: int) -> tuple[Block[Records] | None, bool]:
-        """The same for one unit, with the global generators lent to the stream."""
-        with self._context.draws:
-            self._read(self._unit)
-        # A second unit tells whether it draws only as it opens.
-        return self.burst(1) if self._context.draws.has_drawn else self._taken()
+    def begin(self, most: int) -> tuple[Block[Records] | None, bool]:
+        """The first burst. If it draws, a second tells whether it does so only as it opens."""
+        self._lent(most)
+        if self._context.draws.has_drawn:
+            self._context.draws.draws_on |= self._records.held > self._unit
+            self._lent(1)
+        return self._taken()
 
     def burst(self, most: int) -> tuple[Block[Records] | None, bool]:
-        """The same for up to about `most` records, or as many as come in a moment."""
+        """As `one`, with the global generators lent to the stream. The caller waits."""
+        self._lent(most)
+        return self._taken()
+
+    def _lent(self, most: int) -> None:
+        """Reads up to about `most` records, or as many as come in a moment."""
         records, deadline = self._records, time.perf_counter() + _QUICK_SECONDS
         with self._context.draws:
             while not records.has_stopped:
                 self._read(min(self.size, -(-most // self._unit) * self._unit))
                 if records.held >= most or time.perf_counter() > deadline:
                     break
-        return self._taken()
+            if records.has_stopped:
+                self._context.draws.end()
 
     def close(self, _: int) -> None:
         self._records.close()
@@ -155,9 +166,12 @@ class ReadAhead(BlockIterator[Records]):
         super().__init__(unless_start(state))
         runtime = self._runtime = context.runtime
         self._producer, self._unit, key = producer, unit, id(producer)
+        is_known = key in runtime.hooks
         hooks = runtime.hooks[key] = runtime.hooks.get(key) or SeedHooks(opened(producer))
         drew = state.get("drew") if state else None  # It is absent if not, and False if not known.
         self._draws = StreamDraws(hooks, drew is True or key in runtime.drawing, drew is False)
+        self._begins_slowly = self._draws.has_drawn or not is_known
+        """Whether the first burst is one unit, as it may draw."""
         context = context._replace(draws=self._draws)
         self._reader = _Reader(open_records(context), context, unit)
         executor, _, self._prefetch, timeout = runtime.options
@@ -179,7 +193,10 @@ class ReadAhead(BlockIterator[Records]):
         if not queue:
             units = _BURST_UNITS if self._prefetch is None else max(self._prefetch, 1)
             most = rows if runtime.is_starting else units * self._unit
-            self._ask(_Reader.burst if self._ahead else _Reader.begin, most)
+            if self._ahead:
+                self._ask(_Reader.burst, most)
+            else:
+                self._ask(_Reader.begin, 1 if self._begins_slowly else most)
         self._asked -= queue[0].items[0][1]
         block, is_last = queue.oldest()
         self._note_read(time.perf_counter() - began)
@@ -187,7 +204,7 @@ class ReadAhead(BlockIterator[Records]):
             self.close()
         if block is None:
             return None
-        if not self._ahead:
+        if not (self._ahead or is_last):
             size = rough_size(list(samples_of(block.data.pick(slice(1)).columns(self._producer))))
             units = min(_AHEAD_RECORDS, _AHEAD_BYTES // max(size, 1)) // self._unit
             least, most = _AHEAD_UNITS

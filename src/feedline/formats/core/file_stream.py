@@ -17,6 +17,7 @@ from feedline.plan.records import Piece, Records
 from feedline.streams.blocks import NOT_READY, Block, BlockIterator
 from feedline.streams.context import Runtime
 
+_LEAST_ROWS = 4096
 _AHEAD_BYTES = 256 * 2**20
 """For all open files together. Each has at least one chunk ahead."""
 
@@ -117,6 +118,9 @@ class FileStream(BlockIterator[Records]):
         self.number, self.offset, self._name, self._first = number, offset, name, offset - given
         self._cutter, self._queue = _Cutter(split(start)), Prefetch(threads)
         self._runtime, self._sharing, self._asked = runtime, sharing, 0
+        self._piece: _Decoded | None = None
+        self._given = 0
+        """How many of that piece's rows have gone into the buffer."""
         self.skipping(given)._ask(1)
 
     def _ask(self, ahead: int) -> None:
@@ -125,8 +129,19 @@ class FileStream(BlockIterator[Records]):
             self._asked += 1
 
     def _more(self, rows: int, wait: bool) -> Block[Records] | None:
-        if not (wait or self._queue.peek()):
-            return NOT_READY
+        if self._piece is None or self._given == self._piece.table.faults.count:
+            if not (wait or self._queue.peek()):
+                return NOT_READY
+            self._piece, self._given = self._next_piece(), 0
+        if (piece := self._piece) is None:
+            return None
+        # The references to a large chunk's rows are made in parts, which stay in the CPU's cache.
+        start, first = piece.start, self._given
+        self._given = min(first + max(rows, _LEAST_ROWS), piece.table.faults.count)
+        records = Records.of(piece, self._given, first=first)
+        return Block(records, len(records), lambda n: {"start": start, "given": first + n})
+
+    def _next_piece(self) -> _Decoded | None:
         began = perf_counter()
         piece: _Decoded | None = self._queue.oldest()
         self._runtime.seconds["stream"] += perf_counter() - began
@@ -135,10 +150,9 @@ class FileStream(BlockIterator[Records]):
             return None
         most = min(2 * self._queue.executor.workers, _AHEAD_BYTES // max(piece.nbytes, 1))
         self._ask(max(1, -(-most // self._sharing)))
-        start, size = piece.start, piece.table.faults.count
         piece.origin = piece.origin._replace(file=self._name, first=self._first)
-        self._first += size
-        return Block(Records.of(piece, size), size, lambda given: {"start": start, "given": given})
+        self._first += piece.table.faults.count
+        return piece
 
     def drop(self, rows: int) -> None:
         super().drop(rows)
