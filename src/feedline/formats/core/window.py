@@ -108,7 +108,7 @@ class Window:
 
     def stop_reading_ahead(self) -> None:
         if self._process != os.getpid():
-            return self.clear()
+            self.clear()
         with self._lock:  # A worker's thread may still be asking for more.
             ahead, self._ahead = self._ahead, None
         if ahead is not None:
