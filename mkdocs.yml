@@ -100,5 +100,6 @@ nav:
       - comparison.md
       - benchmarks.md
       - architecture.md
+      - reference/stored-formats.md
       - CHANGELOG.md
       - CONTRIBUTING.md

@@ -95,7 +95,10 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+FOR_CONTRIBUTORS = ["CONTRIBUTING.md", "docs/architecture.md", "docs/reference/stored-formats.md"]
+
+
+@pytest.mark.parametrize("page", FOR_CONTRIBUTORS)
 def test_the_files_that_contributors_are_sent_to_exist(page):
     named = re.findall(r"`([\w/]+\.(?:py|pyi|cpp|h))`", (ROOT / page).read_text())
     named = [name for name in named if name != "jpegint.h"]  # libjpeg-turbo's own
