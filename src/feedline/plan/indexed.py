@@ -1,8 +1,6 @@
 """Cuts the global order of indexable data into steps, and gives one rank its share."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -11,30 +9,7 @@ from feedline.plan import state
 from feedline.plan.batching import Batching, EmptyEpoch
 from feedline.plan.lookahead import Lookahead
 from feedline.plan.order import Order
-from feedline.plan.task import START, Cursor, Rows, StepTask
-
-_LATE_ROWS = 4096
-_NO_ROWS = Rows.by_hand(np.empty(0, np.int64))
-
-
-class _LateTask(StepTask):
-    """A task whose rows are found when they are first used, and so by the thread that runs it."""
-
-    _find_rows: Callable[[], Rows]
-
-    def with_rows(self, find_rows: Callable[[], Rows]) -> Self:
-        self._find_rows = find_rows
-        del self.rows
-        return self
-
-    def __getattr__(self, name: str) -> Rows:
-        if name != "rows":
-            raise AttributeError(name)
-        self.rows = self._find_rows()
-        return self.rows
-
-    def __reduce__(self) -> Any:
-        return StepTask, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+from feedline.plan.task import LATE_ROWS, NO_ROWS, START, Cursor, LateTask, Rows, StepTask
 
 
 class IndexedPlan:
@@ -67,8 +42,8 @@ class IndexedPlan:
         end = Cursor(epoch, stop, step + count) if count < left else Cursor(epoch + 1)
         cuts = [*range(0, count * self.batch_size + 1, self.batch_size)]
         upcoming = self._lookahead.after(cursor, stop) if self._lookahead else None
-        if cuts[-1] >= _LATE_ROWS and stop <= size and self.order.is_pure:
-            task = _LateTask(cursor, end, self.stride, _NO_ROWS, cuts, cuts[-1], upcoming=upcoming)
+        if cuts[-1] >= LATE_ROWS and stop <= size and self.order.is_pure:
+            task = LateTask(cursor, end, self.stride, NO_ROWS, cuts, cuts[-1], upcoming=upcoming)
             return task.with_rows(lambda: self.order.at(epoch, self._share(position, stop)))
         if self.last == "wrap" and stop > size:
             rows, end = self._wrapped(cursor, stop)

@@ -84,12 +84,10 @@ class Records:
         """A piece's rows from `first` up to `stop`. `notes` are by row."""
         if stop > 2**_ROW_BITS:
             raise ValueError(f"{stop} rows are too many for one block. Write smaller row groups")
-        piece.serial = piece.serial or 1 + next(_SERIALS) % _MOST_SERIALS
-        base = piece.serial << _ROW_BITS
+        serial = piece.serial = piece.serial or 1 + next(_SERIALS) % _MOST_SERIALS
+        base = serial << _ROW_BITS
         by_ref = {base + row: each for row, each in notes.items()} if notes else {}
-        return cls(
-            np.arange(base + first, base + stop, dtype=np.int64), {piece.serial: piece}, by_ref
-        )
+        return cls(np.arange(base + first, base + stop, dtype=np.int64), {serial: piece}, by_ref)
 
     @classmethod
     def joined(cls, parts: Sequence["Records"]) -> "Records":

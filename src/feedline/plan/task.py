@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -197,3 +197,28 @@ class StepTask:
             after.epoch > before.epoch,
             float(after.epoch + fraction),
         )
+
+
+LATE_ROWS = 4096
+"""From this many on, finding a task's rows is worth leaving to a worker."""
+NO_ROWS = Rows.by_hand(np.empty(0, np.int64))
+
+
+class LateTask(StepTask):
+    """A task whose rows are found when they are first used, and so by the thread that runs it."""
+
+    _find_rows: Callable[[], Rows]
+
+    def with_rows(self, find_rows: Callable[[], Rows]) -> Self:
+        self._find_rows = find_rows
+        del self.rows
+        return self
+
+    def __getattr__(self, name: str) -> Rows:
+        if name != "rows":
+            raise AttributeError(name)
+        self.rows = self._find_rows()
+        return self.rows
+
+    def __reduce__(self) -> Any:
+        return StepTask, tuple(getattr(self, field.name) for field in dataclasses.fields(self))

@@ -18,10 +18,38 @@ T = TypeVar("T", Records, Rows)
 _SKIPPED_AT_ONCE = 1024
 
 
+class Late(Generic[T]):
+    """A block's data, worked out by the first thread that needs it.
+
+    So the references of a large table are interleaved and shuffled by the workers.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._made: Callable[[], T] | T = make
+
+    def get(self) -> T:
+        if callable(made := self._made):  # Two threads may both do this, with the same result.
+            made = self._made = made()
+        return made
+
+    def pick(self, which: slice) -> "Late[T]":
+        return Late(lambda: self.get().pick(which))
+
+
+def resolved(data: T | Late[T]) -> T:
+    return data.get() if isinstance(data, Late) else data
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    parts = list(map(resolved, parts))
+    return type(parts[0]).joined(parts)
+
+
 class Block(NamedTuple, Generic[T]):
     """Consecutive rows: a producer's `Records`, or `Rows`, which add the keys of their draws."""
 
     data: T
+    """It may be `Late` in a block from `_more`, from `some`, or from a call with `late=True`."""
     size: int
     after: Callable[[int], Any]
     """Gives the state from which the iterator goes on after the block's first n rows.
@@ -124,9 +152,9 @@ class BlockIterator(abc.ABC, Generic[T]):
         """As `next`, but only rows that came together, for a reader that just passes them on."""
         if not (self.held or self.ready(rows, wait)):
             return self.stalled()
-        return self.take(min(rows, self._blocks[0].size - self._used))
+        return self.take(min(rows, self._blocks[0].size - self._used), late=True)
 
-    def peek(self, rows: int) -> Block[T]:
+    def peek(self, rows: int, late: bool = False) -> Block[T]:
         """The first rows in the buffer, which stay there."""
         parts, ends, marks, start, count = [], [], [], self._used, 0
         for data, size, after in self._blocks:
@@ -138,8 +166,10 @@ class BlockIterator(abc.ABC, Generic[T]):
                 break
             start = 0
         before = None if self._is_at_start else self.state
-        data = parts[0] if len(parts) == 1 else type(parts[0]).joined(parts)
-        return Block(data, rows, functools.partial(_after, before, ends, marks))
+        whole: Any = parts[0] if len(parts) == 1 else Late(functools.partial(_joined, parts))
+        return Block(
+            whole if late else resolved(whole), rows, functools.partial(_after, before, ends, marks)
+        )
 
     def drop(self, rows: int) -> None:
         """Removes the first rows from the buffer."""
@@ -151,9 +181,9 @@ class BlockIterator(abc.ABC, Generic[T]):
         self.state, self._is_at_start = functools.partial(blocks[0].after, used), False
         self._used = used if used < blocks[0].size else used - blocks.popleft().size
 
-    def take(self, rows: int) -> Block[T]:
+    def take(self, rows: int, late: bool = False) -> Block[T]:
         """The first rows in the buffer, which leave it."""
-        block = self.peek(rows)
+        block = self.peek(rows, late)
         self.drop(rows)
         return block
 

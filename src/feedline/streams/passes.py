@@ -13,7 +13,7 @@ from feedline.plan.randomness import derive
 from feedline.plan.records import Records
 from feedline.plan.stream_position import START, State, unless_start
 from feedline.plan.task import Rows
-from feedline.streams.blocks import NOT_READY, Block, BlockIterator
+from feedline.streams.blocks import NOT_READY, Block, BlockIterator, Late, resolved
 from feedline.streams.context import Context
 from feedline.streams.node import PartState, Producer, StreamNode
 from feedline.streams.read_ahead import ReadAhead
@@ -142,8 +142,9 @@ class _Window(BlockIterator[Rows]):
         if self._most == 1:
             count = min(rows, records.ready(rows, wait))
         else:
-            while starts[-1] < first + rows:
+            while starts[-1] < min(first + rows, self._most):  # The first windows may be smaller.
                 starts.append(starts[-1] + self._size(starts[-1]))
+            starts += range(starts[-1] + self._most, first + rows + self._most, self._most)
             stop = first + records.ready(starts[-1] - first, wait)
             if stop < starts[-1]:
                 starts = [start for start in starts if start < stop + (not records.has_ended)]
@@ -151,24 +152,29 @@ class _Window(BlockIterator[Rows]):
             count = starts[-1] - first
         if not count:
             return records.stalled()
-        data, _, after = records.take(count)
-        self._first, context = first + count, self._context
-        (lane, _), seed, cycle = context.lane, context.seed, context.cycle
-        if self._most == 1:
-            ids = np.arange(first, first + count, dtype=np.int64)
-        else:
-            keys = [derive(seed, "window", cycle, start, lane) for start in starts[:-1]]
-            ids, refs = _native.permute_runs(keys, np.array(starts, np.int64), data.refs)
-            data = Records(refs, data.pieces, data.notes)
-        # Lanes count alike, but must not draw alike.
-        positions, epochs = ids + (lane << 44) if lane else ids, np.full(count, cycle, np.int64)
-        made = Rows(ids, epochs, positions, seed, data, context.shuffle, context.salt)
+        data, _, after = records.take(count, late=True)
+        self._first, cuts = first + count, starts if self._most > 1 else None
+        made: Any = Late(functools.partial(_numbered, self._context, data, first, cuts))
         return Block(made, count, functools.partial(_in_window, after, first, starts[1:]))
 
     def drop(self, rows: int) -> None:
         super().drop(rows)
         if self._most > 1:
             self._records.ready(self._size(self._first) - self.held, self._context.in_order)
+
+
+def _numbered(context: Context, data: Records, first: int, cuts: list[int] | None) -> Rows:
+    """The records from the number `first` on, shuffled within the windows between the cuts."""
+    records, (lane, _), seed, cycle = resolved(data), context.lane, context.seed, context.cycle
+    if cuts is None:
+        ids = np.arange(first, first + len(records), dtype=np.int64)
+    else:
+        keys = [derive(seed, "window", cycle, start, lane) for start in cuts[:-1]]
+        ids, refs = _native.permute_runs(keys, np.array(cuts, np.int64), records.refs)
+        records = Records(refs, records.pieces, records.notes)
+    # Lanes count alike, but must not draw alike.
+    positions, epochs = ids + (lane << 44) if lane else ids, np.full(len(ids), cycle, np.int64)
+    return Rows(ids, epochs, positions, seed, records, context.shuffle, context.salt)
 
 
 def _in_window(after: Callable[[int], State], first: int, ends: list[int], rows: int) -> State:

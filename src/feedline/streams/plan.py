@@ -19,9 +19,9 @@ from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.records import Records
 from feedline.plan.stream_position import START, State, StreamPosition
-from feedline.plan.task import SPARES, Cursor, Rows, Skipped, StepTask
+from feedline.plan.task import LATE_ROWS, NO_ROWS, SPARES, Cursor, LateTask, Rows, Skipped, StepTask
 from feedline.streams import changes
-from feedline.streams.blocks import BlockIterator
+from feedline.streams.blocks import BlockIterator, Late, resolved
 from feedline.streams.context import Context
 from feedline.streams.filter import last_filter
 from feedline.streams.lane import Kept, Lane
@@ -216,32 +216,35 @@ class StreamPlan:
             self._spares = spares._replace(records=spares.records.compact())
         before = [lane.state for lane in lanes]
         counts = [len(range(turn, used + cut.dropped, len(lanes))) for turn in range(len(lanes))]
-        blocks = [lanes[place].take(count) for place, count in zip(turns, counts) if count]
-        rows = _in_turns([block.data for block in blocks]) if used else lanes[turns[0]].peek(1).data
+        blocks = [lanes[place].take(n, late=True) for place, n in zip(turns, counts) if n]
+        parts = [block.data for block in blocks] if used else [lanes[turns[0]].peek(1).data]
         step, size = self._own(self._batching.stride), _position(cursor).epoch_size
-        skipped = self._skipped(rows.records, np.arange(cut.steps) * step) if used else {}
         afters = [block.after for block in blocks]
         find = functools.partial(_lanes_after, before, turns, afters, step, used)
         within = StreamPosition(find, 0, size)
         end = StreamPosition.of([cut.next_pass], size) if cut.next_pass else within.later(cut.steps)
         places = cursor, cut.end._replace(stream=end), self._batching.stride
-        return StepTask(*places, *self._share(rows, cut), within, self._spares, skipped)
+        rows, (mine, cuts, real) = Late(functools.partial(_in_turns, parts)), self._share(cut)
+        if self._runtime.skip_limit is None and used >= LATE_ROWS:
+            task = LateTask(*places, NO_ROWS, cuts, real, within)
+            return task.with_rows(lambda: rows.get().pick(mine))
+        skipped = self._skipped(rows.get().records, np.arange(cut.steps) * step) if used else {}
+        return StepTask(*places, rows.get().pick(mine), cuts, real, within, self._spares, skipped)
 
-    def _share(self, rows: Rows, cut: _Steps) -> tuple[Rows, list[int], int]:
-        """This rank's part of its lanes' rows, where batches begin, and where filler does."""
+    def _share(self, cut: _Steps) -> tuple[slice | Ids, list[int], int]:
+        """Which of its lanes' rows this rank takes, where batches begin, and where filler does."""
         batching, used, whole = self._batching, self._own(cut.rows), cut.steps - 1
         mine = slice(batching.rank // self._groups, used, batching.world_size // self._groups)
         real, short = len(range(used)[mine]), cut.rows - whole * batching.stride
-        if short < batching.stride and (
-            filler := batching.filler(real - whole * batching.batch_size, short)
-        ):
-            last = self._own(whole * batching.stride)
-            places = last + np.array(filler) % max(used - last, 1)
-            rows = rows.pick(np.concatenate([np.arange(used)[mine], places]))
-        elif real < len(rows.ids):
-            rows = rows.pick(mine)
+        is_short = short < batching.stride
+        filler = batching.filler(real - whole * batching.batch_size, short) if is_short else []
         starts = range(0, cut.steps * batching.batch_size, batching.batch_size)
-        return rows, [*starts, len(rows.ids)], real
+        cuts = [*starts, real + len(filler)]
+        if not filler:
+            return mine, cuts, real
+        last = self._own(whole * batching.stride)
+        places = last + np.array(filler) % max(used - last, 1)
+        return np.concatenate([np.arange(used)[mine], places]), cuts, real
 
     def _skipped(self, records: Records, starts: Ids) -> dict[int, dict[int, Skipped]]:
         """By step, the records that were left out before it. `starts` are the steps' first rows."""
@@ -369,9 +372,9 @@ def _position(cursor: Cursor) -> StreamPosition:
     return cursor.stream
 
 
-def _in_turns(lanes: list[Rows]) -> Rows:
+def _in_turns(parts: list[Rows]) -> Rows:
     """One row from each lane in turn. Earlier ones may have one more."""
-    if len(lanes) == 1:
+    if len(lanes := list(map(resolved, parts))) == 1:
         return lanes[0]
     turns = np.concatenate([np.arange(len(each.ids)) for each in lanes])
     return Rows.joined(lanes).pick(turns.argsort(kind="stable"))

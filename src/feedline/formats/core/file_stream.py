@@ -1,5 +1,6 @@
 """One streamed file: its chunks are cut in order, and decoded ahead on any thread."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -14,10 +15,9 @@ from feedline.execute.protocol import Executor, WorkerContext
 from feedline.formats.core.chunks import Chunk, Chunks
 from feedline.formats.core.table import Table, kind_of, nbytes_of, pick
 from feedline.plan.records import Piece, Records
-from feedline.streams.blocks import NOT_READY, Block, BlockIterator
+from feedline.streams.blocks import NOT_READY, Block, BlockIterator, Late
 from feedline.streams.context import Runtime
 
-_LEAST_ROWS = 4096
 _AHEAD_BYTES = 256 * 2**20
 """For all open files together. Each has at least one chunk ahead."""
 
@@ -76,6 +76,17 @@ class _FileRows(Piece):
         return _FileRows(copied(settled(self._values)), self._origins, self._which, self._rows)
 
 
+class _LateRun(Late[Records]):
+    """Some consecutive rows of a chunk. Only the references that are picked are ever made."""
+
+    def __init__(self, piece: _Decoded, rows: range) -> None:
+        super().__init__(functools.partial(Records.of, piece, rows.stop, first=rows.start))
+        self._piece, self._rows = piece, rows
+
+    def pick(self, which: slice) -> "_LateRun":
+        return _LateRun(self._piece, self._rows[which])
+
+
 class _Cutter:
     """Lets any thread decode any chunk, though they can be cut only one after another."""
 
@@ -118,9 +129,6 @@ class FileStream(BlockIterator[Records]):
         self.number, self.offset, self._name, self._first = number, offset, name, offset - given
         self._cutter, self._queue = _Cutter(split(start)), Prefetch(threads)
         self._runtime, self._sharing, self._asked = runtime, sharing, 0
-        self._piece: _Decoded | None = None
-        self._given = 0
-        """How many of that piece's rows have gone into the buffer."""
         self.skipping(given)._ask(1)
 
     def _ask(self, ahead: int) -> None:
@@ -129,19 +137,8 @@ class FileStream(BlockIterator[Records]):
             self._asked += 1
 
     def _more(self, rows: int, wait: bool) -> Block[Records] | None:
-        if self._piece is None or self._given == self._piece.table.faults.count:
-            if not (wait or self._queue.peek()):
-                return NOT_READY
-            self._piece, self._given = self._next_piece(), 0
-        if (piece := self._piece) is None:
-            return None
-        # The references to a large chunk's rows are made in parts, which stay in the CPU's cache.
-        start, first = piece.start, self._given
-        self._given = min(first + max(rows, _LEAST_ROWS), piece.table.faults.count)
-        records = Records.of(piece, self._given, first=first)
-        return Block(records, len(records), lambda n: {"start": start, "given": first + n})
-
-    def _next_piece(self) -> _Decoded | None:
+        if not (wait or self._queue.peek()):
+            return NOT_READY
         began = perf_counter()
         piece: _Decoded | None = self._queue.oldest()
         self._runtime.seconds["stream"] += perf_counter() - began
@@ -151,8 +148,10 @@ class FileStream(BlockIterator[Records]):
         most = min(2 * self._queue.executor.workers, _AHEAD_BYTES // max(piece.nbytes, 1))
         self._ask(max(1, -(-most // self._sharing)))
         piece.origin = piece.origin._replace(file=self._name, first=self._first)
-        self._first += piece.table.faults.count
-        return piece
+        start, size = piece.start, piece.table.faults.count
+        self._first += size
+        records: Any = _LateRun(piece, range(size))
+        return Block(records, size, lambda given: {"start": start, "given": given})
 
     def drop(self, rows: int) -> None:
         super().drop(rows)

@@ -22,7 +22,7 @@ from feedline.plan.randomness import digest
 from feedline.plan.records import Records
 from feedline.plan.state import fingerprint, other_change
 from feedline.plan.stream_position import State
-from feedline.streams.blocks import Block, BlockIterator
+from feedline.streams.blocks import Block, BlockIterator, Late, resolved
 from feedline.streams.context import Context
 from feedline.streams.node import DEFAULT_WINDOW, PartState, Producer
 
@@ -156,15 +156,15 @@ class _RoundRobin(BlockIterator[Records]):
     def _rounds(self, files: Sequence[FileStream], rounds: int) -> Block[Records]:
         """So many rows from each of the first open files."""
         before = [(file.number, file.offset, file.state) for file in self._open]
-        parts, _, afters = zip(*(file.take(rounds) for file in files))
-        refs = np.stack([part.refs for part in parts], axis=1).ravel()
+        parts, _, afters = zip(*(file.take(rounds, late=True) for file in files))
         self._open.rotate(-len(files))
-        self._given += len(refs)
+        self._given += (size := rounds * len(files))
         if self._given >= _WAITING_AFTER:
             self._open_ahead()
         state = self._pinned | {"begun": self._begun}
         after = functools.partial(_after, state, before, afters)
-        return Block(Records.among(parts, refs), len(refs), after)
+        records: Any = Late(functools.partial(_in_turns, parts))
+        return Block(records, size, after)
 
     def _open_ahead(self) -> None:
         first = self._begun + len(self._waiting)
@@ -175,6 +175,11 @@ class _RoundRobin(BlockIterator[Records]):
     def close(self) -> None:
         for file in *self._open, *self._waiting:
             file.close()
+
+
+def _in_turns(files: Sequence[Records]) -> Records:
+    parts = list(map(resolved, files))
+    return Records.among(parts, np.stack([part.refs for part in parts], axis=1).ravel())
 
 
 def _after(state: State, before: Sequence[Any], afters: Sequence[Any], rows: int) -> State:
