@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from feedline.datasets.source import Source
 from feedline.execute.context import current
 from feedline.execute.machine import usable_cpus
 from feedline.execute.mapping import ordered_map
-from feedline.execute.options import INLINE, Cost, ExecutorOptions
+from feedline.execute.options import Cost, ExecutorOptions
 from feedline.execute.protocol import WorkerContext
 from feedline.execute.tuning import Tuner
 from feedline.plan.randomness import derive
@@ -211,13 +211,6 @@ def _visit_each(
 def iterate(source: Source, epoch: int, salt: int) -> Iterator[Any]:
     """Every sample in order, for a plain `for` loop. User code runs only for those asked for."""
     size, length = 1 if source.traits.user_code else 64, len(source)
-    chunks = (np.arange(n, min(n + size, length), dtype=np.int64) for n in range(0, length, size))
-    executor = Tuner((source, epoch, salt), INLINE, False, Cost.COPYING)
-    executor.start()
-    for samples in ordered_map(executor, _take_in_epoch, chunks):
-        yield from samples
-
-
-def _take_in_epoch(context: WorkerContext, ids: Any) -> Iterable[Any]:
-    source, epoch, salt = context.job
-    return samples_of(source.take(Rows.by_hand(ids, epoch, salt)))
+    for start in range(0, length, size):
+        ids = np.arange(start, min(start + size, length), dtype=np.int64)
+        yield from samples_of(source.take(Rows.by_hand(ids, epoch, salt)))

@@ -15,8 +15,6 @@ STALL_SECONDS = 60.0
 STACK_FRAMES = 12
 TASK, BATCH, SAMPLE = range(3)
 IDLE = -1
-WAITS_FOR_WORKERS = -(2**62)
-"""As a marker's sample: the thread waits for other workers, and they are watched instead."""
 
 
 class Marker(NamedTuple):
@@ -48,7 +46,7 @@ class Watch:
 
     def check(self, marker: Marker, stack: Callable[[], str]) -> TimeoutError | None:
         now, position = time.monotonic(), (*marker[:SAMPLE], min(marker.sample, IDLE))
-        if self._seen not in (None, position) or marker.sample == WAITS_FOR_WORKERS:
+        if self._seen not in (None, position):
             self._since, self._has_warned = now, False
         self._seen, stuck = position, now - self._since
         if self._timeout and stuck > self._timeout:
