@@ -23,11 +23,10 @@ class Marker(NamedTuple):
     task: int = IDLE
     batch: int = 0
     sample: int = IDLE
-    """Values below IDLE are no sample's id. A change among them counts as progress."""
 
     @property
     def at_sample(self) -> str:
-        return "" if self.sample <= IDLE else f" at sample {self.sample}"
+        return "" if self.sample == IDLE else f" at sample {self.sample}"
 
 
 def blank_marker() -> memoryview:
@@ -45,7 +44,7 @@ class Watch:
         self._since, self._has_warned = time.monotonic(), False
 
     def check(self, marker: Marker, stack: Callable[[], str]) -> TimeoutError | None:
-        now, position = time.monotonic(), (*marker[:SAMPLE], min(marker.sample, IDLE))
+        now, position = time.monotonic(), marker[:SAMPLE]
         if self._seen not in (None, position):
             self._since, self._has_warned = now, False
         self._seen, stuck = position, now - self._since
