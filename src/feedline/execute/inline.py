@@ -43,6 +43,7 @@ class Inline:
 
     def run(self, task: Task) -> Outcome:
         if self._helper:
+            self._helper.is_timed = self.is_timed
             return self._helper.submit(task).result()
         if self._watchdog:
             self._watchdog.watched = threading.get_ident()

@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.execute.buffers import Pool, PrivateMemory
 from feedline.execute.protocol import Future, Outcome, Task, WorkerContext, run_timed
-from feedline.execute.watch import IDLE, TASK, Marker, Watch, blank_marker, stack_of
+from feedline.execute.watch import BATCH, IDLE, SAMPLE, TASK, Marker, Watch, blank_marker, stack_of
 
 _CLOSE_SECONDS = 0.5
 
@@ -26,12 +26,13 @@ class _Pending:
     def run(self, index: int) -> None:
         if (task := self._task) is not None:
             context = self._pool.contexts[index]
-            context.marker[TASK] = self._serial
+            marker, is_timed = context.marker, self._pool.is_timed
+            marker[TASK], marker[BATCH], marker[SAMPLE] = self._serial, 0, IDLE
             try:
-                self._outcome = run_timed(task, context)
+                self._outcome = run_timed(task, context) if is_timed else task.run(context)
             except BaseException as error:  # such as SystemExit, which would end only this thread
                 self._outcome = Outcome([], error)
-            context.marker[TASK] = IDLE
+            marker[TASK] = IDLE
         self._finished.release()
 
     def done(self) -> bool:
@@ -84,12 +85,10 @@ class Threads:
     ) -> None:
         self.name, self.timeout, self.who = name, timeout, who
         self.workers = self.restarts = self._started = 0
-        self._memory = PrivateMemory()
-        self._job, self._alloc, self._serials = (
-            job,
-            Pool(self._memory.grow).alloc,
-            itertools.count(),
-        )
+        self.is_timed = False
+        """Whether outcomes must say how busy they were. That takes system calls under the GIL."""
+        self._job, self._serials, self._memory = job, itertools.count(), PrivateMemory()
+        self._alloc = Pool(self._memory.grow).alloc
         self._tasks: queue.SimpleQueue[_Pending | None] = queue.SimpleQueue()
         self.contexts: dict[int, WorkerContext] = {}
         self.threads: dict[int, _Worker] = {}

@@ -289,8 +289,9 @@ class Tuner:
         self._measuring, self.is_measuring = measuring, measuring is not None
         self._probes.clear()
         self._observed = self.clock()
-        if self._inline:
-            self._inline.is_timed = self.is_measuring
+        for executor in self._inline, self._pool:
+            if isinstance(executor, Inline | Threads):
+                executor.is_timed = self.is_measuring
         if measuring:
             next(measuring)
 
@@ -299,6 +300,7 @@ class Tuner:
         # Imported late, as most loaders need neither Ray nor processes.
         if self._kind == "thread":
             self._pool = Threads(job, count, timeout)
+            self._pool.is_timed = self.is_measuring
         elif self._kind == "ray":
             from feedline.execute.ray import Actors
 
