@@ -3,6 +3,7 @@
 Identities are stored, so what they cover must never change.
 """
 
+import itertools
 import os
 import posixpath
 import re
@@ -61,7 +62,7 @@ class FileList(NamedTuple):
         """The folder that the paths share, and for each file its path below that and its size."""
         parts = [list(map(_plain, leaves(name))) for name in self.names]
         paths = [each for part in parts for each in part if type(each) is str and "/" in each]
-        folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
+        folder = _shared_folder(paths)
         for number, part in enumerate(parts):
             part[:] = [v.removeprefix(f"{folder}/") if type(v) is str else v for v in part]
             part += self.sizes[number : number + 1]
@@ -76,6 +77,13 @@ class FileList(NamedTuple):
             fingerprint(*names),
             checksum(list(map(os.path.basename, paths))),
         ]
+
+
+def _shared_folder(paths: Sequence[str]) -> str:
+    """`commonpath` would not do: it rewrites URLs, and refuses relative paths beside absolute."""
+    first, last = (each(paths, default="").split("/")[:-1] for each in (min, max))
+    shared = itertools.takewhile(lambda names: names[0] == names[1], zip(first, last))
+    return "/".join(name for name, _ in shared)
 
 
 def _plain(value: Any) -> Any:
