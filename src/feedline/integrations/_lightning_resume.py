@@ -130,20 +130,22 @@ def _stateful_loaders(trainer: Any) -> list[Any]:
 
 def _load(trainer: Any, resumed: Resumed, changed: bool) -> None:
     loaders = _stateful_loaders(trainer)
-    saved = _rank_states.of_rank(resumed.states, trainer.global_rank, trainer.world_size)
+    place = trainer.global_rank, trainer.world_size
+    saved = _rank_states.of_rank(resumed.states, *place)
     if len(saved) != len(loaders):
         raise ValueError(
             f"the checkpoint has the states of {len(saved)} training loaders, but there are "
             f"{len(loaders)}. Pass the same loaders"
         )
     is_over = resumed.is_epoch_over or only_validates(trainer.fit_loop)
-    for loader, state in zip(loaders, saved):
+    for loader, state, of_all_ranks in zip(loaders, saved, zip(*resumed.states)):
         if not is_our_state(state):
             if not is_over:  # It would go on with the epoch that is over, and give nothing.
                 loader.load_state_dict(state)
             continue
+        needed = _rank_states.to_load(loader, of_all_ranks, *place)
         # A subclass of the stand-in may take the state alone, as other loaders do.
-        loader.load_state_dict(state, **({"changed": True} if changed else {}))
+        loader.load_state_dict(needed, **({"changed": True} if changed else {}))
         if hasattr(loader, "_end_epoch"):
             if is_over:  # Lightning may have left the stand-in's epoch unfinished.
                 loader._end_epoch()

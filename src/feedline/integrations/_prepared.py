@@ -83,8 +83,8 @@ class PreparedLoader(Prepared):
 
     def load_state_dict(self, state: Mapping[str, Any], changed: bool = False) -> None:
         place = self._accelerator.process_index, self._accelerator.num_processes
-        own = _rank_states.of_rank(state.get("ranks", [state]), *place)
-        self.loader.load_state_dict(own, changed)
+        saved = _rank_states.to_load(self.loader, state.get("ranks", [state]), *place)
+        self.loader.load_state_dict(saved, changed)
 
     def _while_active(self, batches: Iterable[Any]) -> Iterator[Any]:
         with self._active():

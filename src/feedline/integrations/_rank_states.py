@@ -18,3 +18,14 @@ def gathered(own: Any) -> list[Any]:
 def of_rank(states: Sequence[Any], rank: int, world_size: int) -> Any:
     """Under another number of ranks the first serves. A loader refuses it if it is that rank's."""
     return states[rank if len(states) == world_size else 0]
+
+
+def to_load(loader: Any, states: Sequence[Any], rank: int, world_size: int) -> Any:
+    """As `of_rank`, but a stream in lanes needs all the states on another number of ranks."""
+    # Lightning imports this module for every trainer, also where no loader is ours.
+    from feedline.engine.saving import shard_of
+    from feedline.loader import Loader
+
+    own = of_rank(states, rank, world_size)
+    needs_all = len(states) != world_size and isinstance(loader, Loader) and shard_of(own)
+    return list(states) if needs_all else own

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from feedline.engine.saving import shard_of
 from feedline.integrations._prepared import PreparedLoader
 from feedline.integrations._sampler_order import SamplerOrder
 from feedline.loader import Loader
@@ -64,7 +65,7 @@ class TrainingLoader(PreparedLoader):
         # A sampler's order is dealt anew for other ranks, so the state would not know it.
         is_dealt = isinstance(self.loader._current().options.order, SamplerOrder)
         if state and not (is_dealt and run and run["dealt"] != now["dealt"]):
-            self._restore(state, changed)
+            self._restore(self._with_all_lanes(folder, state, run), changed)
             self.turns_taken = run["turns taken"] if run else 0
         if length is None:
             return
@@ -78,7 +79,15 @@ class TrainingLoader(PreparedLoader):
             left = len(self.loader) - cursor.step
             self._runs_on |= (cursor.epoch, left) != (epoch, length - step * accumulation)
 
-    def _restore(self, state: dict[str, Any], changed: bool) -> None:
+    def _with_all_lanes(self, folder: Path, state: dict[str, Any], run: Any) -> Any:
+        """On another number of ranks, a stream in lanes needs the state of every earlier rank."""
+        if not (run and run["dealt"][1] != self._layout()["dealt"][1] and shard_of(state)):
+            return state
+        paths = (folder / _STATE_FILE.format(rank) for rank in range(run["dealt"][1]))
+        states = [json.loads(path.read_text()) for path in paths if path.exists()]
+        return [{key: value for key, value in each.items() if key != _RUN} for each in states]
+
+    def _restore(self, state: Any, changed: bool) -> None:
         try:
             self.loader.load_state_dict(state, changed)
         except ValueError as error:
