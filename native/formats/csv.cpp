@@ -13,14 +13,18 @@ namespace {
 // Where the whole records end, and whether the rest is only cut off within quotation marks.
 nb::tuple whole_records(nb::handle data, const Dialect& dialect) {
   const std::string_view text = bytes_of(data);
-  Reader reader(text, dialect);
-  bool has_quotes;
-  {
+  const auto [delimiter, is_quoted, is_escaped, is_spaced] = dialect;
+  size_t end = text.size();
+  bool is_cut_off = false;
+  if (is_quoted) {
     nb::gil_scoped_release unlocked;
-    has_quotes = std::get<1>(dialect) && text.find('"') != text.npos;
-    while (has_quotes && reader.next()) continue;
+    if (is_escaped ? text.find('"') != text.npos : !closes_its_quotes(text, delimiter)) {
+      Reader reader(text, dialect);
+      while (reader.next()) continue;
+      end = reader.offset(), is_cut_off = reader.is_cut_off;
+    }
   }
-  return nb::make_tuple(has_quotes ? reader.offset() : text.size(), reader.is_cut_off);
+  return nb::make_tuple(end, is_cut_off);
 }
 
 // formats/text/csv_evidence.py has the names of these, in the same order.
@@ -60,16 +64,20 @@ class Evidence {
 
   void add(size_t column, std::string_view cell) {
     const Usual usual(cell);
-    // 1.234 is a number with a decimal comma too.
-    const bool may_be_grouped = usual.decimals == 3 && usual.whole != "0";
     const char* const has = &has_example_[column * kExamples];
-    if (usual.whole.empty() || may_be_grouped ||
-        (usual.decimals && !(has[kHasPoint] && has[kNotComma])))
-      return add_any(column, cell);
     int64_t* const count = &counts[column * kCounts];
+    if (!usual.is_valid) {
+      if (!(has[kNotPoint] && has[kNotComma] && is_plain_text(cell))) return add_any(column, cell);
+      return void((++count[kWritten], ++count[kFilled]));
+    }
+    if (usual.decimals && !(has[kHasPoint] && has[kNotComma])) return add_any(column, cell);
     ++count[kWritten], ++count[kFilled], ++count[kPoint];
-    if (usual.decimals) return;
-    ++count[kComma], ++count[kWholePoint], ++count[kWholeComma];
+    // 1.234 is a whole number with a decimal comma too.
+    const bool is_grouped =
+        (usual.decimals == 3) & (usual.wholes <= 3) & (cell[usual.is_negative] != '0');
+    const bool is_whole = !usual.decimals;
+    if (!(is_whole | is_grouped)) return;
+    ++count[kComma], ++count[kWholeComma], count[kWholePoint] += is_whole;
     count[kZeroOrOne] += cell.size() == 1 && cell[0] <= '1';
   }
 
@@ -129,23 +137,25 @@ nb::tuple survey_csv(nb::handle data, const Dialect& dialect, bool keep_blank,
   const std::string_view text = bytes_of(data);
   const size_t width = bytes_of(has_example).size() / kExamples;
   Evidence evidence(bytes_of(has_example));
-  Reader reader(text, dialect);
   std::vector<std::pair<std::string_view, size_t>> ragged;
   std::optional<int64_t> first_blank;
   std::string last_label;
-  int64_t newlines = 0;
+  size_t end, newlines = 0;
   {
     nb::gil_scoped_release unlocked;
     for (size_t at = 0; (at = text.find('\n', at)) != text.npos; ++at) ++newlines;
+    Reader reader(text, dialect);
+    std::string_view label;
     while (reader.next()) {
       const Reader::Row row = reader.judge(width, keep_blank);
       if (row == Reader::Row::kRagged) ragged.emplace_back(reader.record, reader.cells.size());
       if (row == Reader::Row::kBlank && !first_blank) first_blank = evidence.rows;
       if (row != Reader::Row::kKept) continue;
       for (size_t column = 0; column < width; ++column) evidence.add(column, reader.cells[column]);
-      last_label = reader.cells[0].substr(0, 40);
+      label = reader.cells[0].substr(0, 40);
       ++evidence.rows;
     }
+    end = reader.offset(), last_label = label;
   }
   nb::list examples, ragged_rows;
   for (const auto& [column, example, value, row] : evidence.examples)
@@ -154,7 +164,7 @@ nb::tuple survey_csv(nb::handle data, const Dialect& dialect, bool keep_blank,
     ragged_rows.append(
         nb::make_tuple(record.data() - text.data(), to_str(record, "replace"), fields));
   return nb::make_tuple(
-      reader.offset(), evidence.rows, newlines, to_array(std::move(evidence.counts)), examples,
+      end, evidence.rows, newlines, to_array(std::move(evidence.counts)), examples,
       ragged_rows, first_blank ? nb::cast(*first_blank) : nb::none(), to_str(last_label, "ignore"));
 }
 
@@ -173,12 +183,15 @@ struct Column {
       bytes.insert(bytes.end(), cell.begin(), cell.end());
       return values.push_back(static_cast<int64_t>(bytes.size()));
     }
-    int64_t value;
-    if (const Usual usual(cell); !usual.whole.empty()) {
-      if (kind == kFloat && mark == '.') return values.push_back(bits_of(to_double(cell)));
-      if (kind == kInt && !usual.decimals && to_integer(usual.whole, cell[0] == '-', value))
-        return values.push_back(value);
+    if (const Usual usual(cell); usual.is_valid) {
+      if (kind == kFloat && mark == '.') return values.push_back(bits_of(usual.value(cell)));
+      if (kind == kInt && !usual.decimals) return values.push_back(usual.integer());
     }
+    add_any(cell, row);
+  }
+
+  void add_any(std::string_view cell, int64_t row) {
+    int64_t value;
     if (is_missing(cell = trimmed(cell)))
       return kind == kFloat && is_nan(cell) ? values.push_back(bits_of(NAN)) : nulls.push_back(row);
     const Number number(cell, mark);

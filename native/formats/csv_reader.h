@@ -10,36 +10,79 @@ namespace feedline::csv {
 // The delimiter, and whether the file is quoted, escaped, and has a space after each delimiter.
 using Dialect = std::tuple<uint8_t, bool, bool, bool>;
 
+// Gives in turn the places of the characters that may end a cell or be dropped from it.
+class Stops {
+ public:
+  static constexpr size_t kBlock = 64;
+
+  // A block of newlines must follow the text.
+  Stops(char* text, char delimiter, char escape)
+      : block_(text), wanted_{delimiter, escape, '"', '\n', '\r'}, bits_(marked()) {}
+
+  char* next() {
+    while (!bits_) block_ += kBlock, bits_ = marked();
+    char* const place = block_ + lowest_bit(bits_);
+    bits_ &= bits_ - 1;
+    return place;
+  }
+
+ private:
+  char* block_;
+  char wanted_[5];
+  uint64_t bits_;  // One for each stop of the block that is still to come.
+
+  uint64_t marked() const {
+    char flags[kBlock] = {};  // Compilers fill this with vector instructions.
+    for (size_t i = 0; i < kBlock; ++i)
+      for (const char c : wanted_) flags[i] |= block_[i] == c;
+    uint64_t bits = 0;
+    // The product's highest byte has a bit for each of eight flags.
+    for (size_t i = 0; i < kBlock; i += 8)
+      bits |= word_at(flags + i) * 0x0102040810204080 >> 56 << i;
+    return bits;
+  }
+};
+
 class Reader {
  public:
-  std::vector<std::string_view> cells;  // Of the latest record, without quotes and escapes.
+  // Of the latest record, without quotes and escapes. A word may be read past the end of each.
+  std::vector<std::string_view> cells;
   std::string_view record;
   bool is_cut_off = false;  // Whether the text ended within quotation marks.
 
   Reader(std::string_view text, const Dialect& dialect)
-      : text_(text), p_(text.data()), end_(p_ + text.size()), next_(p_) {
+      : text_(text),
+        copy_(padded(text)),
+        next_(copy_.get()),
+        end_(next_ + text.size()),
+        stops_(next_, std::get<0>(dialect), std::get<2>(dialect) ? '\\' : '"') {
     std::tie(delimiter_, is_quoted_, is_escaped_, is_spaced_) = dialect;
   }
 
   // Where the next record begins. It is short of the end if that record's quotes are wrong.
-  size_t offset() const { return next_ - text_.data(); }
+  size_t offset() const { return next_ - copy_.get(); }
 
+  // Reads a record. Once it has said that there is none, it must not be called again.
   bool next() {
-    if (p_ == end_) return false;
+    if (next_ == end_) return false;
+    const char delimiter = delimiter_;
+    char *start = next_, *p;
     cells.clear();
-    out_ = unescaped_.get();
     do {
-      if (is_quoted_ && p_ < end_ && *p_ == '"') {
-        if (!quoted_cell()) return false;
-      } else {
-        bare_cell();
+      p = stops_.next();
+      if (*p == delimiter || *p == '\n') {
+        cells.emplace_back(start, p - start);
+      } else if (!(p = add_unusual_cell(start, p))) {
+        return false;
       }
-      while (is_spaced_ && cells.back().substr(0, 1) == " ") cells.back().remove_prefix(1);
-    } while (take(delimiter_));
-    record = {next_, static_cast<size_t>(p_ - next_)};
-    const bool has_return = take('\r');
-    if (!take('\n') && !has_return && p_ < end_) return false;
-    next_ = p_;
+      start = p + 1;
+    } while (*p == delimiter);
+    if (is_spaced_)
+      for (std::string_view& cell : cells)
+        cell.remove_prefix(std::min(cell.find_first_not_of(' '), cell.size()));
+    record = {text_.data() + offset(), static_cast<size_t>(p - next_)};
+    if (p[0] == '\r' && p[1] == '\n') p = stops_.next();
+    next_ = std::min(p + 1, end_);
     return true;
   }
 
@@ -63,77 +106,58 @@ class Reader {
 
  private:
   const std::string_view text_;
-  const char *p_, *const end_, *next_;
+  const std::unique_ptr<char[]> copy_;  // Cells lose their escapes in place.
+  char *next_, *end_;
+  Stops stops_;
   char delimiter_;
   bool is_quoted_, is_escaped_, is_spaced_;
-  std::unique_ptr<char[]> unescaped_;
-  char* out_ = nullptr;
 
-  bool take(char wanted) { return p_ < end_ && *p_ == wanted && ++p_; }
+  static char* padded(std::string_view text) {
+    char* const copy = new char[text.size() + Stops::kBlock];
+    std::fill_n(std::copy(text.begin(), text.end(), copy), Stops::kBlock, '\n');
+    return copy;
+  }
+
+  bool ends_cell(const char* p) const { return *p == delimiter_ || *p == '\n' || *p == '\r'; }
 
   // Other backslashes stay, as in C:\data.
-  bool is_escape() const {
-    return *p_ == '\\' && end_ - p_ > 1 && (p_[1] == '"' || p_[1] == '\\' || p_[1] == delimiter_);
+  bool is_escape(const char* p) const {
+    return is_escaped_ && *p == '\\' && (p[1] == '"' || p[1] == '\\' || p[1] == delimiter_);
   }
 
-  // A cell is a view of the text, until a character has to be dropped from it.
-  struct Cell {
-    const char* rest;
-    char* copy = nullptr;
-  };
-
-  // Drops the character at the current place, and keeps the one after it whatever it is.
-  void drop_one(Cell& cell) {
-    if (!unescaped_) unescaped_.reset(out_ = new char[text_.size()]);
-    if (!cell.copy) cell.copy = out_;
-    out_ = std::copy(cell.rest, p_, out_);
-    cell.rest = p_ + 1, p_ += 2;
-  }
-
-  void finish(const Cell& cell) {
-    if (!cell.copy) return void(cells.emplace_back(cell.rest, p_ - cell.rest));
-    out_ = std::copy(cell.rest, p_, out_);
-    cells.emplace_back(cell.copy, out_ - cell.copy);
-  }
-
-  // Where the cell ends, or has a backslash that may escape.
-  const char* next_stop(const char* p) const {
-    for (; end_ - p >= 8 && !is_escaped_; p += 8) {
-      const uint64_t word = word_at(p);
-      if (const uint64_t marks =
-              any_equal(word, delimiter_) | any_equal(word, '\n') | any_equal(word, '\r'))
-        return p + first_marked(marks);
+  // `p` is the cell's first stop. Gives the stop that ends it, or null if its quotes are wrong.
+  char* add_unusual_cell(char* start, char* p) {
+    const bool is_quoted = is_quoted_ && *start == '"';
+    if (is_quoted) ++start, p = stops_.next();
+    char *rest = start, *out = start;
+    const auto keep_rest = [&] { out = out == rest ? p : std::copy(rest, p, out); };
+    for (; is_quoted || !ends_cell(p); p = stops_.next()) {
+      if (p == end_) return is_cut_off = true, nullptr;
+      const bool is_mark = is_quoted && *p == '"';
+      if (is_mark && p[1] != '"') break;
+      // This character is dropped, and the stop after it is kept as text.
+      if (is_mark || is_escape(p)) keep_rest(), rest = stops_.next();
     }
-    while (p < end_ && *p != delimiter_ && *p != '\n' && *p != '\r' && !(is_escaped_ && *p == '\\'))
-      ++p;
-    return p;
-  }
-
-  void bare_cell() {
-    Cell cell{p_};
-    while ((p_ = next_stop(p_)) < end_ && *p_ == '\\' && *p_ != delimiter_)
-      is_escape() ? drop_one(cell) : void(++p_);
-    finish(cell);
-  }
-
-  bool quoted_cell() {
-    Cell cell{++p_};
-    while (true) {
-      if (is_escaped_) {
-        while (p_ < end_ && *p_ != '"' && *p_ != '\\') ++p_;
-      } else {
-        p_ = text_.data() + std::min(text_.find('"', p_ - text_.data()), text_.size());
-      }
-      if (p_ == end_) return is_cut_off = true, false;
-      if (is_escape() || (*p_ == '"' && end_ - p_ > 1 && p_[1] == '"')) {
-        drop_one(cell);
-      } else if (*p_ == '"') {
-        return finish(cell), ++p_, true;
-      } else {
-        ++p_;
-      }
-    }
+    keep_rest();
+    cells.emplace_back(start, out - start);
+    return !is_quoted ? p : ends_cell(p + 1) ? stops_.next() : nullptr;
   }
 };
+
+// Whether the quotation marks of a text without escapes show that all its records are whole.
+// It goes from mark to mark, which is several times as fast as reading the cells.
+inline bool closes_its_quotes(std::string_view text, char delimiter) {
+  const auto is_border = [&](size_t at) {
+    return at >= text.size() || text[at] == delimiter || text[at] == '\n' || text[at] == '\r';
+  };
+  for (size_t at = 0; (at = text.find('"', at)) != text.npos; ++at) {
+    if (at && !is_border(at - 1)) continue;
+    do {
+      if ((at = text.find('"', at + 1)) == text.npos) return false;
+    } while (++at < text.size() && text[at] == '"');
+    if (!is_border(at)) return false;
+  }
+  return true;
+}
 
 }  // namespace feedline::csv

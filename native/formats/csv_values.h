@@ -29,39 +29,70 @@ inline bool take_last(std::string_view& text, Words words) {
   return false;
 }
 
-inline size_t count_digits(const char* start, const char* end) {
-  const char* p = start;
-  for (; end - p >= 8; p += 8) {
-    const uint64_t word = word_at(p);
-    const uint64_t others = word | (word + (0x80 - ':') * kEachByte) | (word - '0' * kEachByte);
-    if (others & kHighBits) return p - start + first_marked(others & kHighBits);
-  }
-  while (p < end && is_digit(*p)) ++p;
-  return p - start;
-}
-
 inline std::string_view take_digits(std::string_view& text) {
-  const std::string_view digits(text.data(), count_digits(text.data(), text.data() + text.size()));
+  const auto stop = std::find_if_not(text.begin(), text.end(), is_digit);
+  const std::string_view digits = text.substr(0, stop - text.begin());
   text.remove_prefix(digits.size());
   return digits;
 }
 
 // Most numbers are written as -12 or 0.5, and are told apart here before `Number` is needed.
 struct Usual {
-  std::string_view whole;  // Empty for any other cell.
-  size_t decimals = 0;
+  bool is_valid = false, is_negative;
+  size_t wholes, decimals = 0;  // The numbers of digits before the point and after it.
+  uint64_t digits = 0;          // All of them as one number, if they are at most 19.
 
-  explicit Usual(std::string_view cell) {
-    const char *const end = cell.data() + cell.size(), *start = cell.data();
-    start += start < end && *start == '-';
-    const char* const point = start + count_digits(start, end);
-    if (point < end && *point == '.') decimals = count_digits(point + 1, end);
+  // The cell is one of `Reader`'s. It is read eight characters at a time.
+  explicit Usual(std::string_view cell) : is_negative(*cell.data() == '-' && !cell.empty()) {
+    const char* const start = cell.data() + is_negative;
+    const size_t size = wholes = cell.size() - is_negative;
+    for (size_t done = 0; done < size; done += 8) {
+      size_t count = std::min<size_t>(size - done, 8);
+      // Each digit becomes its value, and zeros come in ahead of them.
+      uint64_t values = (word_at(start + done) ^ '0' * kEachByte) << (64 - 8 * count);
+      if (const uint64_t others = (values | (values + (0x80 - 10) * kEachByte)) & kHighBits) {
+        const size_t point = done + count - 8 + lowest_bit(others) / 8;
+        if (start[point] != '.' || others & (others - 1) || decimals || point + 1 == size) return;
+        wholes = point, decimals = size - point - 1, --count;
+        const uint64_t before = (others >> 7) - 1, after = ~(2 * others - 1);
+        values = (values & before) << 8 | (values & after);
+      }
+      digits = digits * kTens[count] + joined(values);
+    }
     // Leading zeros may mark an id, and longer integers may not fit a double.
-    const auto digits = static_cast<size_t>(point - start);
-    if (point + decimals + (decimals > 0) == end && digits <= 15 && (digits < 2 || *start != '0'))
-      whole = {start, digits};
+    is_valid = wholes && wholes <= 15 && (wholes == 1 || *start != '0');
+  }
+
+  int64_t integer() const { return static_cast<int64_t>(is_negative ? 0 - digits : digits); }
+
+  double value(std::string_view cell) const {
+    if (wholes + decimals > 15) return to_double(cell);
+    // Both are exact as doubles, so the quotient is rounded once.
+    const double size = static_cast<double>(static_cast<int64_t>(digits)) / kTens[decimals];
+    return is_negative ? -size : size;
+  }
+
+ private:
+  static constexpr int64_t kTens[] = {
+      1,           10,           100,           1000,           10000,
+      100000,      1000000,      10000000,      100000000,      1000000000,
+      10000000000, 100000000000, 1000000000000, 10000000000000, 100000000000000};
+
+  // Joins neighbouring digits into pairs, the pairs into fours, and those into one number.
+  static uint64_t joined(uint64_t digits) {
+    const uint64_t pairs = digits * (1 + (10 << 8)) >> 8 & 0x00FF00FF00FF00FF;
+    const uint64_t fours = pairs * (1 + (100 << 16)) >> 16 & 0x0000FFFF0000FFFF;
+    return fours * (1 + (uint64_t{10000} << 32)) >> 32;
   }
 };
+
+// Most text begins and ends with a letter. Then only a few short words are anything else.
+inline bool is_plain_text(std::string_view cell) {
+  const auto is_letter = [](char c) { return (c | 0x20) >= 'a' && (c | 0x20) <= 'z'; };
+  if (cell.empty() || !is_letter(cell.front()) || !is_letter(cell.back())) return false;
+  const char first = static_cast<char>(cell.front() | 0x20);
+  return cell.size() > 8 || (first != 'f' && first != 'i' && first != 'n' && first != 't');
+}
 
 inline bool is_one_of(std::string_view text, Words words) {
   return std::find(words.begin(), words.end(), text) != words.end();

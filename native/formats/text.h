@@ -10,6 +10,10 @@
 
 #include "../arrays.h"
 
+#ifdef _MSC_VER
+#include <intrin.h>
+#endif
+
 namespace feedline {
 
 // The bytes of a uint8 array, which the caller keeps alive.
@@ -66,9 +70,14 @@ inline uint64_t word_at(const char* p) {
   return word;
 }
 
-// The place of the first byte whose high bit is set. There must be one.
-inline size_t first_marked(uint64_t marks) {
-  return (((marks - 1) & ~marks) >> 7 & kEachByte) * kEachByte >> 56;
+// The place of the lowest bit that is set. There must be one.
+inline size_t lowest_bit(uint64_t bits) {
+#ifdef _MSC_VER
+  unsigned long place;
+  return _BitScanForward64(&place, bits), place;
+#else
+  return static_cast<unsigned>(__builtin_ctzll(bits));
+#endif
 }
 
 // Marks the first byte that is less than `limit`, which is at most 128, and perhaps later ones.
