@@ -140,10 +140,9 @@ nb::tuple survey_csv(nb::handle data, const Dialect& dialect, bool keep_blank,
   std::vector<std::pair<std::string_view, size_t>> ragged;
   std::optional<int64_t> first_blank;
   std::string last_label;
-  size_t end, newlines = 0;
+  size_t end, newlines;
   {
     nb::gil_scoped_release unlocked;
-    for (size_t at = 0; (at = text.find('\n', at)) != text.npos; ++at) ++newlines;
     Reader reader(text, dialect);
     std::string_view label;
     while (reader.next()) {
@@ -155,7 +154,7 @@ nb::tuple survey_csv(nb::handle data, const Dialect& dialect, bool keep_blank,
       label = reader.cells[0].substr(0, 40);
       ++evidence.rows;
     }
-    end = reader.offset(), last_label = label;
+    end = reader.offset(), newlines = reader.newlines, last_label = label;
   }
   nb::list examples, ragged_rows;
   for (const auto& [column, example, value, row] : evidence.examples)
@@ -163,9 +162,9 @@ nb::tuple survey_csv(nb::handle data, const Dialect& dialect, bool keep_blank,
   for (const auto& [record, fields] : ragged)
     ragged_rows.append(
         nb::make_tuple(record.data() - text.data(), to_str(record, "replace"), fields));
-  return nb::make_tuple(
-      end, evidence.rows, newlines, to_array(std::move(evidence.counts)), examples,
-      ragged_rows, first_blank ? nb::cast(*first_blank) : nb::none(), to_str(last_label, "ignore"));
+  return nb::make_tuple(end, evidence.rows, newlines, to_array(std::move(evidence.counts)),
+                        examples, ragged_rows, first_blank ? nb::cast(*first_blank) : nb::none(),
+                        to_str(last_label, "ignore"));
 }
 
 // One column's values, without its nulls.

@@ -49,6 +49,7 @@ class Reader {
   std::vector<std::string_view> cells;
   std::string_view record;
   bool is_cut_off = false;  // Whether the text ended within quotation marks.
+  size_t newlines = 0;
 
   Reader(std::string_view text, const Dialect& dialect)
       : text_(text),
@@ -82,6 +83,7 @@ class Reader {
         cell.remove_prefix(std::min(cell.find_first_not_of(' '), cell.size()));
     record = {text_.data() + offset(), static_cast<size_t>(p - next_)};
     if (p[0] == '\r' && p[1] == '\n') p = stops_.next();
+    newlines += *p == '\n' && p < end_;
     next_ = std::min(p + 1, end_);
     return true;
   }
@@ -133,6 +135,7 @@ class Reader {
     const auto keep_rest = [&] { out = out == rest ? p : std::copy(rest, p, out); };
     for (; is_quoted || !ends_cell(p); p = stops_.next()) {
       if (p == end_) return is_cut_off = true, nullptr;
+      newlines += *p == '\n';
       const bool is_mark = is_quoted && *p == '"';
       if (is_mark && p[1] != '"') break;
       // This character is dropped, and the stop after it is kept as text.

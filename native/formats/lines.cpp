@@ -40,10 +40,9 @@ nb::list find_bad_utf8(nb::handle data, nb::handle starts, nb::handle lengths) {
     for (size_t row = 0; row < ranges.size(); ++row) {
       const char *p = ranges[row].data(), *const end = p + ranges[row].size();
       for (int step = 1; p < end && step; p += step) {
-        if (end - p >= 8 && !(word_at(p) & kHighBits))
-          step = 8;
-        else
-          step = *p & 0x80 ? wide_character(p, end) : 1;
+        while (end - p > 16 && !((word_at(p) | word_at(p + 8)) & kHighBits)) p += 16;
+        while (end - p > 1 && !(*p & 0x80)) ++p;
+        step = *p & 0x80 ? wide_character(p, end) : 1;
       }
       if (p < end) found.emplace_back(row, p - ranges[row].data());
     }

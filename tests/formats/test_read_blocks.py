@@ -228,8 +228,10 @@ def test_blocks_are_decoded_before_their_steps_across_an_epochs_end_too(
     with fl.Loader(data, 64, shuffle=shuffle, executor="thread", workers=1, prefetch=1) as loader:
         for step, _ in enumerate(loader.steps(70), 1):  # noqa: B007
             for window in windows:  # The step lasts until its announced blocks are decoded.
-                while window._ahead:
-                    window._ahead.take()
+                with window._lock:  # The worker may be announcing more.
+                    pending = list(window._ahead._pending)
+                for _, future in pending:
+                    future.result()
     assert len(steps_waited - {0, 1, 2}) <= 2
     eventually(lambda: set(threading.enumerate()) <= threads)
 

@@ -59,6 +59,10 @@ def test_json_is_accepted_and_read_as_python_does():
 def test_floats_are_rounded_as_python_rounds_them(tmp_path, suffix):
     doubles = np.random.default_rng(0).integers(0, 0x7FF0 << 48, 2000).view(np.float64).tolist()
     texts = [*map(repr, doubles), *(f"{-value:.25e}" for value in doubles), "-0.0", "1.0e-999"]
+    draws = np.random.default_rng(1)
+    for digits in map(str, draws.integers(1, 10 ** draws.integers(1, 19, 3000)).tolist()):
+        point = draws.integers(len(digits))
+        texts.append(f"{draws.choice(['', '-'])}{digits[:point] or 0}.{digits[point:]}")
     texts += ["2.4703282292062328e-324", "-1.5e-99999999999999999999", "9007199254740993.0"]
     lines = [f'{{"x": {text}}}' for text in texts] if suffix == "jsonl" else ["x", *texts]
     data = fl.read(write(tmp_path / f"a.{suffix}", "\n".join(lines)), types={"x": float})
@@ -85,9 +89,11 @@ def test_utf8_is_checked_as_python_does():
         assert _native.find_bad_utf8(*whole(data)) == expected
 
 
-def test_csv_is_cut_as_python_cuts_it():
+@pytest.mark.parametrize("copies", [1, 4])
+def test_csv_is_cut_as_python_cuts_it(copies):
     dialect, accepted = (ord(","), True, False, False), 0
-    for data in mutations(b'a long bare cell,"x ""y"",\nz"\r\n"",b"c\n1,\n', b'",\r\n a', 5000):
+    text = b'a long bare cell,"x ""y"",\nz"\r\n"",b"c\n1,\n' * copies
+    for data in mutations(text, b'",\r\n a', 3000):
         end, _ = _native.whole_csv_records(as_array(data), dialect)
         try:
             records = list(csv.reader(io.StringIO(data.decode(), newline=""), strict=True))
@@ -102,6 +108,19 @@ def test_csv_is_cut_as_python_cuts_it():
         assert found == [record for record in records if len(record) == 2]
         accepted += 1
     assert accepted > 1000
+
+
+def test_a_csv_cell_counts_alike_on_the_quick_path_and_with_spaces_around_it():
+    def counts(cell, has_examples):
+        data, dialect = as_array(b"x;" + cell), (ord(";"), False, False, False)
+        known = np.full((2, 7), has_examples, np.uint8)
+        return _native.survey_csv(data, dialect, False, known)[3].tolist()
+
+    cells = [b"true", b"False", b"None", b"NaN", b"n/a", b"Infinity", b"inf", b"USD", b"nothing"]
+    for usual in b"-12.345", b"0.125", b"1234567.89012345", b"USD 5", b"a word":
+        cells += filter(None, mutations(usual, b"0019.-e,x\xc3", 1000))
+    for cell in cells:
+        assert counts(cell, True) == counts(b" " + cell + b" ", False), cell
 
 
 def archive(format):

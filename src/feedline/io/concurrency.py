@@ -14,18 +14,25 @@ WIDTH = 16
 
 
 def concurrently(
-    function: Callable[[T], R], items: Iterable[T], width: int = WIDTH, ahead: int | None = None
+    function: Callable[[T], R],
+    items: Iterable[T],
+    width: int | Callable[[], int] = WIDTH,
+    ahead: int | None = None,
 ) -> Generator[R, None, None]:
-    """`function(item)` for each item, in order, on up to `width` threads.
+    """`function(item)` for each item, in order, on up to `width` threads. One is the caller's.
 
     At most `ahead` results are under way or waiting: by default, twice the width.
     """
     threads = Threads(None, 0, None, who="reading a file")
     with contextlib.closing(Prefetch(threads)) as queue:
         for item in items:
-            threads.resize(min(threads.workers + 1, width))
-            queue.ask(lambda _, item: function(item), item)
-            if len(queue) >= (ahead or 2 * width):
+            most = width() if callable(width) else width
+            if most > 1:
+                threads.resize(threads.workers + (threads.workers < most))
+                queue.ask(lambda _, item: function(item), item)
+            while queue and (most <= 1 or len(queue) >= (ahead or 2 * most)):
                 yield queue.oldest()
+            if most <= 1:
+                yield function(item)
         while queue:
             yield queue.oldest()

@@ -34,6 +34,21 @@ _UNCHECKED = "page checksums"
 """The fact that marks an index as taken from beside the data, and only right if the pages are."""
 
 
+def current_indexes(
+    files: Sequence[File],
+    scan: Scan,
+    settings: Any,
+    is_outdated: Callable[[Index], bool],
+    new_settings: Any,
+) -> list[Index]:
+    """As `indexes`, for a scan that has changed. An outdated index is made again, beside it."""
+    found = indexes(files, scan, settings)
+    outdated = [number for number, index in enumerate(found) if is_outdated(index)]
+    for number, index in zip(outdated, indexes([files[n] for n in outdated], scan, new_settings)):
+        found[number] = index
+    return found
+
+
 def indexes(files: Sequence[File], scan: Scan, settings: Any) -> list[Index]:
     """Loads or builds each file's index. `settings` is the format and all that affects a scan."""
     cache = cache_folder.part_of_cache(f"index-{FORMAT}")
@@ -136,7 +151,7 @@ def _scan_all(
             # Ranks that start together each index the unlocked files first, then wait for the rest.
             for wait in (False, True):
                 each = functools.partial(attempt, wait=wait)
-                built = list(concurrently(each, left, width) if width > 1 else map(each, left))
+                built = list(concurrently(each, left, width))
                 left = [number for number, is_built in zip(left, built) if not is_built]
         finally:
             has_ended = True

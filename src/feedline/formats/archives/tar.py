@@ -22,7 +22,7 @@ from feedline.formats.media.media_file import Extent, Objects
 from feedline.io import limits
 from feedline.io.content import Content
 from feedline.io.file import File
-from feedline.io.index import Index, Progress, indexes
+from feedline.io.index import Index, Progress, current_indexes
 from feedline.io.listing import Listing
 
 _WORTH_SEEKING = 2**17
@@ -54,13 +54,10 @@ def _scan(file: File, progress: Progress) -> Index:
     return Index({"compression": archive.compression, "rules": 2}, arrays)
 
 
-def _indexes(files: list[File]) -> list[Index]:
-    """An index without "rules" may list a README or `__meta__` as a sample, and is then remade."""
-    found = indexes(files, _scan, "tar")
-    for number, (facts, arrays) in enumerate(found):
-        if "rules" not in facts and re.search(_MAYBE_NO_SAMPLE, arrays["keys"].data):
-            (found[number],) = indexes([files[number]], _scan, ["tar", 2])
-    return found
+def _is_outdated(index: Index) -> bool:
+    """An index without "rules" may list a README or `__meta__` as a sample."""
+    keys = index.arrays["keys"].data
+    return "rules" not in index.facts and bool(re.search(_MAYBE_NO_SAMPLE, keys))
 
 
 class Shards(Reader):
@@ -68,7 +65,7 @@ class Shards(Reader):
 
     def __init__(self, listing: Listing, options: Options) -> None:
         files = listing.files()
-        found = _indexes(files)
+        found = current_indexes(files, _scan, "tar", _is_outdated, ["tar", 2])
         self._keys = [_keys(index) for index in found]
         super().__init__(files, (len(keys.starts) for keys in self._keys))
         self._contents = [Content(f, index.facts["compression"]) for f, index in zip(files, found)]

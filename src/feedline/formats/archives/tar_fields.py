@@ -116,7 +116,7 @@ class _StreamedShard:
             find = _picture if name == "image" else dict.get
             places = np.array([find(fields, name) or (first, -1) for _, _, fields in samples])
             is_known = name in self._usual or (name == "image" and PICTURES & self._usual.keys())
-            fill = options.fill_for((name,)) if is_known else options.fill_if_absent(name)
+            fill = options.fill_for((name,)) if is_known or name in options.named_fills else NO_FILL
             columns[name] = to_column(name, data, places[:, 0] - first, places[:, 1], fill, faults)
         return Table(columns, faults)
 

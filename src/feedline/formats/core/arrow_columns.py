@@ -259,5 +259,4 @@ class _Converter:
         return _Converter(self._options, self._path, lambda at, why: self._fault(row_of(at), why))
 
     def _fills_within(self) -> bool:
-        fills = self._options.fill if isinstance(self._options.fill, Mapping) else ()
-        return any(str(name).startswith(f"{self._name}.") for name in fills)
+        return any(str(name).startswith(f"{self._name}.") for name in self._options.named_fills)

@@ -82,8 +82,8 @@ class Options:
     def chosen(self, available: Iterable[str], where: str) -> list[str]:
         """The columns to read. Raises if an option names a column that does not exist."""
         names = dict.fromkeys(available)
-        filled = self.fill if isinstance(self.fill, Mapping) else ()
-        for option, wanted in ("columns", self.columns), ("types", self.types), ("fill", filled):
+        named = {"columns": self.columns, "types": self.types, "fill": self.named_fills}
+        for option, wanted in named.items():
             for name in wanted or ():
                 if name in names:
                     continue
@@ -93,14 +93,17 @@ class Options:
                     )
         return self.columns or list(names)
 
-    def fill_if_absent(self, name: str) -> Any:
-        """For a stream, which cannot tell a column that one record lacks from a mistyped name."""
-        return self.fill.get(name, NO_FILL) if isinstance(self.fill, Mapping) else NO_FILL
+    @property
+    def named_fills(self) -> Mapping[str, Any]:
+        """`fill`, if it is by column. Only these stand in for a column that may be mistyped."""
+        return self.fill if self.fill is not None and isinstance(self.fill, Mapping) else {}
 
     def fill_for(self, path: tuple[str, ...]) -> Any:
         """The fill value at `path`. A dict may name a struct's field, as in "a.b", or a struct."""
+        if self.fill is None:
+            return NO_FILL
         if not isinstance(self.fill, Mapping):
-            return NO_FILL if self.fill is None else self.fill
+            return self.fill
         names = (".".join(path[:depth]) for depth in range(len(path), 0, -1))
         return next((self.fill[name] for name in names if name in self.fill), NO_FILL)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+import numpy as np
+
 from feedline.common import checks
 from feedline.common.argument_hints import READ_HINTS, with_hints
 from feedline.datasets.dataset import Dataset
@@ -160,6 +162,9 @@ def read(
     options.require_fit(format, {name: each.options for name, each in formats.items()})
     if package := formats[format].needs:
         checks.needs(package, f"reading {format}")
+    # Once glibc has freed a block this large, it keeps freed pages for reuse. It would otherwise
+    # hand back those of each megabyte read, and fault them in again for the next.
+    np.empty(2**24, np.uint8)
     if stream and (split := formats[format].split):
         return Stream(StreamedFiles(format, split, listing, options, window, epoch_size))
     reader = formats[format].open(listing, options)

@@ -84,8 +84,8 @@ class Window:
             free = [n for n in numbers if not (found[n] or self._is_decoding(n))]
         # First decode the blocks that no one else is decoding, then wait for the rest.
         get, width = functools.partial(self._get, wait=False), min(self._width, len(free))
-        made = concurrently(get, free, width, len(free)) if width > 1 else map(get, free)
-        found.update(zip(free, made, strict=True))
+        if free:
+            found.update(zip(free, concurrently(get, free, width, len(free)), strict=True))
         tables = [table or self._get(number, wait=True) for number, table in found.items()]
         return [table for table in tables if table]
 

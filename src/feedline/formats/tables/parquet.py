@@ -17,7 +17,7 @@ from feedline.formats.tables.lakehouse import claim_live_files
 from feedline.formats.tables.schemas import schema_bytes, schema_of
 from feedline.io import limits
 from feedline.io.file import File
-from feedline.io.index import Index, indexes
+from feedline.io.index import Index, current_indexes
 from feedline.io.listing import Listing
 from feedline.plan.blocks import MOST_LANES
 
@@ -110,22 +110,21 @@ def _is_far(array: Any) -> bool:
     return bool((pc.max(pc.abs(array.cast(pa.int64()))).as_py() or 0) >= _MOST_MILLISECONDS)
 
 
-def _indexes(files: list[File], columns: list[str] | None) -> list[Index]:
-    def scan(file: File, _: object) -> Index:
+def _is_outdated(index: Index) -> bool:
+    """An older index does not say whether its times fit."""
+    return "far_dates" not in index.facts and any(
+        "timestamp[ns" in str(kind) for kind in schema_of(index).types
+    )
+
+
+def _indexes(listing: Listing, files: list[File], columns: list[str] | None) -> list[Index]:
+    def scan(file: File, _: object = None) -> Index:
         return _scan(file, columns)
 
-    found = indexes(files, scan, ["parquet", columns])
-    # An older index does not say whether its times fit.
-    unsure = [
-        number
-        for number, index in enumerate(found)
-        if "far_dates" not in index.facts
-        and any("timestamp[ns" in str(kind) for kind in schema_of(index).types)
-    ]
-    again = indexes([files[number] for number in unsure], scan, ["parquet", columns, "dates"])
-    for number, index in zip(unsure, again):
-        found[number] = index
-    return found
+    if listing.part_of:  # A stream needs the footer anyway, so a stored index would save nothing.
+        return list(map(scan, files))
+    settings = ["parquet", columns]
+    return current_indexes(files, scan, settings, _is_outdated, [*settings, "dates"])
 
 
 class _Parquet(Shards):
@@ -133,7 +132,7 @@ class _Parquet(Shards):
 
     def __init__(self, listing: Listing, options: Options) -> None:
         files = listing.files()
-        found = _indexes(files, options.columns)
+        found = _indexes(listing, files, options.columns)
         self._dictionaries = [index.facts["dictionaries"] for index in found]
         self._int96_unit = "us" if any(index.facts.get("far_dates") for index in found) else "ns"
         for index in found if self._int96_unit == "us" else ():

@@ -57,13 +57,14 @@ class _Delimited(Reader):
         self._columns = {key: each for key, each in self._columns.items() if key == name}
 
     def read(self, ids: Ids) -> Table:
-        options, (files, rows), faults = self._options, self.split(ids), Faults(len(ids))
-        pieces = []
-        for file in range(files[0], files[-1] + 1):
-            if len(own := rows[slice(*np.searchsorted(files, [file, file + 1]))]):
-                dialect, data = self._dialects[file], self._records(file, own[0], own[-1] + 1)
-                fields = [self._positions[file].get(name, -1) for name in self._columns]
-                pieces.append((data, dialect.syntax, len(dialect.names), fields))
+        options, faults, pieces = self._options, Faults(len(ids)), []
+        counts = np.diff(self.firsts.clip(ids[0], ids[-1] + 1))
+        files = counts.nonzero()[0]
+        for file in files.tolist():
+            first, dialect = max(ids[0] - self.firsts[file], 0), self._dialects[file]
+            data = self._records(file, first, first + counts[file])
+            fields = [self._positions[file].get(name, -1) for name in self._columns]
+            pieces.append((data, dialect.syntax, len(dialect.names), fields))
         # An empty string is an ordinary value, unless the user gives a string as the fill.
         types = [
             (kind, ord(mark), isinstance(options.fill_for((name,)), str))
@@ -81,14 +82,13 @@ class _Delimited(Reader):
             name: to_column(name, parsed, parsed[0], options, faults)
             for name, parsed in zip(names, values)
         }
-        return self.partitions.added_to(Table(columns, faults), self.schema, files, options)
+        which = files.repeat(counts[files])
+        return self.partitions.added_to(Table(columns, faults), self.schema, which, options)
 
     def _records(self, file: int, first: int, stop: int) -> Array:
         """The text of the parts that hold these rows of the file."""
-        ranges, (low, high) = (
-            self._ranges[file],
-            self._part_firsts[file].searchsorted([first, stop]),
-        )
+        ranges = self._ranges[file]
+        low, high = self._part_firsts[file].searchsorted([first, stop])
         start, end = int(ranges[low, 0]), int(ranges[high - 1].sum())
         return np.frombuffer(self._contents[file].read(start, end - start), np.uint8)
 

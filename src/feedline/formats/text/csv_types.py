@@ -55,8 +55,7 @@ def column_types(
     for name in chosen:
         seen = by_file[name]
         # One fill for all columns would hide a file that has nothing to do with the others.
-        is_filled = isinstance(options.fill, Mapping) and name in options.fill
-        if len(seen) < len(found) and not is_filled:
+        if len(seen) < len(found) and name not in options.named_fills:
             lacking = next(file for file in found if file not in seen)
             fix = f"leave it out with columns=, or give it a value with fill={{{name!r}: ...}}"
             raise differing(next(iter(seen)), lacking, f"only one has the column {name!r}", fix)

@@ -27,6 +27,7 @@ ENCODING_ADVICE = ". If the file has another encoding, name it, as in encoding='
 _HEAD_BYTES = 2**16
 _LEAST_RUN_BYTES = 2**19  # The parts of a CSV file, and so its shuffle order, depend on it.
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_being_scanned: list[File] = []
 
 
 class _NotUtf8(Exception):
@@ -77,9 +78,9 @@ class Text:
         return (offset, run) if offset else (self.start, run[self.start :])
 
     def map(self, parse: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
-        """`parse(part)` for each of the file's parts, in order. A large file gets every core."""
-        width = min(usable_cpus(), self.file.size // _LEAST_RUN_BYTES)
-        return concurrently(parse, parts, width) if width > 1 else map(parse, parts)
+        """`parse(part)` for each of the file's parts, in order. Scans share the cores."""
+        cpus, runs = usable_cpus(), self.file.size // _LEAST_RUN_BYTES
+        return concurrently(parse, parts, lambda: min(cpus // len(_being_scanned), runs))
 
 
 def first_bad_byte(data: Array) -> int | None:
@@ -118,11 +119,14 @@ def scan_text(
 ) -> Index:
     """Detects the encoding, runs `scan` and notes it in the index. `scan` reports bad UTF-8."""
     content, is_certain = decoded(file, encoding)
+    _being_scanned.append(file)
     try:
         index = scan(Text(content, progress, is_certain))
     except _NotUtf8:
         content = dataclasses.replace(content, encoding=_code_page(Content.of(file)))
         index = scan(Text(content, progress, True))
+    finally:
+        _being_scanned.remove(file)
     index.facts["content"] = content.compression, content.encoding, content.bare_returns
     return index
 

@@ -109,7 +109,7 @@ class Decoder:
         for row in records.bad_rows.tolist():
             faults.add(row, problem_of(line_at(lines, row)))
         for name in unseen:
-            if self._options.fill_if_absent(name) is NO_FILL:
+            if name not in self._options.named_fills:
                 faults.add(
                     slice(None), f"column {name!r} has no value. Give fill={{{name!r}: ...}}"
                 )

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from feedline.formats.text.json_records import Decoder, Records, line_at, parse,
 from feedline.formats.text.lines import Lines, Run, index_of, split_lines
 from feedline.formats.text.parsed import arrow_type
 from feedline.io.file import File
-from feedline.io.index import Index, Progress, indexes
+from feedline.io.index import Index, Progress, current_indexes
 from feedline.io.listing import Listing
 
 _SHORT_LINE_BYTES = 2**10
@@ -70,17 +70,14 @@ def _indexes(files: list[File], encoding: str | None) -> list[Index]:
     def scan(file: File, progress: Progress) -> Index:
         return scan_text(file, encoding, progress, _scan)
 
-    found = indexes(files, scan, ["jsonl", encoding])
-    # An older index does not say whether nested objects all have the same keys.
-    unsure = [
-        number
-        for number, (facts, _) in enumerate(found)
-        if "uneven" not in facts and any(map(holds_objects, (facts["kind"] or {}).values()))
-    ]
-    again = indexes([files[number] for number in unsure], scan, ["jsonl", encoding, "uneven"])
-    for number, index in zip(unsure, again):
-        found[number] = index
-    return found
+    settings = ["jsonl", encoding]
+    return current_indexes(files, scan, settings, _is_outdated, [*settings, "uneven"])
+
+
+def _is_outdated(index: Index) -> bool:
+    """An older index does not say whether nested objects all have the same keys."""
+    kinds = index.facts["kind"] or {}
+    return "uneven" not in index.facts and any(map(holds_objects, kinds.values()))
 
 
 def _warn_of_documents(files: list[File], found: list[Index]) -> None:
@@ -160,8 +157,7 @@ class _StreamedFile:
     def _decoder(self, kinds: Kinds) -> Decoder:
         options = self._options
         # A name with a dot may be a member's.
-        filled = options.fill if isinstance(options.fill, Mapping) else ()
-        named = [*options.types, *(name for name in filled if "." not in str(name))]
+        named = [*options.types, *(name for name in options.named_fills if "." not in str(name))]
         names = options.columns or dict.fromkeys([*kinds.by_column, *named])
         return Decoder(kinds, [n for n in names if n not in self._partitions.types], options)
 

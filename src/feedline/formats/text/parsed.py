@@ -4,7 +4,6 @@ A kind is None (only nulls), "bool", "int", "wide" (an integer that no float hol
 "string", a dict of kinds, ["list", kind], or ["odd", why] for values that fit no single type.
 """
 
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,7 +38,7 @@ def to_column(name: str, parsed: Parsed, kind: Any, options: Options, faults: Fa
 
     Nulls go through Arrow, to be treated as those of every other format are.
     """
-    fills = options.fill.items() if isinstance(options.fill, Mapping) else ()
+    fills = options.named_fills.items()
     keeps_nulls = any(fill is None and str(path).startswith(name) for path, fill in fills)
     if not keeps_nulls and (column := _without_nulls(parsed, kind)) is not None:
         return column
@@ -47,9 +46,8 @@ def to_column(name: str, parsed: Parsed, kind: Any, options: Options, faults: Fa
 
 
 def from_arrow(name: str, array: Any, kind: Any, options: Options, faults: Faults) -> Column:
-    return to_table(pa.table({name: array}), {name: arrow_type(kind)}, options, faults).columns[
-        name
-    ]
+    table = to_table(pa.table({name: array}), {name: arrow_type(kind)}, options, faults)
+    return table.columns[name]
 
 
 def _without_nulls(parsed: Parsed, kind: Any) -> Column | None:
