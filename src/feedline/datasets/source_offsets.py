@@ -1,6 +1,6 @@
 """Saves each source's epoch and offset, so that a changed mix or appended files can resume.
 
-The offsets are part of the saved state. docs/architecture.md lists their keys.
+The offsets are part of the saved state. docs/reference/stored-formats.md lists their keys.
 """
 
 import base64
