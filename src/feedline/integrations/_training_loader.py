@@ -65,7 +65,8 @@ class TrainingLoader(PreparedLoader):
         # A sampler's order is dealt anew for other ranks, so the state would not know it.
         is_dealt = isinstance(self.loader._current().options.order, SamplerOrder)
         if state and not (is_dealt and run and run["dealt"] != now["dealt"]):
-            self._restore(self._with_all_lanes(folder, state, run), changed)
+            has_same_ranks = run and run["dealt"] == now["dealt"]
+            self._restore(state if has_same_ranks else self._with_all_lanes(folder, state), changed)
             self.turns_taken = run["turns taken"] if run else 0
         if length is None:
             return
@@ -79,12 +80,12 @@ class TrainingLoader(PreparedLoader):
             left = len(self.loader) - cursor.step
             self._runs_on |= (cursor.epoch, left) != (epoch, length - step * accumulation)
 
-    def _with_all_lanes(self, folder: Path, state: dict[str, Any], run: Any) -> Any:
+    def _with_all_lanes(self, folder: Path, state: dict[str, Any]) -> Any:
         """On another number of ranks, a stream in lanes needs the state of every earlier rank."""
-        if not (run and run["dealt"][1] != self._layout()["dealt"][1] and shard_of(state)):
+        paths = sorted(folder.glob(_STATE_FILE.format("*")))
+        if len(paths) == self._args.world_size or not shard_of(state):
             return state
-        paths = (folder / _STATE_FILE.format(rank) for rank in range(run["dealt"][1]))
-        states = [json.loads(path.read_text()) for path in paths if path.exists()]
+        states = [json.loads(path.read_text()) for path in paths]
         return [{key: value for key, value in each.items() if key != _RUN} for each in states]
 
     def _restore(self, state: Any, changed: bool) -> None:
