@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
@@ -65,47 +64,39 @@ def lengths_of(column: Slices | list[Any], name_row: Callable[[int], str]) -> Id
     return np.fromiter(map(len, column), np.int64, len(column))
 
 
-def as_tokens(value: Any, name: Callable[[], str], kinds: str = "iuf") -> Array:
-    tokens = as_array(value, _RULE)
-    if tokens is None or tokens.ndim != 1 or tokens.dtype.kind not in kinds:
-        raise TypeError(
-            f"pack needs a flat sequence of numbers, but {name()} holds {checks.brief(value)}. "
-            "Tokenise it in a map first, or name another field"
-        )
-    return tokens
-
-
-def are_stored_tokens(column: Slices | list[Any], kinds: str = "iuf") -> TypeGuard[Slices]:
-    """Whether each document is a run of numbers in a flat array."""
-    if not isinstance(column, Slices) or column.lengths is None or column.form in ("str", "bytes"):
-        return False
-    values = column.arrays[0]
-    return values.dtype.kind in kinds and values.ndim == 1 and values.dtype.isnative
+def token_runs(
+    column: Slices | list[Any], name_row: Callable[[int], str], kinds: str = "iuf"
+) -> Slices:
+    """The documents as runs of numbers in flat arrays. Stored tokens are not copied."""
+    if isinstance(column, Slices):
+        stored, is_text = column.arrays[0], column.form in ("str", "bytes")
+        is_numbers = stored.dtype.kind in kinds and stored.dtype.isnative and not is_text
+        if is_numbers and stored.ndim == 1 and column.lengths is not None:
+            return column
+        column = column.values()
+    documents = []
+    for row, value in enumerate(column):
+        tokens = as_array(value, _RULE)
+        if tokens is None or tokens.ndim != 1 or tokens.dtype.kind not in kinds:
+            raise TypeError(
+                f"pack needs a flat sequence of numbers, but {name_row(row)} holds "
+                f"{checks.brief(value)}. Tokenise it in a map first, or name another field"
+            )
+        documents.append(tokens)
+    lengths = np.fromiter(map(len, documents), np.int64, len(documents))
+    return Slices.from_offsets(np.concatenate(unify(documents, _RULE)), offsets_of(lengths))
 
 
 def flat_tokens(
-    column: Slices | list[Any], name_row: Callable[[int], str], kinds: str = "iuf"
+    column: Slices | list[Any], name_row: Callable[[int], str], kinds: str
 ) -> tuple[Array, Ids, Ids]:
     """One flat array, and each document's start and length.
 
-    Stored tokens are not copied, so Python's ints may come narrower than the column's dtype.
+    Stored tokens are not widened, so Python's ints may come narrower than the column's dtype.
     """
-    if isinstance(column, Slices):
-        values, lengths = column.arrays[0], column.lengths
-        if are_stored_tokens(column, kinds) and lengths is not None:
-            if len(column.arrays) == 1 and values.flags.c_contiguous:
-                return values, column.starts, lengths
-            return (
-                dataclasses.replace(column, form="array").joined(),
-                offsets_of(lengths)[:-1],
-                lengths,
-            )
-        column = column.values()
-    return joined_tokens(
-        [as_tokens(value, partial(name_row, row), kinds) for row, value in enumerate(column)]
-    )
-
-
-def joined_tokens(arrays: list[Array]) -> tuple[Array, Ids, Ids]:
-    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
-    return np.concatenate(unify(arrays, _RULE)), offsets_of(lengths)[:-1], lengths
+    runs = token_runs(column, name_row, kinds)
+    assert runs.lengths is not None
+    if len(runs.arrays) == 1 and runs.flat.flags.c_contiguous:
+        return runs.flat, runs.starts, runs.lengths
+    values = dataclasses.replace(runs, form="array").joined()
+    return values, offsets_of(runs.lengths)[:-1], runs.lengths

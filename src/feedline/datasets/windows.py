@@ -7,7 +7,7 @@ import numpy as np
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.batch.structure import Layout, layout_of
 from feedline.common.tensors import Ids
-from feedline.datasets.documents import are_stored_tokens, column_of, flat_tokens, lengths_of
+from feedline.datasets.documents import column_of, lengths_of, token_runs
 from feedline.datasets.scan import scan
 from feedline.datasets.source import Earlier, Source
 from feedline.datasets.stored import first_windows
@@ -46,11 +46,8 @@ class RowWindows(Source):
         parent, owners = self.inputs[0], self._owners(rows.ids)
         ids, slots = np.unique(owners, return_inverse=True)
         documents = Rows.by_hand(ids)
-        column = column_of(parent.take(documents), None)
         name_row = functools.partial(parent.name_row, documents)
-        if not are_stored_tokens(column):
-            values, starts, lengths = flat_tokens(column, name_row)
-            column = Slices((values,), starts, lengths)
+        column = token_runs(column_of(parent.take(documents), None), name_row)
         for row in np.flatnonzero(column.lengths != self._lengths[ids])[:1].tolist():
             raise RuntimeError(
                 f"{name_row(row)} no longer has {self._lengths[ids[row]]} values. "

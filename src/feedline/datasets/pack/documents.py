@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.batch.columns import Columns, Record, Slices, samples_of
 from feedline.common.tensors import Ids
-from feedline.datasets.documents import are_stored_tokens, column_of, flat_tokens
+from feedline.datasets.documents import column_of, token_runs
 from feedline.datasets.pack.options import (
     Packing,
     is_sequence,
@@ -25,10 +25,11 @@ def checked_fields(
     """
     if not isinstance(columns, Record | Slices):
         columns = list(samples_of(columns))
-    has_labels, *others = _labelled(packing, columns)
-    if (not has_labels) in others:
-        raise partly_labelled(name_row(1 + others.index(not has_labels)), not has_labels)
-    packing = packing.with_labels(has_labels)
+    labelled = _labelled(packing, columns)
+    if len(set(labelled)) > 1:
+        row = labelled.index(not labelled[0])
+        raise partly_labelled(name_row(row), labelled[row])
+    packing = packing.with_labels(labelled[0])
     fields = [as_runs(c, n, name_row) for n, c in enumerate(packing.columns_of(columns))]
     lengths, *carried = (np.asarray(field.lengths) for field in fields)
     for name, own in zip(packing.carry, carried):
@@ -39,10 +40,7 @@ def checked_fields(
 
 def as_runs(column: Slices | list[object], number: int, name_row: Callable[[int], str]) -> Slices:
     """`number` is the field's place among those that are packed. Stored tokens are not copied."""
-    if are_stored_tokens(column, kinds_of(number)):
-        return column
-    values, starts, lengths = flat_tokens(column, name_row, kinds_of(number))
-    return Slices((values,), starts, lengths)
+    return token_runs(column, name_row, kinds_of(number))
 
 
 def _labelled(packing: Packing, columns: Columns) -> list[bool]:
