@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from feedline.execute.protocol import WorkerPool
+from feedline.execute.threads import Threads
 from feedline.execute.timing import Measuring, Window, time_trial, time_workers
 
 # Fewer workers are tried only while the consumer waits for this share of its time.
@@ -46,12 +47,14 @@ class WorkerSearch:
                 best = yield from self._halve(best)
             if best.is_negligible:
                 continue
-            if pool.name != "thread":  # Processes are too costly to start again and again.
+            if not isinstance(pool, Threads):  # Processes are too costly to start again and again.
                 return
             # Noise or cold caches may have misled the search, and the work may change.
             rest, patience = patience * self._seconds, 4 * patience
+            pool.is_timed = False
             while rest > 0:
                 rest -= (yield).elapsed
+            pool.is_timed = True
             best = self._work = None
 
     def _double(self, best: Window) -> Measuring:
