@@ -12,7 +12,6 @@ from feedline.batch.collate import Collate
 from feedline.cli.columns import files_of, image_columns
 from feedline.cli.media import media_columns
 from feedline.datasets.dataset import Dataset
-from feedline.datasets.source import order_of
 from feedline.loader import Loader
 from feedline.plan.batching import Batching
 from feedline.plan.indexed import IndexedPlan
@@ -61,7 +60,7 @@ def run(read: Callable[[], Dataset], arguments: argparse.Namespace) -> int:
 def _reads(data: Dataset, size: int) -> Iterator[int]:
     """Takes the rows as a loader would, and does nothing with them."""
     files = files_of(data)
-    plan = IndexedPlan(order_of(files, 0, True), Batching(size, "wrap", 0, 1), "")
+    plan = IndexedPlan(files.order(0, True), Batching(size, "wrap", 0, 1), "")
     cursor, run = plan.first, 1 if not files.reader.files else max(1, _ROWS_AT_ONCE // size)
     while True:
         task = plan.next(cursor, run, True)

@@ -22,7 +22,7 @@ class Grown(Routed):
     def _route(self, rows: Rows) -> tuple[Ids, Rows]:
         return (rows.epochs > self.until).astype(np.int64), rows
 
-    def order(self, seed: int, shuffle: bool, order: Any) -> Order:
+    def order(self, seed: int, shuffle: bool, order: Any = None) -> Order:
         before, after = (each.order(seed, shuffle, order) for each in self.inputs)
         return Spliced(before, after, self.until)
 

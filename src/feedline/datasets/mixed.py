@@ -175,7 +175,7 @@ class Mix(Routed):
 
     def _asked(self, number: int, rows: Rows) -> Rows:
         if (order := self._orders.get((number, rows.seed))) is None:
-            order = self.inputs[number].order(self.starts[number].seed(rows.seed), True, None)
+            order = self.inputs[number].order(self.starts[number].seed(rows.seed), True)
             self._orders[number, rows.seed] = order
         ids = rows.ids
         if rows.shuffled:

@@ -1,7 +1,7 @@
 """What the nodes of both trees, datasets and streams, have in common."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from feedline.batch.columns import Columns
@@ -123,6 +123,13 @@ class Node(abc.ABC):
 
     def stop_reading_ahead(self) -> None:  # noqa: B027
         """Ends what `read_ahead` began in this node itself."""
+
+    def reopen(self) -> None:  # noqa: B027
+        """Forgets what this node itself has opened or kept."""
+
+    def cut_documents(self) -> Mapping[str, int]:
+        """How many documents this node found too long for a row, by the `too_long` that applied."""
+        return {}
 
     def name_row(self, rows: Rows, index: int) -> str:
         place = self.locate(rows.pick(slice(index, index + 1)))

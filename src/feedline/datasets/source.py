@@ -56,7 +56,7 @@ class Source(Node):
     def transformed(self, transform: Transform) -> "Source":
         return Mapped(self, transform)
 
-    def order(self, seed: int, shuffle: bool, order: Any) -> Order:
+    def order(self, seed: int, shuffle: bool, order: Any = None) -> Order:
         blocks, shuffles_itself = self.traits.blocks, self.traits.shuffles_itself
         return choose_order(len(self), seed, shuffle, order, blocks, shuffles_itself)
 

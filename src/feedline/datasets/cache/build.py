@@ -13,7 +13,6 @@ from feedline.datasets.cache.journal import Journal, Segment, journals_of
 from feedline.datasets.cache.node import Cached
 from feedline.datasets.cache.original import Original, listed
 from feedline.datasets.flatten import Flattener
-from feedline.datasets.node import Leaf
 from feedline.datasets.source import Source
 from feedline.plan.task import Skipped
 
@@ -35,7 +34,7 @@ def cached(original: Original, path: Any, key: reuse.Key) -> Cached:
         _, kept, skipped, *_ = _in_file(path, original, key)
     source = original.node if isinstance(original.node, Source) else None
     for node in source.walk() if source else ():
-        if isinstance(node, Leaf) and node.traits.reads_ahead:
+        if node.traits.reads_ahead:
             node.reopen()  # Frees the decoded blocks.
     return Cached(kept, source or original, skipped, path and str(path))
 

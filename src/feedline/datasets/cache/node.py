@@ -10,14 +10,14 @@ from feedline.common.mapped_files import require_unchanged
 from feedline.datasets.cache.original import Original
 from feedline.datasets.indexing import Sliced
 from feedline.datasets.node import Node
-from feedline.datasets.pack.options import CutsDocuments, cut_documents
+from feedline.datasets.pack.options import cut_documents
 from feedline.datasets.source import Earlier, Source
 from feedline.datasets.stored import stored_arrays
 from feedline.plan.randomness import digest
 from feedline.plan.task import Rows, Skipped
 
 
-class Cached(Source, CutsDocuments):
+class Cached(Source):
     """Describes itself as the dataset it was read from, so states pass between the two."""
 
     keeps_samples = True

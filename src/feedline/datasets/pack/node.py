@@ -15,12 +15,7 @@ from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Array, Ids
 from feedline.datasets.pack.arrangement import Arrangement, PackedField, packed_rows
 from feedline.datasets.pack.documents import as_runs, checked_fields
-from feedline.datasets.pack.options import (
-    CutsDocuments,
-    Output,
-    Packing,
-    partly_labelled,
-)
+from feedline.datasets.pack.options import Output, Packing, partly_labelled
 from feedline.datasets.scan import rows_from, scan
 from feedline.datasets.source import Earlier, Source
 from feedline.plan.blocks import SCATTERED_READS, Blocks
@@ -56,7 +51,7 @@ def _measured(field: Slices, is_located: bool) -> _Measured:
     return _Measured(stored, field.starts, field.dtype if np.any(field.lengths) else None)
 
 
-class Packed(Source, CutsDocuments):
+class Packed(Source):
     """A packed dataset. It keeps a few integers for each document, and no tokens."""
 
     def __init__(self, parent: Source, packing: Packing, workers: Any) -> None:

@@ -200,14 +200,9 @@ def _checked_carry(carry: Any) -> dict[Any, Any]:
 class CutsDocuments:
     """The base of nodes whose rows may hold truncated or split documents."""
 
-    def cut_documents(self) -> Mapping[str, int]:
-        """How many documents were too long for a row, by the `too_long` that applied."""
-        raise NotImplementedError
-
 
 def cut_documents(root: Node) -> collections.Counter[str]:
     counts = collections.Counter[str]()
     for node in {id(node): node for node in root.walk()}.values():
-        if isinstance(node, CutsDocuments):
-            counts.update(node.cut_documents())
+        counts.update(node.cut_documents())
     return counts
