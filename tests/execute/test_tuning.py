@@ -172,6 +172,10 @@ def test_work_that_waits_gets_up_to_16_workers_for_each_core(executor, counts):
     assert workers_tried(lambda workers: 0.03 / max(workers, 1), 0.0, executor=executor) == counts
 
 
+def test_threads_that_wait_are_not_halved_before_more_are_tried(sixteen_cores):
+    assert workers_tried(lambda n: 0.03 / n, 0.0, executor="thread", tasks=400) == [8, 16, 32]
+
+
 def test_a_doubling_that_does_not_help_is_taken_back():
     waits = {1: 0.04, 2: 0.02, 4: 0.019}
     assert workers_tried(waits.get, 0.0, executor="thread", tasks=400) == [1, 2, 4, 2]

@@ -39,12 +39,8 @@ class WorkerSearch:
             while best is None or best.is_negligible:
                 best = yield from time_workers(pool)
             self._seconds = best.elapsed
-            before = pool.workers
-            best = yield from self._halve(best)
-            if pool.workers == before:
-                best = yield from self._double(best)
-            if pool.workers > before:  # Caches that were warming may have passed for a gain.
-                best = yield from self._halve(best)
+            best = yield from self._double(best)
+            best = yield from self._halve(best)  # Caches that warmed may have passed for a gain.
             if best.is_negligible:
                 continue
             if not isinstance(pool, Threads):  # Processes are too costly to start again and again.
