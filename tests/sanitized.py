@@ -16,7 +16,8 @@ from feedline import _native  # noqa: E402
 with open(_native.__file__, "rb") as library:
     code = library.read()
 assert b"__asan_report" in code and b"__ubsan_handle" in code, _native.__file__
-names = "native", "table_kernels", "parsers", "vision", "pack", "huffman", "operations", "targets"
+names = ["native", "stream_kernels", "table_kernels", "parsers", "pack"]
+names += ["vision", "huffman", "operations", "targets"]
 files = [str(next(ROOT.glob(f"tests/*/test_{name}.py"))) for name in names]
 chosen = " or ".join(
     [

@@ -1,5 +1,6 @@
 """The containers that samples and batches nest in: tuples, named tuples, mappings, dataclasses."""
 
+import array
 import collections
 import copy
 import dataclasses
@@ -123,7 +124,7 @@ def is_list_of_fields(node: object) -> bool:
     if kinds <= {int, float, str}:
         return False
     arrays = [item for item in node if isinstance(item, np.ndarray) or is_tensor(item)]
-    return bool(arrays) and (len(arrays) < len(node) or any(array.ndim for array in arrays))
+    return bool(arrays) and (len(arrays) < len(node) or any(each.ndim for each in arrays))
 
 
 def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
@@ -154,26 +155,42 @@ def copy_arrays(node: Any) -> Any:
     return map_leaves(_copy_array, node)
 
 
+_BUFFERS = frozenset({list, set, bytearray, array.array, collections.deque, np.void})
+
+
 def _copy_other(node: Any) -> Any:
     return map_leaves(_copy_object, node)
 
 
 copy_record: Callable[[Any], Any] = functools.partial(_native.copy_nested, _copy_other)
-"""Like `copy_arrays`, but also shallow-copies other objects and copies their arrays."""
+"""Like `copy_arrays`, but also shallow-copies other objects and copies their buffers."""
 
 
 def _copy_object(value: Any) -> Any:
     kind = type(value)
+    has_attributes = kind.__dictoffset__ or getattr(kind, "__slots__", None)
     # Objects with __del__ are not copied, as the copy could close a resource that both use.
-    if not kind.__dictoffset__ or is_tensor(value) or callable(value) or hasattr(kind, "__del__"):
-        return _copy_array(value)
+    if not has_attributes or is_tensor(value) or callable(value) or hasattr(kind, "__del__"):
+        return _copy_buffer(value)
     try:
+        if isinstance(value, np.ndarray):
+            return copy.copy(value)
+        state: Any = object.__getstate__(value) or {}  # With slots, it is a pair of dicts.
+        attributes = (state[0] or {}) | state[1] if isinstance(state, tuple) else state
         twin = copy.copy(value)
+        for name, each in attributes.items() if twin is not value else ():
+            if (own := _copy_buffer(each)) is not each:
+                object.__setattr__(twin, name, own)
     except Exception:
         return value
-    if twin is not value and not isinstance(value, np.ndarray):
-        vars(twin).update({name: _copy_array(each) for name, each in vars(twin).items()})
     return twin
+
+
+def _copy_buffer(value: Any) -> Any:
+    """Copies an array, or anything else that is commonly filled again in place."""
+    if type(value) is memoryview:
+        return value if type(value.obj) is bytes else np.array(value).data
+    return copy.copy(value) if type(value) in _BUFFERS else _copy_array(value)
 
 
 def _copy_array(value: Any) -> Any:
