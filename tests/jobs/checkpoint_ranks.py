@@ -20,10 +20,12 @@ def loaders(size):
 
     parts = fl.stream(lambda part: range(100 * part, 100 * part + 50 + part), 6, epoch_size=300)
     failing = fl.arrays(np.arange(99)).map(lambda n: 1 // (n not in (0, 2, 4, 5)))
+    dirty = parts.filter(lambda n: 1 / (n % 9))
     return {
         "mix": make(fl.mix({"a": np.arange(50), "b": -np.arange(70)}), shuffle=True),
         "shared": make(fl.stream(lambda: range(999), window=16).filter(bool), shuffle=True),
         "parts": make(fl.mix({"a": parts, "b": parts.map(abs)}, epoch_size=300), shuffle=True),
+        "lanes": make(dirty, shuffle=True, lanes=6, on_error=fl.Skip(99)),
         "skips": make(failing, on_error=fl.Skip(9)),
     }
 
@@ -47,12 +49,13 @@ if RANK < 2:
 dist.barrier()
 
 for size in (1, 3)[RANK > 0 :]:
-    for name in "mix", "shared":
+    for name in "mix", "shared", "lanes":
         assert load(name, size).peek()[0].tolist() == loaders(size)[name].peek(7)[0].tolist(), name
+    assert load("lanes", size).state_dict()["skipped"] > 0
     partial = {"planner": dcp.DefaultLoadPlanner(allow_partial_load=True)} if size == 3 else {}
     state = load("skips", size, **partial).state_dict()
     assert (state["step"], state["skipped"]) == (7, (3, 1, 0)[RANK])
-    with pytest.raises(ValueError, match="same number of ranks"):
+    with pytest.raises(ValueError, match="pass lanes=2"):
         load("parts", size, **partial)
 with pytest.raises(dcp.CheckpointException, match=r"parts\.lane 2"):
     load("parts", 3)

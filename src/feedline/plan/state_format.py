@@ -16,7 +16,7 @@ from feedline.plan.state import entry, reading
 
 FORMAT = 3
 _PLAIN_KEYS = ("epoch", "position", "step", "length", "seed", "order")
-_LANE, _SKIPS = "lane ", "skipped on rank "
+_LANE, _SKIPS = "lane ", "skipped "
 _JSON_SCALARS = (type(None), bool, int, float, str)
 
 
@@ -46,13 +46,18 @@ def _is_json(value: Any) -> bool:
 
 
 def pack(entries: Mapping[str, Any], rank: int) -> dict[str, Any]:
-    """The state that holds these entries. docs/architecture.md lists them."""
+    """The state that holds these entries. docs/reference/stored-formats.md lists them."""
     shared = dict(entries)
     state = {"feedline": FORMAT, **{key: shared.pop(key) for key in _PLAIN_KEYS}}
-    state |= {f"{_LANE}{n}": encode(lane) for n, lane in shared.pop("streams", {}).items()}
+    lanes = shared.pop("streams", {})
+    state |= {f"{_LANE}{number}": encode(lane) for number, lane in lanes.items()}
     if "skipped" in shared:
         state["skipped"] = shared.pop("skipped")
-        state[f"{_SKIPS}{rank}"] = encode([state["skipped"], shared.pop("skipped names")])
+        skips = encode([state["skipped"], shared.pop("skipped names")])
+        # A checkpoint has every lane's key, whatever the number of ranks that loads it.
+        is_divided = shared.get("lanes", 1) > 1
+        owners = [f"in lane {number}" for number in lanes] if is_divided else [f"on rank {rank}"]
+        state |= {_SKIPS + owner: skips for owner in owners}
     return state | {"structure": encode(shared)}
 
 
@@ -81,7 +86,9 @@ def unpack(state: Any) -> dict[str, Any]:
                 lane = dict(decode(value))
                 entries.setdefault("streams", {})[int(key.removeprefix(_LANE))] = lane
             elif key.startswith(_SKIPS):
-                entries["skipped"], entries["skipped names"] = decode(value)
+                count, names = decode(value)
+                if "skipped" not in entries or count > entries["skipped"]:
+                    entries |= {"skipped": count, "skipped names": names}
     return entries
 
 
