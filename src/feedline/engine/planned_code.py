@@ -6,7 +6,7 @@ from feedline.engine.planning import PlanOptions
 from feedline.execute.inventory import Inventory
 from feedline.execute.reach import reach
 from feedline.streams.filter import filters_of
-from feedline.streams.node import StreamNode
+from feedline.streams.node import StreamNode, for_workers
 from feedline.streams.samples import staged_nodes
 
 
@@ -25,7 +25,7 @@ class PlannedCode:
         elif options.budget and options.budget._field is not None:
             # The loader's own calls of a dataset's `set_epoch` are no change.
             nodes = [] if is_told_the_epoch(root) else [root]
-        code = [n.for_workers() if isinstance(n, StreamNode) else n for n in nodes]
+        code = list(map(for_workers, nodes))
         return cls(code) if any(each.traits.user_code for each in code) else None
 
     def note_first_task(self) -> None:

@@ -27,6 +27,15 @@ def unless_start(state: State | None) -> State | None:
     return state if state and (any(map(state.get, keys)) or state["own"] is not None) else None
 
 
+def without(state: State, *keys: str) -> State:
+    return {key: each for key, each in state.items() if key not in keys}
+
+
+def rows_behind(state: State) -> int:
+    """How many rows lie between the "index" and the point, if each record makes one."""
+    return int(state.get("done", 0) + state["skip"])
+
+
 def is_same_record(one: State, other: State) -> bool:
     """Whether two states of one pass have their "index" at the same record of the same data."""
     if one["index"] != other["index"]:

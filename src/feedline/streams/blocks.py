@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from feedline.plan.records import Records
-from feedline.plan.task import Rows
+from feedline.plan.task import Rows, Skipped
 
 T = TypeVar("T", Records, Rows)
 
@@ -156,36 +156,44 @@ class BlockIterator(abc.ABC, Generic[T]):
 
     def peek(self, rows: int, late: bool = False) -> Block[T]:
         """The first rows in the buffer, which stay there."""
-        parts, ends, marks, start, count = [], [], [], self._used, 0
+        parts, ends, marks = [], [], []
+        start, count = self._used, 0
         for data, size, after in self._blocks:
             stop = min(size, start + rows - count)
             parts.append(data if stop - start == size else data.pick(slice(start, stop)))
             marks.append((after, start - count))
-            ends.append(count := count + stop - start)
+            count += stop - start
+            ends.append(count)
             if count == rows:
                 break
             start = 0
         before = None if self._is_at_start else self.state
         whole: Any = parts[0] if len(parts) == 1 else Late(functools.partial(_joined, parts))
-        return Block(
-            whole if late else resolved(whole), rows, functools.partial(_after, before, ends, marks)
-        )
+        after = functools.partial(_after, before, ends, marks)
+        return Block(whole if late else resolved(whole), rows, after)
 
     def drop(self, rows: int) -> None:
         """Removes the first rows from the buffer."""
         if not rows:
             return
-        self.held, used, blocks = self.held - rows, self._used + rows, self._blocks
+        self.held -= rows
+        used, blocks = self._used + rows, self._blocks
         while used > blocks[0].size:
             used -= blocks.popleft().size
         self.state, self._is_at_start = functools.partial(blocks[0].after, used), False
-        self._used = used if used < blocks[0].size else used - blocks.popleft().size
+        if used == blocks[0].size:
+            used -= blocks.popleft().size
+        self._used = used
 
     def take(self, rows: int, late: bool = False) -> Block[T]:
         """The first rows in the buffer, which leave it."""
         block = self.peek(rows, late)
         self.drop(rows)
         return block
+
+    def unnoted(self) -> list[Skipped]:
+        """Once it has ended, the bad records that it left out and could note on no row."""
+        return [skipped for each in self.inputs for skipped in each.unnoted()]
 
     def close(self) -> None:
         """Ends the work that runs ahead. An iterator that has ended needs no such call."""
@@ -196,6 +204,7 @@ class BlockIterator(abc.ABC, Generic[T]):
 def _after(
     before: Callable[[], Any] | None, ends: Sequence[int], marks: Sequence[Any], rows: int
 ) -> Any:
+    """For a block of several parts. Each has its end, and a mark: its `after` and its offset."""
     if before and not rows:
         return before()
     after, shift = marks[bisect.bisect_left(ends, rows)]

@@ -20,7 +20,7 @@ from feedline.plan.stream_position import START, State
 from feedline.plan.task import Rows, Skipped
 from feedline.streams.changes import on_first_files
 from feedline.streams.context import Context
-from feedline.streams.node import StreamNode
+from feedline.streams.node import StreamNode, users_producers
 from feedline.streams.passes import open_made
 from feedline.streams.samples import new_runtime, staged_nodes
 from feedline.streams.stage import Stage
@@ -51,7 +51,7 @@ class StreamOriginal(Original):
         if options.workers == 0 and not any(each.traits.user_code for each in nodes):
             options = ExecutorOptions()  # Only the user's code must stay on this thread.
         runtime = new_runtime(nodes, None, options, self.limit, is_scan=True)
-        users = [each for each in stream.walk() if getattr(each, "is_users", False)]
+        users = users_producers(stream)
         kept = list(map(frozen_draws.KeptGenerators, users))
         with scan.seeded(0, attempt), contextlib.closing(runtime):
             before, states = generators.capture(), [each.states() for each in kept]
@@ -63,8 +63,8 @@ class StreamOriginal(Original):
                         before.are_outdated() or states != [each.states() for each in kept]
                     )
                     yield _chunk(_samples(block.data), start := block.after(block.size), has_drawn)
-                if isinstance(rows, Stage) and rows.skipped:  # No row follows them.
-                    yield _chunk(rows.skipped, start or START, False)
+                if isinstance(rows, Stage) and rows.unnoted():  # No row follows them.
+                    yield _chunk(rows.unnoted(), start or START, False)
 
     def _steady(self, start: Any) -> _Chunks:
         """One pass, which is refused if it depends on what the user's iterable draws."""
@@ -96,7 +96,7 @@ class StreamOriginal(Original):
     @functools.cached_property
     def _files(self) -> FileList:
         """Those of a producer that reads its parts one after another, and each record by itself."""
-        return getattr(self._stream.producer, "file_list", FileList())
+        return self._stream.producer.file_list
 
     def extents(self) -> list[Any]:
         return [self._files.identity()] if self._files.names else []
@@ -104,7 +104,9 @@ class StreamOriginal(Original):
     def earlier(self, extents: list[Any]) -> Original | None:
         if not (count := self._files.leading(extents[0])):
             return None
-        return StreamOriginal(on_first_files(self.node, count), self._options.workers, self.limit)
+        return StreamOriginal(
+            on_first_files(self._stream, count), self._options.workers, self.limit
+        )
 
 
 def _outline(chunk: Chunk) -> int:

@@ -12,10 +12,10 @@ from feedline.datasets.node import Node
 from feedline.datasets.source import Source
 from feedline.datasets.source_offsets import identity
 from feedline.plan.state import fingerprint, other_change
-from feedline.plan.stream_position import START, State
+from feedline.plan.stream_position import START, State, rows_behind, unless_start
 from feedline.streams.context import Context
 from feedline.streams.filter import last_filter
-from feedline.streams.node import PartState, Producer, StreamNode
+from feedline.streams.node import PartState, Producer, StreamNode, producers_in
 
 
 class SourceNeeded(ValueError):
@@ -53,7 +53,9 @@ def migrate(
         if saved.get("is") != outline(node)["is"]:
             raise _changed(name)
         return state
-    saved, producer = saved if "of" in saved else _of_release(node, saved, name), node.producer
+    producer = node.producer
+    if "of" not in saved:
+        saved = _of_release(node, saved, name)
     if saved["chain"] != fingerprint(_maps(node), producer.window):
         raise _changed(name)
     if saved["of"] == producer.outline():
@@ -62,8 +64,10 @@ def migrate(
     index, skip = state["index"] + state.get("done", 0), state["skip"]
     if not last_filter(node):
         index, skip = index + skip, 0
-    until, used = max(until, index + 1 if skip else 0), index - state["records"]
-    at = PartState(state["offset"], state["first"], state["own"], state.get("behind", 0))
+    if skip:  # Some rows of that record are delivered.
+        until = max(until, index + 1)
+    used = index - state["records"]
+    at = PartState.of(state)
     if context.shuffle and producer.window > 1:
         until = math.inf if used or until else 0
     else:
@@ -84,12 +88,21 @@ def migrate_input(
     is_begun = any(map(own.get, ("tokens", "rows", "cuts")))  # Version 0.2 saved no "until".
     until = math.inf if until or at.behind else own.get("until", math.inf if is_begun else 0)
     moved = migrate(producer.inputs[0], context, own.get(key) or START, outline["input"], until)
-    return at._replace(own=own | {key: moved}) if own or until else at
+    return at._replace(own=own | {key: moved}) if own or until or unless_start(moved) else at
 
 
 def records_before(state: State) -> int:
     """How many records the rows before a position are made of."""
     return int(state["index"] + state.get("done", 0) + (state["skip"] > 0))
+
+
+def records_until(node: Node, state: State, rows: int) -> float:
+    """The number of a record before which all of the node's next rows lie, if that can be told."""
+    if not rows:
+        return 0
+    if last_filter(node):
+        return math.inf
+    return int(state["index"]) + rows_behind(state) + rows
 
 
 def require_own_state(state: State, what: str) -> None:
@@ -100,15 +113,16 @@ def require_own_state(state: State, what: str) -> None:
         )
 
 
-def on_first_files(node: Any, count: int) -> StreamNode:
+def on_first_files(node: Node, count: int) -> StreamNode:
     """A copy of a stream that has one leaf, with only so many of its files or parts."""
+    assert isinstance(node, StreamNode)
     if not node.inputs:
-        return node.first_files(count)  # type: ignore[no-any-return]
+        return node.producer.first_files(count)
     twin = copy.copy(node)
     twin.inputs = (parent := on_first_files(node.inputs[0], count),)
     if not isinstance(node, Producer):
         twin.producer = parent.producer
-    return twin  # type: ignore[no-any-return]
+    return twin
 
 
 def _maps(node: StreamNode) -> str:
@@ -119,10 +133,9 @@ def _of_release(node: StreamNode, saved: dict[str, Any], name: str) -> dict[str,
     """Version 0.2 saved a checksum of the description, but for the sources of a mix."""
     if "sources" in saved and saved["maps"] == fingerprint(_maps(node)):
         return outline(node) | {"of": {"sources": saved["sources"]}}
-    *_, leaf = node.walk()
-    files = getattr(leaf, "file_list", None) if "files" in saved else None
-    count = files.leading([saved["files"], saved.get("names")]) if files else 0
-    earlier = on_first_files(node, count) if count and count < len(files.names) else node  # type: ignore[union-attr]
+    files = producers_in(node)[-1].file_list
+    count = files.leading([saved["files"], saved.get("names")]) if "files" in saved else 0
+    earlier = on_first_files(node, count) if 0 < count < len(files.names) else node
     if saved.get("is") != fingerprint(earlier.describe(), node.producer.window):
         raise _changed(name)
     return outline(earlier)

@@ -3,21 +3,23 @@
 import collections
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline import _native
 from feedline.execute.context import UserCode
 from feedline.execute.options import INLINE, ExecutorOptions
+from feedline.execute.seed_hooks import SeedHooks
 from feedline.execute.threads import Threads
+from feedline.execute.tuning import Tuner
 from feedline.plan.randomness import derive
 
-if TYPE_CHECKING:
-    from feedline.execute.seed_hooks import SeedHooks
-    from feedline.execute.tuning import Tuner
+JOINED_UNIT = 32
+"""How many records a join wants of an input at a time. Saved states depend on it."""
 
 _SPARE_SECONDS = 0.002
+_DEALS_FOR_A_LANE = 20
 
 
 class Runtime:
@@ -99,7 +101,7 @@ class Context(NamedTuple):
     """The number of the only part to read."""
     salt: int = 0
     """The `Rows.salt` of the pass."""
-    unit: int = 32
+    unit: int = JOINED_UNIT
     """How many records are wanted at a time. An iterator's own state is taken so often."""
     stacks: bool = False
     """Whether the records go straight to collation, so that they may be kept as columns."""
@@ -115,6 +117,16 @@ class Context(NamedTuple):
     @property
     def is_of_old_run(self) -> bool:
         return bool(self.runtime.code and self.runtime.code.draws_by_index)
+
+    @property
+    def most_empty_passes(self) -> int:
+        """How many passes without a row, up to this one, are an error.
+
+        A later deal may leave a lane only empty parts. It then goes on to the next.
+        """
+        lanes = self.lane[1]
+        is_dealt_afresh = lanes > 1 and self.cycle and not self.is_of_old_run
+        return _DEALS_FOR_A_LANE * lanes if is_dealt_afresh else 1
 
     def part_numbers(self, count: int) -> list[int]:
         """Which of so many parts this lane reads in this pass, in order.

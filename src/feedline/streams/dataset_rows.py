@@ -41,8 +41,9 @@ class DatasetRows(Producer):
     def take(self, rows: Rows) -> Columns:
         return self.source.take(self._in_source(rows))
 
-    def locate(self, row: Rows) -> str | None:
-        return self.source.locate(self._in_source(row))
+    def locate(self, row: Rows) -> str:
+        own = self._in_source(row)
+        return self.source.locate(own) or f"sample {own.ids[0]} of the dataset"
 
     def _in_source(self, rows: Rows) -> Rows:
         ((piece, _),) = rows.records.gathered()

@@ -1,6 +1,5 @@
 """The producers that read the user's own iterables."""
 
-import abc
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -9,37 +8,12 @@ from typing import Any, Self
 from feedline.common import checks
 from feedline.common.objects import is_a
 from feedline.plan.file_list import FileList
-from feedline.plan.records import Records
 from feedline.streams import iterables
-from feedline.streams.blocks import BlockIterator
 from feedline.streams.context import Context
-from feedline.streams.node import PartState, Producer
-from feedline.streams.part_reader import Part, PartReader, RoundRobin
+from feedline.streams.part_reader import Iterates, PartReader, RoundRobin
 
 
-class _Iterates(Producer):
-    """Its records come from an iterable, one at a time."""
-
-    is_users = True
-    iterable: Any = None
-    """The user's object, if the same one is read in every pass."""
-
-    def __init__(self, *inputs: Producer) -> None:
-        super().__init__(*inputs)
-        self.history = iterables.History()
-
-    @abc.abstractmethod
-    def records(self, context: Context) -> Iterable[Any]:
-        """A fresh iterable of one pass's records, or of one part's if it has parts."""
-
-    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
-        return self.open_at(context, PartState(own=state))
-
-    def open_at(self, context: Context, at: PartState) -> BlockIterator[Records]:
-        return Part(PartReader(self, context, at), at, context.unit)
-
-
-class Factory(_Iterates):
+class Factory(Iterates):
     """Calls the user's function for each pass, or for each part in each pass."""
 
     def __init__(
@@ -70,7 +44,7 @@ class Factory(_Iterates):
         return shorter
 
 
-class Interleaved(_Iterates):
+class Interleaved(Iterates):
     """Takes one record from each open part in turn. The next part replaces one that ends."""
 
     def __init__(self, factory: Factory, width: int) -> None:
@@ -87,7 +61,7 @@ class Interleaved(_Iterates):
         return f"{self.factory.describe()}.interleave({self.width})"
 
 
-class Reiterable(_Iterates):
+class Reiterable(Iterates):
     """Iterates over the user's object again for each pass."""
 
     def __init__(self, data: Iterable[Any]) -> None:

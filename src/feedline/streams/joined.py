@@ -15,9 +15,9 @@ from feedline.plan.randomness import derive
 from feedline.plan.records import Piece, Records
 from feedline.plan.task import Rows
 from feedline.streams.blocks import NOT_READY, Block, BlockIterator
-from feedline.streams.context import Context
+from feedline.streams.context import JOINED_UNIT, Context
 from feedline.streams.filter import last_filter
-from feedline.streams.node import Producer, Received, StreamNode
+from feedline.streams.node import Producer, Received, StreamNode, for_workers
 from feedline.streams.passes import open_made, open_rows
 
 
@@ -42,13 +42,22 @@ class Join(Producer):
     def open_input(self, number: int, context: Context, state: Any) -> BlockIterator[Rows]:
         is_made = self._is_staged[number] or context.in_order
         opener = open_made if is_made else open_rows
-        return opener(
-            self.inputs[number], context._replace(unit=Context(context.runtime).unit), state
-        )
+        return opener(self.inputs[number], context._replace(unit=JOINED_UNIT), state)
 
     def records_of(self, number: int, context: Context, rows: Rows) -> Records:
         piece = _Taken(number, rows, self._is_staged[number] or context.in_order)
-        return Records.of(piece, len(rows.ids), rows.records and rows.records.notes_by_row())
+        notes = {
+            row: [each._replace(path=self.place(number, each.id, each.path)) for each in skipped]
+            for row, skipped in (rows.records.notes_by_row() if rows.records else {}).items()
+        }
+        return Records.of(piece, len(rows.ids), notes)
+
+    def place(self, number: int, sample: int, path: str | None) -> str:
+        """Names a record of an input. Unlike its number in the join, that is so in every pass."""
+        return self._prefix(number) + (path or f"sample {sample}")
+
+    def _prefix(self, number: int) -> str:
+        return f"from input {number}, " if len(self.inputs) > 1 else ""
 
     def finished(self, number: int, columns: Columns, count: int) -> Columns:
         """Its own columns, from those of `count` rows of an input."""
@@ -57,11 +66,7 @@ class Join(Producer):
     def for_workers(self) -> StreamNode:
         twin = copy.copy(self)
         twin.inputs = tuple(
-            Received()
-            if is_staged
-            else each.for_workers()
-            if isinstance(each, StreamNode)
-            else each
+            Received() if is_staged else for_workers(each)
             for each, is_staged in zip(self.inputs, self._is_staged)
         )
         return twin
@@ -89,8 +94,9 @@ class _Taken(Piece):
         columns = rows.records.columns() if self._is_made else node.inputs[number].take(rows)
         return node.finished(number, columns, len(rows.ids))
 
-    def locate(self, node: Join) -> str | None:
-        return None if self._is_made else node.inputs[self._number].locate(self._rows)
+    def locate(self, node: Join) -> str:
+        path = None if self._is_made else node.inputs[self._number].locate(self._rows)
+        return node.place(self._number, self._rows.ids.item(0), path)
 
 
 class _ReadOnce(Join):

@@ -9,12 +9,12 @@ from typing import Any
 from feedline.common import checks
 from feedline.execute.tuning import Tuner
 from feedline.plan.batching import EmptyEpoch
-from feedline.plan.stream_position import START, State, is_same_record
+from feedline.plan.stream_position import START, State, is_same_record, rows_behind, without
 from feedline.plan.task import Rows
 from feedline.streams.blocks import NOT_READY, Block, BlockIterator
 from feedline.streams.context import Context
 from feedline.streams.filter import last_filter
-from feedline.streams.node import StreamNode
+from feedline.streams.node import StreamNode, producers_in
 from feedline.streams.passes import open_records, open_rows
 from feedline.streams.stage import Stage
 
@@ -82,7 +82,8 @@ class Lane(BlockIterator[Rows]):
         self.start = state
         """Where the next pass that it opens begins."""
         self._rows: BlockIterator[Rows] | None = None
-        self._has_rows = False
+        self._empty_passes = 0
+        """How many passes it has begun since it gave a row."""
         self.may_begin = math.inf
         """How many more passes it may open."""
         self._ends: collections.deque[tuple[int, State]] = collections.deque()
@@ -105,25 +106,29 @@ class Lane(BlockIterator[Rows]):
             if block is NOT_READY:
                 return block
             if block:
-                self._given, self._has_rows = self._given + block.size, True
+                self._given, self._empty_passes = self._given + block.size, 0
                 return block._replace(after=functools.partial(_in_cycle, block.after, cycle))
-            if not self._has_rows:
+            if self._empty_passes >= self._context._replace(cycle=cycle).most_empty_passes:
                 raise self._no_rows(cycle)
             runtime, producer = self._context.runtime, self._node.producer
             runtime.carried = producer.carried_state()
             self.start = START | {"cycle": cycle + 1, "own": runtime.carried}
-            self.start |= {"drew": True} if id(producer) in runtime.drawing else {}
+            if id(producer) in runtime.drawing:
+                self.start["drew"] = True
             self._ends.append((self._given, self.start))
             self._rows = None
         return NOT_READY
 
     def _open(self) -> BlockIterator[Rows]:
-        state = {key: each for key, each in self.start.items() if key != "cycle"}
-        context = self._context._replace(cycle=(cycle := self.start["cycle"]))
+        state = without(self.start, "cycle")
+        cycle = self.start["cycle"]
+        context = self._context._replace(cycle=cycle)
         index, has_filter = state["index"], last_filter(self._node)
-        behind = state["skip"] + state.get("done", 0)
-        self._has_rows, self.may_begin = bool(index or behind), self.may_begin - 1
-        index += 0 if has_filter else behind
+        behind = rows_behind(state)
+        self._empty_passes += not (index or behind)
+        self.may_begin -= 1
+        if not has_filter:
+            index += behind
         if rows := self.kept.get(cycle):
             rows.rewind(index)
         else:
@@ -142,8 +147,7 @@ class Lane(BlockIterator[Rows]):
                 f"the stream gave no rows on pass {cycle}. If it is an iterator that was already "
                 "spent, pass fl.stream a function that makes a fresh one"
             )
-        *_, leaf = self._node.walk()
-        names = leaf.file_list.names  # type: ignore[attr-defined]
+        names = producers_in(self._node)[-1].file_list.names
         own = [names[n] for n in self._context._replace(cycle=cycle).part_numbers(len(names))]
         return EmptyEpoch(
             f"lane {lane} of {lanes} got no rows on pass {cycle} from its parts "

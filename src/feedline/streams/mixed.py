@@ -1,8 +1,10 @@
 """Streams mixed in fixed proportions."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -17,7 +19,7 @@ from feedline.plan.mixing import Schedule
 from feedline.plan.randomness import derive
 from feedline.plan.records import Records
 from feedline.plan.state import other_change
-from feedline.plan.stream_position import START, State
+from feedline.plan.stream_position import START, State, rows_behind
 from feedline.plan.task import Rows
 from feedline.streams import changes
 from feedline.streams.blocks import Block, BlockIterator
@@ -28,24 +30,33 @@ from feedline.streams.node import PartState, StreamNode
 UNCOUNTED_ROUND = 720_720 * 1000
 """The length of the schedule where there is no epoch size. The usual weights divide it."""
 
-_LEAST_PLANNED = 256
+_LEAST_PLANNED, _MOST_PLANNED = 256, 2**20
+_FEW_SOURCES = 16
 # The lists in a state, with an entry for each source, and what such an entry is called by itself.
 _LISTS = {
     "numbers": "number",
     "cycles": "cycle",
     "sources": "at",
-    "owed": "owed",
     "shared": "shared",
+    "owed": "owed",
+    "pins": "pins",
 }
+_NEW_SOURCE: State = {"cycle": 0, "at": None, "shared": False, "owed": 0, "pins": []}
+_Pins = list[list[Any]]
 
 
 class Mix(Join):
     """A source that runs out starts again. Without an epoch size, a pass ends once all have.
 
     Its state has the rows "given", and these lists with an entry for each source: its "cycles", its
-    position under "sources", and whether all lanes have "shared" it. After a change it also keeps
-    the "numbers" that key their seeds, the rows "owed" after each position, the sources that are
-    "left out", and the "earlier" mix for as long as that decides the rows.
+    position under "sources", and whether all lanes have "shared" it. A change adds these:
+
+    - "numbers", which key the sources' seeds, and the sources that are "left out".
+    - "owed": how many rows were delivered after each source's position.
+    - "earlier": the schedules before the change, each of which holds "until" some row.
+    - "pins": pairs of a count and a state, for each source. If the source starts again within that
+      many rows, it does so from that state, which has the data as it was.
+    - "least": the pass has at least so many rows.
     """
 
     name, can_change = "the mix", True
@@ -72,16 +83,17 @@ class Mix(Join):
             return columns
         return labelled(columns, self._label, self._labels._take(np.full(count, number, np.int64)))
 
+    def _prefix(self, number: int) -> str:
+        return f"from {self.names[number]!r}, "
+
     def start(self, lanes: int) -> State:
         count, shared = len(self.inputs), [_lanes(each) < lanes for each in self.inputs]
         state = {"given": 0, "cycles": [0] * count, "sources": [None] * count}
         return state | {"shared": shared} if any(shared) else state
 
     def outline(self) -> dict[str, Any]:
-        return {
-            "sources": dict(zip(self.names, map(changes.outline, self.inputs))),
-            **self.schedule,
-        }
+        outlines = (changes.outline(each) | {"lanes": _lanes(each)} for each in self.inputs)
+        return {"sources": dict(zip(self.names, outlines)), **self.schedule}
 
     def migrate(self, context: Context, at: PartState, outline: State, until: float) -> PartState:
         if "sources" not in outline:
@@ -92,64 +104,69 @@ class Mix(Join):
                 "a window. Pack each source, and mix them last"
             )
         own = at.own or {"given": 0}
-        given, known = own["given"] + at.behind, _known_sources(own, outline)
-        numbers = [known[name]["number"] for name in sorted(outline["sources"])]
-        earlier = own.get("earlier")
-        if not (earlier and own["given"] < earlier["until"]):
-            earlier = {key: outline.get(key) for key in self.schedule} | {"numbers": numbers}
-        earlier |= {"until": (until := max(int(until), given))}
+        given, known = own["given"] + at.behind, _known_sources(own, outline, context.lane[1])
+        stop = max(int(until), given)
+        latest = {key: outline.get(key) for key in self.schedule}
+        latest["numbers"] = [known[name]["number"] for name in sorted(outline["sources"])]
+        earlier = _ending_at(stop, [*own.get("earlier", ()), latest | {"until": stop}])
         if "shares" in outline:  # Version 0.2 saved each source's share of the rows behind.
             owed = _counts(context, earlier, own["given"], given)
             for each in known.values():
-                each["owed"] += owed.get(each["number"], 0)
-        held, sources = _counts(context, earlier, given, until), []
-        unused = max(each["number"] for each in known.values()) + 1
+                each["owed"] += owed[each["number"]]
+        held, sources = _counts(context, earlier, given, stop), []
+        unused_numbers = itertools.count(max(each["number"] for each in known.values()) + 1)
         for name, source in zip(self.names, self.inputs):
-            if (each := known.pop(name, None)) is None:
-                shared = _lanes(source) < context.lane[1]
-                each = {"number": unused, "cycle": 0, "at": None, "owed": 0, "shared": shared}
-                unused += 1
+            if each := known.pop(name, None):
+                sources.append(_migrated(name, source, context, each, held[each["number"]]))
             else:
-                each |= _migrated(name, source, context, each, held.pop(each["number"], 0))
-            sources.append(each)
-        for name in (name for name, each in known.items() if each["number"] in held):
-            raise changes.SourceNeeded(name)
-        new = {key: [each.get(name, False) for each in sources] for key, name in _LISTS.items()}
-        earlier["starts"] = [each.get("start") for each in sources]
-        more = {
-            "given": given,
-            "least": max(given + 1, until),
-            "left out": known,
-            "earlier": earlier,
-        }
-        return PartState(at.offset, own=new | more) if at.own or until else at
+                shared = _lanes(source) < context.lane[1]
+                sources.append(_NEW_SOURCE | {"number": next(unused_numbers), "shared": shared})
+        for name, each in known.items():
+            if held[each["number"]]:
+                raise changes.SourceNeeded(name)
+        new: State = {key: [each[entry] for each in sources] for key, entry in _LISTS.items()}
+        new |= {"given": given, "least": given + 1, "left out": known}
+        new["earlier"] = [each for each in earlier if each["until"] > given]
+        # A lane that has not begun must number the sources as the others do.
+        is_in_lanes = context.lane[1] > 1 and "shares" in outline
+        return PartState(at.offset, own=new) if at.own or stop or is_in_lanes else at
 
 
 def _lanes(source: Node) -> int:
     return source.producer.most_lanes if isinstance(source, StreamNode) else 1
 
 
-def _known_sources(own: State, outline: State) -> dict[str, Any]:
+def _known_sources(own: State, outline: State, lanes: int) -> dict[str, Any]:
     """By name, the outline and the entries of each source that the mix has had."""
-    known = {name: dict(each) for name, each in own.get("left out", {}).items()}
+    known = {name: _NEW_SOURCE | each for name, each in own.get("left out", {}).items()}
     for place, (name, each) in enumerate(sorted(outline["sources"].items())):
-        entries = {"number": place, "cycle": 0, "at": None, "owed": 0}
+        entries = _NEW_SOURCE | {"number": place, "shared": each.get("lanes", lanes) < lanes}
         entries |= {entry: own[key][place] for key, entry in _LISTS.items() if own.get(key)}
         entries["owed"] += each.get("skip", 0)
         known[name] = {key: each[key] for key in each.keys() - {"place", "skip"}} | entries
     return known
 
 
+def _ending_at(stop: int, schedules: Sequence[State]) -> list[State]:
+    """Those of the schedules that decide the rows before `stop`."""
+    count = sum(each["until"] < stop for each in schedules)
+    return [*schedules[:count], schedules[count] | {"until": stop}]
+
+
 def _migrated(name: str, source: Node, context: Context, known: State, held: int) -> State:
-    """The source's position, and the one from which it starts again while rows are held or owed."""
-    own = _of_source(context, known["number"], known["cycle"], known.get("shared", False))
-    until = math.inf if held or known["owed"] else 0
-    migrate = functools.partial(changes.migrate, source, own, saved=known, name=repr(name))
-    start = migrate(state=START, until=until)
-    return {
-        "at": migrate(state=known["at"] or START, until=until),
-        "start": start if until else None,
-    }
+    """A source's entries, such that the rows which are owed or held stay the same."""
+    own = _of_source(context, known["number"], known["cycle"], known["shared"])
+    rows = known["owed"] + held
+    read = rows * context.lane[1] if known["shared"] else rows
+
+    def moved(state: State) -> State:
+        until = changes.records_until(source, state, read)
+        return changes.migrate(source, own, state, known, until, repr(name))
+
+    starts: _Pins = [*known["pins"], [rows, START]] if rows else []
+    pins = [[min(count, rows), moved(start)] for count, start in starts]
+    pins = [[count, start] for count, start in pins if start != START]
+    return known | {"at": moved(known["at"] or START), "pins": pins}
 
 
 def _of_source(context: Context, number: int, cycle: int, is_shared: bool) -> Context:
@@ -174,13 +191,15 @@ def _planned(context: Context, schedule: State, given: int, most: int) -> Ids:
     return _schedule(size, *schedule["shares"]).places(seed, epoch, positions)[0]
 
 
-def _counts(context: Context, schedule: State, given: int, stop: int) -> dict[int, int]:
+def _counts(context: Context, schedules: Sequence[State], given: int, stop: int) -> Counter[int]:
     """By its number, how many of the rows from `given` to `stop` each source gives."""
-    counts = np.zeros(len(schedule["numbers"]), np.int64)
-    while given < stop:
-        planned = _planned(context, schedule, given, stop - given)
-        counts, given = counts + np.bincount(planned, minlength=len(counts)), given + len(planned)
-    return {number: count for number, count in zip(schedule["numbers"], counts.tolist()) if count}
+    counts = Counter[int]()
+    for schedule in schedules:
+        while (left := min(stop, schedule["until"]) - given) > 0:
+            planned = _planned(context, schedule, given, left)
+            counts.update(dict(zip(schedule["numbers"], np.bincount(planned).tolist())))
+            given += len(planned)
+    return counts
 
 
 class _Mixer(BlockIterator[Records]):
@@ -193,112 +212,151 @@ class _Mixer(BlockIterator[Records]):
         own, count = state or mix.start(context.lane[1]), len(mix.inputs)
         self._mix, self._context, self._most = mix, context, _LEAST_PLANNED
         self._given, self._cycles = own["given"], list(own["cycles"])
-        self._numbers, self._debts = own.get("numbers", range(count)), list(own.get("owed", ()))
-        self._shared, self._earlier = own.get("shared", [False] * count), own.get("earlier")
+        self._numbers, self._debts = own.get("numbers", range(count)), own.get("owed", ())
+        self._shared, self._earlier = own.get("shared", [False] * count), own.get("earlier", [])
+        self._pins: list[_Pins] = list(own.get("pins", [[]] * count))
         # A state from within an epoch promises another row, even if only dropped sources had any.
         self._least = own.get("least", 0)
         self._kept = {key: own[key] for key in ("numbers", "shared", "left out") if key in own}
-        self._has_rows = [_has_begun(at) for at in own["sources"]]
-        """Whether each source has given a row in its current cycle."""
+        self._empty_passes = [0 if _has_begun(at) else 1 for at in own["sources"]]
+        """How many passes each source has begun since it gave a row."""
         self.inputs = [self._open(place, at) for place, at in enumerate(own["sources"])]
 
     def _open(self, place: int, at: State | None) -> BlockIterator[Rows]:
-        cycle, is_shared, (lane, lanes) = (
-            self._cycles[place],
-            self._shared[place],
-            self._context.lane,
-        )
-        context = _of_source(self._context, self._numbers[place], cycle, is_shared)
-        rows = self._mix.open_input(place, context, None if at == START else at)
-        if not is_shared:
+        rows = self._mix.open_input(place, self._context_of(place), None if at == START else at)
+        if not self._shared[place]:
             return rows
-        return _EveryNth(rows, at, lanes, lanes - 1 if _has_begun(at) else (lane + cycle) % lanes)
+        lane, lanes = self._context.lane
+        gap = lanes - 1 if _has_begun(at) else (lane + self._cycles[place]) % lanes
+        return _EveryNth(rows, at, lanes, gap)
 
-    def _restart(self, place: int, is_pinned: bool) -> None:
-        source = self.inputs[place]
-        if not (self._has_rows[place] or (isinstance(source, _EveryNth) and source.has_rows)):
-            (lane, lanes), when = (
-                self._context.lane,
-                "this time" if self._cycles[place] else "to mix",
-            )
-            whose = f" from the parts of lane {lane} of {lanes}" * (lanes > 1)
-            raise ValueError(f"{self._mix.names[place]!r} gave no rows {when}{whose}")
+    def _context_of(self, place: int) -> Context:
+        number, cycle = self._numbers[place], self._cycles[place]
+        return _of_source(self._context, number, cycle, self._shared[place])
+
+    def _restart(self, place: int) -> None:
+        source, name = self.inputs[place], self._mix.names[place]
+        if isinstance(source, _EveryNth) and source.has_rows:
+            self._empty_passes[place] = 0
+        if self._empty_passes[place] >= self._context_of(place).most_empty_passes:
+            lane, lanes = self._context.lane
+            when = "this time" if self._cycles[place] else "to mix"
+            whose = f" from the parts of lane {lane} of {lanes}" if lanes > 1 else ""
+            raise ValueError(f"{name!r} gave no rows {when}{whose}")
         self._cycles[place] += 1
-        at = self._earlier["starts"][place] if is_pinned and self._earlier else None
-        self.inputs[place], self._has_rows[place] = self._open(place, at), False
+        self._empty_passes[place] += 1
+        self.inputs[place] = self._open(place, next((at for _, at in self._pins[place]), None))
+
+    def _take(self, place: int, rows: int) -> Block[Rows]:
+        self._empty_passes[place], self._pins[place] = 0, _pins_after(self._pins[place], rows)
+        return self.inputs[place].take(rows)
 
     def _pay(self) -> None:
         """Passes over the rows that were delivered after the sources' positions were taken."""
         for place, count in enumerate(self._debts):
             while count:
-                if block := self.inputs[place].next(count):
-                    count, self._has_rows[place] = count - block.size, True
+                if ready := min(count, self.inputs[place].ready(count)):
+                    count -= self._take(place, ready).size
                 else:
-                    self._restart(place, True)
-        self._debts = []
+                    self.inputs[place].stalled()
+                    self._restart(place)
+        self._debts = ()
 
     def _plan(self, rows: int) -> Ids:
-        rows, earlier = 1 if self._context.in_order else min(rows, self._most), self._earlier
-        if not (earlier and self._given < earlier["until"]):
+        """The places of the sources of up to so many coming rows."""
+        rows = 1 if self._context.in_order else min(rows, self._most)
+        if not self._earlier:
             return _planned(self._context, self._mix.schedule, self._given, rows)
-        rows = min(rows, earlier["until"] - self._given)
-        places = dict(zip(self._numbers, range(len(self.inputs))))
-        renumbered = np.array([places.get(number, -1) for number in earlier["numbers"]])
-        return renumbered[_planned(self._context, earlier, self._given, rows)]
+        schedule = self._earlier[0]
+        places = {number: place for place, number in enumerate(self._numbers)}
+        renumbered = np.array([places.get(number, -1) for number in schedule["numbers"]])
+        rows = min(rows, schedule["until"] - self._given)
+        return renumbered[_planned(self._context, schedule, self._given, rows)]
+
+    def _have_all_run_out(self) -> bool:
+        """Whether the sources end the pass, under the schedule that now holds."""
+        if not self._earlier:
+            return not self._mix.epoch_size and all(self._cycles)
+        cycles = {each["number"]: each["cycle"] for each in self._kept["left out"].values()}
+        cycles |= zip(self._numbers, self._cycles)
+        schedule = self._earlier[0]
+        return schedule["size"] == UNCOUNTED_ROUND and all(map(cycles.get, schedule["numbers"]))
 
     def _more(self, rows: int, wait: bool) -> Block[Records] | None:
         self._pay()
-        is_pinned = bool(self._earlier and self._given < self._earlier["until"])
         planned = self._plan(rows)
-        while self._mix.epoch_size or self._given < self._least or not all(self._cycles):
-            is_ending = not self._mix.epoch_size and all(self._cycles)
-            size = min(len(planned), self._least - self._given) if is_ending else len(planned)
-            for place, count in _counted(planned):
+        slots = _slots(planned)
+        while True:
+            if self._have_all_run_out():
+                if self._earlier or self._given >= self._least:
+                    self.close()
+                    return None
+                planned = planned[: self._least - self._given]
+            size = len(planned)
+            for place, own in slots.items():
+                count = int(own.searchsorted(size))
                 if (ready := self.inputs[place].ready(count, wait)) < count:
-                    size = min(size, (planned == place).nonzero()[0].item(ready))
+                    size = own.item(ready)
             if size:
-                self._most = max(4 * size, _LEAST_PLANNED) if size < len(planned) else 2**20
-                return self._block(planned[:size], is_pinned)
+                self._most = max(4 * size, _LEAST_PLANNED) if size < len(planned) else _MOST_PLANNED
+                return self._block(slots, size)
             if (stalled := self.inputs[int(planned[0])].stalled()) is not None:
                 return stalled
-            self._restart(planned.item(0), is_pinned)
-        self.close()
-        return None
+            self._restart(planned.item(0))
 
-    def _block(self, planned: Ids, is_pinned: bool) -> Block[Records]:
-        before, afters, parts = [each.state for each in self.inputs], {}, []
-        refs = np.empty_like(planned)
-        for place, count in _counted(planned):
-            rows, _, afters[place] = self.inputs[place].take(count)
-            parts.append(self._mix.records_of(place, self._context, rows))
-            refs[planned == place], self._has_rows[place] = parts[-1].refs, True
+    def _block(self, slots: Mapping[int, Ids], size: int) -> Block[Records]:
         state: State = {"given": self._given, "cycles": list(self._cycles)} | self._kept
-        state |= {"earlier": self._earlier, "least": self._least} if is_pinned else {}
-        self._given += len(planned)
-        after = functools.partial(_after, state, planned, before, afters)
-        return Block(Records.among(parts, refs), len(planned), after)
+        history = list(self._pins), self._earlier
+        before, afters, parts = [each.state for each in self.inputs], {}, []
+        refs = np.empty(size, np.int64)
+        for place, count in _counts_before(slots, size).items():
+            rows, _, afters[place] = self._take(place, count)
+            parts.append(self._mix.records_of(place, self._context, rows))
+            refs[slots[place][:count]] = parts[-1].refs
+        self._given += size
+        self._earlier = [each for each in self._earlier if each["until"] > self._given]
+        after = functools.partial(_after, state, *history, slots, before, afters)
+        return Block(Records.among(parts, refs), size, after)
+
+
+def _pins_after(pins: _Pins, rows: int) -> _Pins:
+    return [[count - rows, start] for count, start in pins if count > rows]
 
 
 def _has_begun(at: State | None) -> bool:
-    return bool(at and (at["index"] or at["skip"] or at.get("done")))
+    return bool(at and (at["index"] or rows_behind(at)))
 
 
-def _counted(planned: Ids) -> Iterator[tuple[int, int]]:
-    counts = np.bincount(planned)
-    places = counts.nonzero()[0]
-    return zip(places.tolist(), counts[places].tolist())
+def _slots(planned: Ids) -> dict[int, Ids]:
+    """By a source's place, which of the planned rows are its own."""
+    most = int(planned.max())
+    # Of many sources, a short run of rows has only a few.
+    places = range(most + 1) if most < _FEW_SOURCES else np.unique(planned).tolist()
+    return {place: own for place in places if len(own := (planned == place).nonzero()[0])}
+
+
+def _counts_before(slots: Mapping[int, Ids], rows: int) -> dict[int, int]:
+    return {place: int(own.searchsorted(rows)) for place, own in slots.items() if own[0] < rows}
 
 
 def _after(
     state: State,
-    planned: Ids,
+    pins: Sequence[_Pins],
+    earlier: Sequence[State],
+    slots: Mapping[int, Ids],
     before: Sequence[Callable[[], Any]],
     afters: Mapping[int, Callable[[int], State]],
     rows: int,
 ) -> State:
-    counts = dict(_counted(planned[:rows])) if rows else {planned.item(0): 0}
+    """The first three arguments are as they were before the block."""
+    counts = _counts_before(slots, rows) if rows else dict.fromkeys(_counts_before(slots, 1), 0)
     sources = [afters[n](counts[n]) if n in counts else each() for n, each in enumerate(before)]
-    return state | {"given": state["given"] + rows, "sources": sources}
+    state = state | {"given": state["given"] + rows, "sources": sources}
+    if earlier := [each for each in earlier if each["until"] > state["given"]]:
+        state["earlier"] = earlier
+    if any(pins := [_pins_after(each, counts.get(n, 0)) for n, each in enumerate(pins)]):
+        state["pins"] = pins
+    return state
 
 
 class _EveryNth(BlockIterator[Rows]):

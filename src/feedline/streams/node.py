@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from feedline.batch.columns import Columns, Record, Typed
 from feedline.batch.structure import copy_record
 from feedline.datasets.node import Node, Traits, Transform
+from feedline.plan.file_list import FileList
 from feedline.plan.records import Records
 from feedline.plan.stream_position import State
 from feedline.plan.task import Rows
@@ -28,6 +29,10 @@ class PartState(NamedTuple):
     first: str | None = None
     own: Any = None
     behind: int = 0
+
+    @classmethod
+    def of(cls, state: State) -> "PartState":
+        return cls(state["offset"], state["first"], state["own"], state.get("behind", 0))
 
 
 class StreamNode(Node):
@@ -60,6 +65,8 @@ class Producer(StreamNode):
     has_own_records = True
     is_users = False
     """Whether it iterates over an object of the user's."""
+    iterable: Any = None
+    """That object, if the same one is read in every pass."""
     parts: Sequence[Any] | None = None
     """If it has any, each is opened by itself, one after another."""
     epoch_size: int | None = None
@@ -102,6 +109,15 @@ class Producer(StreamNode):
         raise NotImplementedError
 
     @property
+    def file_list(self) -> FileList:
+        """The files or parts that it reads itself, to which others may be appended."""
+        return FileList()
+
+    def first_files(self, count: int) -> "Producer":
+        """A copy with only so many of its `file_list`."""
+        raise NotImplementedError
+
+    @property
     def staged_inputs(self) -> Sequence[Node]:
         """The inputs whose chains run before its records are made, and not in the step."""
         return ()
@@ -124,6 +140,24 @@ class Producer(StreamNode):
 
     def for_workers(self) -> StreamNode:
         return Received()
+
+
+def for_workers(node: Node) -> Node:
+    return node.for_workers() if isinstance(node, StreamNode) else node
+
+
+def producers_in(node: Node) -> list[Producer]:
+    """Each comes before those that it reads from."""
+    return [each for each in node.walk() if isinstance(each, Producer)]
+
+
+def users_producers(node: Node) -> list[Producer]:
+    return [each for each in producers_in(node) if each.is_users]
+
+
+def runs_users_code(node: Node) -> bool:
+    """Whether anything in the tree does, an iterable included."""
+    return any(each.traits.user_code for each in node.walk()) or bool(users_producers(node))
 
 
 class Received(Producer):

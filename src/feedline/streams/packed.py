@@ -7,19 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.columns import Columns, Record, Slices, offsets_of
-from feedline.batch.structure import Layout
+from feedline.batch.columns import Slices, offsets_of
 from feedline.common.tensors import Ids
 from feedline.datasets.documents import flat_tokens
-from feedline.datasets.node import Node, Transform
+from feedline.datasets.node import Node
 from feedline.datasets.pack.arrangement import Arrangement, PackedField, packed_rows
-from feedline.datasets.pack.documents import as_runs, checked_fields
-from feedline.datasets.pack.options import (
-    CutsDocuments,
-    Packing,
-    kinds_of,
-    partly_labelled,
-)
+from feedline.datasets.pack.documents import as_runs
+from feedline.datasets.pack.options import CutsDocuments, Packing, kinds_of, partly_labelled
 from feedline.plan.randomness import derive
 from feedline.plan.records import Piece, Records, Values
 from feedline.plan.state import fingerprint
@@ -28,7 +22,8 @@ from feedline.plan.task import Rows
 from feedline.streams import changes
 from feedline.streams.blocks import Block, BlockIterator
 from feedline.streams.context import Context
-from feedline.streams.node import Mapped, PartState, Producer, StreamNode
+from feedline.streams.documents import Documents
+from feedline.streams.node import PartState, Producer, StreamNode
 from feedline.streams.passes import open_made
 
 # How many rows' worth of tokens are arranged together. Saved states depend on these.
@@ -47,7 +42,7 @@ class Packed(Producer, CutsDocuments):
     name = "the pack"
 
     def __init__(self, parent: StreamNode, packing: Packing) -> None:
-        super().__init__(Mapped(parent, _Documents(packing)))
+        super().__init__(Documents(parent, packing))
         inner, self.packing = parent.producer, packing
         self.parts, self.most_lanes = inner.parts, inner.most_lanes
         self.epoch_size, self.window = inner.epoch_size, inner.window
@@ -92,23 +87,6 @@ class Packed(Producer, CutsDocuments):
 
 def _keep_highest(counts: dict[Any, int], key: Any, count: int) -> None:
     counts[key] = max(counts.get(key, 0), count)
-
-
-class _Documents(Transform):
-    """Checks each document, and lays the fields that are packed in flat arrays."""
-
-    name = "documents"
-
-    def __init__(self, packing: Packing) -> None:
-        self._packing = packing
-
-    def apply(self, parent: Node, rows: Rows) -> Columns:
-        return self.checked(parent.take(rows), parent, rows)
-
-    def checked(self, columns: Columns, parent: Node, rows: Rows) -> Columns:
-        fields, _ = checked_fields(self._packing, columns, functools.partial(parent.name_row, rows))
-        layout = Layout(tuple, tuple(range(len(fields))))
-        return Record(layout, list(fields), len(rows.ids))
 
 
 class _Rows(Piece):
@@ -169,21 +147,20 @@ class _Packer(BlockIterator[Records]):
         packing, documents = self._packing, self._documents
         while True:
             sizes = self._lengths + (packing.eos is not None)
-            ends = (
-                np.minimum(sizes, packing.length) if packing.too_long == "truncate" else sizes
-            ).cumsum()
-            known, total = len(ends), ends.item(-1) if len(ends) else 0
+            if packing.too_long == "truncate":
+                sizes = np.minimum(sizes, packing.length)
+            ends, known = sizes.cumsum(), len(sizes)
+            total = ends.item(-1) if known else 0
             if self._group and known >= self._group:
                 return self._group, True
             if total >= tokens and not self._group:
                 return int(ends.searchsorted(tokens)) + 1, True
-            more = (tokens - total) * known // total if total else known or self._usual
-            ready = documents.ready(
-                known + (1 if self._in_order else min(max(1, more // 2), _MOST_AWAITED)), wait
-            )
-            if ready == known or not self._measure(
-                documents.peek(ready).data.pick(slice(known, None))
-            ):
+            # It waits for half of the documents that seem to be lacking, so as not to overshoot.
+            lacking = (tokens - total) * known // total if total else known or self._usual
+            more = 1 if self._in_order else min(max(1, lacking // 2), _MOST_AWAITED)
+            if (ready := documents.ready(known + more, wait)) == known:
+                return known, False
+            if not self._measure(documents.peek(ready).data.pick(slice(known, None))):
                 return known, False
 
     def _measure(self, rows: Rows) -> bool:
@@ -234,10 +211,8 @@ class _Packer(BlockIterator[Records]):
 
     def _fields(self, columns: Any, packing: Packing, arranged: Arrangement) -> list[PackedField]:
         """The first values that a field has decide its dtype."""
-        fields, self._dtypes = (
-            [],
-            [*self._dtypes, *[None] * len(packing.names)][: len(packing.names)],
-        )
+        count, fields = len(packing.names), []
+        self._dtypes = self._dtypes[:count] + [None] * (count - len(self._dtypes))
         for number, column in enumerate(columns.fields):
             column = as_runs(column if isinstance(column, Slices) else list(column), number, str)
             values, starts, lengths = flat_tokens(column, str, kinds_of(number))
@@ -282,9 +257,12 @@ def _after_fit(
     too_long: tuple[int, int],
     rows: int,
 ) -> State:
+    """The group has `count` rows. `too_long` counts such documents before it and after it."""
     is_over = rows == count
-    state = shared | {"documents": after(documents * is_over), "tokens": 0, "rows": rows % count}
-    state |= {"too long": too_long[is_over]} if too_long[is_over] else {}
+    state = shared | {"tokens": 0, "rows": rows % count}
+    if cut := too_long[1] if is_over else too_long[0]:
+        state["too long"] = cut
     if is_over:
-        return state
-    return state | {"until": changes.records_before(after(documents)), "held": documents}
+        return state | {"documents": after(documents)}
+    until = changes.records_before(after(documents))
+    return state | {"documents": after(0), "until": until, "held": documents}

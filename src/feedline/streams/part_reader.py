@@ -1,9 +1,10 @@
 """Reads the user's iterables. Only here does a stream go one record at a time."""
 
+import abc
 import collections
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -18,13 +19,33 @@ from feedline.plan.records import Records, Values
 from feedline.streams import iterables
 from feedline.streams.blocks import Block, BlockIterator
 from feedline.streams.context import Context
-from feedline.streams.node import PartState
+from feedline.streams.node import PartState, Producer
+
+
+class Iterates(Producer):
+    """Its records come from an iterable, one at a time."""
+
+    is_users = True
+
+    def __init__(self, *inputs: Producer) -> None:
+        super().__init__(*inputs)
+        self.history = iterables.History()
+
+    @abc.abstractmethod
+    def records(self, context: Context) -> Iterable[Any]:
+        """A fresh iterable of one pass's records, or of one part's if it has parts."""
+
+    def open(self, context: Context, state: Any) -> BlockIterator[Records]:
+        return self.open_at(context, PartState(own=state))
+
+    def open_at(self, context: Context, at: PartState) -> BlockIterator[Records]:
+        return Part(PartReader(self, context, at), at, context.unit)
 
 
 class PartReader:
     """Reads one part in one pass. It opens the part when the first record is asked for."""
 
-    def __init__(self, producer: Any, context: Context, at: PartState) -> None:
+    def __init__(self, producer: Iterates, context: Context, at: PartState) -> None:
         self.producer, self._context = producer, context
         self.number = context.lane[0] if producer.parts is None else context.part or 0
         self.offset, self.first, self._own = at.offset - at.behind, at.first, at.own
@@ -90,13 +111,16 @@ class PartReader:
             self.keeper = iterable
             return iterables.next_pass(iterable)
         self._own = None if is_carried else self._own
-        iterator = iter(iterable)
-        self.keeper = next(filter(iterables.has_exact_state, (iterator, iterable)), None)
-        if self.keeper is not None and self._own is not None:
-            if self.keeper is not iterator:
+        iterator: Iterator[Any] = iter(iterable)
+        if iterables.has_exact_state(iterator):
+            self.keeper = iterator
+            if self._own is not None:
+                self.keeper.load_state_dict(copy.deepcopy(self._own))
+                return iterator
+        elif iterables.has_exact_state(iterable):
+            self.keeper = iterable
+            if self._own is not None:
                 return iterables.resumed(iterable, self._own, self.offset, self.first)
-            iterator.load_state_dict(copy.deepcopy(self._own))
-            return iterator  # type: ignore[no-any-return]
         producer.history.require_fresh(iterator)
         return iterables.after(iterator, self.offset, self._note_first)
 
@@ -129,14 +153,16 @@ class Part(BlockIterator[Records]):
             return None
         offset, saved, records = reader.offset, self._saved, list[Any]()
         try:
-            goes_on = reader.read(0, records)
-            rows = rows if reader.keeper is None else min(rows, self._unit - offset % self._unit)
+            reader.read(0, records)  # This opens it, and shows whether it has a state.
+            if reader.keeper is not None:
+                rows = min(rows, self._unit - offset % self._unit)
             goes_on = reader.read(rows, records)
             if goes_on and reader.keeper is not None and not reader.offset % self._unit:
                 self._saved = reader.offset, reader.own_state()
         except Exception as error:
             where = f"by {reader.producer.name} after {reader.offset} records"
-            where += "" if reader.producer.parts is None else f" of part {reader.number}"
+            if reader.producer.parts is not None:
+                where += f" of part {reader.number}"
             if "thread" in str(error):
                 where += ". It is read on a thread of its own, unless workers=0"
             goes_on, self._failure = False, checks.blame(error, where)

@@ -11,11 +11,12 @@ from feedline.datasets.node import Node
 from feedline.datasets.source import Source, order_of
 from feedline.plan.randomness import derive
 from feedline.plan.records import Records
-from feedline.plan.stream_position import START, State, unless_start
-from feedline.plan.task import Rows
+from feedline.plan.stream_position import START, State, rows_behind, unless_start, without
+from feedline.plan.task import Rows, Skipped
 from feedline.streams.blocks import NOT_READY, Block, BlockIterator, Late, resolved
 from feedline.streams.context import Context
-from feedline.streams.node import PartState, Producer, StreamNode
+from feedline.streams.leaving_out import LeavingOut
+from feedline.streams.node import PartState, Producer, StreamNode, runs_users_code
 from feedline.streams.read_ahead import ReadAhead
 from feedline.streams.stage import Stage, StageInOrder, unit_of
 
@@ -24,7 +25,7 @@ _READ_KEYS = ("records", "part", *PartState._fields, "drew")
 
 def open_records(node: Node, context: Context, state: State | None) -> BlockIterator[Rows]:
     """The records that the node's chain takes, from the state's "index" on."""
-    state = state and {key: each for key, each in state.items() if key != "done"} | {"skip": 0}
+    state = state and without(state, "done") | {"skip": 0}
     if isinstance(node, Source):
         return _DatasetOrder(node, context, state)
     assert isinstance(node, StreamNode)
@@ -34,8 +35,7 @@ def open_records(node: Node, context: Context, state: State | None) -> BlockIter
 
 def open_rows(node: Node, context: Context, state: State | None) -> BlockIterator[Rows]:
     """The same for a chain without a filter, which makes one row of each record."""
-    if state and (behind := state["skip"] + state.get("done", 0)):
-        state = {**state, "index": state["index"] + behind}
+    state = state and state | {"index": state["index"] + rows_behind(state)}
     return open_records(node, context, state)
 
 
@@ -49,10 +49,6 @@ def open_made(node: Node, context: Context, state: State | None) -> BlockIterato
     return Stage(records, context, state, unit, runtime.workers, runtime.numbers[id(node)])
 
 
-def part_state(state: State) -> PartState:
-    return PartState(state["offset"], state["first"], state["own"], state.get("behind", 0))
-
-
 class _Parts(BlockIterator[Records]):
     """A producer's records as they come, part after part."""
 
@@ -61,8 +57,10 @@ class _Parts(BlockIterator[Records]):
         self._producer, self._context, start = producer, context, state or START
         parts = producer.parts
         self._numbers = [context.lane[0]] if parts is None else context.part_numbers(len(parts))
-        self._records, self._done, self._at = start["records"], start["part"], part_state(start)
+        self._records, self._done, self._at = start["records"], start["part"], PartState.of(start)
         self._part: BlockIterator[Records] | None = None
+        self.of_empty_parts: list[Skipped] = []
+        """The bad records of the parts that gave no row."""
 
     def _more(self, rows: int, wait: bool) -> Block[Records] | None:
         while self._done < len(self._numbers):
@@ -74,6 +72,8 @@ class _Parts(BlockIterator[Records]):
                 self._records += block.size
                 self._at = PartState(self._at.offset + block.size)
                 return block._replace(after=functools.partial(_in_part, block.after, *mark))
+            if self._part and self._producer.staged_inputs and not self._at.offset:
+                self.of_empty_parts += self._part.unnoted()
             self._done, self._at, self._part = self._done + 1, PartState(), None
         return None
 
@@ -90,20 +90,38 @@ class _Parts(BlockIterator[Records]):
         return self._part
 
 
+class _PartsUnderSkip(LeavingOut[Records]):
+    """A part that has only bad records cannot note them on a row of its own."""
+
+    def __init__(self, parts: _Parts, state: State | None, limit: int) -> None:
+        super().__init__(unless_start(state), limit)
+        self.inputs, self._parts = [parts], parts
+
+    def _collect(self, rows: int, wait: bool) -> Block[Records] | None:
+        try:
+            block = self._parts._more(rows, wait)
+        except Exception as error:
+            self._failure = error
+            return None
+        self._unnoted += self._parts.of_empty_parts
+        self._parts.of_empty_parts.clear()
+        if block and block.size:
+            self._note(block.data, 0)
+        return block
+
+
 def _in_part(after: Callable[[int], Any], records: int, part: int, offset: int, rows: int) -> State:
     own = after(rows)
     at = own if isinstance(own, PartState) else PartState(offset + rows, own=own)
     state = {"records": records + rows, "part": part, **at._asdict()}
-    return state if at.behind else {key: state[key] for key in state if key != "behind"}
+    return state if at.behind else without(state, "behind")
 
 
 def _must_go_in_order(producer: Producer, state: State | None) -> bool:
     """Version 0.2 saved no state of a join's own if the code ahead of it drew."""
     if not state or "drew" not in state or state["own"] is not None or producer.row_inputs:
         return False
-    return any(
-        each.traits.user_code or getattr(each, "is_users", False) for each in producer.walk()
-    )
+    return runs_users_code(producer)
 
 
 class _Window(BlockIterator[Rows]):
@@ -119,18 +137,24 @@ class _Window(BlockIterator[Rows]):
         self._most = producer.window if context.shuffle else 1
         self._least = min(producer.first_window or self._most, self._most)
         read = state and {key: state[key] for key in _READ_KEYS if key in state}
+        self._records = self._open(producer, read)
+        self.inputs = [self._records]
+        self.skipping(state["index"] - self._first if state else 0)
+
+    def _open(self, producer: Producer, state: State | None) -> BlockIterator[Records]:
+        context, runtime = self._context, self._context.runtime
         if producer.is_users and self._most > 1:
             context = context._replace(unit=self._most)
         in_order = not producer.is_users and _must_go_in_order(producer, state)
-        self._records: BlockIterator[Records]
-        if context.runtime.code and not context.in_order and (producer.is_users or in_order):
-            opened = functools.partial(_Parts, producer, state=read)
+        if runtime.code and not context.in_order and (producer.is_users or in_order):
+            opened = functools.partial(_Parts, producer, state=state)
             context = context._replace(in_order=in_order, stacks=context.stacks and not in_order)
-            self._records = ReadAhead(producer, context, read, opened, self._context.unit)
-        else:
-            self._records = _Parts(producer, context, read)
-        self.inputs = [self._records]
-        self.skipping(state["index"] - self._first if state else 0)
+            return ReadAhead(producer, context, state, opened, self._context.unit)
+        parts = _Parts(producer, context, state)
+        is_staged_by_part = producer.parts and producer.staged_inputs and not context.in_order
+        if runtime.skip_limit is not None and is_staged_by_part:
+            return _PartsUnderSkip(parts, state, runtime.skip_limit)
+        return parts
 
     def _size(self, first: int) -> int:
         """Of the window that begins with that record."""
@@ -146,9 +170,10 @@ class _Window(BlockIterator[Rows]):
                 starts.append(starts[-1] + self._size(starts[-1]))
             starts += range(starts[-1] + self._most, first + rows + self._most, self._most)
             stop = first + records.ready(starts[-1] - first, wait)
-            if stop < starts[-1]:
-                starts = [start for start in starts if start < stop + (not records.has_ended)]
-                starts += [stop] * records.has_ended
+            if stop < starts[-1] and records.has_ended:  # The last window is short.
+                starts = [*(start for start in starts if start < stop), stop]
+            elif stop < starts[-1]:
+                starts = [start for start in starts if start <= stop]
             count = starts[-1] - first
         if not count:
             return records.stalled()

@@ -18,14 +18,14 @@ from feedline.execute.tuning import Tuner
 from feedline.plan import state
 from feedline.plan.batching import Batching
 from feedline.plan.records import Records
-from feedline.plan.stream_position import START, State, StreamPosition
+from feedline.plan.stream_position import START, State, StreamPosition, without
 from feedline.plan.task import LATE_ROWS, NO_ROWS, SPARES, Cursor, LateTask, Rows, Skipped, StepTask
 from feedline.streams import changes
 from feedline.streams.blocks import BlockIterator, Late, resolved
 from feedline.streams.context import Context
 from feedline.streams.filter import last_filter
 from feedline.streams.lane import Kept, Lane
-from feedline.streams.node import StreamNode
+from feedline.streams.node import StreamNode, users_producers
 from feedline.streams.stage import unit_of
 
 _SKIPPED_AT_ONCE = 32
@@ -64,9 +64,8 @@ class StreamPlan:
         size, window = producer.epoch_size, producer.window
         order = f"shuffled in windows of {window}" if context.shuffle else "sequential"
         self.identity = state.Identity(size, context.seed, order, state.abridge(node.describe()))
-        self.first = Cursor(
-            stream=StreamPosition.of([START | {"cycle": 0}] * len(self._numbers), None)
-        )
+        starts = [START | {"cycle": 0}] * len(self._numbers)
+        self.first = Cursor(stream=StreamPosition.of(starts, None))
         if size is not None:
             self.first = self.resized(self.first, size)
         self._first_state: list[Any] = []
@@ -125,7 +124,8 @@ class StreamPlan:
         for lane in self._lanes:
             lane.may_begin = math.inf
         left = size - cursor.position
-        most, last = min(batches, batching.steps(left)), batching.steps(left)
+        last = batching.steps(left)
+        most = min(batches, last)
 
         def rows(steps: int) -> int:
             return steps * stride if batching.last == "wrap" else min(steps * stride, left)
@@ -185,9 +185,8 @@ class StreamPlan:
 
     def _whole(self, cursor: Cursor, count: int) -> _Steps:
         rows = count * self._batching.stride
-        return _Steps(
-            count, rows, Cursor(cursor.epoch, cursor.position + rows, cursor.step + count)
-        )
+        end = Cursor(cursor.epoch, cursor.position + rows, cursor.step + count)
+        return _Steps(count, rows, end)
 
     def _own(self, rows: int) -> int:
         """How many of so many rows, from a step's start on, come from this rank's lanes."""
@@ -259,10 +258,9 @@ class StreamPlan:
         A join keeps no records as they were read, so they must be read again. Within a pass over
         the user's iterable that could take long or lose records, and what it has made then stays.
         """
-        self._expected, nodes = None, list(self._node.walk())
-        users = [each for each in nodes if getattr(each, "is_users", False)]
+        self._expected, users = None, users_producers(self._node)
         is_start = not any(map(changes.records_before, _position(cursor).lanes()))
-        can_restart = is_start and not any(isinstance(each.iterable, Iterator) for each in users)  # type: ignore[attr-defined]
+        can_restart = is_start and not any(isinstance(each.iterable, Iterator) for each in users)
         if self._runtime.workers and (can_restart or not users):
             self._stop_reading()
 
@@ -325,7 +323,8 @@ class StreamPlan:
         if cursor == self.first and lanes[0]["own"] is None:
             lanes[0]["own"] = (self._first_state or [self._node.producer.carried_state()])[0]
         saved |= {"lanes": self.lanes, "streams": dict(zip(self._numbers, lanes))}
-        saved |= {"data": self._outline} if self._outline else {}
+        if self._outline:
+            saved["data"] = self._outline
         return saved | {"unchecked": True} if cursor == self._unchecked else saved
 
     def migrated(self, saved: Any) -> dict[int, State]:
@@ -349,9 +348,8 @@ class StreamPlan:
 
     def load(self, saved: Any) -> Cursor:
         cursor, lanes = state.load(saved, self.identity), self._saved_lanes(saved)
-        size, *_ = [each.pop("epoch_size") for each in lanes]
-        for each in lanes:
-            each.pop("data", None)
+        size = lanes[0]["epoch_size"]
+        lanes = [without(each, "epoch_size", "data") for each in lanes]
         cursor = cursor._replace(stream=StreamPosition.of(lanes, size))
         if size is not None:
             state.require_within(cursor, size)

@@ -20,7 +20,7 @@ from feedline.execute.prefetch import Prefetch
 from feedline.execute.protocol import WorkerContext
 from feedline.execute.seed_hooks import SeedHooks
 from feedline.plan.records import Records
-from feedline.plan.stream_position import State, unless_start
+from feedline.plan.stream_position import State, unless_start, without
 from feedline.streams.blocks import NOT_READY, Block, BlockIterator
 from feedline.streams.context import Context
 from feedline.streams.node import Producer
@@ -253,5 +253,5 @@ def _after(after: Callable[[int], State], draws: StreamDraws, is_joined: bool, r
     if not draws.has_drawn:
         return state
     if is_joined or (draws.draws_on and state["offset"]):
-        state = {key: each for key, each in state.items() if key != "behind"} | {"own": None}
+        state = without(state, "behind") | {"own": None}
     return state | {"drew": True}

@@ -11,7 +11,7 @@ from feedline.execute.tuning import Tuner
 from feedline.plan.stream_position import START, State
 from feedline.streams.context import Context, Runtime
 from feedline.streams.filter import last_filter
-from feedline.streams.node import Producer, StreamNode
+from feedline.streams.node import StreamNode, for_workers, producers_in, runs_users_code
 from feedline.streams.passes import open_made, open_rows
 from feedline.streams.stage_task import StageJob
 
@@ -20,8 +20,8 @@ _USERS_ROWS, _NATIVE_ROWS = 32, 256
 
 def staged_nodes(root: Node) -> list[Node]:
     """The chains that run ahead of the stream's joins."""
-    producers = (each for each in root.walk() if isinstance(each, Producer))
-    return list({id(node): node for each in producers for node in each.staged_inputs}.values())
+    staged = (node for each in producers_in(root) for node in each.staged_inputs)
+    return list({id(node): node for node in staged}.values())
 
 
 def new_runtime(
@@ -34,7 +34,7 @@ def new_runtime(
     """One whose workers run the chains of these nodes."""
     runtime = Runtime(code, options, skip_limit)
     if nodes:
-        sent = [each.for_workers() if isinstance(each, StreamNode) else each for each in nodes]
+        sent = list(map(for_workers, nodes))
         job, traits = StageJob(sent, code, skip_limit is not None, is_scan), Traits.inherited(sent)
         is_users = traits.user_code and bool(code or is_scan)
         runtime.workers = Tuner(job, options, is_users, traits.cost)
@@ -78,9 +78,9 @@ def _samples(
     runtime = new_runtime([*staged_nodes(node), *filter(None, [filtered])])
     context = Context(runtime, cycle=epoch, salt=salt)
     rows = open_made(filtered, context, state) if filtered else open_rows(node, context, state)
-    is_users = any(e.traits.user_code or getattr(e, "is_users", False) for e in node.walk())
+    size = _USERS_ROWS if runs_users_code(node) else _NATIVE_ROWS
     try:
-        while block := rows.next(_USERS_ROWS if is_users else _NATIVE_ROWS):
+        while block := rows.next(size):
             for count, sample in enumerate(_made(node, block.data), 1):
                 yield block.after, count, sample
     finally:

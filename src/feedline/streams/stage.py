@@ -11,31 +11,32 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.batch.columns import samples_of
-from feedline.common.skip import too_many
 from feedline.common.tensors import Ids
 from feedline.datasets.node import Node
 from feedline.execute.queue import OrderedQueue
 from feedline.execute.tuning import Tuner
 from feedline.plan.records import Records, Values
-from feedline.plan.stream_position import State
-from feedline.plan.task import Rows, Skipped
+from feedline.plan.stream_position import State, rows_behind
+from feedline.plan.task import Rows
 from feedline.streams.blocks import NOT_READY, Block, BlockIterator
-from feedline.streams.context import Context
+from feedline.streams.context import JOINED_UNIT, Context
+from feedline.streams.documents import Documents
 from feedline.streams.filter import filters_of
+from feedline.streams.leaving_out import LeavingOut
 from feedline.streams.stage_task import Made, StageTask, filtered
 
 # The global generators are seeded for each unit of records, so saved states depend on its size.
-_FILTERED_UNIT, _MAPPED_UNIT, _BATCHED_UNIT = 16, 32, 1024
+_FILTERED_UNIT, _BATCHED_UNIT = 16, 1024
 
 
 def unit_of(node: Node, is_ahead_of_join: bool) -> int:
     """How many records the node's chain takes at a time."""
     if (filters := filters_of(node)) and all(each.is_batched for each in filters):
         return _BATCHED_UNIT
-    return _MAPPED_UNIT if is_ahead_of_join else _FILTERED_UNIT
+    return JOINED_UNIT if is_ahead_of_join else _FILTERED_UNIT
 
 
-class Stage(BlockIterator[Rows]):
+class Stage(LeavingOut[Rows]):
     """The rows that a chain makes of a pass's records. Bad ones are left out under `Skip`.
 
     A state points at the start of a unit, which is run again. It counts that unit's records that
@@ -52,7 +53,7 @@ class Stage(BlockIterator[Rows]):
         number: int,
     ) -> None:
         """`number` is the chain's place among the `stages` of the workers' job."""
-        super().__init__(state)
+        super().__init__(state, context.runtime.skip_limit)
         self.inputs, self._records, self._runtime = [records], records, context.runtime
         self._unit, self._workers, self._number = unit, workers, number
         self._is_shared = workers is not context.runtime.workers
@@ -63,35 +64,7 @@ class Stage(BlockIterator[Rows]):
         """The index of the next record to submit, and of the next one to come back."""
         self._resumes_at = self._index + (state.get("done", 0) if state else 0)
         self._records_for_a_row = 1
-        self._failure: BaseException | None = None
-        self.skipped: list[Skipped] = []
-        """Since the latest row. They are noted on the next, or on the pass's last."""
-        self._last: Block[Rows] | None = None
-        """Under `Skip`, the latest rows wait here until it is known that more will follow."""
         self.skipping(state["skip"] if state else 0)
-
-    def _more(self, rows: int, wait: bool) -> Block[Rows] | None:
-        limit = self._runtime.skip_limit
-        while block := None if self._failure else self._collect(rows, wait):
-            if block is NOT_READY or (block.size and limit is None):
-                return block
-            if block.size:
-                last, self._last = self._last, block
-                if last:
-                    return last
-            elif limit is not None and len(self.skipped) > limit:
-                self._failure = too_many(limit, self.skipped[-1])
-        last, self._last = self._last, None
-        if last:
-            self._note(last.data.records, last.size - 1)
-        elif self._failure:
-            raise self._failure
-        return last
-
-    def _note(self, records: Records, row: int) -> None:
-        if self.skipped:
-            ref, skipped, self.skipped = records.refs.item(row), self.skipped, []
-            records.notes = {**records.notes, ref: [*records.notes.get(ref, ()), *skipped]}
 
     def _collect(self, rows: int, wait: bool) -> Block[Rows] | None:
         """The next task's rows, of which there may be none. None if no task is left."""
@@ -121,42 +94,51 @@ class Stage(BlockIterator[Rows]):
                 records.ready(first)
             if wait:
                 self._runtime.spare_time()
-            # Without workers, nothing is gained by making rows early.
-            units, wanted = queue.task_size, rows * self._records_for_a_row
-            units = units if self._workers.workers else min(units, max(1, math.ceil(wanted / unit)))
+            units = queue.task_size
+            if not self._workers.workers:  # Nothing is gained by making rows early.
+                units = min(units, max(1, math.ceil(rows * self._records_for_a_row / unit)))
             most = first + (units - 1) * unit
             count = min(most, records.ready(most, False))
-            count -= 0 if records.has_stopped and count < most else (count - first) % unit
+            if not records.has_stopped:  # Only a pass's last unit may be short.
+                count -= (count - first) % unit
             if count <= 0:
                 return
             self._sent.add(block := records.take(count))
             self._asked += count
-            queue.submit(
-                StageTask(self._number, block.data, [0, *range(first, count, unit), count])
-            )
+            cuts = [0, *range(first, count, unit), count]
+            queue.submit(StageTask(self._number, block.data, cuts))
 
     def _block(self, made: Made) -> Block[Rows]:
-        raw, _, after = self._sent.take(made.records)
-        index, self._index = self._index, self._index + made.records
-        done, origins = self._resumes_at - index, made.origins
-        keys, count = (raw.ids[origins], raw.epochs[origins], made.positions), len(origins)
-        records = Records.of(Values(made.columns), count)
-        self._records_for_a_row = max(1, round(made.records / max(count, 0.5)))
-        earlier = raw.records.notes_by_row() if raw.records else {}
-        skipped = [*((at, each) for at in earlier for each in earlier[at]), *made.skipped]
-        if self.skipped and count:
-            self._note(records, min(int(origins.searchsorted(done)), count - 1))
-        for at, each in sorted(skipped, key=lambda pair: pair[0]):
-            self.skipped += [each] * (at >= done)
-            if (row := int(origins.searchsorted(at))) < count:
-                self._note(records, row)
+        raw, _, after_record = self._sent.take(made.records)
+        index, origins = self._index, made.origins
+        self._index += made.records
+        self._records_for_a_row = max(1, round(made.records / max(len(origins), 0.5)))
+        records = Records.of(Values(made.columns), len(origins))
+        keys = raw.ids[origins], raw.epochs[origins], made.positions
         rows = Rows(*keys, raw.seed, records, salt=raw.salt)
+        done = self._resumes_at - index  # The rows of so many records were delivered before.
+        if self._limit is not None:
+            self._note_all(records, raw, made, done)
         if done > 0:
             first = int(origins.searchsorted(done))
             rows, origins = rows.pick(slice(first, None)), origins[first:]
-        return Block(
-            rows, len(origins), functools.partial(_after, after, index, self._unit, origins)
-        )
+        after = functools.partial(_after, after_record, index, self._unit, origins)
+        return Block(rows, len(origins), after)
+
+    def _note_all(self, records: Records, raw: Rows, made: Made, done: int) -> None:
+        """Notes the task's bad records, and those that were noted on its input."""
+        earlier = raw.records.notes_by_row() if raw.records else {}
+        skipped = [*((at, each) for at in earlier for each in earlier[at]), *made.skipped]
+
+        def note_on_row_of(record: int) -> None:
+            if (row := int(made.origins.searchsorted(record))) < len(records):
+                self._note(records, row)
+
+        note_on_row_of(done)
+        for at, each in sorted(skipped, key=lambda pair: pair[0]):
+            if at >= done:
+                self._unnoted.append(each)
+                note_on_row_of(at)
 
     def close(self) -> None:
         self._queue.cancel()
@@ -195,11 +177,11 @@ class StageInOrder(BlockIterator[Rows]):
         super().__init__(state)
         self.inputs, self._records, self._node = [records], records, node
         self._coming: Iterator[Block[Rows]] = iter(())
-        self.skipping(state["skip"] + state.get("done", 0) if state else 0)
+        self.skipping(rows_behind(state) if state else 0)
 
     def _more(self, rows: int, wait: bool) -> Block[Rows] | None:
         while not (block := next(self._coming, None)):
-            if not (raw := self._records.next(_MAPPED_UNIT)):
+            if not (raw := self._records.next(JOINED_UNIT)):
                 return None
             self._coming = _singly(self._node, raw)
         return block
@@ -208,14 +190,12 @@ class StageInOrder(BlockIterator[Rows]):
 def _singly(node: Node, raw: Block[Rows]) -> Iterator[Block[Rows]]:
     rows, origins = filtered(node, raw.data)
     # A pack checks its documents a block at a time, which would run the maps before it too soon.
-    check = getattr(getattr(node, "transform", None), "checked", None)
-    chain = node.inputs[0] if check else node
+    chain = node.inputs[0] if isinstance(node, Documents) else node
     for row, sample in enumerate(samples_of(chain.take(rows)) if len(origins) else ()):
         one = rows.pick(slice(row, row + 1))
-        made = Records.of(Values(check([sample], chain, one) if check else [sample]), 1)
-        yield Block(
-            one._replace(records=made), 1, functools.partial(_after_skipping, raw.after, row)
-        )
+        columns = node.checked([sample], one) if isinstance(node, Documents) else [sample]
+        after = functools.partial(_after_skipping, raw.after, row)
+        yield Block(one._replace(records=Records.of(Values(columns), 1)), 1, after)
 
 
 def _after_skipping(after_record: Any, row: int, rows: int) -> State:

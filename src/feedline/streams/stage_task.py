@@ -23,6 +23,7 @@ from feedline.execute.tasks import IDEAL_SECONDS, Incomplete, run_items
 from feedline.plan.randomness import derive
 from feedline.plan.task import Rows, Skipped
 from feedline.streams.filter import filters_of
+from feedline.streams.node import StreamNode
 
 _NATIVE_SECONDS = 0.01
 
@@ -114,7 +115,8 @@ def _around_errors(node: Node, raw: Rows, skips: bool) -> Iterator[Made]:
             if size > 1:
                 yield from _around_errors(node, rows, skips)
             elif skips and is_samples_fault(error):
-                yield _nothing(1, (0, getattr(node, "producer", node).skipped(rows, error)))
+                origin = node.producer if isinstance(node, StreamNode) else node
+                yield _nothing(1, (0, origin.skipped(rows, error)))
             else:
                 raise
 
@@ -168,11 +170,9 @@ class StageTask:
         if seed:
             seed(key)
         try:
-            return (
-                _steady(node, raw, key, job.kept[self.stage])
-                if seed and job.kept
-                else _made(node, raw)
-            )
+            if seed and job.kept:
+                return _steady(node, raw, key, job.kept[self.stage])
+            return _made(node, raw)
         except Exception as first_error:
             error, parts = first_error, [_nothing(0)]
         if seed and not job.skips:

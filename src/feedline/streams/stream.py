@@ -38,9 +38,8 @@ class Stream(FollowsEpochs):
 
     def __repr__(self) -> str:
         size = self._node.producer.epoch_size
-        return (
-            f"<Stream{f' of {size} rows an epoch' * bool(size)}: {abridge(self._node.describe())}>"
-        )
+        epoch = f" of {size} rows an epoch" if size else ""
+        return f"<Stream{epoch}: {abridge(self._node.describe())}>"
 
     def map(self, fn: Callable[[Any], Any], batched: bool = False) -> "Stream":
         """Apply a function to each sample, in the workers.

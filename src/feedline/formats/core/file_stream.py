@@ -28,7 +28,7 @@ class _Origin(NamedTuple):
     file: str
     first: int
     """The number of its first row in the file."""
-    faults: dict[int, tuple[str, str]]
+    faults: dict[int, str]
     """For each bad row, its place and its problem."""
 
 
@@ -37,7 +37,7 @@ class _Decoded(Piece):
 
     def __init__(self, table: Table, chunk: Chunk) -> None:
         self.table, self.kind, self.nbytes = table, kind_of(table), nbytes_of(table)
-        faults = {row: (chunk.locate(row), problem) for row, problem in table.faults}
+        faults = {row: f"{chunk.locate(row)}: {problem}" for row, problem in table.faults}
         self.start, self.origin = chunk.start, _Origin("", 0, faults)
 
     def gather(self, pieces: Sequence[Self], which: Ids, rows: Ids) -> "_FileRows":
@@ -56,21 +56,19 @@ class _FileRows(Piece):
         return _FileRows(picked(self._values, rows), self._origins, *places)
 
     def columns(self, node: Any) -> Columns:
-        found = [
-            (int(place), origin.faults[self._rows.item(place)])
-            for number, origin in enumerate(self._origins)
-            if origin.faults
-            for place in np.flatnonzero(
-                (self._which == number) & np.isin(self._rows, list(origin.faults))
-            )[:1]
-        ]
-        if found:
-            raise ValueError(": ".join(min(found)[1]))
+        if faulty := [n for n, origin in enumerate(self._origins) if origin.faults]:
+            is_bad = np.zeros(len(self._rows), bool)
+            for number in faulty:
+                faults = self._origins[number].faults
+                is_bad |= (self._which == number) & np.isin(self._rows, list(faults))
+            if is_bad.any():
+                first = is_bad.argmax()
+                raise ValueError(self._origins[self._which[first]].faults[self._rows[first]])
         return self._values
 
     def locate(self, node: Any) -> str:
-        (file, first, faults), row = self._origins[self._which[0]], self._rows.item(0)
-        return faults[row][0] if row in faults else f"{file}, row {first + row}"
+        origin = self._origins[self._which[0]]
+        return f"{origin.file}, row {origin.first + self._rows.item(0)}"
 
     def compact(self) -> "_FileRows":
         return _FileRows(copied(settled(self._values)), self._origins, self._which, self._rows)

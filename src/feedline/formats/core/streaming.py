@@ -168,9 +168,8 @@ class _RoundRobin(BlockIterator[Records]):
 
     def _open_ahead(self) -> None:
         first = self._begun + len(self._waiting)
-        self._waiting += map(
-            self._open_file, self._numbers[first : self._begun + self._most_waiting]
-        )
+        stop = self._begun + self._most_waiting
+        self._waiting += map(self._open_file, self._numbers[first:stop])
 
     def close(self) -> None:
         for file in *self._open, *self._waiting:
