@@ -4,6 +4,8 @@
 a new node goes behind `self.release > 2`.
 """
 
+import functools
+import json
 import math
 import random
 import zlib
@@ -12,7 +14,6 @@ import numpy as np
 from support import Function
 
 import feedline as fl
-from feedline.plan.state_format import unpack
 
 
 class Counter:
@@ -50,9 +51,32 @@ def joined(pair):
     return [*pair[0][:2], *pair[1][:2]]
 
 
+def numbers_in(field, row):
+    return [int(x) for x in row[field]]
+
+
+def has_even_sum_or_length(rows):
+    return np.array([sum(row) % 2 == 0 or len(row) % 2 == 0 for row in rows])
+
+
+@functools.cache
+def number_tokenizer():
+    """Its id for a number is that number."""
+    import tokenizers
+
+    words = {str(n): n for n in range(1200)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return tokenizer
+
+
 class Builder:
-    def __init__(self, rng, release=math.inf):
-        self.rng, self.release = rng, release
+    """A subclass can put faults into every stream's leaf, in `line`, `records` and `at_leaf`."""
+
+    def __init__(self, rng, release=math.inf, folder=None):
+        """With a `folder`, some streams are read from files that it writes there."""
+        self.rng, self.release, self.folder = rng, release, folder
+        self.may_draw_globals, self.appended_files, self._reads = True, 0, 0
         self.draws_globals = False
         """Whether any of the code draws from the global generators, which threads do not manage."""
 
@@ -64,12 +88,16 @@ class Builder:
             return data.map(lambda rows: [[2 * int(x) for x in row] for row in rows], batched=True)
         if kind == "random":
             return data.random_map(lambda row, rng: [*row[1:], int(rng.integers(999))])
+        if not self.may_draw_globals:
+            return data
         self.draws_globals = True
         return data.map(lambda row: [*row[1:], random.randrange(999)])
 
     def eager(self, data, **options):
         """What scans a dataset, and is lazy on a stream."""
         kind = self.rng.choice(["filter", "flat_map", "concat", "fit"])
+        if kind == "filter" and self.release > 2 and self.rng.random() < 0.4:
+            return data.filter(has_even_sum_or_length, batched=True, **options)
         if kind == "filter":
             return data.filter(lambda row: sum(row) % 7 or len(row) % 2, **options)
         if kind == "flat_map":
@@ -107,7 +135,7 @@ class Builder:
     def stream(self, depth, epoch_size):
         rng = self.rng
         if not depth:
-            return self._leaf(epoch_size)
+            return self.at_leaf(self._leaf(epoch_size))
         kind = rng.choice(["lazy", "lazy", "eager", "eager", "select", "concat", "zip", "mix"])
         data = self.stream(depth - 1, epoch_size)
         if kind == "lazy":
@@ -131,12 +159,39 @@ class Builder:
         options = {"epoch_size": epoch_size, "window": rng.choice([1, 5, 40, None])}
         if self.release > 1 and epoch_size is None and rng.random() < 0.25:
             return self.dataset(rng.randrange(2)).stream()
+        if self.folder and rng.random() < 0.45:
+            return self._files(rows, options)
+        wrap = functools.partial(self.records, wrap)
         if rng.random() < 0.5:
             return fl.stream(lambda: wrap(rows), **options)
         parts = rng.randint(1, 4)
         if self.release > 1:
             options["interleave"] = rng.randint(1, 3)
         return fl.stream(lambda part: wrap(rows[part::parts]), parts, **options)
+
+    def _files(self, rows, options):
+        self._reads += 1
+        count = self.rng.randint(1, 4)
+        paths = [self.folder / f"{self._reads}-{n}.jsonl" for n in range(count + 1)]
+        for number, path in enumerate(paths):
+            path.write_text("".join(map(self.line, rows[number :: count + 1])))
+        data = fl.read(paths[: count + self.appended_files], stream=True, **options)
+        if self.rng.random() < 0.3:
+            return fl.tokenize(data, number_tokenizer()).map(
+                functools.partial(numbers_in, "tokens")
+            )
+        return data.map(functools.partial(numbers_in, "values"))
+
+    @staticmethod
+    def line(row):
+        return json.dumps({"values": row, "text": " ".join(map(str, row))}) + "\n"
+
+    @staticmethod
+    def records(wrap, rows):
+        return wrap(rows)
+
+    def at_leaf(self, stream):
+        return stream
 
     def pipeline(self):
         """The data, and the arguments of its loader."""
@@ -160,6 +215,7 @@ class Builder:
 def summary(step):
     """All that a step delivers, as one number."""
     batch, info = step
+    batch = batch["t"] if isinstance(batch, dict) else batch
     facts = batch.tolist(), info.ids.tolist(), info.valid.tolist(), info.epoch, info.step
     return zlib.crc32(repr(facts).encode())
 
@@ -174,5 +230,5 @@ def at_its_start(state):
 
 def is_as_released(loader, draws_globals):
     """A new run deals its parts afresh, and seeds the maps ahead of a join by themselves."""
-    lanes = unpack(loader.state_dict()).get("lanes")
+    lanes = json.loads(loader.state_dict()["structure"]).get("lanes")
     return lanes is None or (lanes == 1 and not draws_globals)
