@@ -122,7 +122,9 @@ class Builder {
     switch (node.kind) {
       case Kind::kBool: node.bytes.push_back(static_cast<char>(token.value)); return true;
       case Kind::kString:
-        node.bytes.insert(node.bytes.end(), token.text, token.text + token.value);
+        // Half of a pair is not UTF-8, so its text is left empty, and its row is a fault.
+        if (!token.has_lone_surrogate)
+          node.bytes.insert(node.bytes.end(), token.text, token.text + token.value);
         node.values.push_back(static_cast<int64_t>(node.bytes.size()));
         has_lone_surrogate_ |= token.has_lone_surrogate;
         return true;

@@ -96,7 +96,8 @@ def test_errors_are_one_line(run, tmp_path):
 def test_rows_with_nulls_are_counted_and_advised_on_once(run, tmp_path):
     lines = [f"{'' if n % 10 == 3 else n},{'' if n == 5 else n},x\n" for n in range(50)]
     path = write(tmp_path / "a.csv", "age,No. of,label\n" + "".join(lines))
-    summary = "  in 5, column 'age' is null. Give it a value, as in fill={'age': 0}\n  in 1, "
+    advice = "Give it a value, as in fill={'age': 0}, or name only those that you use in columns="
+    summary = f"  in 5, column 'age' is null. {advice}\n  in 1, "
     status, out, _ = run("inspect", path)
     assert status == 0 and "6 of 50 rows cannot be read" in out and summary in out
     assert "over 44 rows" in out and "cannot" not in run("inspect", path, "--fill", 0)[1]

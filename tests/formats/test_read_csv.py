@@ -183,3 +183,11 @@ def test_too_many_columns_are_refused(tmp_path):
 def test_dtype_points_to_types(tmp_path, dtype):
     with pytest.raises(ValueError, match="dtype= is for .* Use types="):
         fl.read(write(tmp_path / "a.csv", "a\n1\n"), dtype=dtype)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_file_that_mixes_line_ends_is_not_taken_for_an_empty_one(tmp_path, stream):
+    write(tmp_path / "0.csv", "name,n\na,1\n")
+    write(tmp_path / "1.csv", 'name,n\r"x\ny",2\r"x\ny",3')
+    with pytest.raises(ValueError, match=r"1\.csv ends its rows in carriage returns"):
+        list(fl.read(tmp_path, stream=stream))

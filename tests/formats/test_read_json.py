@@ -1,6 +1,7 @@
 """JSON arrays and documents, and columns that fit no fixed type."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -113,3 +114,23 @@ def test_a_shuffle_is_over_all_rows_whether_lines_are_parsed_in_blocks_or_not(
     data = fl.read(write(tmp_path / "a.jsonl", json_lines(records)), window=window)
     batch, expected = (fl.Loader(each, 500, shuffle=True).peek() for each in (data, range(5000)))
     assert batch["id"].tolist() == expected.tolist()
+
+
+def test_lines_with_few_of_many_keys_are_not_all_held_filled_in(tmp_path):
+    lines = (f'{{"word{n % 1000}": 1}}\n' for n in range(20_000))
+    data = fl.read(write(tmp_path / "a.jsonl", "".join(lines)), fill=0)
+    tracemalloc.start()
+    try:
+        batch = fl.Loader(data, 64, shuffle=True, seed=0, workers=0).peek()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sum(column.sum() for column in batch.values()) == 64
+    assert peak < 30 * 2**20  # All rows would take 160 MB.
+
+
+def test_a_stream_refuses_to_fill_in_thousands_of_keys_for_each_line(tmp_path):
+    path = write(tmp_path / "a.jsonl", "".join(f'{{"w{n % 2000}": 1}}\n' for n in range(20_000)))
+    with pytest.raises(ValueError, match=r"2,000 different keys.*columns="):
+        next(iter(fl.read(path, stream=True, fill=0)))
+    assert next(iter(fl.read(path, stream=True, fill=0, columns=["w0"]))) == {"w0": 1}

@@ -190,3 +190,31 @@ def test_splitting_from_a_chunk_gives_the_chunks_of_an_unbroken_reading(tmp_path
     assert len(whole) > 3
     for number, (start, _, _) in enumerate(whole):
         assert chunks(through_json(start)) == whole[number:]
+
+
+@pytest.mark.parametrize("fill", [None, {"s": None, "t": None}])
+def test_half_of_a_surrogate_pair_spoils_only_its_own_row(tmp_path, fill):
+    records = [{"s": "a", "t": ["b"]}, {"s": "\ud800", "t": []}, {"s": "", "t": ["\udc00"]}]
+    path = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))
+    assert outcomes(fl.read(path, fill=fill))[:3] == [repr(records[0]), None, None]
+    assert_alike(path, fill=fill)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ({"m": 1}, {}),
+        ({}, {"rare": 1}),
+        ({"m": {"url": "a"}}, {"m": {"url": None}}),
+        ({"m": [1]}, {"m": [None]}),
+        ({"m": "a"}, {"m": "\ud800"}),
+    ],
+)
+def test_the_columns_that_an_error_advises_get_past_any_other_field(tmp_path, stream, usual, odd):
+    records = {"text": "a", **usual}, {"text": "b", **odd}
+    path = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))
+    with pytest.raises(ValueError, match="columns="):
+        list(fl.read(path, stream=stream).map(lambda row: row["text"]))
+    data = fl.read(path, stream=stream, columns=["text"])
+    assert list(data.map(lambda row: row["text"])) == ["a", "b"]

@@ -45,13 +45,15 @@ def test_json_is_accepted_and_read_as_python_does():
             record = json.loads(line.decode())
         except ValueError:
             record = None
-        columns, _, _, bad_rows, _ = _native.parse_json(*whole(line), None, False, 64)
+        columns, _, _, bad_rows, lone = _native.parse_json(*whole(line), None, False, 64)
         assert bool(len(bad_rows)) != isinstance(record, dict), line
         if isinstance(record, dict):
             accepted += 1
             assert list(columns) == list(record)
             for name in (name for name in record if isinstance(record[name], str)):
-                assert columns[name][3].tobytes().decode(errors="surrogatepass") == record[name]
+                is_lone = any(0xD800 <= ord(each) <= 0xDFFF for each in record[name])
+                assert (name in lone) == is_lone
+                assert columns[name][3].tobytes().decode() == ("" if is_lone else record[name])
     assert accepted > 1000
 
 
@@ -108,6 +110,29 @@ def test_csv_is_cut_as_python_cuts_it(copies):
         assert found == [record for record in records if len(record) == 2]
         accepted += 1
     assert accepted > 1000
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_NONE])
+def test_csv_with_escapes_gives_what_python_wrote_and_damage_stays_in_bounds(quoting):
+    draws, stream = random.Random(0), io.StringIO()
+    letters = 'a,"\\' + "\n" * (quoting == csv.QUOTE_ALL)
+    cells = ["x" + "".join(draws.choices(letters, k=draws.randrange(9))) for _ in range(40)]
+    writer = csv.writer(stream, quoting=quoting, escapechar="\\", doublequote=False)
+    writer.writerows([cell] for cell in cells)
+    dialect, data = (ord(","), True, True, False), stream.getvalue().encode()
+
+    def parsed(data):
+        pieces = [(as_array(data), dialect, 1, [0])]
+        return _native.parse_csv(pieces, [("string", ord("."), False)], False, 0)
+
+    _, ((_, _, offsets, text),), _ = parsed(data)
+    assert [cell.tobytes().decode() for cell in np.split(text, offsets[1:-1])] == cells
+    for damaged in mutations(data, b'\\",\r\n', 2000):
+        end, rows, *_ = _native.survey_csv(as_array(damaged), dialect, False, np.zeros(7, "u1"))
+        assert (end, rows) == (
+            _native.whole_csv_records(as_array(damaged), dialect)[0],
+            parsed(damaged)[0],
+        )
 
 
 def test_a_csv_cell_counts_alike_on_the_quick_path_and_with_spaces_around_it():

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from feedline import _native
 from feedline.batch.columns import Slices, offsets_of
 from feedline.common import checks
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.ragged import Ragged
 from feedline.formats.archives.tar_fields import KEY, PICTURES, field_kind, split_tar, to_column
 from feedline.formats.archives.tar_members import Archive
 from feedline.formats.core.options import Options
 from feedline.formats.core.ranges import read_fields
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
-from feedline.formats.core.table import Faults, Table, end_to_end, numbered, pick
+from feedline.formats.core.table import Faults, Table, end_to_end, pick
 from feedline.formats.media.media_file import Extent, Objects
 from feedline.io import limits
 from feedline.io.content import Content
@@ -46,8 +46,8 @@ def _scan(file: File, progress: Progress) -> Index:
                 f"{file} has too many suffixes: {len(fields):,} in its first {len(keys):,} "
                 "samples. Keys must have no dots"
             )
-    text = Ragged.from_list(keys or [""])
-    arrays = {"keys": text.values, "key offsets": text.offsets[: len(keys) + 1]}
+    text = Slices.from_strings(keys, "str")
+    arrays = {"keys": text.flat, "key offsets": np.append(text.starts, len(text.flat))}
     for field, places in fields.items():
         ranges = arrays[f".{field}"] = np.full((len(keys), 2), -1, np.int64)
         ranges[list(places)] = list(places.values())
@@ -122,20 +122,20 @@ class Shards(Reader):
         return other
 
     def read(self, ids: Ids) -> Table:
-        (which, rows), faults = self.split(ids), Faults(len(ids))
+        faults = Faults(len(ids))
         ranges = {name: each for name, each in self._ranges.items() if name != self._unread}
-        fields = read_fields(self._contents, list(ranges.values()), which, rows)
+        fields = read_fields(self._contents, list(ranges.values()), self.firsts, ids)
         columns = {
             name: self._column(name, data, lengths, faults)
             for name, (data, lengths) in zip(ranges, fields)
         }
         if name := self._unread:
-            places = zip(which.tolist(), rows.tolist())
+            places = zip(*(each.tolist() for each in self.split(ids)))
             columns[name] = Objects(
                 [Extent(self.files[f], *self._ranges[name][f][row].tolist()) for f, row in places]
             )
         if KEY in self.schema:
-            numbers, which = numbered(which, len(self.files))
+            numbers, which, rows = _native.locate(self.firsts, ids)
             keys = pick([self._keys[number] for number in numbers], which, rows)
             assert isinstance(keys, Slices) and keys.lengths is not None
             columns[KEY] = end_to_end(keys.joined(), keys.lengths, "str")
@@ -147,7 +147,7 @@ class Shards(Reader):
         return to_column(name, data, starts, lengths, fill, faults, cause)
 
     def place(self, file: int, row: int) -> str:
-        key = self._keys[file].pick(slice(row, row + 1)).joined().tobytes().decode(errors="replace")
+        (key,) = self._keys[file].pick(slice(row, row + 1)).values()
         return f"{self.files[file]}, row {row} ({key})"
 
 

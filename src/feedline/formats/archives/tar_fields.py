@@ -11,10 +11,9 @@ import numpy as np
 
 from feedline.batch.columns import Slices
 from feedline.common.tensors import Array, Ids
-from feedline.datasets.ragged import Ragged
 from feedline.formats.archives.tar_members import Archive, Sample
 from feedline.formats.core.chunks import CHUNK_BYTES, Chunk, Chunks
-from feedline.formats.core.options import NO_FILL, Options
+from feedline.formats.core.options import NO_FILL, Options, fill_bytes
 from feedline.formats.core.table import Column, Faults, Table
 from feedline.formats.text.encoding import checked_utf8
 from feedline.io.file import File
@@ -48,13 +47,9 @@ def to_column(
         if fill is NO_FILL or (kind == "int64" and not isinstance(fill, int)):
             advice = f": {cause}" if cause else f". Give fill={{{name!r}: ...}}, or choose columns"
             faults.add(absent, f"column {name!r} has no member{advice}")
-        filler = (
-            fill.encode() if isinstance(fill, str) else fill if isinstance(fill, bytes) else b""
-        )
-        starts, lengths = (
-            np.where(absent, len(data), starts),
-            np.where(absent, len(filler), lengths),
-        )
+        filler = fill_bytes(fill)
+        starts = np.where(absent, len(data), starts)
+        lengths = np.where(absent, len(filler), lengths)
         data = np.concatenate([data, np.frombuffer(filler, np.uint8)]) if filler else data
     if kind == "string":
         return checked_utf8(Slices((data,), starts, lengths, "str"), faults, f"its .{name}")
@@ -110,14 +105,14 @@ class _StreamedShard:
         columns, first = {}, samples[0][0]
         for name in names:
             if name == KEY:
-                keys = Ragged.from_list([key for _, key, _ in samples])
-                columns[name] = Slices.from_offsets(keys.values, keys.offsets, "str")
+                columns[name] = Slices.from_strings([key for _, key, _ in samples], "str")
                 continue
             find = _picture if name == "image" else dict.get
-            places = np.array([find(fields, name) or (first, -1) for _, _, fields in samples])
+            found = [find(fields, name) or (first, -1) for _, _, fields in samples]
+            starts, lengths = np.fromiter(itertools.chain(*found), np.int64).reshape(-1, 2).T
             is_known = name in self._usual or (name == "image" and PICTURES & self._usual.keys())
             fill = options.fill_for((name,)) if is_known or name in options.named_fills else NO_FILL
-            columns[name] = to_column(name, data, places[:, 0] - first, places[:, 1], fill, faults)
+            columns[name] = to_column(name, data, starts - first, lengths, fill, faults)
         return Table(columns, faults)
 
 

@@ -122,9 +122,7 @@ class _Arrays(Reader):
 
     def read(self, ids: Ids) -> Table:
         pieces: dict[str, list[Array]] = {}
-        for number in np.unique(self.split(ids)[0]).tolist():
-            base, end = self.firsts[number : number + 2].tolist()
-            first, stop = max(int(ids[0]), base) - base, min(int(ids[-1]) + 1, end) - base
+        for number, first, stop in self.spans(ids):
             for key, part in self._shards[number].items():
                 pieces.setdefault(key, []).append(part.rows(first, stop))
         return self._table({key: np.concatenate(each) for key, each in pieces.items()})

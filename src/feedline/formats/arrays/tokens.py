@@ -67,10 +67,10 @@ class _Tokens(Reader):
         return Table({"tokens": Slices((values,), starts, lengths)}, Faults(len(starts)))
 
     def read(self, ids: Ids) -> Table:
-        (which, rows), size = self.split(ids), self._dtype.itemsize
+        size = self._dtype.itemsize
         pieces, starts, lengths, taken = [], [], [], 0
-        for number in np.unique(which).tolist():
-            shard, own = self._shards[number], rows[which == number]
+        for number, first, stop in self.spans(ids):
+            shard, own = self._shards[number], slice(first, stop)
             low, high = shard.starts[own].min(), (shard.starts[own] + shard.lengths[own]).max()
             pieces.append(shard.file.read(int(low) * size, int(high - low) * size))
             starts.append(shard.starts[own] - low + taken)

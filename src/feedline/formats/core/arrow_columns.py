@@ -12,7 +12,7 @@ from feedline.batch.casting import cast
 from feedline.batch.columns import Slices, offsets_of
 from feedline.common.tensors import Array, Ids
 from feedline.formats.core.lazy_arrow import pa, pc, types
-from feedline.formats.core.options import NO_FILL, Options
+from feedline.formats.core.options import NO_FILL, Options, fill_bytes
 from feedline.formats.core.table import Column, Faults, Lists, Table
 from feedline.io import limits
 
@@ -169,7 +169,7 @@ class _Converter:
         return np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
 
     def _unfilled(self, rows: Ids, example: str) -> None:
-        fix = f"fill={{{self._name!r}: {example}}}"
+        fix = f"fill={{{self._name!r}: {example}}}, or name only those that you use in columns="
         self._fault(rows, f"column {self._name!r} is null. Give it a value, as in {fix}")
 
     def _misfilled(self, rows: Ids, example: str, dtype: np.dtype[Any]) -> None:
@@ -218,11 +218,7 @@ class _Converter:
             nulls, fill = self._nulls(array), self._fill
             if fill is NO_FILL:
                 self._unfilled(nulls, "''")
-            # A numeric fill is meant for other columns, so null text becomes empty.
-            filler = (
-                fill.encode() if isinstance(fill, str) else fill if isinstance(fill, bytes) else b""
-            )
-            starts = starts.copy()
+            starts, filler = starts.copy(), fill_bytes(fill)
             starts[nulls], lengths[nulls] = len(values), len(filler)
             values = np.append(values, np.frombuffer(filler, np.uint8)) if filler else values
         return Slices((values,), starts, lengths, "str" if is_string else "bytes")

@@ -108,6 +108,11 @@ class Options:
         return next((self.fill[name] for name in names if name in self.fill), NO_FILL)
 
 
+def fill_bytes(fill: Any) -> bytes:
+    """What stands in for null text. A number is meant for other columns, and leaves it empty."""
+    return fill.encode() if isinstance(fill, str) else fill if isinstance(fill, bytes) else b""
+
+
 def _names(option: str, value: Any) -> list[str]:
     names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 from feedline.common import checks
 from feedline.common.tensors import Ids
 from feedline.formats.core.arrow_columns import to_table
@@ -38,6 +40,7 @@ class Partitions:
         stored: Collection[str] = (),
         whole_patterns: bool = False,
     ) -> None:
+        self._options = options
         if listing.part_of:  # A stream reads one file at a time, but all files settle the columns.
             whole, number = listing.part_of
             if whole not in _OF_STREAMS:
@@ -55,12 +58,13 @@ class Partitions:
         """An Arrow array of the value of each of these files, numbered as in the listing."""
         return self._values[name].take(files)
 
-    def added_to(self, table: Table, names: Collection[str], files: Ids, options: Options) -> Table:
-        """The columns `names`, from `table` or from the folders of its rows' `files`."""
+    def added_to(self, table: Table, names: Collection[str], firsts: Ids, ids: Ids) -> Table:
+        """The columns `names`, from `table` or from its rows' folders. `firsts` is the reader's."""
         columns = table.columns
         if added := {name: kind for name, kind in self.types.items() if name in names}:
+            files = np.searchsorted(firsts, ids, side="right") - 1
             arrow = pa.table({name: self.column(name, files) for name in added})
-            columns = columns | to_table(arrow, added, options, table.faults).columns
+            columns = columns | to_table(arrow, added, self._options, table.faults).columns
         return Table({name: columns[name] for name in names}, table.faults)
 
 

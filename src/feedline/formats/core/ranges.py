@@ -8,7 +8,7 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Slices, offsets_of
 from feedline.common.tensors import Array, Ids
-from feedline.formats.core.table import gathered, numbered
+from feedline.io import limits
 from feedline.io.content import Content
 from feedline.io.fetch import changed
 from feedline.io.file import read_many
@@ -16,30 +16,37 @@ from feedline.io.file import read_many
 _WORTH_SKIPPING = 2**22
 
 
-def read_ranges(
-    contents: Sequence[Content], ranges: Sequence[Array], which: Ids, rows: Ids
-) -> tuple[Array, Ids]:
-    """The records end to end, and their lengths. `ranges[f][r]` is a start and a length.
+def read_fields(
+    contents: Sequence[Content], fields: Sequence[Sequence[Array]], firsts: Ids, ids: Ids
+) -> list[tuple[Array, Ids]]:
+    """For each field, these rows' records end to end, and their lengths.
 
+    `field[f][r]` is a start and a length in file f, whose first row has the id `firsts[f]`.
     A length of -1 stands for a record that is absent.
     """
-    return read_fields(contents, [ranges], which, rows)[0]
-
-
-def read_fields(
-    contents: Sequence[Content], fields: Sequence[Sequence[Array]], which: Ids, rows: Ids
-) -> list[tuple[Array, Ids]]:
-    """`read_ranges` for several fields of the same rows, with one pass over their files."""
     if not fields:
         return []
-    numbers, which = numbered(which, len(contents))
-    found = [gathered([ranges[number] for number in numbers], which, rows) for ranges in fields]
+    numbers, which, rows = _native.locate(firsts, ids)
+    found = [
+        Slices(tuple(field[n] for n in numbers), rows, which=which).joined() for field in fields
+    ]
     starts, lengths = np.maximum(np.concatenate(found), 0).T
     used = [contents[number] for number in numbers]
     read = _from_disk if all(content.is_seekable for content in used) else _in_spans
     data = read(used, np.tile(which, len(fields)), starts, lengths)
     ends = np.cumsum(lengths.reshape(len(fields), -1).sum(axis=1))
     return [(part, each[:, 1]) for part, each in zip(np.split(data, ends[:-1]), found)]
+
+
+def read_whole(paths: list[bytes]) -> tuple[Array, Ids, Ids, Ids]:
+    """Local files end to end, with each one's length there, its size, and its error.
+
+    A file over the limit gets no length. An error is 0, an errno, or -1 if the file has changed.
+    """
+    sizes, which = _native.file_sizes(paths), np.arange(len(paths), dtype=np.int64)
+    lengths = np.where((sizes > 0) & (sizes <= limits.MOST_BLOCK_BYTES), sizes, 0)
+    data, errors = _native.read_ranges(paths, sizes, which, np.zeros_like(which), lengths)
+    return data, lengths, sizes, errors
 
 
 def _from_disk(contents: Sequence[Content], which: Ids, starts: Ids, lengths: Ids) -> Array:

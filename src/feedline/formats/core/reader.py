@@ -72,6 +72,13 @@ class Reader(abc.ABC):
         which = np.searchsorted(self.firsts, ids, side="right") - 1
         return which, ids - self.firsts[which]
 
+    def spans(self, ids: Ids) -> list[tuple[int, int, int]]:
+        """For a block's ids: each file's number, with its first row and the one after its last."""
+        counts = np.diff(self.firsts.clip(ids[0], ids[-1] + 1))
+        files = counts.nonzero()[0]
+        starts = np.maximum(ids[0] - self.firsts[files], 0)
+        return list(zip(files.tolist(), starts.tolist(), (starts + counts[files]).tolist()))
+
     def place(self, file: int, row: int) -> str:
         return f"{self.files[file]}, row {row}"
 

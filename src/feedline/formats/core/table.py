@@ -182,18 +182,5 @@ def pick(columns: Sequence[Column], which: Ids, rows: Ids) -> Columns:
     return Typed((items[a:b] for a, b in itertools.pairwise(offsets.tolist())), dtype)
 
 
-def gathered(arrays: Sequence[Array], which: Ids, rows: Ids) -> Array:
-    return Slices(tuple(arrays), rows, None, "array", which).joined()
-
-
 def end_to_end(values: Array, lengths: Ids, form: Form) -> Slices:
     return Slices((values,), offsets_of(lengths)[:-1], lengths, form)
-
-
-def numbered(which: Ids, count: int) -> tuple[list[int], Ids]:
-    """The distinct values of `which` (all below `count`), and each entry's index among them."""
-    if count > 4 * len(which):
-        numbers, places = np.unique(which, return_inverse=True)
-        return numbers.tolist(), places
-    present = np.bincount(which, minlength=count) > 0
-    return np.flatnonzero(present).tolist(), (np.cumsum(present) - 1)[which]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _native
 from feedline.batch.columns import Slices
 from feedline.common.tensors import Array, Ids
 from feedline.formats.core.options import Options
+from feedline.formats.core.ranges import read_whole
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.registry import Format
 from feedline.formats.core.table import Faults, Table, end_to_end
@@ -152,10 +152,7 @@ class _Zipped:
 
 
 def _load(paths: list[bytes], faults: Faults) -> Slices:
-    sizes = _native.file_sizes(paths)
-    lengths = np.where((sizes > 0) & (sizes <= limits.MOST_BLOCK_BYTES), sizes, 0)
-    which = np.arange(len(paths), dtype=np.int64)
-    data, errors = _native.read_ranges(paths, sizes, which, np.zeros_like(which), lengths)
+    data, lengths, sizes, errors = read_whole(paths)
     for row in np.flatnonzero((lengths == 0) | (errors != 0)).tolist():
         if errors[row]:
             problem = os.strerror(errors[row]) if errors[row] > 0 else "the file is being written"

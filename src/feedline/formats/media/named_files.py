@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 import numpy as np
 
-from feedline import _native
 from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
 from feedline.batch.structure import Layout
 from feedline.batch.transpose import transpose
@@ -18,6 +17,7 @@ from feedline.datasets.flatten import chunks_of
 from feedline.datasets.node import Node, Traits, Transform
 from feedline.datasets.source import Source
 from feedline.execute.options import Cost
+from feedline.formats.core.ranges import read_whole
 from feedline.io import limits
 from feedline.io.concurrency import concurrently
 from feedline.io.file import File, file_or_absent
@@ -142,10 +142,7 @@ class ReadFiles(Transform):
 
 def _read_local(paths: list[str]) -> tuple[Array, Ids, tuple[int, Exception] | None]:
     """The files end to end, their sizes, and the first that cannot be read."""
-    encoded = list(map(os.fsencode, paths))
-    sizes, which = _native.file_sizes(encoded), np.arange(len(paths), dtype=np.int64)
-    lengths = np.where((sizes > 0) & (sizes <= limits.MOST_BLOCK_BYTES), sizes, 0)
-    data, errors = _native.read_ranges(encoded, sizes, which, np.zeros_like(which), lengths)
+    data, lengths, sizes, errors = read_whole(list(map(os.fsencode, paths)))
     for row in np.flatnonzero((errors != 0) | (lengths != sizes))[:1].tolist():
         if (code := int(errors[row])) > 0:
             return data, lengths, (row, OSError(code, os.strerror(code), paths[row]))

@@ -26,6 +26,7 @@ class Shards(Reader):
     """Each index has the file's "schema", and the "rows" and "bytes" of every part."""
 
     partitions: Partitions
+    cuts: Ids
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class Shards(Reader):
         self.schema = {name: in_words(kind) for name, kind in self.types.items()}
         rows = [index.arrays["rows"] for index in indexes]
         super().__init__(files, map(np.sum, rows))
-        self._cuts = self.cuts = offsets_of(np.concatenate(rows))
+        self.cuts = offsets_of(np.concatenate(rows))
         self._first_parts = offsets_of(np.array(list(map(len, rows))))
         for file, index in zip(files, indexes):
             limits.require_decodable(int(index.arrays["bytes"].max(initial=0)), f"a part of {file}")
@@ -54,7 +55,7 @@ class Shards(Reader):
 
     def read(self, ids: Ids) -> Table:
         faults, first = Faults(len(ids)), int(ids[0])
-        low, high = np.searchsorted(self._cuts, [first, first + len(ids)]).tolist()
+        low, high = np.searchsorted(self.cuts, [first, first + len(ids)]).tolist()
         inner = self._first_parts[slice(*self._first_parts.searchsorted([low, high]))].tolist()
         tables = []
         for start, stop in itertools.pairwise(sorted({low, *inner, high})):
@@ -67,7 +68,7 @@ class Shards(Reader):
     def _read_or_mark(self, start: int, stop: int, first: int, faults: Faults) -> list[Any]:
         """Reads some parts of one file. A damaged part marks only its own rows as faults."""
         file = int(np.searchsorted(self._first_parts, start, side="right")) - 1
-        base, (low, high) = int(self._first_parts[file]), self._cuts[[start, stop]].tolist()
+        base, (low, high) = int(self._first_parts[file]), self.cuts[[start, stop]].tolist()
         try:
             table = self._read_parts(file, range(start - base, stop - base))
             table.validate(full=True)

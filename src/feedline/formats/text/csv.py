@@ -58,11 +58,8 @@ class _Delimited(Reader):
 
     def read(self, ids: Ids) -> Table:
         options, faults, pieces = self._options, Faults(len(ids)), []
-        counts = np.diff(self.firsts.clip(ids[0], ids[-1] + 1))
-        files = counts.nonzero()[0]
-        for file in files.tolist():
-            first, dialect = max(ids[0] - self.firsts[file], 0), self._dialects[file]
-            data = self._records(file, first, first + counts[file])
+        for file, first, stop in self.spans(ids):
+            dialect, data = self._dialects[file], self._records(file, first, stop)
             fields = [self._positions[file].get(name, -1) for name in self._columns]
             pieces.append((data, dialect.syntax, len(dialect.names), fields))
         # An empty string is an ordinary value, unless the user gives a string as the fill.
@@ -72,7 +69,7 @@ class _Delimited(Reader):
         ]
         count, values, misfits = _native.parse_csv(pieces, types, options.keep_blank, len(ids))
         if count != len(ids):
-            raise changed(str(self.files[files[0]]))
+            raise changed(str(self.files[file]))
         names = list(self._columns)
         for number, row, cell, is_too_large in misfits:
             problem = f"is {cell[:40]!r}, which is no {types[number][0]}"
@@ -82,8 +79,7 @@ class _Delimited(Reader):
             name: to_column(name, parsed, parsed[0], options, faults)
             for name, parsed in zip(names, values)
         }
-        which = files.repeat(counts[files])
-        return self.partitions.added_to(Table(columns, faults), self.schema, which, options)
+        return self.partitions.added_to(Table(columns, faults), self.schema, self.firsts, ids)
 
     def _records(self, file: int, first: int, stop: int) -> Array:
         """The text of the parts that hold these rows of the file."""

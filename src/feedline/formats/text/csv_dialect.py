@@ -49,10 +49,13 @@ def sniff(
     }
     delimiter = max(samples, key=lambda each: _score(samples[each], each, options.header))
     if not (rows := samples[delimiter]):
-        if "".join(text[skipped:]).strip(f'{_DELIMITERS}" \r\x1a') and len(head) > 2**17:
-            raise ValueError(
-                f"the first row of {file} is too long to tell its layout. Add a header"
-            )
+        if "".join(text[skipped:]).strip(f'{_DELIMITERS}" \r\x1a'):
+            if re.search(r"\r[^\r]", text[skipped]):
+                raise ValueError(f"{file} ends its rows in carriage returns alone. Use newlines")
+            if len(head) > 2**17:
+                raise ValueError(
+                    f"the first row of {file} is too long to tell its layout. Add a header"
+                )
         return Dialect(usual, quoted, options.escaped, []), None
     limits.require_few_columns(usual_width(rows), file)
     doubt = None

@@ -1,7 +1,6 @@
 """Counts which types the values of a delimited file's columns can have."""
 
-import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,6 @@ _COUNTS = (
     *("0 or 1", "bool", "amount", "padded", "huge"),
 )
 _EXAMPLES = ("not .", "not ,", "has .", "has ,", "amount", "rounded", "exponent")
-
-
-class Evidence:
-    """How many of one column's values parse as each type, with examples for messages."""
-
-    def __init__(self, counts: Mapping[str, int], examples: Mapping[str, Any]) -> None:
-        self.counts = collections.Counter(counts)
-        self.examples = dict(examples)
-        """Each is [value, row, file, the file's delimiter]."""
-
-    def fits(self, reading: str) -> bool:
-        return 0 < self.counts["filled"] == self.counts[reading]
-
-    def shown(self, name: str) -> str:
-        value, row, file, _ = self.examples[name]
-        return f"{value!r} in row {row} of {file}"
 
 
 class EvidenceCounter:

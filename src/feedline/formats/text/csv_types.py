@@ -1,13 +1,12 @@
 """Chooses one type for each column of a set of delimited files, from their evidence."""
 
 import collections
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from feedline.common import checks
 from feedline.formats.core.options import Options
 from feedline.formats.core.reader import differing
-from feedline.formats.text.csv_evidence import Evidence
 from feedline.formats.text.csv_scan import dialect_of
 from feedline.io.file import File
 from feedline.io.index import Index
@@ -20,6 +19,22 @@ class ColumnType(NamedTuple):
 
     kind: str
     mark: str = "."
+
+
+class _Evidence:
+    """How many of one column's values parse as each type, with examples for messages."""
+
+    def __init__(self, counts: Mapping[str, int], examples: Mapping[str, Any]) -> None:
+        self.counts = collections.Counter(counts)
+        self.examples = dict(examples)
+        """Each is [value, row, file, the file's delimiter]."""
+
+    def fits(self, reading: str) -> bool:
+        return 0 < self.counts["filled"] == self.counts[reading]
+
+    def shown(self, name: str) -> str:
+        value, row, file, _ = self.examples[name]
+        return f"{value!r} in row {row} of {file}"
 
 
 def column_positions(index: Index) -> dict[str, int]:
@@ -37,7 +52,7 @@ def column_types(
 ) -> dict[str, ColumnType]:
     """The type of each of the `chosen` columns."""
     found = {str(file): index for file, index in zip(files, indexes) if dialect_of(index).names}
-    by_file = collections.defaultdict[str, dict[str, Evidence]](dict)
+    by_file = collections.defaultdict[str, dict[str, _Evidence]](dict)
     for file, index in found.items():
         dialect = dialect_of(index)
         copies = collections.Counter(dialect.names)
@@ -49,8 +64,8 @@ def column_types(
         for name, number in column_positions(index).items():
             counts, examples = index.facts["columns"][number]
             examples = {key: [*each, *origin] for key, each in examples.items()}
-            by_file[name][file] = Evidence(counts, examples)
-    totals = {name: _total(list(seen.values())) for name, seen in by_file.items()}
+            by_file[name][file] = _Evidence(counts, examples)
+    totals = {name: _total(seen.values()) for name, seen in by_file.items()}
     usual, types = _usual_mark(totals), {}
     for name in chosen:
         seen = by_file[name]
@@ -64,17 +79,15 @@ def column_types(
     return types
 
 
-def _total(all_seen: list[Evidence]) -> Evidence:
-    total, *others = all_seen
-    if others:
-        total = Evidence(total.counts, total.examples)
-    for seen in others:
+def _total(all_seen: Iterable[_Evidence]) -> _Evidence:
+    total = _Evidence({}, {})
+    for seen in all_seen:
         total.counts.update(seen.counts)
         total.examples = {**seen.examples, **total.examples}
     return total
 
 
-def _type_of_mixed_files(name: str, by_file: dict[str, Evidence]) -> str | None:
+def _type_of_mixed_files(name: str, by_file: dict[str, _Evidence]) -> str | None:
     """Where some files have only numbers and others have none: "bool" if that fits, or an error."""
     filled = {file: seen for file, seen in by_file.items() if seen.counts["filled"]}
     has_numbers: dict[bool, str] = {}
@@ -90,7 +103,7 @@ def _type_of_mixed_files(name: str, by_file: dict[str, Evidence]) -> str | None:
     raise differing(has_numbers[True], has_numbers[False], how, f"pass types={{{name!r}: str}}")
 
 
-def _usual_mark(columns: Mapping[str, Evidence]) -> str | None:
+def _usual_mark(columns: Mapping[str, _Evidence]) -> str | None:
     """The decimal mark, if the columns that can be read in only one way agree on it."""
     marks = {
         mark
@@ -103,7 +116,7 @@ def _usual_mark(columns: Mapping[str, Evidence]) -> str | None:
 
 
 def _decide(
-    name: str, seen: Evidence, stated: str | None, mark: str | None, usual: str | None
+    name: str, seen: _Evidence, stated: str | None, mark: str | None, usual: str | None
 ) -> ColumnType:
     """Chooses a column's type. `stated` and `mark` are the user's; `usual` is the files' mark."""
     counts, as_text = seen.counts, f"types={{{name!r}: str}}"
@@ -140,7 +153,7 @@ def _decide(
     return ColumnType("float64", marks[0])
 
 
-def _warn_of_text(name: str, seen: Evidence, mark: str) -> None:
+def _warn_of_text(name: str, seen: _Evidence, mark: str) -> None:
     """Warns if a column that stays text holds mostly numbers or amounts."""
     counts, as_text = seen.counts, f"types={{{name!r}: str}}"
     if counts[mark] >= _MOSTLY * counts["filled"]:
@@ -155,7 +168,7 @@ def _warn_of_text(name: str, seen: Evidence, mark: str) -> None:
         )
 
 
-def _warn_of_floats(name: str, seen: Evidence) -> None:
+def _warn_of_floats(name: str, seen: _Evidence) -> None:
     """Warns if float64 alters values that may be ids."""
     doubts = {
         "rounded": ("rounds the integer", "int or float"),

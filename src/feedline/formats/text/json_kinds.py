@@ -64,6 +64,11 @@ def _has_too_many_keys(kind: Any) -> bool:
     return any(isinstance(each, dict) and len(each) > limits.MOST_KEYS for each in _within(kind))
 
 
+def size_of(kind: Any) -> int:
+    """The number of kinds that it is made of."""
+    return sum(1 for _ in _within(kind))
+
+
 def is_odd(kind: Any) -> bool:
     return _ODD[0] in (each[0] for each in _within(kind) if isinstance(each, list))
 

@@ -14,7 +14,7 @@ from feedline.formats.core.lazy_arrow import pa
 from feedline.formats.core.options import NO_FILL, Options
 from feedline.formats.core.table import Column, Faults, JsonValues, Table
 from feedline.formats.text.encoding import ENCODING_ADVICE
-from feedline.formats.text.json_kinds import Kinds, is_odd
+from feedline.formats.text.json_kinds import Kinds, is_odd, size_of
 from feedline.formats.text.parsed import NULLS, Parsed, from_arrow, to_column
 from feedline.io import limits
 
@@ -80,6 +80,8 @@ class Decoder:
                 self.typed[name] = _STATED_KINDS[stated]
             elif not (is_odd(kind) or (name in kinds.uneven and not self._fills_members(name))):
                 self.typed[name] = kind
+        self.width = len(self.names) - len(self.typed) + sum(map(size_of, self.typed.values()))
+        """How many values a row has once it is filled in, nested ones included."""
 
     def _fills_members(self, name: str) -> bool:
         """Whether the user's fill stands in for the keys that some of a column's objects lack."""
@@ -166,7 +168,8 @@ def _texts(lines: Slices, names: Collection[str]) -> dict[str, list[str]]:
 
 
 def _lone_surrogate(name: str) -> str:
-    return f"a value does not fit its column: {name!r} has half of a surrogate pair"
+    problem = f"a value does not fit its column: {name!r} has half of a surrogate pair"
+    return f"{problem}. If you do not use that column, leave it out with columns="
 
 
 def _converted(name: str, value: Any, stated: str) -> Any:

@@ -29,6 +29,8 @@ from feedline.io.listing import Listing
 
 _SHORT_LINE_BYTES = 2**10
 """Longer lines are read one at a time almost as quickly, and then take no memory."""
+_LEAST_VALUE_BYTES = 4
+_MOST_CHUNK_VALUES = 2**25
 _EXTRACT = "write them as an array or one on each line, as `jq -c '.data[]'` does"
 
 
@@ -104,7 +106,6 @@ class _JsonLines(Lines):
         files = listing.files()
         found = _indexes(files, options.encoding)
         super().__init__(files, found)
-        self.prefers_blocks = self.seekable and self.nbytes < _SHORT_LINE_BYTES * len(self)
         self._are_arrays = ["is_array" in index.facts for index in found]
         if not options.columns:
             _warn_of_documents(files, found)
@@ -114,6 +115,10 @@ class _JsonLines(Lines):
         self._options, self.partitions = options, Partitions(listing, options, kinds.by_column)
         chosen = options.chosen([*kinds.by_column, *self.partitions.types], listing.shown)
         self._decoder = Decoder(kinds, [n for n in chosen if n in kinds.by_column], options)
+        # Where most lines lack most keys, the filled columns are far larger than the text.
+        least = _LEAST_VALUE_BYTES * self._decoder.width
+        is_short = least * len(self) <= self.nbytes < _SHORT_LINE_BYTES * len(self)
+        self.prefers_blocks = self.seekable and is_short
         self.schema = {name: self._in_words(name, kinds) for name in chosen}
         own = {f: index.facts["kind"] for f, index in zip(files, found) if index.facts["kind"]}
         for name in self._decoder.typed:
@@ -138,7 +143,7 @@ class _JsonLines(Lines):
 
     def read(self, ids: Ids) -> Table:
         table = self._decoder.decode(self.lines(ids))
-        return self.partitions.added_to(table, self.schema, self.split(ids)[0], self._options)
+        return self.partitions.added_to(table, self.schema, self.firsts, ids)
 
 
 class _StreamedFile:
@@ -166,6 +171,12 @@ class _StreamedFile:
         kinds = records.kinds_with(self._kinds)
         kinds.require_few_keys(max(self._widest, records.widest), run.file)
         decoder = self._usual if kinds == self._kinds else self._decoder(kinds)
+        rows = len(run.records)
+        if rows * decoder.width > max(_MOST_CHUNK_VALUES, len(run.records.flat)):
+            raise ValueError(
+                f"the lines of {run.file} have {decoder.width:,} different keys, and each would "
+                "get them all. Name those that you use in columns=, or leave out stream=True"
+            )
         unseen = [name for name in decoder.names if name not in kinds.by_column]
         table = decoder.decode(run.records, records, unseen)
         for name, kind in decoder.typed.items():
@@ -174,7 +185,7 @@ class _StreamedFile:
             if kind == ["list", None] and isinstance(column, Slices) and not len(column.flat):
                 table.columns[name] = Lists(JsonValues([]), *np.zeros((2, len(column)), np.int64))
         names = options.columns or [*decoder.names, *self._partitions.types]
-        return self._partitions.added_to(table, names, np.zeros_like(run.records.starts), options)
+        return self._partitions.added_to(table, names, np.array([0, rows]), np.arange(rows))
 
 
 def _split(listing: Listing, options: Options, start: Any) -> Chunks:

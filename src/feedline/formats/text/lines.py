@@ -8,7 +8,7 @@ import numpy as np
 from feedline import _native
 from feedline.batch.columns import Slices
 from feedline.common.tensors import Ids
-from feedline.formats.core.ranges import read_ranges
+from feedline.formats.core.ranges import read_fields
 from feedline.formats.core.reader import Reader
 from feedline.formats.core.table import end_to_end
 from feedline.formats.text.encoding import Text, in_code_page, reopened
@@ -89,7 +89,8 @@ class Lines(Reader):
         self.nbytes += _INDEX_BYTES_PER_LINE * len(self)
 
     def lines(self, ids: Ids) -> Slices:
-        return end_to_end(*read_ranges(self._contents, self._ranges, *self.split(ids)), "str")
+        ((data, lengths),) = read_fields(self._contents, [self._ranges], self.firsts, ids)
+        return end_to_end(data, lengths, "str")
 
     def place(self, file: int, row: int) -> str:
         return f"{self.files[file]}, row {row} (line {_line_number(self._blanks[file], row, 1)})"
