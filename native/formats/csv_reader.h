@@ -5,6 +5,10 @@
 
 #include "text.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 namespace feedline::csv {
 
 // The delimiter, and whether the file is quoted, escaped, and has a space after each delimiter.
@@ -16,8 +20,11 @@ class Stops {
   static constexpr size_t kBlock = 64;
 
   // A block of newlines must follow the text.
-  Stops(char* text, char delimiter, char escape)
-      : block_(text), wanted_{delimiter, escape, '"', '\n', '\r'}, bits_(marked()) {}
+  Stops(char* text, char delimiter, char escape) : block_(text) {
+    const char wanted[] = {delimiter, escape, '"', '\n', '\r'};
+    for (size_t i = 0; i < sizeof wanted; ++i) std::fill_n(wanted_[i], 16, wanted[i]);
+    bits_ = marked();
+  }
 
   char* next() {
     while (!bits_) block_ += kBlock, bits_ = marked();
@@ -28,17 +35,27 @@ class Stops {
 
  private:
   char* block_;
-  char wanted_[5];
+  alignas(16) char wanted_[5][16];
   uint64_t bits_;  // One for each stop of the block that is still to come.
 
   uint64_t marked() const {
+    uint64_t bits = 0;
+#ifdef __SSE2__
+    for (size_t i = 0; i < kBlock; i += 16) {
+      const __m128i text = _mm_loadu_si128(reinterpret_cast<const __m128i*>(block_ + i));
+      __m128i flags = _mm_setzero_si128();
+      for (const auto& copies : wanted_)
+        flags |= _mm_cmpeq_epi8(text, _mm_load_si128(reinterpret_cast<const __m128i*>(copies)));
+      bits |= static_cast<uint64_t>(_mm_movemask_epi8(flags)) << i;
+    }
+#else
     char flags[kBlock] = {};  // Compilers fill this with vector instructions.
     for (size_t i = 0; i < kBlock; ++i)
-      for (const char c : wanted_) flags[i] |= block_[i] == c;
-    uint64_t bits = 0;
+      for (const auto& copies : wanted_) flags[i] |= block_[i] == copies[0];
     // The product's highest byte has a bit for each of eight flags.
     for (size_t i = 0; i < kBlock; i += 8)
       bits |= word_at(flags + i) * 0x0102040810204080 >> 56 << i;
+#endif
     return bits;
   }
 };

@@ -46,19 +46,9 @@ struct Usual {
   explicit Usual(std::string_view cell) : is_negative(*cell.data() == '-' && !cell.empty()) {
     const char* const start = cell.data() + is_negative;
     const size_t size = wholes = cell.size() - is_negative;
-    for (size_t done = 0; done < size; done += 8) {
-      size_t count = std::min<size_t>(size - done, 8);
-      // Each digit becomes its value, and zeros come in ahead of them.
-      uint64_t values = (word_at(start + done) ^ '0' * kEachByte) << (64 - 8 * count);
-      if (const uint64_t others = (values | (values + (0x80 - 10) * kEachByte)) & kHighBits) {
-        const size_t point = done + count - 8 + lowest_bit(others) / 8;
-        if (start[point] != '.' || others & (others - 1) || decimals || point + 1 == size) return;
-        wholes = point, decimals = size - point - 1, --count;
-        const uint64_t before = (others >> 7) - 1, after = ~(2 * others - 1);
-        values = (values & before) << 8 | (values & after);
-      }
-      digits = digits * kTens[count] + joined(values);
-    }
+    if (!size || !add(start, 0, std::min<size_t>(size, 8), size)) return;
+    for (size_t done = 8; done < size; done += 8)
+      if (!add(start, done, std::min<size_t>(size - done, 8), size)) return;
     // Leading zeros may mark an id, and longer integers may not fit a double.
     is_valid = wholes && wholes <= 15 && (wholes == 1 || *start != '0');
   }
@@ -77,6 +67,22 @@ struct Usual {
       1,           10,           100,           1000,           10000,
       100000,      1000000,      10000000,      100000000,      1000000000,
       10000000000, 100000000000, 1000000000000, 10000000000000, 100000000000000};
+
+  // Adds up to eight of the number's `size` characters, and says whether they are usual.
+  bool add(const char* start, size_t done, size_t count, size_t size) {
+    // Each digit becomes its value, and zeros come in ahead of them.
+    uint64_t values = (word_at(start + done) ^ '0' * kEachByte) << (64 - 8 * count);
+    if (const uint64_t others = (values | (values + (0x80 - 10) * kEachByte)) & kHighBits) {
+      const size_t point = done + count - 8 + lowest_bit(others) / 8;
+      if (start[point] != '.' || others & (others - 1) || decimals || point + 1 == size)
+        return false;
+      wholes = point, decimals = size - point - 1, --count;
+      const uint64_t before = (others >> 7) - 1, after = ~(2 * others - 1);
+      values = (values & before) << 8 | (values & after);
+    }
+    digits = digits * kTens[count] + joined(values);
+    return true;
+  }
 
   // Joins neighbouring digits into pairs, the pairs into fours, and those into one number.
   static uint64_t joined(uint64_t digits) {
