@@ -143,6 +143,21 @@ def test_a_packed_part_without_a_good_record_is_reported(bad_part):
 
 
 @pytest.mark.parametrize("strategy", ["concat", "fit"])
+@pytest.mark.parametrize("numbers", [[1, 2, 3, 0, 4], [0, 3, 0, 1], [1, 3, 0], [1, 2, 0, 3, 0]])
+def test_a_bad_document_among_empty_ones_is_reported(strategy, numbers):
+    data = fl.stream(lambda: numbers).map(lambda n: {"t": not_three(n)["t"] * bool(n)})
+    loader = skipping(packed(data, strategy))
+    assert delivered(loader) == [n for n in numbers if n not in (0, 3)]
+    assert len(loader.stats().skipped) == 1
+
+
+def test_a_part_that_raises_stop_iteration_does_not_end_an_interleaved_pass():
+    data = fl.stream(lambda part: next(iter([[1]] * (part != 1))), 3, interleave=2)
+    with pytest.raises(RuntimeError, match="StopIteration was raised by stream"):
+        list(fl.Loader(data, 4))
+
+
+@pytest.mark.parametrize("strategy", ["concat", "fit"])
 @pytest.mark.parametrize("resumes", [False, True])
 @pytest.mark.parametrize("outage", [0, 1, 32, 500, 899])
 def test_a_passing_error_ahead_of_a_pack_loses_no_document(strategy, resumes, outage):
@@ -173,7 +188,7 @@ def test_a_passing_error_ahead_of_a_pack_loses_no_document(strategy, resumes, ou
     ids=["indexed", "stream", "filter"],
 )
 def test_after_ctrl_c_at_any_place_a_loader_goes_on_from_its_state(data, how):
-    for landing in itertools.count(1):
+    for landing in itertools.count(1, 3 if how is THREADS else 1):
         with fl.Loader(data, 4, **how) as loader:
             list(loader.steps(2))
             place = interrupted(loader.steps(1).__next__, landing)

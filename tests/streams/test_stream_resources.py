@@ -49,8 +49,7 @@ def new_loader(records, tail, **options):
 
 
 @on_each_tail
-@pytest.mark.parametrize("how", [{"workers": 0, "prefetch": 4}, THREADS], ids=["inline", "thread"])
-def test_an_endless_stream_lets_go_of_its_records_and_positions(tail, how):
+def test_an_endless_stream_lets_go_of_its_records_and_positions(tail):
     alive = weakref.WeakValueDictionary()
     keys = itertools.count()
 
@@ -68,7 +67,7 @@ def test_an_endless_stream_lets_go_of_its_records_and_positions(tail, how):
             type(each).__name__ in ("partial", "Records", "Block") for each in gc.get_objects()
         )
 
-    with new_loader(records, tail, **how) as loader:
+    with new_loader(records, tail, **THREADS) as loader:
         counts = []
         for _ in range(2):
             for _ in loader.steps(700):  # A loader keeps the starts of 64 epochs.

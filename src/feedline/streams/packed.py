@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.batch.casting import cast
-from feedline.batch.columns import Slices, offsets_of
+from feedline.batch.columns import Columns, Record, Slices, offsets_of, samples_of
 from feedline.common.tensors import Ids
 from feedline.datasets.documents import flat_tokens
 from feedline.datasets.node import Node
 from feedline.datasets.pack.arrangement import Arrangement, PackedField, packed_rows
 from feedline.datasets.pack.documents import as_runs
-from feedline.datasets.pack.options import CutsDocuments, Packing, kinds_of, partly_labelled
+from feedline.datasets.pack.options import Packing, kinds_of, partly_labelled
 from feedline.plan.randomness import derive
 from feedline.plan.records import Piece, Records, Values
 from feedline.plan.state import fingerprint
@@ -32,7 +32,7 @@ _MOST_AWAITED = 4096
 _START: State = {"tokens": 0, "rows": 0, "dtype": None}
 
 
-class Packed(Producer, CutsDocuments):
+class Packed(Producer):
     """Packs each part of its input by itself, so it has the same parts.
 
     Its state holds no tokens, but the position from which to read the "documents" again, how many
@@ -118,8 +118,8 @@ class _Packer(BlockIterator[Records]):
         self._skip, self._too_long = own["tokens"], own.get("too long", 0)
         """How many tokens earlier rows took, and how many earlier documents were too long."""
         self._dtypes = [own["dtype"], *own.get("carried dtypes", ())]
-        self._names: tuple[Any, ...] | None = None
-        """The fields that the documents have. The first one that is read decides them."""
+        self._width = 0
+        """How many fields the documents have. The first one that is read decides that."""
         self._group: int | None = own.get("held")
         """How many documents the first group has, if that is partly delivered."""
         self._lengths: Ids = np.empty(0, np.int64)
@@ -165,22 +165,22 @@ class _Packer(BlockIterator[Records]):
 
     def _measure(self, rows: Rows) -> bool:
         """Adds the documents' lengths, up to one that has other fields. False if there are none."""
-        lengths, stop = np.empty(len(rows.ids), np.int64), len(rows.ids)
-        parts = [(piece.columns(None), places) for piece, places in rows.records.gathered()]
-        for columns, places in sorted(parts, key=lambda part: 0 if part[1] is None else part[1][0]):
-            self._names = self._names or columns.layout.keys
-            lengths[slice(None) if places is None else places] = columns.fields[0].lengths
-            if columns.layout.keys != self._names:
-                stop = min(stop, 0 if places is None else places[0])
+        widths, lengths = np.empty((2, len(rows.ids)), np.int64)
+        for piece, places in rows.records.gathered():
+            where = slice(None) if places is None else places
+            widths[where], lengths[where] = _measures(piece.columns(None))
+        self._width = self._width or widths.item(0)
+        others = (widths != self._width).nonzero()[0]
+        stop = others.item(0) if len(others) else len(widths)
         if not stop:
-            has_labels = len(self._names or ()) == len(self._packing.names)
+            has_labels = self._width == len(self._packing.names)
             self._documents.error = partly_labelled(f"sample {rows.ids[0]}", has_labels)
             self._documents.has_ended = False
         self._lengths = np.concatenate([self._lengths, lengths[:stop]])
         return bool(stop)
 
     def _arranged(self, documents: Block[Rows], sizes: Ids, is_last: bool) -> Block[Records]:
-        packing = self._packing.with_labels(len(self._names or ()) > len(self._packing.names))
+        packing = self._packing.with_labels(self._width > len(self._packing.names))
         kept, skip, length = sizes.nonzero()[0], self._skip, packing.length
         arranged = Arrangement.of(sizes[kept], packing, skip)
         fields = self._fields(documents.data.records.pick(kept).columns(), packing, arranged)
@@ -209,11 +209,16 @@ class _Packer(BlockIterator[Records]):
         self._lengths, self._usual, self._group = self._lengths[used:], documents.size, None
         return Block(Records.of(_Rows(arranged, fields, length), count, notes), count, state)
 
-    def _fields(self, columns: Any, packing: Packing, arranged: Arrangement) -> list[PackedField]:
+    def _fields(
+        self, columns: Columns, packing: Packing, arranged: Arrangement
+    ) -> list[PackedField]:
         """The first values that a field has decide its dtype."""
         count, fields = len(packing.names), []
         self._dtypes = self._dtypes[:count] + [None] * (count - len(self._dtypes))
-        for number, column in enumerate(columns.fields):
+        each_field: Any = (
+            columns.fields if isinstance(columns, Record) else zip(*samples_of(columns))
+        )
+        for number, column in enumerate(each_field):
             column = as_runs(column if isinstance(column, Slices) else list(column), number, str)
             values, starts, lengths = flat_tokens(column, str, kinds_of(number))
             if self._dtypes[number] is None and lengths.any():
@@ -228,6 +233,14 @@ class _Packer(BlockIterator[Records]):
         super().drop(rows)
         if not self._in_order:  # The next group is read as this one goes out.
             self._documents.ready(self._usual, False)
+
+
+def _measures(columns: Columns) -> tuple[Any, Any]:
+    """Each document's numbers of fields and of tokens. Unlike documents come as samples."""
+    if isinstance(columns, Record) and isinstance(columns.fields[0], Slices):
+        return len(columns.fields), columns.fields[0].lengths
+    documents = list(samples_of(columns))
+    return list(map(len, documents)), [len(each[0]) for each in documents]
 
 
 def _after_concat(

@@ -93,7 +93,10 @@ class PartReader:
         self.first = found
 
     def _open(self) -> Iterator[Any]:
-        self._iterator = self._resumed(self.producer.records(self._context))
+        try:
+            self._iterator = self._resumed(self.producer.records(self._context))
+        except StopIteration as error:  # Among interleaved parts, it would end the pass.
+            raise checks.blame(error, f"by {self.producer.name}") from error
         if self.offset and self._context.draws and self._context.checks_first:
             self._context.draws.check_replay()
         return self._iterator
