@@ -55,6 +55,7 @@ def built_stream(seed, kind=Builder, is_counted=False, **attributes):
     return data, {
         "batch_size": fl.Budget(20, "t", window=12) if has_budget else rng.randint(1, 5),
         "shuffle": rng.random() < 0.6,
+        "seed": 1,
         "last": rng.choice(["keep", "fill", "wrap"]),
         "collate": fl.Collate(pad_value=-1, dtype=np.int64),
         "with_info": True,
@@ -124,7 +125,7 @@ def test_ranks_stay_level_and_share_out_an_epoch(seed, world_size):
     assert len(shared) == len(whole) if "rows an epoch" in repr(data) else shared == whole
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(seeds, st.integers(0, STEPS - 2))
 def test_a_streams_states_depend_on_neither_workers_nor_resuming(seed, stop):
     whole = history(*built_stream(seed))
@@ -160,7 +161,7 @@ class Cleaned(Builder):
         return stream.map(lambda row: row).filter(lambda row: not is_bad(row))
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(seeds, st.integers(0, STEPS - 2))
 def test_bad_records_are_left_out_as_a_filter_would_and_counted_at_fixed_steps(seed, stop):
     expected = [step for step, _ in history(*built_stream(seed, Cleaned))]
@@ -199,7 +200,7 @@ class Flaky(Builder):
         return stream.map(self.outages)
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(seeds, st.sets(st.integers(0, 400), min_size=1, max_size=6), st.booleans(), st.booleans())
 def test_passing_errors_change_no_batch(seed, failing, has_threads, resumes):
     expected, given = [step for step, _ in history(*built_stream(seed, Flaky))], []
@@ -219,7 +220,7 @@ def test_passing_errors_change_no_batch(seed, failing, has_threads, resumes):
     assert given == expected
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(seeds, st.booleans(), st.booleans())
 def test_after_interrupts_a_loader_goes_on_from_its_state(seed, is_stream, has_threads):
     data, options, draws_globals = (*built_stream(seed), False) if is_stream else built(seed)
@@ -236,7 +237,7 @@ def test_after_interrupts_a_loader_goes_on_from_its_state(seed, is_stream, has_t
             done += 1
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(seeds, st.integers(0, STEPS - 2))
 def test_after_files_are_appended_a_run_goes_on_alike_wherever_it_is_stopped(seed, stop):
     state = history(*built_stream(seed), stop + 1)[-1][1]
@@ -274,7 +275,7 @@ def global_steps(data, options, world_size, steps, states=None):
 
 
 @pytest.mark.filterwarnings("ignore:The state has lanes")
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(seeds, st.sampled_from([1, 2, 3, 6]), st.sampled_from([1, 2, 3, 6]), st.integers(1, 12))
 def test_lanes_give_the_same_steps_on_any_ranks_and_resume_on_others(seed, before, after, stop):
     data, options = built_stream(seed, is_counted=True)

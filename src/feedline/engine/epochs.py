@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.batch.structure import copy_arrays
-from feedline.datasets.node import Leaf, Origin
+from feedline.datasets.node import Origin
 from feedline.datasets.source import Source
 from feedline.datasets.user import begin_epoch
 from feedline.engine import refusals
@@ -142,8 +142,7 @@ class Epochs(Position[EpochPlan]):
         for executor in self.engine.tally.executors:
             executor.is_stale = True
         for node in self.node.walk(across_joins=False):
-            if isinstance(node, Leaf):
-                node.reopen()
+            node.reopen()
         self._plan_again()
 
     def close(self) -> None:

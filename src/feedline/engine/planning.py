@@ -6,7 +6,7 @@ from feedline.common import checks
 from feedline.datasets.indexing import Zip
 from feedline.datasets.lengths import Lengths
 from feedline.datasets.mixed import Mix
-from feedline.datasets.source import Source, order_of
+from feedline.datasets.source import Source
 from feedline.engine.changes import Change
 from feedline.engine.engine import LoaderEngine
 from feedline.plan.batching import Batching
@@ -61,7 +61,7 @@ def choose_plan(node: Source | StreamNode, options: PlanOptions, engine: LoaderE
         where = engine.options.executor
         is_wanted = order is None and where.executor != "inline" and where.prefetch != 0
         ahead = node.traits.reads_ahead if is_wanted else None
-        ordered = order_of(node, seed, shuffle, order)
+        ordered = node.order(seed, shuffle, order)
         return IndexedPlan(ordered, batching, node.describe(), ahead, first)
     windows: Windows
     if order is None and not node.traits.moves_rows:
@@ -70,7 +70,7 @@ def choose_plan(node: Source | StreamNode, options: PlanOptions, engine: LoaderE
         windows = WholeEpoch(*lengths.of_ids(node), seed, shuffle)
     else:
         size = budget._window or _SORTED_ROWS
-        windows = OrderWindows(order_of(node, seed, shuffle, order), size, *lengths.of_rows(node))
+        windows = OrderWindows(node.order(seed, shuffle, order), size, *lengths.of_rows(node))
     return BudgetPlan(windows, budget._bounds, batching, node.describe(), first, recut)
 
 

@@ -14,6 +14,7 @@ from feedline.execute.seed_hooks import SeedHooks
 from feedline.execute.threads import Threads
 from feedline.execute.tuning import Tuner
 from feedline.plan.randomness import derive
+from feedline.streams.draws import StreamDraws
 
 JOINED_UNIT = 32
 """How many records a join wants of an input at a time. Saved states depend on it."""
@@ -111,8 +112,8 @@ class Context(NamedTuple):
     """For a run that version 0.2 began, in which all code ahead of a join shares the global
     generators. Its draws stay the same only if joins take one row at a time, and none reads ahead.
     """
-    draws: Any = None
-    """The `StreamDraws` of the user's iterable, while that is read."""
+    draws: StreamDraws | None = None
+    """Those of the user's iterable, while a loader reads that."""
 
     @property
     def is_of_old_run(self) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from feedline.batch.columns import Columns, offsets_of
 from feedline.common.tensors import Ids
 from feedline.datasets.node import Node
-from feedline.datasets.source import Source, order_of
+from feedline.datasets.source import Source
 from feedline.plan.order import Order
 from feedline.plan.records import Piece, Records
 from feedline.plan.task import Rows
@@ -31,7 +31,7 @@ class DatasetRows(Producer):
         return self.open_at(context, PartState())
 
     def open_at(self, context: Context, at: PartState) -> BlockIterator[Records]:
-        order = order_of(self.source, context.seed, context.shuffle)
+        order = self.source.order(context.seed, context.shuffle)
         return _Ordered(order, context.cycle, at.offset)
 
     @property

@@ -92,8 +92,11 @@ class Mix(Join):
         return state | {"shared": shared} if any(shared) else state
 
     def outline(self) -> dict[str, Any]:
-        outlines = (changes.outline(each) | {"lanes": _lanes(each)} for each in self.inputs)
-        return {"sources": dict(zip(self.names, outlines)), **self.schedule}
+        sources = dict(zip(self.names, map(changes.outline, self.inputs)))
+        for name, lanes in zip(self.names, map(_lanes, self.inputs)):
+            if lanes < self.most_lanes:  # It may be shared.
+                sources[name]["lanes"] = lanes
+        return {"sources": sources, **self.schedule}
 
     def migrate(self, context: Context, at: PartState, outline: State, until: float) -> PartState:
         if "sources" not in outline:

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline import _native
 from feedline.datasets.node import Node
-from feedline.datasets.source import Source, order_of
+from feedline.datasets.source import Source
 from feedline.plan.randomness import derive
 from feedline.plan.records import Records
 from feedline.plan.stream_position import START, State, rows_behind, unless_start, without
@@ -139,6 +139,8 @@ class _Window(BlockIterator[Rows]):
         read = state and {key: state[key] for key in _READ_KEYS if key in state}
         self._records = self._open(producer, read)
         self.inputs = [self._records]
+        self._is_read_in_parts = True
+        """Whether its reader takes less than a window at a time, and so asks for none ahead."""
         self.skipping(state["index"] - self._first if state else 0)
 
     def _open(self, producer: Producer, state: State | None) -> BlockIterator[Records]:
@@ -162,6 +164,7 @@ class _Window(BlockIterator[Rows]):
 
     def _more(self, rows: int, wait: bool) -> Block[Rows] | None:
         records, first = self._records, self._first
+        self._is_read_in_parts = rows < self._most or self._context.in_order
         starts = [first]
         if self._most == 1:
             count = min(rows, records.ready(rows, wait))
@@ -184,7 +187,7 @@ class _Window(BlockIterator[Rows]):
 
     def drop(self, rows: int) -> None:
         super().drop(rows)
-        if self._most > 1:
+        if self._most > 1 and self._is_read_in_parts:
             self._records.ready(self._size(self._first) - self.held, self._context.in_order)
 
 
@@ -215,7 +218,7 @@ class _DatasetOrder(BlockIterator[Rows]):
     def __init__(self, source: Source, context: Context, state: State | None) -> None:
         super().__init__(state)
         self._context, self._index = context, state["index"] if state else 0
-        self._order = order_of(source, context.seed, context.shuffle)
+        self._order = source.order(context.seed, context.shuffle)
 
     def _more(self, rows: int, wait: bool) -> Block[Rows] | None:
         order, context, first = self._order, self._context, self._index

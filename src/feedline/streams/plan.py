@@ -132,10 +132,9 @@ class StreamPlan:
 
         # A rank without a row in the step needs one as filler.
         least, wanted = max(1, self._own(rows(1))), self._own(rows(most))
-        if self._ready(cursor, least, wait) < least:
+        ready = self._filled(functools.partial(self._ready, cursor), least, wanted, wait)
+        if ready < least:
             return None
-        self._runtime.spare_time()
-        ready = self._ready(cursor, wanted, False)
         count = most if ready >= wanted else ready // self._own(stride)
         if count > 1 and self._own(rows(count)) == self._own(rows(count - 1)):
             count -= 1  # That step's filler is a row that follows it.
@@ -151,9 +150,7 @@ class StreamPlan:
         enough = 2 * stride if batching.last == "drop" else stride + 1
         # A new pass is begun only on demand, so that it sees what was changed between epochs.
         lane.may_begin = int(wait and not (lane.held or lane.ends()))
-        if lane.ready(enough, wait) >= enough:
-            self._runtime.spare_time()
-            lane.ready(enough + (batches - 1) * stride, False)
+        self._filled(lane.ready, enough, enough + (batches - 1) * stride, wait)
         left, next_pass = next(iter(lane.ends().items()), (lane.held, None))
         spare = stride if lane.error and not next_pass else enough
         count = min(batches, max(0, (left - spare) // stride + 1))
@@ -170,6 +167,14 @@ class StreamPlan:
             raise batching.nothing_left_by_drop(left)
         dropped = left % stride if batching.last == "drop" else 0
         return _Steps(count + 1, left - dropped, Cursor(cursor.epoch + 1), next_pass, dropped)
+
+    def _filled(self, ready: Callable[[int, bool], int], least: int, most: int, wait: bool) -> int:
+        """Has `ready` hold up to `most` rows, but waits only for the `least`."""
+        if (held := ready(most, False)) >= least or not wait:
+            return held
+        ready(least, True)
+        self._runtime.spare_time()
+        return ready(most, False)
 
     def _wrapped(self, lane: Lane, wait: bool) -> _Steps | None:
         stride = self._batching.stride

@@ -12,7 +12,6 @@ from typing import Any
 from feedline.batch.columns import samples_of
 from feedline.batch.structure import rough_size
 from feedline.common import checks
-from feedline.common.generators import OwnGenerators
 from feedline.datasets.user import opened
 from feedline.execute.context import Turn, current
 from feedline.execute.inline import Inline
@@ -23,70 +22,26 @@ from feedline.plan.records import Records
 from feedline.plan.stream_position import State, unless_start, without
 from feedline.streams.blocks import NOT_READY, Block, BlockIterator
 from feedline.streams.context import Context
+from feedline.streams.draws import StreamDraws
 from feedline.streams.node import Producer
 from feedline.streams.stacked import stacked
 
-_AHEAD_UNITS = (4, 128)
+_FEWEST_UNITS_AHEAD, _MOST_UNITS_AHEAD = 4, 128
 _AHEAD_RECORDS = 8192
 _AHEAD_BYTES = 64 * 2**20
-_MOST_UNITS, _MOST_RECORDS = 32, 1024
+_MOST_UNITS, _MOST_RECORDS = 32, 1024  # In one read.
 _BURST_UNITS = 512  # Lending the global generators costs as much as reading 50 light units.
 _QUICK_SECONDS = 0.002
 _ADVICE_SECONDS = 2
-
-
-class StreamDraws:
-    """What one pass over the user's iterable has to do with the global generators."""
-
-    def __init__(self, hooks: SeedHooks, has_drawn: bool, is_unknown: bool) -> None:
-        self._generators, self._hooks = OwnGenerators(), hooks
-        self.has_drawn = has_drawn or bool(hooks.found)
-        self.draws_on = bool(hooks.found)
-        """Whether it draws also after it has opened a part."""
-        self._are_lent = False
-        self._is_unknown = is_unknown
-        """Whether a loaded state does not say if it drew."""
-
-    def __enter__(self) -> None:
-        self._generators.__enter__()
-        self._are_lent = True
-
-    def __exit__(self, *error: object) -> None:
-        self._are_lent = self._is_unknown = False
-        self._generators.__exit__()
-        self.has_drawn |= self._generators.drawn_from
-        self.draws_on |= self._generators.drawn_from_later
-
-    def seed(self, key: int) -> None:
-        if self._are_lent:
-            self._generators.seed(key)
-            self._hooks.seed(key)
-
-    def end(self) -> None:
-        """Spares keeping the generators' states, as no draw will follow."""
-        self._generators.forget()
-
-    def close(self) -> None:
-        self._hooks.restore()
-
-    def check_replay(self) -> None:
-        """Draws that only a replay shows were made on the thread, where nothing seeds them."""
-        if self._are_lent and not (self.has_drawn or self._is_unknown):
-            self._generators.note_draws()
-            if self._generators.drawn_from:
-                raise RuntimeError(
-                    "the stream began to draw from the global random generators while it was read "
-                    "ahead, so its records cannot be made again. Give it a generator of its own, "
-                    "as in random.Random(0), or pass prefetch=0 from the start. To go on although "
-                    "records may repeat or be missed, use load_state_dict(state, changed=True)"
-                )
 
 
 class _Reader:
     """The part that runs on the thread."""
 
     def __init__(self, records: BlockIterator[Records], context: Context, unit: int) -> None:
-        self._records, self._context, self._unit = records, context, unit
+        assert context.draws is not None
+        self._records, self._unit = records, unit
+        self._draws, self._stacks = context.draws, context.stacks
         prefetch, code = context.runtime.options.prefetch, context.runtime.code
         allowed = _MOST_UNITS if prefetch is None else prefetch // 4
         self._most = unit * max(1, min(allowed, _MOST_UNITS, _MOST_RECORDS // unit))
@@ -111,8 +66,8 @@ class _Reader:
     def begin(self, most: int) -> tuple[Block[Records] | None, bool]:
         """The first burst. If it draws, a second tells whether it does so only as it opens."""
         self._lent(most)
-        if self._context.draws.has_drawn:
-            self._context.draws.draws_on |= self._records.held > self._unit
+        if self._draws.has_drawn:
+            self._draws.draws_on |= self._records.held > self._unit
             self._lent(1)
         return self._taken()
 
@@ -124,17 +79,17 @@ class _Reader:
     def _lent(self, most: int) -> None:
         """Reads up to about `most` records, or as many as come in a moment."""
         records, deadline = self._records, time.perf_counter() + _QUICK_SECONDS
-        with self._context.draws:
+        with self._draws:
             while not records.has_stopped:
                 self._read(min(self.size, -(-most // self._unit) * self._unit))
                 if records.held >= most or time.perf_counter() > deadline:
                     break
             if records.has_stopped:
-                self._context.draws.end()
+                self._draws.end()
 
     def close(self, _: int) -> None:
         self._records.close()
-        self._context.draws.close()
+        self._draws.close()
 
     def _read(self, rows: int) -> None:
         began = time.perf_counter()
@@ -146,7 +101,7 @@ class _Reader:
     def _taken(self) -> tuple[Block[Records] | None, bool]:
         records = self._records
         block = records.take(records.held) if records.held else records.stalled()
-        if block and self._context.stacks:
+        if block and self._stacks:
             block = block._replace(data=stacked(block.data))
         return block, records.has_ended
 
@@ -197,7 +152,8 @@ class ReadAhead(BlockIterator[Records]):
                 self._ask(_Reader.burst, most)
             else:
                 self._ask(_Reader.begin, 1 if self._begins_slowly else most)
-        self._asked -= queue[0].items[0][1]
+        ((_, asked),) = queue[0].items
+        self._asked -= asked
         block, is_last = queue.oldest()
         self._note_read(time.perf_counter() - began)
         if is_last:
@@ -205,13 +161,16 @@ class ReadAhead(BlockIterator[Records]):
         if block is None:
             return None
         if not (self._ahead or is_last):
-            size = rough_size(list(samples_of(block.data.pick(slice(1)).columns(self._producer))))
-            units = min(_AHEAD_RECORDS, _AHEAD_BYTES // max(size, 1)) // self._unit
-            least, most = _AHEAD_UNITS
-            self._ahead = (self._prefetch or min(max(units, least), most)) * self._unit
+            self._ahead = self._unit * (self._prefetch or self._units_that_fit(block.data))
         self._top_up()
         after = functools.partial(_after, block.after, self._draws, bool(self._producer.inputs))
         return Block(block.data, block.size, after)
+
+    def _units_that_fit(self, records: Records) -> int:
+        """How many units to read ahead, going by the size of the first record."""
+        size = rough_size(list(samples_of(records.pick(slice(1)).columns(self._producer))))
+        units = min(_AHEAD_RECORDS, _AHEAD_BYTES // max(size, 1)) // self._unit
+        return min(max(units, _FEWEST_UNITS_AHEAD), _MOST_UNITS_AHEAD)
 
     def _top_up(self) -> None:
         is_in_step = self._draws.has_drawn or self._runtime.is_starting or not self._may_read_ahead
