@@ -12,7 +12,6 @@ from feedline.batch.structure import copy_record, rough_size
 from feedline.common import checks, generators
 from feedline.common.tensors import Ids
 from feedline.datasets.maps import apply
-from feedline.datasets.node import Leaf
 from feedline.datasets.scan import integers_of
 from feedline.datasets.source import Earlier, Source
 from feedline.datasets.stored import is_array_like
@@ -23,7 +22,7 @@ _KEPT_FROM_ROWS = 256
 _KEPT_BYTES = 256 * 2**20
 
 
-class FlatMap(Source, Leaf):
+class FlatMap(Source):
     """Stores only how many rows each sample makes, and calls the function again to read one."""
 
     def __init__(

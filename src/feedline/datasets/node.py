@@ -182,10 +182,3 @@ class Transform(abc.ABC):
             decodes=before.decodes or self.decodes,
             varies=self.varies or before.varies,
         )
-
-
-class Leaf:
-    """The base of nodes that hold or read data themselves."""
-
-    def reopen(self) -> None:
-        """Forgets what the node has opened or kept."""

@@ -177,7 +177,3 @@ class Mapped(Source):
 
     def describe(self) -> str:
         return f"{self.inputs[0].describe()}.{self.transform.name}"
-
-
-def order_of(source: Source, seed: int, shuffle: bool, order: Any = None) -> Order:
-    return source.order(seed, shuffle, order)

@@ -16,7 +16,7 @@ from feedline.batch.tables import is_table
 from feedline.common import checks, generators
 from feedline.common.objects import is_a
 from feedline.datasets.epochs import has_own_set_epoch
-from feedline.datasets.node import Leaf, Node, Traits
+from feedline.datasets.node import Node, Traits
 from feedline.datasets.source import Source
 from feedline.datasets.turns import RowTurns
 from feedline.execute.context import current, worker_info
@@ -27,7 +27,7 @@ from feedline.plan.randomness import derive, digest
 from feedline.plan.task import Rows, runs_of
 
 
-class UserSource(Source, Leaf):
+class UserSource(Source):
     """Reads the user's object, or the one that the factory makes in each process."""
 
     inputs = ()

@@ -197,10 +197,6 @@ def _checked_carry(carry: Any) -> dict[Any, Any]:
     return carried
 
 
-class CutsDocuments:
-    """The base of nodes whose rows may hold truncated or split documents."""
-
-
 def cut_documents(root: Node) -> collections.Counter[str]:
     counts = collections.Counter[str]()
     for node in {id(node): node for node in root.walk()}.values():

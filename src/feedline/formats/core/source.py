@@ -10,7 +10,7 @@ from feedline import _native
 from feedline.batch.columns import Columns, Slices, copied, interleave
 from feedline.common.mapped_files import require_unchanged
 from feedline.common.tensors import Ids
-from feedline.datasets.node import Leaf, Origin
+from feedline.datasets.node import Origin
 from feedline.datasets.source import Source
 from feedline.execute.options import Cost
 from feedline.formats.core.options import Options
@@ -26,7 +26,7 @@ from feedline.plan.task import Rows
 _SWEEP_ROWS = 256
 
 
-class Files(Source, Leaf):
+class Files(Source):
     """The rows of the files that `fl.read` found."""
 
     def __init__(self, format: str, reader: Reader, options: Options, window: int | None) -> None:
