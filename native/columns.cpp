@@ -166,6 +166,21 @@ class Records {
   Shape touched_;  // asking for these offsets of a record brings all the lines of its fields
 };
 
+// For rows that move slowly through each array, as a stream's do. Their order within a window hides
+// that from the processor, so now and then it is asked for what lies a little further on.
+template <size_t kSize>
+void copy_nearby(char* out, const Line* lines, const Place* places, npy_intp count) {
+  constexpr npy_intp kRun = 8, kAheadRows = 256;
+  const auto at = [=](npy_intp i) { return lines[places[i].part].data + places[i].row * kSize; };
+  npy_intp i = 0;
+  for (; i + kRun <= count; i += kRun) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(at(i)) + kAheadRows * kSize;
+    prefetch_far(reinterpret_cast<const char*>(ahead));
+    for (npy_intp j = i; j < i + kRun; ++j) std::memcpy(out + j * kSize, at(j), kSize);
+  }
+  for (; i < count; ++i) std::memcpy(out + i * kSize, at(i), kSize);
+}
+
 // One column for all the batches, so that what it has in the cache serves as many rows as it can.
 void copy_column(const Column& column, const std::vector<Place>& wanted, const Shape& cuts,
                  bool are_scattered) {
@@ -181,7 +196,10 @@ void copy_column(const Column& column, const std::vector<Place>& wanted, const S
   for (size_t b = 0; b + 1 < cuts.size(); ++b) {
     char* out = column.outs[b];
     const npy_intp first = cuts[b], last = cuts[b + 1];
-    if (!column.widener && column.holds_numbers()) {
+    if (!column.widener && column.holds_numbers() && column.contiguous && !are_scattered) {
+      const Place* const own = places + first;
+      with_size(bytes, [=](auto size) { copy_nearby<size>(out, lines, own, last - first); });
+    } else if (!column.widener && column.holds_numbers()) {
       with_size(bytes, [=](auto size) {
         for (npy_intp i = first; i < last; ++i) {
           if (i < ask_until) prefetch_far(at(i + kTile));

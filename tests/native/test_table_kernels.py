@@ -151,3 +151,13 @@ def test_malformed_calls_raise(call):
     assert gather()[0][0].tolist() == [0, 5] and len(shuffled()) == 1
     with pytest.raises((ValueError, IndexError, TypeError)):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "i8"])
+def test_nearby_rows_in_batches_of_any_length(dtype):
+    rng, cuts = np.random.default_rng(0), [0, 1, 8, 16, 25, 48]
+    whole = rng.integers(100, size=(3, 40)).astype(dtype)
+    which, rows = rng.integers(3, size=48), rng.integers(40, size=48)
+    (batches,) = _native.gather_rows([tuple(whole)], which, rows, cuts, heap, [False])
+    assert list(map(len, batches)) == np.diff(cuts).tolist()
+    assert np.concatenate(batches).tolist() == whole[which, rows].tolist()
