@@ -120,6 +120,8 @@ def counted():
     ("data", "count"),
     [
         (numbers(30).stream().map(not_three), 1),
+        (fl.stream(lambda part: range(part, 20 + part), 5).map(not_three), 4),
+        (packed(fl.stream(lambda part: range(9), 3).map(not_three), "concat"), 3),
         (fl.mix({"a": numbers(30).map(not_three), "b": counted().map(not_three)}), 2),
         (fl.mix({name: counted().map(not_three).filter(bool) for name in "ab"}), 2),
         (packed(fl.mix({name: counted().map(not_three) for name in "ab"}), "concat"), 2),

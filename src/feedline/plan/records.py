@@ -49,7 +49,8 @@ class Values(Piece):
     """Records that are columns already, or a list of the user's samples."""
 
     def __init__(self, values: Columns) -> None:
-        self.values, self.kind = values, list if type(values) is list else None
+        self.values = values
+        self.kind: Hashable = list if type(values) is list else None
 
     def gather(self, pieces: Sequence[Self], which: Ids, rows: Ids) -> "Values":
         if self.kind is None:

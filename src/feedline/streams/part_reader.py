@@ -4,15 +4,17 @@ import abc
 import collections
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from feedline import _native
+from feedline.batch.columns import Columns
 from feedline.batch.compare import checksum
 from feedline.batch.structure import copy_record
 from feedline.common import checks
+from feedline.common.tensors import Ids
 from feedline.datasets.epochs import has_own_set_epoch
 from feedline.execute.context import Turn, current
 from feedline.plan.records import Records, Values
@@ -39,7 +41,7 @@ class Iterates(Producer):
         return self.open_at(context, PartState(own=state))
 
     def open_at(self, context: Context, at: PartState) -> BlockIterator[Records]:
-        return Part(PartReader(self, context, at), at, context.unit)
+        return Part(PartReader(self, context, at), at, context)
 
 
 class PartReader:
@@ -141,12 +143,13 @@ def _unshared(value: Any) -> Any:
 class Part(BlockIterator[Records]):
     """One part's records in blocks. An iterator's own state is taken every `unit` records."""
 
-    def __init__(self, reader: PartReader, at: PartState, unit: int) -> None:
+    def __init__(self, reader: PartReader, at: PartState, context: Context) -> None:
         super().__init__(at if at.offset or at.first else None)
         self._reader: PartReader | None = reader
-        self._unit, self._saved = unit, (reader.offset, at.own)
+        self._unit, self._saved = context.unit, (reader.offset, at.own)
         """The latest state of its own, with the offset at which it was taken."""
         self._failure: Exception | None = None
+        self._names_records = context.part is not None and context.runtime.skip_limit is not None
         self.skipping(at.behind)
 
     def _more(self, rows: int, wait: bool) -> Block[Records] | None:
@@ -174,11 +177,33 @@ class Part(BlockIterator[Records]):
         if not records:
             return self._more(rows, wait)
         after = functools.partial(_after, offset, reader.first, saved, self._saved)
-        return Block(Records.of(Values(records), len(records)), len(records), after)
+        piece = Values(records)
+        if self._names_records:
+            piece = _OfParts(records, [(reader.number, n) for n in range(offset, reader.offset)])
+        return Block(Records.of(piece, len(records)), len(records), after)
 
     def close(self) -> None:
         # Dropped, not closed: a generator that only we hold runs its cleanup now, on this thread.
         self._reader = None
+
+
+class _OfParts(Values):
+    """Records with their part and offset, by which `Skip` knows a bad one in every pass."""
+
+    def __init__(self, values: Columns, places: list[tuple[int, int]]) -> None:
+        super().__init__(values)
+        self.kind, self._places = _OfParts, places
+
+    def gather(self, pieces: Sequence[Self], which: Ids, rows: Ids) -> "_OfParts":
+        places = _native.pick_items([each._places for each in pieces], which, rows)
+        return _OfParts(super().gather(pieces, which, rows).values, places)
+
+    def locate(self, node: Any) -> str:
+        part, offset = self._places[0]
+        return f"part {part}, record {offset}"
+
+    def compact(self) -> "_OfParts":
+        return self
 
 
 def _after(start: int, first: str | None, before: Any, latest: Any, rows: int) -> PartState:
