@@ -1,6 +1,7 @@
 """A stream in lanes gives the same steps on any number of ranks, and resumes on any other."""
 
 import collections
+import itertools
 import json
 
 import numpy as np
@@ -198,7 +199,7 @@ def test_states_that_lack_a_lane_or_do_not_belong_together_are_refused():
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("is_mixed", [False, True])
-def test_a_lane_that_is_dealt_only_empty_parts_goes_on_to_the_next_deal(is_mixed, shuffle):
+def test_empty_parts_are_refused_in_the_first_pass_or_never(is_mixed, shuffle):
     def rows(filled):
         data = fl.stream(lambda number: [[number + 1]] * 5 * (number in filled), 6, 48)
         data = fl.mix({"a": data}, epoch_size=48) if is_mixed else data
@@ -225,3 +226,32 @@ def test_large_steps_whose_rows_the_workers_find_are_the_same_on_any_ranks(tmp_p
     whole = rows(0, 1, workers=0)
     assert sorted(whole) == list(range(40_000))
     assert (rows(1, 2, executor=executor, workers=2 * (executor != "inline")) == whole[1::2]).all()
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_appended_files_move_no_other_file_though_the_lanes_are_in_different_passes(
+    tmp_path, shuffle
+):
+    paths = [tmp_path / f"{number}.jsonl" for number in range(9)]
+    for number, path in enumerate(paths):
+        path.write_text("".join(f'{{"n": {100 * number + n + 1}}}\n' for n in range(2 + number)))
+
+    def ranks(count):
+        data = fl.read(paths[:count], stream=True, epoch_size=480).map(lambda row: [row["n"]])
+        return loaders(data, 2, shuffle=shuffle)
+
+    def passes(rows):
+        """For each lane, the rows of the six first files in each of its first hands."""
+        lanes = ([n for (n,) in rows[lane::LANES] if n < 600] for lane in range(LANES))
+        hands = (itertools.groupby(own, lambda n: n // 100 % LANES) for own in lanes)
+        return [[sorted(hand) for _, hand in itertools.islice(each, 4)] for each in hands]
+
+    expected, running, early = passes(joined(steps(ranks(6), 50))), ranks(6), []
+    for _ in range(8):
+        early += joined(steps(running, 1))
+        later = ranks(9)
+        for loader, earlier in zip(later, running):
+            loader.load_state_dict(earlier.state_dict(), changed=True)
+        rows = early + joined(steps(later, 50))
+        assert passes(rows) == expected
+        assert {n // 100 for (n,) in rows} == set(range(9))

@@ -20,7 +20,7 @@ JOINED_UNIT = 32
 """How many records a join wants of an input at a time. Saved states depend on it."""
 
 _SPARE_SECONDS = 0.002
-_DEALS_FOR_A_LANE = 20
+_GOLDEN_RATIO = 0x9E3779B9  # Its fraction, in units of 2**-32. Saved states depend on it.
 
 
 class Runtime:
@@ -119,29 +119,19 @@ class Context(NamedTuple):
     def is_of_old_run(self) -> bool:
         return bool(self.runtime.code and self.runtime.code.draws_by_index)
 
-    @property
-    def most_empty_passes(self) -> int:
-        """How many passes without a row, up to this one, are an error.
-
-        A later deal may leave a lane only empty parts. It then goes on to the next.
-        """
-        lanes = self.lane[1]
-        is_dealt_afresh = lanes > 1 and self.cycle and not self.is_of_old_run
-        return _DEALS_FOR_A_LANE * lanes if is_dealt_afresh else 1
-
     def part_numbers(self, count: int) -> list[int]:
         """Which of so many parts this lane reads in this pass, in order.
 
-        Each later pass deals them afresh, so that all parts come equally often. A shuffled deal
-        goes on round the lanes from where the last stopped, which keeps their passes in step.
+        A hand is every `lanes`-th part, so appended parts move no other. In each pass the hands go
+        round the lanes by the golden ratio. Each lane thus gets its share of the long ones soon,
+        which keeps the lanes' passes in step, and all parts come equally often.
         """
         if self.part is not None:
             return [self.part]
-        (lane, lanes), cycle = self.lane, 0 if self.is_of_old_run else self.cycle
-        own = np.arange((lane + cycle * (-count if self.shuffle else 1)) % lanes, count, lanes)
+        lane, lanes = self.lane
+        turn = 0 if self.is_of_old_run else (self.cycle * _GOLDEN_RATIO % 2**32 * lanes) >> 32
+        own = np.arange((lane + turn) % lanes, count, lanes)
         if self.shuffle:
-            if cycle and lanes > 1:
-                own = _native.permute(derive(self.seed, "deal", cycle), count, own)
             key = derive(self.seed, "parts", self.cycle, lane)
             own = own[_native.permute(key, len(own), np.arange(len(own), dtype=np.int64))]
         numbers: list[int] = own.tolist()

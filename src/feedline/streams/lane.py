@@ -82,8 +82,8 @@ class Lane(BlockIterator[Rows]):
         self.start = state
         """Where the next pass that it opens begins."""
         self._rows: BlockIterator[Rows] | None = None
-        self._empty_passes = 0
-        """How many passes it has begun since it gave a row."""
+        self._has_rows = False
+        """Whether the current pass has given any."""
         self.may_begin = math.inf
         """How many more passes it may open."""
         self._ends: collections.deque[tuple[int, State]] = collections.deque()
@@ -106,9 +106,9 @@ class Lane(BlockIterator[Rows]):
             if block is NOT_READY:
                 return block
             if block:
-                self._given, self._empty_passes = self._given + block.size, 0
+                self._given, self._has_rows = self._given + block.size, True
                 return block._replace(after=functools.partial(_in_cycle, block.after, cycle))
-            if self._empty_passes >= self._context._replace(cycle=cycle).most_empty_passes:
+            if not self._has_rows:
                 raise self._no_rows(cycle)
             runtime, producer = self._context.runtime, self._node.producer
             runtime.carried = producer.carried_state()
@@ -125,7 +125,7 @@ class Lane(BlockIterator[Rows]):
         context = self._context._replace(cycle=cycle)
         index, has_filter = state["index"], last_filter(self._node)
         behind = rows_behind(state)
-        self._empty_passes += not (index or behind)
+        self._has_rows = bool(index or behind)
         self.may_begin -= 1
         if not has_filter:
             index += behind

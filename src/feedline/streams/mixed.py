@@ -221,8 +221,8 @@ class _Mixer(BlockIterator[Records]):
         # A state from within an epoch promises another row, even if only dropped sources had any.
         self._least = own.get("least", 0)
         self._kept = {key: own[key] for key in ("numbers", "shared", "left out") if key in own}
-        self._empty_passes = [0 if _has_begun(at) else 1 for at in own["sources"]]
-        """How many passes each source has begun since it gave a row."""
+        self._has_rows = [_has_begun(at) for at in own["sources"]]
+        """Whether each source has given a row in its current cycle."""
         self.inputs = [self._open(place, at) for place, at in enumerate(own["sources"])]
 
     def _open(self, place: int, at: State | None) -> BlockIterator[Rows]:
@@ -239,19 +239,17 @@ class _Mixer(BlockIterator[Records]):
 
     def _restart(self, place: int) -> None:
         source, name = self.inputs[place], self._mix.names[place]
-        if isinstance(source, _EveryNth) and source.has_rows:
-            self._empty_passes[place] = 0
-        if self._empty_passes[place] >= self._context_of(place).most_empty_passes:
+        if not (self._has_rows[place] or (isinstance(source, _EveryNth) and source.has_rows)):
             lane, lanes = self._context.lane
             when = "this time" if self._cycles[place] else "to mix"
             whose = f" from the parts of lane {lane} of {lanes}" if lanes > 1 else ""
             raise ValueError(f"{name!r} gave no rows {when}{whose}")
         self._cycles[place] += 1
-        self._empty_passes[place] += 1
+        self._has_rows[place] = False
         self.inputs[place] = self._open(place, next((at for _, at in self._pins[place]), None))
 
     def _take(self, place: int, rows: int) -> Block[Rows]:
-        self._empty_passes[place], self._pins[place] = 0, _pins_after(self._pins[place], rows)
+        self._has_rows[place], self._pins[place] = True, _pins_after(self._pins[place], rows)
         return self.inputs[place].take(rows)
 
     def _pay(self) -> None:
