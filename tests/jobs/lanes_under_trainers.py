@@ -92,3 +92,6 @@ with_accelerate()
 with_transformers()
 with_lightning()
 (FOLDER / f"{RANK} of {RANKS}.json").write_text(json.dumps(SEEN))
+if RANKS > 1:
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
