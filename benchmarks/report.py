@@ -151,7 +151,7 @@ def main() -> None:
     usual = {name: [Result(*row) for row in each["results"]] for name, each in saved.items()}
     images = {name: usual[name] for name in usual if WORKLOADS[name].augmented}
     others = {name: usual[name] for name in usual if name not in images}
-    tables = "scale", "parallel", "storage", "language", "media"
+    tables = "scale", "parallel", "storage", "streams", "language", "media"
     versions = sorted({v for each in saved.values() for v in each["versions"]}, key=str.lower)
     sections = {
         "versions": ", ".join(versions) + ".\n",

@@ -266,18 +266,20 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; all by default")
     parser.add_argument("--quick", action="store_true", help="three runs, and no serial share")
     arguments = parser.parse_args()
-    print("| Workload | Feedline | Against | Ratio | Serial share |\n" + "| --- " * 5 + "|")
+    lines = ["| Workload | Feedline | Against | Ratio | Serial share |", "| --- " * 5 + "|"]
     for name in (names := arguments.workloads or WORKLOADS):
         workload = WORKLOADS[name]
         ours, peer = _rates(workload, 3 if arguments.quick else 7)
         share = "" if arguments.quick else f"{_serial_share(workload):.0%}"
-        print(
+        lines.append(
             f"| {workload.title} | {ours:,.0f} {workload.unit}/s "
-            f"| {workload.peer_name}, {peer:,.0f} | {ours / peer:.2f}x | {share} |",
-            flush=True,
+            f"| {workload.peer_name}, {peer:,.0f} | {ours / peer:.2f}x | {share} |"
         )
     if "tokens" in names:
-        print(f"\nThe first batch of packed tokens takes {_first_batch_seconds():.2f} s.")
+        lines += ["", f"The first batch of packed tokens takes {_first_batch_seconds():.2f} s."]
+    print(table := "\n".join(lines))
+    corpora.RESULTS.mkdir(parents=True, exist_ok=True)
+    (corpora.RESULTS / "streams.md").write_text(table + "\n")
 
 
 if __name__ == "__main__":
