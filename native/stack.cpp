@@ -295,6 +295,11 @@ bool may_be_refilled(PyObject* array, bool is_shared) {
     is_shared = is_shared || Py_REFCNT(owner) > 1;
   }
   if (PyArray_Check(owner)) return is_shared;
+  // A read-only view says nothing of the buffer under it.
+  if (PyMemoryView_Check(owner)) {
+    const nb::object under = nb::getattr(owner, "obj");
+    if (PyByteArray_Check(under.ptr()) || PyArray_Check(under.ptr())) return true;
+  }
   return !PyBytes_Check(owner) && PyArray_ISWRITEABLE(raw(array));
 }
 
@@ -316,7 +321,7 @@ nb::object unshared(nb::handle value, bool is_shared, nb::handle copy, int depth
   if (PyLong_CheckExact(object) || PyFloat_CheckExact(object) || PyUnicode_CheckExact(object) ||
       PyBytes_CheckExact(object) || PyBool_Check(object) || object == Py_None)
     return nb::borrow(value);
-  if (PyArray_CheckExact(object))
+  if (PyArray_CheckExact(object) && PyArray_TYPE(raw(value)) != NPY_OBJECT)
     return kCopiesEveryArray || may_be_refilled(object, is_shared) ? copy_of(raw(value))
                                                                    : nb::borrow(value);
   const auto part = [&](PyObject* item) {

@@ -188,6 +188,8 @@ def _copy_object(value: Any) -> Any:
 
 def _copy_buffer(value: Any) -> Any:
     """Copies an array, or anything else that is commonly filled again in place."""
+    if type(value) is np.ndarray and value.dtype == object:
+        return np.frompyfunc(copy_record, 1, 1)(value, out=np.empty_like(value))
     if type(value) is memoryview:
         return value if type(value.obj) is bytes else np.array(value).data
     return copy.copy(value) if type(value) in _BUFFERS else _copy_array(value)
