@@ -74,7 +74,8 @@ Shape firsts_of(const Shape& quotas) {
   return firsts;
 }
 
-// The source at a position, and how many of its rows stand before it.
+// The source at a position, and how many of its rows stand before it, which is most of the work.
+template <bool kCounts>
 std::pair<size_t, uint64_t> place_of(uint64_t key, const Shape& firsts, uint64_t position) {
   const uint64_t size = firsts.back();
   if (position >= size) throw nb::index_error("a position is outside the mix");
@@ -90,9 +91,11 @@ std::pair<size_t, uint64_t> place_of(uint64_t key, const Shape& firsts, uint64_t
     const Split split(key, firsts, low, high, depth);
     const auto [before, is_rare] = split.fork.at(place);
     place = is_rare ? before : place - before;
-    for (uint64_t* edge : {&turn, wrapped ? &stop : &start}) {
-      const uint64_t rare = split.fork.at(*edge).first;
-      *edge = is_rare ? rare : *edge - rare;
+    if constexpr (kCounts) {
+      for (uint64_t* edge : {&turn, wrapped ? &stop : &start}) {
+        const uint64_t rare = split.fork.at(*edge).first;
+        *edge = is_rare ? rare : *edge - rare;
+      }
     }
     (is_rare == split.left_is_rare ? high : low) = split.middle;
   }
@@ -104,10 +107,21 @@ nb::tuple mix_places(uint64_t key, const Shape& quotas, nb::handle positions_arr
   const Shape firsts = firsts_of(quotas);
   const Integers sources(positions.size), places(positions.size);
   for (npy_intp i = 0; i < positions.size; ++i) {
-    const auto [source, place] = place_of(key, firsts, positions[i]);
+    const auto [source, place] = place_of<true>(key, firsts, positions[i]);
     sources.data[i] = source, places.data[i] = place;
   }
   return nb::make_tuple(sources.array, places.array);
+}
+
+nb::object mix_sources(uint64_t key, const Shape& quotas, nb::handle positions_array) {
+  const Indices positions(positions_array, "positions");
+  const Shape firsts = firsts_of(quotas);
+  const Integers sources(positions.size);
+  {
+    const WithoutGil unlocked(64 * positions.size);
+    for (npy_intp i = 0; i < positions.size; ++i) sources.data[i] = place_of<false>(key, firsts, positions[i]).first;
+  }
+  return sources.array;
 }
 
 // Shares out the rows that stand before the edge of a run.
@@ -129,7 +143,7 @@ nb::object mix_counts(uint64_t key, const Shape& quotas, uint64_t position) {
   const Integers counts(quotas.size());
   const uint64_t edge = position / kRun * kRun;
   count_before(key, firsts, 0, quotas.size(), 0, edge, counts.data);
-  for (uint64_t at = edge; at < position; ++at) ++counts.data[place_of(key, firsts, at).first];
+  for (uint64_t at = edge; at < position; ++at) ++counts.data[place_of<false>(key, firsts, at).first];
   return counts.array;
 }
 
@@ -137,6 +151,7 @@ nb::object mix_counts(uint64_t key, const Shape& quotas, uint64_t position) {
 
 void bind_mixing(nb::module_& module) {
   module.def("mix_places", mix_places);
+  module.def("mix_sources", mix_sources);
   module.def("mix_counts", mix_counts);
 }
 

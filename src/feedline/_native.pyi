@@ -204,6 +204,9 @@ def move_boxes(
 ) -> NDArray[np.bool_]:
     """Moves boxes in place as `render` moves an image of that shape. Says which are left."""
 
+def mix_sources(key: int, quotas: Sequence[int], positions: _Ids, /) -> _Ids:
+    """The source at each position."""
+
 def mix_places(key: int, quotas: Sequence[int], positions: _Ids, /) -> tuple[_Ids, _Ids]:
     """The source at each position, and how many of its rows stand before that one."""
 

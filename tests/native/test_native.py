@@ -226,6 +226,7 @@ def test_a_place_in_a_mix_lies_within_its_quota(quotas, position):
 def test_the_counts_of_a_mix_are_those_of_its_places(quotas, position, key):
     if position < sum(quotas):
         sources, _ = _native.mix_places(key, quotas, np.arange(position))
+        assert _native.mix_sources(key, quotas, np.arange(position)).tolist() == sources.tolist()
         counts = np.bincount(sources, minlength=len(quotas))
         assert _native.mix_counts(key, quotas, position).tolist() == counts.tolist()
     else:

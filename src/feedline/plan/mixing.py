@@ -67,6 +67,10 @@ class Schedule:
         """The source at each position, and how many rows it has given earlier in the epoch."""
         return _native.mix_places(derive(seed, "mix", epoch), self._quotas(epoch), positions)
 
+    def sources(self, seed: int, epoch: int, positions: Ids) -> Ids:
+        """The first half of `places`, in a third of the time."""
+        return _native.mix_sources(derive(seed, "mix", epoch), self._quotas(epoch), positions)
+
     def given(self, seed: int, epoch: int, position: int) -> Ids:
         """How many rows each source has given before a position, in all epochs."""
         within = _native.mix_counts(derive(seed, "mix", epoch), self._quotas(epoch), position)

@@ -191,7 +191,7 @@ def _planned(context: Context, schedule: State, given: int, most: int) -> Ids:
     own = own[done : done + most]
     positions = np.arange(own.start, own.stop, own.step, dtype=np.int64)
     seed = derive(context.seed, "pass", context.cycle)
-    return _schedule(size, *schedule["shares"]).places(seed, epoch, positions)[0]
+    return _schedule(size, *schedule["shares"]).sources(seed, epoch, positions)
 
 
 def _counts(context: Context, schedules: Sequence[State], given: int, stop: int) -> Counter[int]:
