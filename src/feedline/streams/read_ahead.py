@@ -38,13 +38,14 @@ _ADVICE_SECONDS = 2
 class _Reader:
     """The part that runs on the thread."""
 
-    def __init__(self, records: BlockIterator[Records], context: Context, unit: int) -> None:
+    def __init__(
+        self, records: BlockIterator[Records], context: Context, unit: int, most: int
+    ) -> None:
+        """One read takes up to `most` units."""
         assert context.draws is not None
         self._records, self._unit = records, unit
         self._draws, self._stacks = context.draws, context.stacks
-        prefetch, code = context.runtime.options.prefetch, context.runtime.code
-        allowed = _MOST_UNITS if prefetch is None else prefetch // 4
-        self._most = unit * max(1, min(allowed, _MOST_UNITS, _MOST_RECORDS // unit))
+        self._most, code = unit * max(1, most), context.runtime.code
         self.size = unit
         """How many records the next read should take: one unit, or several if they come quickly."""
         self._turn = Turn(context.seed, context.cycle, by_index=bool(code and code.draws_by_index))
@@ -128,8 +129,11 @@ class ReadAhead(BlockIterator[Records]):
         self._begins_slowly = self._draws.has_drawn or not is_known
         """Whether the first burst is one unit, as it may draw."""
         context = context._replace(draws=self._draws)
-        self._reader = _Reader(open_records(context), context, unit)
         executor, _, self._prefetch, timeout = runtime.options
+        most = _MOST_UNITS if self._prefetch is None else min(self._prefetch // 4, _MOST_UNITS)
+        # A counted stream of single records may wait for the loop's answer to each.
+        most = 1 if unit == 1 and producer.epoch_size else min(most, _MOST_RECORDS // unit)
+        self._reader = _Reader(open_records(context), context, unit, most)
         self._may_read_ahead = executor != "inline" and self._prefetch != 0
         has_thread = self._may_read_ahead or timeout
         self._queue = Prefetch(runtime.threads("the stream", 1) if has_thread else Inline(None))

@@ -140,6 +140,9 @@ class _Opaque:
     def __init__(self, item: Any) -> None:
         self.item = item
 
+    def __copy__(self) -> "_Opaque":
+        return self
+
 
 def buffered(reader: Reader, size: int) -> Reader:
     """Reads ahead on a thread.
