@@ -69,6 +69,8 @@ class Window:
         self.stop_reading_ahead()
         self._kept: collections.OrderedDict[int, Table] = collections.OrderedDict()
         self._decoding: dict[int, threading.Lock] = {}
+        self._announced: set[int] = set()
+        """Blocks to read ahead that no thread has decoded since."""
         # Worker processes that share the blocks use the cores already.
         cores = 1 if self._shared.is_shared else usable_cpus()
         self._width = _REMOTE_BLOCKS_AT_ONCE if self._reader.files[0].remote else cores
@@ -96,6 +98,7 @@ class Window:
         with self._lock:
             # More would push out the blocks that are in use.
             missing = [n for n in numbers[: self.capacity - 1] if not self._touched(n)]
+            self._announced.update(missing)
             if missing and self._ahead is None:
                 self._ahead = Prefetch(Threads(weakref.ref(self), self._width, None))
                 self._stop = weakref.finalize(self, self._ahead.close)
@@ -136,6 +139,7 @@ class Window:
             if table := self._decode(number, wait):
                 with self._lock:
                     self._kept[number] = table
+                    self._announced.discard(number)
             return table
 
     def _decode(self, number: int, wait: bool) -> Table | None:
@@ -150,5 +154,6 @@ class Window:
 
 
 def _decode_ahead(context: WorkerContext, number: int) -> None:
-    if window := context.job():
+    # A thread that lags would bring back spent blocks, and push out those in use.
+    if (window := context.job()) and number in window._announced:
         window._get(number, wait=False)
