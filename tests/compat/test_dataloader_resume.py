@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from compat.iterable_kinds import Rounds
+from interrupts import interrupted
 from support import flat, lists, through_json
 from torch.utils import data
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
@@ -227,3 +228,21 @@ def test_an_empty_epoch_draws_as_much_as_in_pytorch():
         assert not list(kind(range(3), 4, shuffle=True, drop_last=True))
         after.append(torch.rand(()).item())
     assert after[0] == after[1]
+
+
+def test_after_ctrl_c_at_any_place_the_stand_in_goes_on_from_its_state():
+    def new_loader():
+        return DataLoader(range(40), 4)
+
+    for landing in itertools.count(1):
+        batches = iter(loader := new_loader())
+        next(batches)
+        place = interrupted(batches.__next__, landing)
+        (resumed := new_loader()).load_state_dict(state := loader.state_dict())
+        expected = lists(new_loader())
+        assert state["given"] in (1, 2), place
+        assert lists(resumed) == expected[state["given"] :], place
+        assert lists(loader) == expected, place
+        if place is None:
+            break
+    assert landing > 1

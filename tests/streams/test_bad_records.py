@@ -8,10 +8,9 @@ import re
 import numpy as np
 import pytest
 from interrupts import interrupted
-from support import flat, lists, numbers
+from support import flat, numbers
 
 import feedline as fl
-from feedline.compat.torch import DataLoader
 
 COUNT, BAD = 120, (0, 31, 32, 33, 77, 119)
 GOOD = [n for n in range(COUNT) if n not in BAD]
@@ -199,21 +198,3 @@ def test_after_ctrl_c_at_any_place_a_loader_goes_on_from_its_state(data, how):
         if place is None:
             break
     assert landing > 10
-
-
-def test_after_ctrl_c_at_any_place_the_stand_in_goes_on_from_its_state():
-    def new_loader():
-        return DataLoader(range(40), 4)
-
-    for landing in itertools.count(1):
-        batches = iter(loader := new_loader())
-        next(batches)
-        place = interrupted(batches.__next__, landing)
-        (resumed := new_loader()).load_state_dict(state := loader.state_dict())
-        expected = lists(new_loader())
-        assert state["given"] in (1, 2), place
-        assert lists(resumed) == expected[state["given"] :], place
-        assert lists(loader) == expected, place
-        if place is None:
-            break
-    assert landing > 1
