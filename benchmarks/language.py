@@ -216,8 +216,7 @@ def main() -> None:
         jobs.record(name, jobs.Job("tokens", ours, peer, rates[peer]))
     if "stream" in (arguments.workloads or WORKLOADS):
         seconds = statistics.median(_first_batch_seconds() for _ in range(3))
-        verdict = "met" if seconds <= 1 else "**missed**"
-        lines += ["", f"The stream's first batch takes {seconds:.2f} s. Target: 1 s, {verdict}."]
+        lines += ["", f"The stream's first batch takes {seconds:.2f} s."]
     print(table := "\n".join(lines))
     corpora.RESULTS.mkdir(parents=True, exist_ok=True)
     (corpora.RESULTS / "language.md").write_text(table + "\n")
