@@ -24,6 +24,7 @@ from feedline.plan.randomness import digest
 from feedline.plan.task import Rows
 
 _SWEEP_ROWS = 256
+_SPARE_BYTES = 16 * 2**20
 
 
 class Files(Source):
@@ -39,7 +40,9 @@ class Files(Source):
             if open_blocks < len(self._firsts) - 1:
                 blocks = Blocks(self._firsts, open_blocks)
             # Tasks in flight may need both the open blocks and those that replace them.
-            self._window = Window(reader, self._firsts, 2 * open_blocks + 1)
+            # They may span more than a small window, so that gets room for a third set.
+            spare = min(open_blocks, _SPARE_BYTES * len(self._firsts) // max(reader.nbytes, 1))
+            self._window = Window(reader, self._firsts, 2 * open_blocks + 1 + spare)
             ahead = 0.5  # There is room for all blocks, or else `blocks` says for how many.
         cost = Cost.WAITING if reader.files and reader.files[0].remote else Cost.CPU
         super().__init__(

@@ -100,9 +100,7 @@ class Window:
             missing = [n for n in numbers[: self.capacity - 1] if not self._touched(n)]
             self._announced.update(missing)
             if missing and self._ahead is None:
-                # On every core it outruns the steps, and pushes out blocks that they still need.
-                width = self._width if self._reader.files[0].remote else -(-self._width // 2)
-                self._ahead = Prefetch(Threads(weakref.ref(self), width, None))
+                self._ahead = Prefetch(Threads(weakref.ref(self), self._width, None))
                 self._stop = weakref.finalize(self, self._ahead.close)
             if (queue := self._ahead) is not None:
                 while queue.peek():
